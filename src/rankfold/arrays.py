@@ -1,0 +1,23 @@
+"""The array type of our signatures, and the guard on allocations whose size the input decides."""
+
+import os
+from typing import Any
+
+from numpy.typing import NDArray
+
+from rankfold.errors import InputError
+
+Array = NDArray[Any]
+
+
+def machine_memory() -> float:
+    """Bytes of physical memory; unbounded where the system does not tell."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
+
+
+def check_memory(n_bytes: float, what: str, way_out: str) -> None:
+    """Refuse at once what could only end with the process being killed."""
+    if n_bytes > machine_memory():
+        raise InputError(
+            f"{what} would take {n_bytes / 1e9:,.1f} GB, and this machine has {machine_memory() / 1e9:,.1f}. {way_out}"
+        )

@@ -1,0 +1,40 @@
+"""What commands share: messages and progress on standard error, and the guard on output paths."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import typer
+
+from rankfold.errors import InputError
+
+
+def say(*lines: str) -> None:
+    """Tell the user, on standard error, since standard output may be carrying the data."""
+    typer.echo("\n".join(lines), err=True)
+
+
+@contextmanager
+def progress(description: str, total: float | None = None) -> Iterator[Callable[..., None]]:
+    """A bar on a terminal, and nothing when piped. Yields `advance`, which also serves as a solver's callback."""
+    if not sys.stderr.isatty():
+        yield lambda *_, **__: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda *_, by=1: bar.advance(task, by)
+
+
+def check_output(output: Path, *inputs: Path) -> None:
+    """Before any work: refuse an output that cannot be written, or that would replace an input."""
+    if str(output) == "-":
+        return
+    if not output.resolve().parent.is_dir():
+        raise InputError(f"Cannot write {output}: there is no folder {output.parent}. Create it, or name another file.")
+    if output.is_file() and any(source.exists() and output.samefile(source) for source in inputs):
+        raise InputError(f"{output} is also an input, and would be lost. Name another output.")

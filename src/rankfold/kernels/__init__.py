@@ -1,0 +1,1 @@
+"""Compiled inner loops. Each has a NumPy counterpart among the tests."""

@@ -1,0 +1,75 @@
+"""How uncertain a fit's factors are, and the factor of a row that was not in the fit.
+
+A row of one factor has prior N(μ, Σ) and n entries with noise σ. Taking the other factor's rows at those entries to
+have their count-weighted Gram matrix G, its covariance is (Σ⁻¹ + n G/σ²)⁻¹. In the basis that makes Σ the identity and
+G diagonal this is one number per direction, so a cell's variance costs O(k). Factors are real.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from rankfold.arrays import Array
+from rankfold.kernels.products import paired_dots
+from rankfold.solvers.loop import Prior
+
+_EXACT = 1e-14  # the least noise variance, as a share of a direction's signal, that keeps small systems solvable
+
+
+class Posterior:
+    def __init__(
+        self,
+        left: Array,
+        right: Array,
+        noise: float,
+        counts: tuple[Array, Array] | None,
+        priors: tuple[Prior, Prior] | None,
+    ) -> None:
+        self.noise = noise
+        row_counts, col_counts = counts or (np.full(len(left), len(right)), np.full(len(right), len(left)))
+        row_prior, col_prior = priors or (_sample_prior(left), _sample_prior(right))
+        self.rows = SidePosterior(row_prior, row_counts, right, col_counts, noise)
+        self.cols = SidePosterior(col_prior, col_counts, left, row_counts, noise)
+
+    def deviation(self, rows: Array, cols: Array) -> Array:
+        """The standard deviation of a new observation at each position."""
+        return np.sqrt(self.noise**2 + self.rows.variance(rows, cols) + self.cols.variance(cols, rows))
+
+
+class SidePosterior:
+    """The rows of one factor, given the other factor."""
+
+    def __init__(self, prior: Prior, counts: Array, other: Array, other_counts: Array, noise: float) -> None:
+        self.mean, self.counts = prior.mean, counts
+        sizes = np.sqrt(np.diag(prior.covariance).clip(np.finfo(float).tiny))  # columns may differ by many orders
+        variances, axes = np.linalg.eigh(prior.covariance / sizes / sizes[:, None])
+        root = sizes[:, None] * axes * np.sqrt(variances.clip(0))
+        loadings = other @ root
+        energy, rotation = np.linalg.eigh((loadings.T * other_counts) @ loadings / max(other_counts.sum(), 1))
+        self.basis, self.energy = root @ rotation, energy.clip(0)
+        self.loadings, self.baseline = loadings @ rotation, other @ prior.mean
+        self.noise_variance = max(noise**2, _EXACT * self.energy.max(initial=0), np.finfo(float).tiny)
+
+    def variance(self, own: Array, other: Array) -> Array:
+        """What doubt about each `own` row adds to the variance of its entry at `other`."""
+        return paired_dots(*self._variance_factors, own, other)
+
+    @cached_property
+    def _variance_factors(self) -> tuple[Array, Array]:
+        unexplained = self.noise_variance / (self.counts[:, None] * self.energy + self.noise_variance)
+        # n entries say nothing about all but n directions, however small the noise.
+        unseen = 1 - self.counts / max(np.sum(self.energy > self.noise_variance), 1)
+        return np.maximum(unexplained, unseen[:, None]), self.loadings**2
+
+    def fold_in(self, positions: Array, values: Array) -> tuple[Array, Array]:
+        """The mean and covariance of the factor of a new row with these entries; with none, the prior."""
+        loadings = self.loadings[positions]
+        precision = loadings.T @ loadings + self.noise_variance * np.eye(len(self.energy))
+        gain = np.linalg.solve(precision, self.basis.T).T
+        mean = self.mean + gain @ (loadings.T @ (values - self.baseline[positions]))
+        return mean, self.noise_variance * gain @ self.basis.T
+
+
+def _sample_prior(factor: Array) -> Prior:
+    centred = factor - factor.mean(0)
+    return Prior(factor.mean(0), centred.T @ centred / len(factor))

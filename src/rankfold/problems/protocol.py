@@ -1,0 +1,44 @@
+"""What a gradient method may ask of a problem. A new problem implements this, and no method changes.
+
+The estimate is L Rᴴ, with L (n1 × k) and R (n2 × k); a PSD method passes the same factor twice. Z is the gradient of
+the loss with respect to that product, scaled so that on average Z = L Rᴴ − M, which is what published steps assume.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from rankfold.arrays import Array
+
+
+class Gradient(NamedTuple):
+    residual: float
+    """The norm of the misfit on the scale of Z, so an estimate of ‖L Rᴴ − M‖_F."""
+    left: Array
+    """Z R"""
+    right: Array
+    """Zᴴ L"""
+
+
+class Problem(Protocol):
+    shape: tuple[int, int]
+    dtype: np.dtype[Any]
+    """Of the factors: float64 or complex128."""
+    n_observed: int
+    norm: float
+    """The residual of the zero matrix."""
+
+    def gradient(self, left: Array, right: Array) -> Gradient: ...
+
+    def misfit(self, left: Array, right: Array) -> Any:
+        """−Z as an array, a SciPy sparse array or a LinearOperator. At rank 0, the matrix of the spectral start."""
+
+
+class LeastSquares(Problem, Protocol):
+    """A problem whose loss is half the squared residual of linear measurements, so that line searches are exact."""
+
+    def along(self, left: Array, right: Array, d_left: Array, d_right: Array) -> Array:
+        """The squared residual at (left + t d_left, right + t d_right): five coefficients, t⁰ first."""
+
+    def shares(self) -> tuple[Array, Array]:
+        """How much of the data bears on each row, and on each column; 1 is the average."""

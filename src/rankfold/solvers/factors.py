@@ -1,0 +1,25 @@
+"""Small algebra on a pair of factors whose product, L Rᴴ, is never formed."""
+
+import numpy as np
+
+from rankfold.arrays import Array
+
+RANK_TOLERANCE = 1e-8  # singular values below this share of the largest do not count toward the rank
+
+
+def thin_svd(left: Array, right: Array) -> tuple[Array, Array, Array]:
+    """U, s and Vᴴ of the product, cut to its numerical rank."""
+    (left_basis, left_core), (right_basis, right_core) = np.linalg.qr(left), np.linalg.qr(right)
+    u, s, vh = np.linalg.svd(left_core @ right_core.conj().T, full_matrices=False)
+    kept = s > RANK_TOLERANCE * s.max(initial=0)
+    return left_basis @ u[:, kept], s[kept], vh[kept] @ right_basis.conj().T
+
+
+def balanced(u: Array, s: Array, vh: Array) -> tuple[Array, Array]:
+    """The factors U√S and V√S."""
+    return u * np.sqrt(s), vh.conj().T * np.sqrt(s)
+
+
+def degrees_of_freedom(shape: tuple[int, int], rank: int, *, psd: bool = False) -> int:
+    """The numbers that it takes to specify a matrix of this rank."""
+    return rank * shape[0] - rank * (rank - 1) // 2 if psd else rank * (sum(shape) - rank)
