@@ -1,0 +1,74 @@
+"""What the published fixed-step methods share: both factors move at once, against directions taken at the old ones.
+
+Notation is that of `problems.protocol`. On a PSD problem there is one factor, and Z is replaced by its Hermitian part.
+"""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from rankfold.arrays import Array
+from rankfold.problems.protocol import Gradient, Problem
+from rankfold.solvers.factors import degrees_of_freedom, thin_svd
+from rankfold.solvers.loop import Estimate, Step, StopReason
+from rankfold.solvers.starts import Factors, leading_triplets
+
+_FLAT_CHANGE = 1e-8  # of the residual, in one step
+_FLAT_STEPS = 10
+_DORMANT = 1e-2  # a singular value below this share of the residual has not shown itself in it yet
+_NOISE_MARGIN = 1.1
+
+
+class Descent(ABC):
+    """A `Solver`, given `direction`. `left`, `right` and `gradient` always belong to one and the same point."""
+
+    def __init__(self, problem: Problem, start: Factors, step_size: float, *, psd: bool = False) -> None:
+        self.problem, self.step_size, self.psd = problem, step_size, psd
+        self.flat_steps = 0
+        self._move_to(*start)
+
+    @abstractmethod
+    def direction(self, gradient: Array, own: Array, other: Array) -> Array:
+        """The direction against which the factor `own` moves, given its gradient."""
+
+    def step(self) -> Step:
+        before = self.gradient.residual
+        with np.errstate(over="ignore", invalid="ignore"):  # the loop reports divergence
+            left = self.left - self.step_size * self.direction(self.gradient.left, self.left, self.right)
+            if self.psd:
+                self._move_to(left, left)
+            else:
+                towards = self.direction(self.gradient.right, self.right, self.left)
+                self._move_to(left, self.right - self.step_size * towards)
+        residual = self.gradient.residual
+        self.flat_steps = self.flat_steps + 1 if abs(residual - before) <= _FLAT_CHANGE * before else 0
+        return Step(residual / (self.problem.norm or 1), left.shape[1], self.verdict())
+
+    def verdict(self) -> StopReason | None:
+        """A flat residual ends the run, unless a column that is still tiny has something left to find."""
+        if self.flat_steps < _FLAT_STEPS:
+            return None
+        self.flat_steps = 0
+        residual, (n1, n2) = self.gradient.residual, self.problem.shape
+        if np.sum(thin_svd(self.left, self.right)[1] > _DORMANT * residual) < self.left.shape[1]:
+            misfit = self.problem.misfit(self.left, self.right)
+            strongest = leading_triplets(misfit, 1, np.random.default_rng(0), psd=self.psd)[1][0]
+            noise_edge = np.sqrt(2 * n1) if self.psd else np.sqrt(n1) + np.sqrt(n2)  # of a random matrix's spectrum
+            if strongest > _NOISE_MARGIN * residual * noise_edge / np.sqrt(self.problem.n_observed):
+                return None
+        return StopReason.NOISE_FLOOR
+
+    def estimate(self) -> Estimate:
+        """`noise` supposes that an observation is an entry; `sense` converts it for other measurements."""
+        problem = self.problem
+        spare = problem.n_observed - degrees_of_freedom(problem.shape, self.left.shape[1], psd=self.psd)
+        cells = problem.shape[0] * problem.shape[1]
+        noise = self.gradient.residual * np.sqrt(problem.n_observed / cells / max(spare, 1))
+        return Estimate(self.left, self.right, float(noise))
+
+    def _move_to(self, left: Array, right: Array) -> None:
+        gradient = self.problem.gradient(left, right)
+        if self.psd:
+            both = (gradient.left + gradient.right) / 2
+            gradient = Gradient(gradient.residual, both, both)
+        self.left, self.right, self.gradient = left, right, gradient

@@ -1,0 +1,102 @@
+"""The published gradient methods by name, with their published defaults, for any `Problem`."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rankfold.errors import InputError, check_amount, check_choice, check_count
+from rankfold.problems.protocol import Problem
+from rankfold.solvers.descent import Descent
+from rankfold.solvers.gd import GD
+from rankfold.solvers.pilot import pilot_spectrum
+from rankfold.solvers.prec_gd import PrecGD
+from rankfold.solvers.scaled_gd import ScaledGD
+from rankfold.solvers.starts import Factors, given_start, leading_triplets, no_factors, random_start, spectral_start
+
+
+class Defaults(NamedTuple):
+    step: float
+    init: str
+    init_scale: float
+    """The norm of a column of the random start, in units of √σ₁."""
+
+
+NAMED_METHODS = {
+    "gd": Defaults(0.5, "spectral", 1e-15),
+    "scaled_gd": Defaults(0.5, "spectral", 1.0),  # undamped, its first step from a small start is huge
+    "scaled_gd_lambda": Defaults(0.3, "random", 1e-30),
+    "prec_gd": Defaults(0.3, "spectral", 1e-15),
+}
+NAMED_MAX_ITER = 5000
+"""A budget for these methods when the user sets none."""
+
+
+def named_solver(
+    method: str,
+    problem: Problem,
+    *,
+    rank: int | None,
+    rng: np.random.Generator,
+    psd: bool = False,
+    step: float | None = None,
+    damping: float | None = None,
+    init: Any = None,
+    init_scale: float | None = None,
+) -> Descent:
+    """The `Solver` of one of `NAMED_METHODS`, at its start. Every setting is checked here; None is its default.
+
+    `step` is η, without units. `damping` is the λ of "scaled_gd_lambda", in the matrix's units. `init` is "spectral",
+    "random", a pair of factors or a `Fit`. A `rank` or `damping` left open is taken from a short pilot solve.
+    """
+    check_choice("method", method, NAMED_METHODS)
+    check_count("rank", rank)
+    check_amount("step", step)
+    check_amount("damping", damping, zero_allowed=True)
+    if damping is not None and method != "scaled_gd_lambda":
+        raise InputError(f"damping belongs to method='scaled_gd_lambda'; {method!r} has none to set. Leave it out.")
+    if rank is not None and rank > min(problem.shape):
+        raise InputError(f"rank can be at most {min(problem.shape)} for shape {problem.shape}; got {rank}.")
+    defaults = NAMED_METHODS[method]
+    step = step or defaults.step
+    if init is None:
+        init = defaults.init if init_scale is None else "random"
+
+    needs_damping = method == "scaled_gd_lambda" and damping is None
+    if needs_damping or (rank is None and isinstance(init, str)):
+        spectrum = pilot_spectrum(problem, rank or min(problem.shape), rng, psd=psd)
+        rank = rank or (len(spectrum) if isinstance(init, str) else None)
+        damping = float(spectrum[-1]) if needs_damping else damping
+    start = _start(problem, init, init_scale, defaults, rank, rng, psd)
+
+    if method == "gd":
+        return GD(problem, start, step / _largest_singular_value(problem, rng), psd=psd)
+    if method == "prec_gd":
+        return PrecGD(problem, start, step, psd=psd)
+    return ScaledGD(problem, start, step, damping or 0.0, psd=psd)
+
+
+def _start(
+    problem: Problem,
+    init: Any,
+    init_scale: float | None,
+    defaults: Defaults,
+    rank: int | None,
+    rng: np.random.Generator,
+    psd: bool,
+) -> Factors:
+    check_amount("init_scale", init_scale)
+    if init_scale is not None and not (isinstance(init, str) and init == "random"):
+        raise InputError("init_scale is the size of the random start. Leave it out, or pass init='random'.")
+    if not isinstance(init, str):
+        return given_start(problem, init, rank, psd=psd)
+    check_choice("init", init, ("spectral", "random"))
+    assert rank is not None
+    if init == "spectral":
+        return spectral_start(problem, rank, rng, psd=psd)
+    size = (init_scale or defaults.init_scale) * np.sqrt(_largest_singular_value(problem, rng))
+    return random_start(problem, rank, size, rng, psd=psd)
+
+
+def _largest_singular_value(problem: Problem, rng: np.random.Generator) -> float:
+    """As far as the back-projected data show it; 1 when they are all zero."""
+    return float(leading_triplets(problem.misfit(*no_factors(problem)), 1, rng)[1][0]) or 1.0

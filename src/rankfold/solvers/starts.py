@@ -1,0 +1,104 @@
+"""Where a gradient method begins: the spectral start, a small random one, or factors that the user gives."""
+
+from typing import Any
+
+import numpy as np
+from scipy.sparse.linalg import aslinearoperator, eigsh, svds
+
+from rankfold.arrays import Array
+from rankfold.errors import InputError
+from rankfold.problems.protocol import Problem
+from rankfold.solvers.factors import balanced
+
+Factors = tuple[Array, Array]
+_DIRECT_SIDE = 48  # up to this many rows or columns, a full decomposition is quicker than Lanczos
+_LANCZOS_TOLERANCE = 1e-10
+
+
+def leading_triplets(
+    matrix: Any, count: int, rng: np.random.Generator, *, psd: bool = False
+) -> tuple[Array, Array, Array]:
+    """U, s and Vᴴ of the `count` largest singular values of an array, sparse array or LinearOperator, largest first.
+
+    With `psd`, the algebraically largest eigenpairs of its Hermitian part instead: s may be negative, and V is U.
+    """
+    n1, n2 = matrix.shape
+    if min(n1, n2) <= max(_DIRECT_SIDE, 3 * count):
+        dense = _densified(matrix)
+        if not psd:
+            u, s, vh = np.linalg.svd(dense, full_matrices=False)
+            return u[:, :count], s[:count], vh[:count]
+        s, u = np.linalg.eigh((dense + dense.conj().T) / 2)
+    else:
+        operator = aslinearoperator(matrix)
+        operator = (operator + operator.H) / 2 if psd else operator
+        start = rng.standard_normal(min(n1, n2))
+        size = np.abs(operator.matvec(start) if n2 <= n1 else operator.rmatvec(start)).max()
+        if size == 0:  # ARPACK refuses the zero matrix
+            return np.eye(n1, count), np.zeros(count), np.eye(count, n2)
+        operator = operator / size  # its tolerance is absolute for small eigenvalues
+        if not psd:
+            u, s, vh = svds(operator, count, v0=start, tol=np.sqrt(_LANCZOS_TOLERANCE))  # svds squares it
+            order = np.argsort(-s)
+            return u[:, order], size * s[order], vh[order]
+        s, u = eigsh(operator, count, which="LA", v0=start.astype(operator.dtype), tol=_LANCZOS_TOLERANCE)
+        s = size * s
+    order = np.argsort(-s)[:count]
+    return u[:, order], s[order], u[:, order].conj().T
+
+
+def no_factors(problem: Problem) -> Factors:
+    """The zero matrix, as factors without columns."""
+    n1, n2 = problem.shape
+    return np.zeros((n1, 0), problem.dtype), np.zeros((n2, 0), problem.dtype)
+
+
+def spectral_start(problem: Problem, rank: int, rng: np.random.Generator, *, psd: bool = False) -> Factors:
+    """Balanced factors of the best rank-`rank` approximation to the back-projected data."""
+    u, s, vh = leading_triplets(problem.misfit(*no_factors(problem)), rank, rng, psd=psd)
+    # A column clipped to zero could never grow, so a negative eigenvalue keeps its size.
+    left, right = (np.ascontiguousarray(factor, problem.dtype) for factor in balanced(u, np.abs(s), vh))
+    return left, left if psd else right
+
+
+def random_start(problem: Problem, rank: int, size: float, rng: np.random.Generator, *, psd: bool = False) -> Factors:
+    """Gaussian factors whose columns have a norm of about `size`."""
+
+    def draw(length: int) -> Array:
+        factor: Array = rng.standard_normal((length, rank))
+        if problem.dtype.kind == "c":
+            factor = (factor + 1j * rng.standard_normal((length, rank))) / np.sqrt(2)
+        return size / np.sqrt(length) * factor
+
+    left = draw(problem.shape[0])
+    return left, left if psd else draw(problem.shape[1])
+
+
+def given_start(problem: Problem, init: Any, rank: int | None = None, *, psd: bool = False) -> Factors:
+    """Checked copies of a pair of factors, or of a `Fit`'s. A PSD problem also takes one factor alone."""
+    if hasattr(init, "left"):
+        init = init.left, init.right
+    elif psd and isinstance(init, np.ndarray) and init.ndim == 2:
+        init = init, init
+    try:
+        left, right = (np.asarray(factor).astype(problem.dtype, order="C", casting="same_kind") for factor in init)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"init must be 'spectral', 'random', a Fit or a pair of {problem.dtype} factors; got {type(init).__name__}."
+        ) from None
+    width = rank or (left.shape[-1] if left.ndim == 2 else 1)
+    if (left.shape, right.shape) != (wanted := tuple((length, width) for length in problem.shape)):
+        raise InputError(f"The factors in init must have shapes {wanted}; got {(left.shape, right.shape)}.")
+    if not (np.isfinite(left).all() and np.isfinite(right).all()):
+        raise InputError("The factors in init hold NaN or infinity. Start from 'spectral', or from a finite fit.")
+    if psd and not np.array_equal(left, right):
+        raise InputError("With psd=True the two factors in init must be the same. Pass one of them alone.")
+    return left, left if psd else right
+
+
+def _densified(matrix: Any) -> Array:
+    if isinstance(matrix, np.ndarray):
+        return matrix
+    n1, n2 = matrix.shape
+    operator = aslinearoperator(matrix)
+    return operator.matmat(np.eye(n2)) if n2 <= n1 else operator.rmatmat(np.eye(n1)).conj().T
