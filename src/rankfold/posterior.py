@@ -54,6 +54,10 @@ class SidePosterior:
         """What doubt about each `own` row adds to the variance of its entry at `other`."""
         return paired_dots(*self._variance_factors, own, other)
 
+    def typical_variance(self) -> Array:
+        """`variance` for every row, averaged over the other factor's rows by their counts."""
+        return self._variance_factors[0] @ self.energy
+
     @cached_property
     def _variance_factors(self) -> tuple[Array, Array]:
         unexplained = self.noise_variance / (self.counts[:, None] * self.energy + self.noise_variance)
