@@ -10,6 +10,7 @@ from numba.core import event
 # Not `fastmath=True`, under which isnan(nan) is false.
 FAST_MATH = ("reassoc", "contract", "nsz", "arcp")
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": set(FAST_MATH), "no_cfunc_wrapper": True}
+_INLINED: dict[str, Any] = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -22,7 +23,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that only kernels call, and that is inlined into them."""
-    return numba.njit(**_OPTIONS | {"forceinline": True, "no_cpython_wrapper": True})(function)
+    return numba.njit(**_INLINED)(function)
 
 
 class _Announcer(event.Listener):

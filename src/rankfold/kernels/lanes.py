@@ -102,6 +102,25 @@ def total(_: Any, lanes: Any) -> Any:
     return lanes.dtype(lanes), emit
 
 
+@intrinsic
+def store_totals(_: Any, array: Any, position: Any, four: Any) -> Any:
+    """Write the sums of a tuple of four vectors side by side, for under half the cost of four `total`s."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        def add_pairs(x: Any, y: Any) -> Any:
+            # Neighbours within each group of four lanes: the shuffles that x86 and Arm do fastest.
+            n = x.type.count
+            even = [group + offset for group in range(0, n, 4) for offset in (0, 2, n, n + 2)]
+            return builder.fadd(_pick(builder, x, y, even), _pick(builder, x, y, [lane + 1 for lane in even]))
+
+        a, b, c, d = (_fold(builder, builder.extract_value(args[2], n), four.dtype.count // 2) for n in range(4))
+        sums = _fold(builder, add_pairs(add_pairs(a, b), add_pairs(c, d)), 4)
+        target = builder.bitcast(_pointer(context, builder, array, *args[:2]), sums.type.as_pointer())
+        builder.store(sums, target, align=4)
+
+    return types.none(array, types.int64, four), emit
+
+
 def _define(python_operator: Any, instruction: str) -> None:
     @intrinsic
     def apply(_: Any, x: Any, y: Any) -> Any:

@@ -26,7 +26,8 @@ def as_triplets(X: Any, name: str = "X") -> Triplets:
     if not scipy.sparse.issparse(X):
         dense = as_dense(X, name)
         seen = ~np.isnan(dense)
-        rows, cols = (np.broadcast_to(line, seen.shape)[seen] for line in np.indices(seen.shape, np.int32, sparse=True))
+        grid: tuple[Array, ...] = np.indices(seen.shape, np.int32, sparse=True)
+        rows, cols = (np.broadcast_to(line, seen.shape)[seen] for line in grid)
         values, shape = dense[seen], seen.shape
     else:
         _check_shape(X.shape, name)
