@@ -121,6 +121,12 @@ def store_totals(_: Any, array: Any, position: Any, four: Any) -> Any:
     return types.none(array, types.int64, four), emit
 
 
+@intrinsic
+def maximum(_: Any, x: Any, y: Any) -> Any:
+    """The larger of two vectors, lane by lane; `y` where either is NaN."""
+    return x(x, y), lambda _, builder, __, args: builder.select(builder.fcmp_ordered(">", *args), *args)
+
+
 def _define(python_operator: Any, instruction: str) -> None:
     @intrinsic
     def apply(_: Any, x: Any, y: Any) -> Any:
