@@ -127,6 +127,16 @@ def maximum(_: Any, x: Any, y: Any) -> Any:
     return x(x, y), lambda _, builder, __, args: builder.select(builder.fcmp_ordered(">", *args), *args)
 
 
+@intrinsic
+def below(_: Any, x: Any, y: Any) -> Any:
+    """One in the lanes where `x` < `y`, and zero in the others."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", *args), args[0].type([1.0] * x.count), args[0].type(None))
+
+    return x(x, y), emit
+
+
 def _define(python_operator: Any, instruction: str) -> None:
     @intrinsic
     def apply(_: Any, x: Any, y: Any) -> Any:
