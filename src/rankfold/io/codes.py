@@ -1,0 +1,54 @@
+"""Numbers that stand for "missing", such as -200 or 9999, and must not be fitted as data."""
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+
+from rankfold.arrays import Array
+from rankfold.errors import InputError
+from rankfold.io.numbers import as_codes
+from rankfold.io.options import ReadOptions
+
+_CUSTOMARY = re.compile(r"-9|-?99+(\.9+)?|-999\.25|-(777|888)\d?|-?3276[78]|65535|-?214748364[78]|-?[\d.]+e\+(20|3\d)")
+_REPEATS = 3
+
+
+def refuse_codes(values: Array, options: ReadOptions, place: Callable[[int, int], str]) -> None:
+    """Stop at a value that is plainly a code. `place(row, column)` words where a cell is."""
+    kept, found = as_codes(options.keep), {}
+    for ends in (np.fmin.reduce(values), np.fmax.reduce(values)):
+        counts = (values == ends).sum(0)
+        customary = np.isin(ends, [end for end in np.unique(ends[abs(ends) >= 9]) if _CUSTOMARY.fullmatch(_text(end))])
+        suspect = (customary | ((counts >= _REPEATS) & (ends == ends.round()) & (ends != 0))) & ~np.isin(ends, kept)
+        for column in np.flatnonzero(suspect).tolist():
+            if ends[column] not in found and _stands_apart(values[:, column], ends[column], customary[column]):
+                found[ends[column]] = column
+    if found:
+        code, column = next(iter(found.items()))
+        count = int(np.sum(values == code))
+        missing, keep = (" ".join(f"--{flag}={_text(code)}" for code in found) for flag in ("missing", "keep"))
+        raise InputError(
+            f"{place(int(np.argmax(values[:, column] == code)), column)} holds {_text(code)}, which looks like a code "
+            f"for a missing value: it lies far from the column's other values, and the file has it {count:,} "
+            f"time{'s' * (count > 1)}. Add {missing} to treat it as a gap, or {keep} if it is real data."
+        )
+
+
+def _text(code: float) -> str:
+    return str(code).removesuffix(".0")
+
+
+def _stands_apart(column: Array, code: float, customary: bool) -> bool:
+    if column.size > 1 << 20:  # a million values show the spread as well as all of them
+        column = column[:: column.size >> 19]
+    rest = np.unique(column[(column != code) & ~np.isnan(column)]).astype(float)
+    if len(rest) < (2 if customary else 5):
+        return False
+    with np.errstate(over="ignore"):
+        distances = np.sort(abs(rest - code))
+        gap, spread, nearby = distances[0], rest[-1] - rest[0], distances[:5][-1] - distances[0]
+        lone_negative = code < 0 <= rest[0]
+        if customary:
+            return bool(gap > spread or (lone_negative and (code <= -99 or gap > 5 * nearby)))
+        return bool((gap > 5 * nearby and len(rest) >= 10) if lone_negative else (gap > 5 * spread and abs(code) >= 9))

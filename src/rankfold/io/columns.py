@@ -1,0 +1,81 @@
+"""Which columns are measurements, and which only label the rows: counters, ids and times."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from rankfold.arrays import Array
+from rankfold.errors import InputError
+
+TEXT, EMPTY, COUNTER, ID, TIME, ASKED = "text", "empty", "counter", "id", "time", "as asked"
+
+_ID_NAME = re.compile(
+    r"(?i:index|idx|row|key|unnamed: ?0|#|zip|zip.?code|post.?code|postal.?code|phone|(.*[ _.-])?(id|uuid)|id[ _.-].*"
+    r"|(user|item|sample|patient|subject|serial|record|row|case)[ _.-]?(id|no\.?|nr\.?|number))|.*[a-z](ID|Id)"
+)
+_DATE_NAME = re.compile(r"(?i)(.*[ _.-])?(date|datum|datetime|time.?stamp)([ _.(-].*)?")
+_TIME_NAME = re.compile(r"(?i)(time|zeit|year|month|week|day|hour|minute|second|epoch|tick|step)s?( ?[(\[].*|_m?s|_h)?")
+_FEWEST_TO_COUNT = 10  # in a shorter column, 1, 2, 3 may well be data
+
+
+def find_column(source: str, names: Sequence[str], wanted: str, flag: str) -> int:
+    """The position of the column that a flag gives by name, in any case, or by its number from 1."""
+    for spelling in (str, str.casefold):
+        matches = [at for at, name in enumerate(names) if spelling(name) == spelling(wanted.strip())]
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            raise InputError(f"{source} has {len(matches)} columns named {wanted!r}. Give {flag} a column's number.")
+    if re.fullmatch("[0-9]{1,9}", wanted) and 1 <= int(wanted) <= len(names):
+        return int(wanted) - 1
+    listed = ", ".join(names[:20]) + ", ..." * (len(names) > 20)
+    raise InputError(
+        f"{source} has no column {wanted!r}. Give {flag} a number from 1 to {len(names)}, or one of: {listed}."
+    )
+
+
+def find_columns(source: str, names: Sequence[str], wanted: Sequence[str], flag: str) -> list[int]:
+    """As `find_column`, for a flag that may be repeated or hold a list with commas."""
+    known = {name.casefold() for name in names} if wanted else set()
+    parts = (part for text in wanted for part in ([text] if text.casefold() in known else text.split(",")))
+    return [find_column(source, names, part, flag) for part in parts]
+
+
+def label_kinds(names: Sequence[str], values: Array) -> dict[int, str]:
+    """The columns that their names or their numbers show to be labels, and of what kind."""
+    whole: Array = ~np.asarray(np.isnan(values).any(0))
+    with np.errstate(all="ignore"):
+        integral = whole & (values == values.round()).all(0)
+    kinds = {}
+    for at, name in enumerate(names):
+        timely = _TIME_NAME.fullmatch(name) or (name == "t" and _rises(values[:, at]))  # T is a temperature
+        if _ID_NAME.fullmatch(name):
+            kinds[at] = ID
+        elif _DATE_NAME.fullmatch(name) or (timely and (whole[at] or _rises(values[:, at]))):
+            kinds[at] = TIME
+    if len(values) >= _FEWEST_TO_COUNT:
+        for at in {0, *np.flatnonzero(integral).tolist()} - kinds.keys():
+            if whole[at] and (kind := _counts(values[:, at], at == 0, integral[at])):
+                kinds[at] = kind
+    return kinds
+
+
+def _rises(column: Array) -> bool:
+    """Mostly, since each series in a file starts again."""
+    known = column[~np.isnan(column)]
+    return len(known) > 2 and bool(np.mean(known[1:] >= known[:-1]) > 0.9)
+
+
+def _counts(column: Array, is_first: bool, integral: bool) -> str | None:
+    with np.errstate(all="ignore"):
+        steps, low, high = np.diff(column), column.min(), column.max()
+        if integral and np.mean(steps == 1) > 0.8:
+            return COUNTER
+        if is_first and steps[0] > 0 and np.allclose(steps, steps[0], rtol=1e-6, atol=0):
+            return COUNTER
+        if integral and high - low == len(column) - 1 and len(np.unique(column)) == len(column):
+            return ID  # a counter, shuffled
+    is_date = 19000101 <= low < high <= 21001231 and np.all((column % 100 <= 31) & (column // 100 % 100 <= 12))
+    is_epoch = any(6e8 * unit < low < high < 4e9 * unit for unit in (1, 1e3)) and _rises(column)
+    return TIME if integral and (is_date or is_epoch) else None

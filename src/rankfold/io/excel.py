@@ -1,0 +1,190 @@
+"""xlsx workbooks: reading a sheet, changing some of its cells, and writing a new one."""
+
+import io
+import posixpath
+import zipfile
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import fastexcel
+import numpy as np
+import polars as pl
+from lxml import etree
+
+from rankfold.arrays import Array, check_memory
+from rankfold.errors import InputError
+from rankfold.io.binary import check_cells
+from rankfold.io.layout import NameTest
+from rankfold.io.options import ReadOptions
+from rankfold.io.streams import Format, Source, check_packing, damage_reported
+from rankfold.io.text import Dialect, Records, RowReader
+
+MAX_ROWS, MAX_COLUMNS, MAX_TEXT = 1_048_576, 16_384, 32_767
+_BYTES_PER_XML_BYTE = 30  # of a parsed tree
+_FEW_CELLS = 1 << 22
+
+
+class SheetReader(RowReader):
+    """The sheet that `--sheet` names, or the first visible one, read as the text that a CSV export would hold."""
+
+    unit = "row"
+
+    def __init__(self, source: Source, options: ReadOptions, is_name: NameTest | None = None) -> None:
+        self.name, self.data, self.dialect = source.name, source.whole(), Dialect(decimal=options.decimal)
+        with damage_reported(source.name, Format.EXCEL), zipfile.ZipFile(io.BytesIO(self.data)) as book:
+            size = sum(member.file_size for member in book.infolist())
+            check_packing(source.name, len(self.data), size)
+            check_memory(_BYTES_PER_XML_BYTE * size, f"Opening {source.name}", "Save it as CSV.")
+            self.sheet, self.member = _find_sheet(source.name, book, options.sheet)
+            _check_extent(source.name, book.read(self.member))
+            records = list(self._load())
+        super().__init__(source.name, iter(records), options, is_name)
+
+    def describe_format(self) -> str:
+        return f"Excel sheet {self.sheet!r}"
+
+    def _load(self) -> Iterator[Records]:
+        book = fastexcel.read_excel(self.data)
+        texts, floats = (
+            book.load_sheet(self.sheet, header_row=None, skip_rows=0, dtypes=kind) for kind in ("string", "float")
+        )
+        if not texts.height or not texts.width:
+            raise InputError(f"{self.name} has nothing in its sheet {self.sheet!r}. Name another with --sheet.")
+        self.first_column = texts.selected_columns[0].absolute_index
+        cells, exact = (s.to_polars().select(pl.concat_list(pl.all())).to_series().explode() for s in (texts, floats))
+        # As text, fastexcel keeps only nine decimals.
+        rounded = (cells.cast(pl.Float64, strict=False) != exact).fill_null(False)
+        cells = exact.cast(pl.String).zip_with(rounded, cells).fill_null("")
+        is_empty = (cells.str.strip_chars() != "").to_numpy().reshape(-1, texts.width).sum(1) == 0
+        yield Records(cells.reshape((-1, texts.width)).arr.to_list(), np.arange(len(is_empty)) + 1, is_empty, False)
+
+    def write_changed(self, file: BinaryIO, lines: Array, columns: Array, values: Array) -> None:
+        """Copy the workbook with these cells set, given in reading order.
+
+        The sheet's XML is edited where it stands. Loading and saving with a library would drop charts, and the
+        stored results of formulas.
+        """
+        with damage_reported(self.name, Format.EXCEL), zipfile.ZipFile(io.BytesIO(self.data)) as book:
+            parts = {name: book.read(name) for name in book.namelist()}
+            sheet = _parse(parts[self.member])
+            _set_cells(sheet.find("{*}sheetData"), lines, columns + self.first_column, values)
+            parts[self.member] = _serialise(sheet)
+            _ask_for_recalculation(parts)
+        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as copy:
+            for name, content in parts.items():
+                copy.writestr(name, content)
+
+
+def write_sheet(frame: pl.DataFrame, file: BinaryIO, *, header: bool) -> None:
+    """A new workbook, in which text is never taken for a formula or a link."""
+    import xlsxwriter
+
+    longest = max((column.str.len_chars().max() or 0 for column in frame if column.dtype == pl.String), default=0)
+    if frame.height + header > MAX_ROWS or frame.width > MAX_COLUMNS or longest > MAX_TEXT:  # type: ignore[operator]
+        raise InputError(
+            f"A table of {frame.height:,} × {frame.width:,} does not fit a worksheet, which holds {MAX_ROWS:,} × "
+            f"{MAX_COLUMNS:,} cells of {MAX_TEXT:,} characters. Write a .csv or .parquet file."
+        )
+    settings = {"constant_memory": True, "default_date_format": "yyyy-mm-dd hh:mm:ss", "remove_timezone": True}
+    with xlsxwriter.Workbook(file, settings | {"nan_inf_to_errors": True}) as book:
+        sheet = book.add_worksheet()
+        sheet.add_write_handler(str, lambda sheet, *cell: sheet.write_string(*cell))
+        # A worksheet's numbers have 15 digits, so longer ids go in as text.
+        sheet.add_write_handler(int, lambda s, r, c, n, *_: s.write_string(r, c, str(n)) if abs(n) >= 1e15 else None)
+        if header:
+            sheet.write_row(0, 0, frame.columns)
+        for at, row in enumerate(frame.iter_rows(), header):
+            sheet.write_row(at, 0, row)
+
+
+def _parse(xml: bytes) -> Any:
+    return etree.fromstring(xml, etree.XMLParser(resolve_entities=False, no_network=True))
+
+
+def _serialise(tree: Any) -> bytes:
+    return etree.tostring(tree, xml_declaration=True, encoding="UTF-8", standalone=True)
+
+
+def _find_sheet(name: str, book: zipfile.ZipFile, wanted: str | None) -> tuple[str, str]:
+    """The sheet's name, and the member of the archive that holds it."""
+    if "xl/workbook.xml" not in book.namelist():
+        raise InputError(f"{name} is a zip archive, but not an xlsx workbook. Unpack it, or save it as xlsx or CSV.")
+    targets = {link.get("Id"): link.get("Target") for link in _parse(book.read("xl/_rels/workbook.xml.rels"))}
+    sheets = list(_parse(book.read("xl/workbook.xml")).iterfind("{*}sheets/{*}sheet"))
+    for sheet in sheets:
+        target = targets[next(value for key, value in sheet.items() if key.endswith("}id"))]
+        shown = sheet.get("state", "visible") == "visible" and "chartsheets/" not in target
+        if sheet.get("name").casefold() == wanted.casefold() if wanted else shown:
+            return sheet.get("name"), posixpath.normpath(posixpath.join("/xl", target))[1:]
+    listed = ", ".join(sheet.get("name") for sheet in sheets)
+    raise InputError(
+        f"{name} has no {f'sheet {wanted!r}' if wanted else 'visible sheet'}. Give --sheet one of: {listed}."
+    )
+
+
+def _check_extent(name: str, xml: bytes) -> None:
+    """The reader allocates the whole rectangle, however few cells stand at its corners."""
+    # A cell that only has a format closes itself, and does not count.
+    cells = pl.Series([xml.decode()]).str.extract_all(r"<(?:\w+:)?c\s[^>]*[^/>]>").explode().drop_nulls()
+    places = cells.str.extract_groups(r"""\sr\s*=\s*["']([A-Za-z]+)([0-9]+)""").struct.unnest().drop_nulls()
+    if len(places):
+        n_rows, n_columns = max(map(int, places["2"].unique())), max(map(_column_of, places["1"].unique())) + 1
+        check_cells(name, n_rows, n_columns)
+        if n_rows * n_columns > max(_FEW_CELLS, 1000 * len(places)):
+            raise InputError(
+                f"{name} has {len(places):,} cells spread over {n_rows:,} rows and {n_columns:,} columns. "
+                "Delete the stray cells beyond the table."
+            )
+
+
+def _column_of(reference: str) -> int:
+    """From 0: `B7` and `B` give 1."""
+    number = 0
+    for letter in reference.rstrip("0123456789").upper()[:7]:
+        number = 26 * number + ord(letter) - ord("A") + 1
+    return number - 1
+
+
+def _set_cells(data: Any, lines: Array, columns: Array, values: Array) -> None:
+    from xlsxwriter.utility import xl_col_to_name
+
+    space = data.tag.removesuffix("sheetData")
+    rows = _by_position(data, lambda reference: int(reference) - 1)
+    starts = np.flatnonzero(np.diff(lines, prepend=0))
+    for line, chosen in zip(lines[starts].tolist(), np.split(np.arange(len(lines)), starts[1:]), strict=False):
+        row = rows.setdefault(line - 1, etree.Element(f"{space}row"))
+        row.attrib.pop("spans", None)
+        cells = _by_position(row.findall("{*}c"), _column_of)
+        for column, value in zip(columns[chosen].tolist(), values[chosen].tolist(), strict=True):
+            cell = cells.setdefault(column, etree.Element(f"{space}c"))
+            cell.attrib.pop("t", None)
+            cell[:] = [part for part in cell if part.get("ref")]  # a formula that other cells share has to stay
+            etree.SubElement(cell, f"{space}v").text = repr(value)
+        for column, cell in cells.items():
+            cell.set("r", f"{xl_col_to_name(column)}{line}")
+        row[:] = [cells[column] for column in sorted(cells)]
+    for at, row in rows.items():
+        row.set("r", str(at + 1))
+    data[:] = [rows[at] for at in sorted(rows)]
+
+
+def _by_position(elements: Any, position_of: Any) -> dict[int, Any]:
+    """An element that does not give its position follows the one before."""
+    found, at = {}, -1
+    for element in elements:
+        at = position_of(element.get("r")) if element.get("r") else at + 1
+        found[at] = element
+    return found
+
+
+def _ask_for_recalculation(parts: dict[str, bytes]) -> None:
+    """Formulas may depend on the new values, and Excel rejects a calculation chain that lists a replaced one."""
+    book = _parse(parts["xl/workbook.xml"])
+    for settings in book.iterfind("{*}calcPr"):
+        settings.set("fullCalcOnLoad", "1")
+    parts["xl/workbook.xml"] = _serialise(book)
+    if parts.pop("xl/calcChain.xml", None) is not None:
+        for name in ("[Content_Types].xml", "xl/_rels/workbook.xml.rels"):
+            index = _parse(parts[name])
+            index[:] = [entry for entry in index if not any(v.endswith("calcChain.xml") for v in entry.values())]
+            parts[name] = _serialise(index)

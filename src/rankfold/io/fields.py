@@ -1,0 +1,48 @@
+"""Text cut into records and fields, each exactly as typed, so that joining them gives the text back.
+
+A CSV library drops quotes and padding, pads short rows in silence, and knows neither `::` nor aligned columns.
+"""
+
+import polars as pl
+
+from rankfold.io.options import SPACES
+
+_QUOTED = r'"(?:[^"]|"")*"'
+
+
+def joiner(separator: str) -> str:
+    """What stands between two fields. Aligned fields carry their own padding."""
+    return "" if separator == SPACES else separator
+
+
+def split_records(text: str, separator: str) -> pl.Series:
+    """The lines of a text that ends with a line end, except that a quoted field may span several."""
+    if '"' not in text:
+        return pl.read_lines(text.encode()).to_series()
+    starts = "[ \t]" if separator == SPACES else f"{pl.escape_regex(separator)} *"  # a quote counts only here
+    records = pl.Series([text]).str.extract_all(f"(?: *{_QUOTED})?(?:{starts}{_QUOTED}|[^\n])*\n")
+    return records.explode().str.strip_suffix("\n").str.strip_suffix("\r")
+
+
+def split_fields(records: pl.Series, separator: str, quoted: bool) -> pl.Series:
+    """A list of fields for each record."""
+    if separator == SPACES:
+        return records.str.extract_all(rf"[ \t]*(?:{_QUOTED}|[^ \t]+)(?:[ \t]+$)?|^[ \t]*$")
+    if not quoted:
+        return records.str.split(separator)
+    padding = "" if separator == " " else " *"
+    fields = (records + separator).str.extract_all(
+        f"(?s)(?:{padding}{_QUOTED}{padding}|.*?){pl.escape_regex(separator)}"
+    )
+    return fields.list.eval(pl.element().str.strip_suffix(separator))
+
+
+def trimmed(fields: pl.Series, quoted: bool = True) -> pl.Series:
+    """What fields say, without their padding and quotes."""
+    cells = fields.str.strip_chars()
+    if not quoted:
+        return cells
+    inside = (
+        cells.str.strip_prefix('"').str.strip_suffix('"').str.replace_all('""', '"', literal=True).str.strip_chars()
+    )
+    return inside.zip_with(cells.str.starts_with('"') & cells.str.ends_with('"'), cells)

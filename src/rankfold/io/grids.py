@@ -1,0 +1,242 @@
+"""A table's cells as each format holds them, and the way back into that format with some of them changed."""
+
+import io
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
+import polars as pl
+
+from rankfold.arrays import Array
+from rankfold.errors import InputError
+from rankfold.io import binary
+from rankfold.io.fields import joiner, trimmed
+from rankfold.io.frames import dump_array
+from rankfold.io.numbers import Numbers, as_codes, parse_numbers
+from rankfold.io.options import SPACES, ReadOptions
+from rankfold.io.streams import Format, Source, damage_reported
+from rankfold.io.text import Dialect, Records, RowReader, TextReader
+
+if TYPE_CHECKING:
+    from rankfold.io.excel import SheetReader
+
+_SUMMARY = r"(?i)^(?:grand |sub)?(?:totals?|totale|sum|summe|gesamt|average|mean)\b.{0,12}$"
+
+
+class Grid(ABC):
+    """Every column of a file's rows of data. `is_spacer` marks rows with nothing at all between their separators."""
+
+    name: str
+    format: Format
+    names: list[str]
+    numbers: Numbers
+    is_spacer: Array
+    has_header = True
+    dialect: Dialect | None = None
+
+    @abstractmethod
+    def column(self, at: int) -> pl.Series:
+        """As the file holds it: trimmed text, or typed values."""
+
+    @abstractmethod
+    def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array) -> None:
+        """The file again, with these cells, given in reading order, set to these values."""
+
+    def place(self, row: int, column: int) -> str:
+        return f"{self.name}, row {row + 1}, column {repr(self.names[column]) if self.has_header else column + 1}"
+
+    def describe(self) -> str:
+        return self.format.value
+
+    def zero_padded(self) -> Array:
+        """Which columns have whole numbers written like `007`."""
+        return np.zeros(len(self.names), bool)
+
+
+def open_grid(source: Source, options: ReadOptions) -> Grid:
+    if source.format == Format.TEXT:
+        return TextGrid(TextReader(source, options))
+    if source.format == Format.EXCEL:
+        from rankfold.io.excel import SheetReader
+
+        return SheetGrid(SheetReader(source, options))
+    if source.format == Format.PARQUET:
+        return FrameGrid(source.name, binary.scan_parquet(source), options)
+    return ArrayGrid(source, options)
+
+
+class _TypedInGrid(Grid):
+    """Cells that are all text until read: delimited text and worksheets."""
+
+    def __init__(self, reader: RowReader) -> None:
+        self.reader, self.name, self.names = reader, reader.name, reader.layout.names
+        self.has_header, width = reader.layout.header is not None, reader.layout.width
+        blocks, count = [], 0
+        for block in reader.records:
+            blocks.append(block)
+            binary.check_cells(self.name, count := count + len(block.lines), width)
+        fields, lines, is_empty, quoted = zip(*blocks, strict=True)
+        self.records = records = Records(
+            pl.concat(fields), np.concatenate(lines), np.concatenate(is_empty), any(quoted)
+        )
+        below = (records.lines >= reader.first_line) & ~reader.is_note(records)
+        filled = np.flatnonzero(below & ~records.is_empty)
+        end = len(filled)
+        while end > 1 and len(filled) - end < 8 and self._is_footer(int(filled[end - 1])):
+            end -= 1
+        if not end:
+            raise InputError(f"{self.name} has no rows of data ({reader.describe()}). Check that it was saved in full.")
+        self.n_footers = len(filled) - end
+        is_row = below & (~records.is_empty | (records.fields.list.len() >= width).to_numpy())
+        is_row[: filled[0]] = is_row[filled[end - 1] + 1 :] = False
+        self.rows, self.is_spacer = reader.rows(records.take(is_row)), records.is_empty[is_row]
+        self.record_of_row, self.cells = np.flatnonzero(is_row), self.rows.cells()
+        self.numbers = parse_numbers(self.cells, width, reader.options, separator=reader.dialect.separator)
+        reader.dialect.decimal = self.numbers.decimal
+
+    def _is_footer(self, at: int) -> bool:
+        """A row of totals, or a line of words such as a source."""
+        cells = trimmed(self.records.fields[at], self.records.quoted)
+        said = cells.filter(cells != "")
+        is_set_off = len(cells) == 1 < self.reader.layout.least or self.records.is_empty[at - 1]
+        is_prose = len(said) == 1 and cells.head(1).str.contains(r"\p{L}{2}.*[ :]")[0]
+        return bool(said.head(1).str.contains(_SUMMARY).any() or (is_set_off and is_prose))
+
+    def column(self, at: int) -> pl.Series:
+        return self.cells.gather_every(len(self.names), at)
+
+    def place(self, row: int, column: int) -> str:
+        return self.reader.place(self.rows.lines[row], column)
+
+    def describe(self) -> str:
+        return self.reader.describe() + f", {self.n_footers} of totals or notes at the end" * (self.n_footers > 0)
+
+    def zero_padded(self) -> Array:
+        head = self.cells.head(1000 * len(self.names))
+        return head.str.contains("^0[0-9]+$").to_numpy().reshape(-1, len(self.names)).sum(0) > 0
+
+
+class TextGrid(_TypedInGrid):
+    format = Format.TEXT
+    dialect: Dialect
+
+    def __init__(self, reader: TextReader) -> None:
+        super().__init__(reader)
+        self.dialect = reader.dialect
+
+    def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array) -> None:
+        dialect, lengths = self.dialect, self.records.fields.list.len().to_numpy().astype(np.int64)
+        ends, fields = np.cumsum(lengths), self.records.fields.explode()
+        records = self.record_of_row[rows]
+        held = columns < lengths[records]  # a row may leave out the unnamed columns at its end
+        places = (ends - lengths)[records[held]] + columns[held]
+        fields = fields.scatter(places, self._spelled(values[held], columns[held], fields.gather(places)))
+        after = pl.repeat(joiner(dialect.separator), len(fields), eager=True).scatter(ends - 1, dialect.newline)
+        if not dialect.ends_with_newline:
+            after[-1] = ""
+        for start in range(0, len(fields), step := 1 << 20):
+            text = (fields.slice(start, step) + after.slice(start, step)).str.join("").item()
+            file.write(dialect.encode(text, first=start == 0))
+
+    def _spelled(self, values: Array, columns: Array, old: pl.Series) -> pl.Series:
+        """New numbers, with the decimal mark of their column and the padding and quotes of the cell they replace."""
+        separator, new, was = self.dialect.separator, pl.col("new"), pl.col("old")
+        cells = pl.DataFrame({"new": values, "old": old, "comma": self.numbers.decimal_comma[columns]})
+        cells = cells.with_columns(new.cast(pl.String).str.strip_suffix(".0"))
+        cells = cells.with_columns(pl.when("comma").then(new.str.replace(".", ",", literal=True)).otherwise(new))
+        needs_quotes = was.str.contains('"', literal=True) | new.str.contains(separator, literal=True)
+        cells = cells.with_columns(new=pl.when(needs_quotes).then('"' + new + '"').otherwise(new))
+        padded = was.str.extract(r"^([ \t]?)") + new
+        return cells.select(
+            padded.str.pad_start(was.str.len_chars())
+            if separator == SPACES and old.str.starts_with(" ").any()
+            else padded
+        ).to_series()
+
+
+class SheetGrid(_TypedInGrid):
+    format = Format.EXCEL
+    reader: "SheetReader"
+
+    def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array) -> None:
+        self.reader.write_changed(file, self.rows.lines[rows], columns, values)
+
+
+class FrameGrid(Grid):
+    format = Format.PARQUET
+
+    def __init__(self, name: str, scan: pl.LazyFrame, options: ReadOptions) -> None:
+        with damage_reported(name, Format.PARQUET):
+            self.name, self.names = name, scan.collect_schema().names()
+            binary.check_cells(name, scan.select(pl.len()).collect().item(), len(self.names))
+            self.frame = scan.collect()
+        if self.frame.is_empty():
+            raise InputError(f"{name} has no rows of data. Check that it was saved in full.")
+        numeric = np.array([dtype.is_numeric() for dtype in self.frame.dtypes])
+        values = np.full(self.frame.shape, np.nan)
+        if numeric.any():
+            values[:, numeric] = self.frame[:, np.flatnonzero(numeric).tolist()].cast(pl.Float64).to_numpy()
+        self.numbers, self.is_spacer = _as_numbers(values, options), np.zeros(len(values), bool)
+        self.numbers.is_text[:, ~numeric] = True
+
+    def column(self, at: int) -> pl.Series:
+        return self.frame.to_series(at)
+
+    def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array) -> None:
+        order, changed = np.argsort(columns, kind="stable"), []
+        for chosen in np.split(order, np.flatnonzero(np.diff(columns[order])) + 1) if len(order) else []:
+            column, new = self.column(int(columns[chosen[0]])), pl.Series(values[chosen])
+            if not column.dtype.is_float() and not new.cast(column.dtype, strict=False).cast(pl.Float64).equals(new):
+                column = column.cast(pl.Float64)
+            changed.append(column.scatter(rows[chosen], new.cast(column.dtype)))
+        self.frame.with_columns(changed).write_parquet(file)
+
+
+class ArrayGrid(Grid):
+    """An array's first axis gives the rows, and all its others the columns."""
+
+    has_header = False
+
+    def __init__(self, source: Source, options: ReadOptions) -> None:
+        self.name, self.format = source.name, source.format
+        array: Any = binary.read_npy(source) if source.format == Format.NUMPY else binary.read_matrix_market(source)
+        if not array.ndim or 0 in array.shape or array.dtype.kind == "c":
+            raise InputError(
+                f"{self.name} holds {array.dtype} of shape {array.shape}; a table of real numbers is needed."
+            )
+        self.is_sparse = not isinstance(array, np.ndarray)
+        binary.check_cells(self.name, array.shape[0], int(np.prod(array.shape[1:])))
+        if self.is_sparse:
+            entries, array = array, np.full(array.shape, np.nan)
+            array[entries.coords] = entries.data
+            if (clash := (array[entries.coords] != entries.data) & ~np.isnan(entries.data)).any():
+                row, column = (int(line[np.argmax(clash)]) for line in entries.coords)
+                raise InputError(f"{self.place(row, column)} is given twice, with different values. Keep one.")
+        self.array = array
+        with np.errstate(all="ignore"):
+            self.numbers = _as_numbers(array.reshape(len(array), -1).astype(np.float64), options)
+        self.names = [f"column {at + 1}" for at in range(self.numbers.values.shape[1])]
+        self.is_spacer = np.zeros(len(array), bool)
+
+    def column(self, at: int) -> pl.Series:
+        return pl.Series(self.numbers.values[:, at], nan_to_null=True)
+
+    def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array) -> None:
+        array = self.array.astype(self.array.dtype if self.array.dtype.kind == "f" else np.float64, order="C")
+        array.reshape(len(array), -1)[rows, columns] = values
+        if self.format == Format.NUMPY or self.is_sparse:
+            dump_array(array, self.format, file)
+        else:
+            import scipy.io
+
+            scipy.io.mmwrite(text := io.BytesIO(), array, symmetry="general")
+            file.write(text.getbuffer())
+
+
+def _as_numbers(values: Array, options: ReadOptions) -> Numbers:
+    codes = as_codes(options.missing)
+    with np.errstate(over="ignore"):
+        values[np.isin(values, [*codes, *codes.astype(np.float32)])] = np.nan  # -99.9 in a float32 column is not -99.9
+    return Numbers(
+        values, np.zeros(values.shape, bool), np.zeros(values.shape[1], bool), np.zeros(values.shape, bool), None
+    )

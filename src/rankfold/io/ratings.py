@@ -1,0 +1,262 @@
+"""Ratings and pairs: rows of user, item and value, with ids kept as text.
+
+`RatingsReader.batches` streams a file of any size. `read_ratings` holds it in 12 to 16 bytes a rating.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from rankfold.arrays import Array
+from rankfold.atomic import PathLike
+from rankfold.errors import InputError
+from rankfold.io import binary
+from rankfold.io.codes import refuse_codes
+from rankfold.io.columns import find_column
+from rankfold.io.numbers import as_codes, parse_numbers, unsure_error
+from rankfold.io.options import ReadOptions
+from rankfold.io.streams import Format, Source, damage_reported
+from rankfold.io.text import Dialect, RowReader, TextReader
+
+_BATCH_ROWS = 1 << 18
+_ID = "(?:id|ids|idx|index|name|key|no|number|code)?"
+# For each role, the names that say it outright, and then those that merely suggest it.
+_NAMES = {
+    "user": (f"(?:user|u){_ID}", f"(?:customer|cust|client|member|reviewer|rater|visitor|account|person|row){_ID}|i"),
+    "item": (
+        f"item{_ID}|iid",
+        f"(?:movie|film|product|book|song|track|artist|game|anime|joke|business|article|col|column){_ID}|asin|isbn|sku|j",
+        "title",
+    ),
+    "value": (".*ratings?", "value|val|score|stars?|overall|vote|grade|rate", "count|plays|weight|quantity|amount"),
+}
+_TIME = re.compile(".*(?:time|timestamp|date)|ts")
+
+
+class Ratings(NamedTuple):
+    """Rating k is `values[k]`, by user `users[rows[k]]` of item `items[cols[k]]`, in the file's order.
+
+    The ids are sorted as text. Repeated pairs are all there. `n_blank` rows had no value, and were left out.
+    """
+
+    users: pl.Series
+    items: pl.Series
+    rows: Array
+    cols: Array
+    values: Array
+    n_blank: int
+    description: str
+
+
+class RatingsReader:
+    """Opens text (gzipped or not, or `-`), xlsx, Parquet (a file or a folder), `.npy` or Matrix Market.
+
+    `user`, `item` and `value` name a column, or give its number from 1. Otherwise columns are found by their names,
+    and without a header they come in that order. With `pairs`, only user and item are read.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        options: ReadOptions | None = None,
+        *,
+        user: str | None = None,
+        item: str | None = None,
+        value: str | None = None,
+        pairs: bool = False,
+    ) -> None:
+        self.options, self.n_blank = options or ReadOptions(), 0
+        flags = {"user": user, "item": item} | ({} if pairs else {"value": value})
+        self._input: RowReader | pl.LazyFrame
+        source = None if binary.is_folder(path) else Source(path)
+        self.name, self.format = (source.name, source.format) if source else (str(path), Format.PARQUET)
+
+        def is_name(cell: str) -> bool:
+            known = (pattern for patterns in _NAMES.values() for pattern in patterns)
+            return cell in flags.values() or any(re.fullmatch(pattern, _plain(cell)) for pattern in known if cell[2:])
+
+        if source is None or source.format == Format.PARQUET:
+            self._input = binary.scan_parquet(source or path)
+        elif source.format == Format.TEXT:
+            self._input = TextReader(source, self.options, is_name)
+        elif source.format == Format.EXCEL:
+            from rankfold.io.excel import SheetReader
+
+            self._input = SheetReader(source, self.options, is_name)
+        else:
+            self._input = binary.read_entries(source).lazy()
+        if isinstance(self._input, RowReader):
+            self.names, header = self._input.layout.names, self._input.layout.header
+        else:
+            self.names = header = self._input.collect_schema().names()
+        self.columns = _assign_columns(self.name, self.names, header, flags)
+
+    @property
+    def dialect(self) -> Dialect | None:
+        """For answering in kind: pass it to `write_frame`."""
+        return self._input.dialect if isinstance(self._input, TextReader) else None
+
+    def describe(self) -> str:
+        found = self._input.describe() if isinstance(self._input, RowReader) else self.format.value
+        return f"{found}; " + ", ".join(f"{role} = {self.names[at]}" for role, at in self.columns.items())
+
+    def batches(self) -> Iterator[pl.DataFrame]:
+        """Frames of `user` and `item` (String) and `value` (finite Float64), in the file's order. Can be run once."""
+        count, source = 0, self._input
+        for frame, lines in (
+            self._text_batches(source) if isinstance(source, RowReader) else self._typed_batches(source)
+        ):
+            for role in ("user", "item"):
+                if (absent := (frame[role] == "").fill_null(True)).any():
+                    raise InputError(
+                        f"{self._place(lines[absent.arg_true()[0]], role)} has no {role} id. "
+                        "Supply it, or delete the row if it is a total or a note."
+                    )
+            if "value" in frame.columns:
+                if (infinite := frame["value"].is_infinite()).any():
+                    raise InputError(f"{self._place(lines[infinite.arg_true()[0]], 'value')} is infinite. Correct it.")
+                if blank := int(frame["value"].is_nan().sum()):
+                    frame, self.n_blank = frame.filter(pl.col("value").is_not_nan()), self.n_blank + blank
+            count += len(frame)
+            yield frame
+        if not count:
+            what = "ratings" if "value" in self.columns else "pairs"
+            raise InputError(f"{self.name} has no {what} ({self.describe()}). Check that it was exported in full.")
+
+    def _text_batches(self, reader: RowReader) -> Iterator[tuple[pl.DataFrame, Array]]:
+        for rows in reader.batches():
+            frame = pl.DataFrame({role: rows.cells([self.columns[role]]) for role in ("user", "item")})
+            if (at := self.columns.get("value")) is not None:
+                numbers = reader.numbers(rows, [at])
+                self._refuse_text(numbers.is_text, rows.cells([at]) if numbers.is_text.any() else None, rows.lines)
+                frame = frame.with_columns(value=numbers.values.ravel())
+            yield frame, rows.lines
+
+    def _typed_batches(self, scan: pl.LazyFrame) -> Iterator[tuple[pl.DataFrame, Array]]:
+        chosen, first = scan.select(**{role: pl.nth(at) for role, at in self.columns.items()}), 1
+        with damage_reported(self.name, self.format):
+            for frame in chosen.collect_batches(chunk_size=_BATCH_ROWS):
+                lines, first = np.arange(first, first + len(frame)), first + len(frame)
+                frame = frame.with_columns(binary.as_text(frame[role]) for role in ("user", "item"))
+                if "value" in frame.columns:
+                    frame = frame.with_columns(value=self._typed_values(frame["value"], lines))
+                yield frame, lines
+
+    def _typed_values(self, column: pl.Series, lines: Array) -> Array:
+        if column.dtype.is_numeric() or column.dtype == pl.Boolean:
+            values = column.cast(pl.Float64).to_numpy()
+            return np.where(np.isin(values, as_codes(self.options.missing)), np.nan, values)
+        cells = column.cast(pl.String).str.strip_chars()
+        numbers = parse_numbers(cells, 1, self.options)
+        self._refuse_text(numbers.is_text, cells, lines)
+        if numbers.unsure.any():
+            at = int(np.argmax(numbers.unsure))
+            raise unsure_error(self._place(lines[at], "value"), cells[at])
+        return numbers.values.ravel()
+
+    def _refuse_text(self, is_text: Array, cells: pl.Series | None, lines: Array) -> None:
+        if cells is not None and is_text.any():
+            at = int(np.argmax(is_text))
+            raise InputError(
+                f"{self._place(lines[at], 'value')} holds {cells[at][:40]!r}, which is not a number. Correct it, "
+                "name it with --missing if it means no rating, or name another column with --value."
+            )
+
+    def _place(self, line: int, role: str) -> str:
+        if isinstance(self._input, RowReader):
+            return self._input.place(line, self.columns[role])
+        return f"{self.name}, row {line}, column {self.names[self.columns[role]]!r}"
+
+
+def read_ratings(
+    path: PathLike,
+    options: ReadOptions | None = None,
+    *,
+    user: str | None = None,
+    item: str | None = None,
+    value: str | None = None,
+) -> Ratings:
+    """A whole file, with its ids numbered. The values are float32 where that loses nothing."""
+    reader = RatingsReader(path, options, user=user, item=item, value=value)
+    users, items, parts = _Numbering(), _Numbering(), []
+    for frame in reader.batches():
+        users.add(frame["user"])
+        items.add(frame["item"])
+        values = frame["value"].to_numpy()
+        with np.errstate(over="ignore"):
+            parts.append(short if np.array_equal(short := values.astype(np.float32), values) else values)
+    values = np.concatenate(parts)
+    del parts
+    refuse_codes(
+        values[:, None], reader.options, lambda *_: f"{reader.name}, column {reader.names[reader.columns['value']]!r}"
+    )
+    (user_ids, rows), (item_ids, cols) = users.finish(), items.finish()
+    return Ratings(user_ids, item_ids, rows, cols, values, reader.n_blank, reader.describe())
+
+
+def read_pairs(
+    path: PathLike, options: ReadOptions | None = None, *, user: str | None = None, item: str | None = None
+) -> pl.DataFrame:
+    """The columns `user` and `item`, as text, in the file's order."""
+    return pl.concat(RatingsReader(path, options, user=user, item=item, pairs=True).batches())
+
+
+class _Numbering:
+    """Numbers ids as they stream past, keeping one copy of each."""
+
+    def __init__(self) -> None:
+        self.categories = pl.Categories.random()
+        self.parts: list[pl.Series] = []
+
+    def add(self, ids: pl.Series) -> None:
+        self.parts.append(ids.cast(pl.Categorical(self.categories)))
+
+    def finish(self) -> tuple[pl.Series, Array]:
+        """Renumbered in sorted order, since the order in which threads meet ids is not repeatable."""
+        distinct = pl.concat(self.parts, rechunk=False).unique()
+        ids = distinct.cast(pl.String)
+        order, codes = ids.arg_sort(), distinct.to_physical().to_numpy()
+        renumbered = np.empty(int(codes.max()) + 1, np.int32)
+        renumbered[codes[order.to_numpy()]] = np.arange(len(ids))
+        positions, end = np.empty(sum(map(len, self.parts)), np.int32), 0
+        while self.parts:
+            part = self.parts.pop(0).to_physical().to_numpy()
+            positions[end : (end := end + len(part))] = renumbered[part]
+        return ids.gather(order), positions
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.partition(":")[0].lower())
+
+
+def _assign_columns(
+    source: str, names: list[str], header: Sequence[str] | None, flags: dict[str, str | None]
+) -> dict[str, int]:
+    """The position of each role's column: by flag, then by name, then by order where only one order is possible."""
+    found = {role: find_column(source, names, flag, f"--{role}") for role, flag in flags.items() if flag is not None}
+    if len(set(found.values())) < len(found):
+        raise InputError("--user, --item and --value must name different columns.")
+    plain = [_plain(name) for name in header or []]
+    for role, patterns in _NAMES.items():
+        for pattern in patterns:
+            matches = [at for at, name in enumerate(plain) if re.fullmatch(pattern, name) and at not in found.values()]
+            matches = [at for at in matches if plain[at].endswith("id")] or matches
+            if role not in found and len(matches) == 1:
+                found[role] = matches[0]
+    unnamed = [role for role in flags if role not in found]
+    free = [at for at in range(len(names)) if at not in found.values()]
+    if header:  # pandas' row numbers and times are never ids or ratings
+        free = [at for at in free if plain[at] not in ("", "unnamed") and not _TIME.fullmatch(plain[at])]
+    if len(free) < len(unnamed) or (header and unnamed and len(free) > len(unnamed) + ("value" not in flags | found)):
+        listed = ", ".join(names[:12]) + ", ..." * (len(names) > 12)
+        raise InputError(
+            f"Cannot tell which column of {source} holds the {' and the '.join(unnamed)}: it has {listed}. "
+            f"Each row needs {', '.join(flags)}; name them with {' '.join(f'--{role} COLUMN' for role in unnamed)}."
+            + " For a table with a column for each item, use `rankfold fill`."
+            * (len(free) > 4)
+        )
+    found |= zip(unnamed, free, strict=False)
+    return {role: found[role] for role in flags}

@@ -1,0 +1,144 @@
+"""Bytes in and out: files, standard input and output (`-`), gzip, and which format a file is in."""
+
+import gzip
+import io
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from enum import Enum
+from itertools import chain
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from rankfold.arrays import check_memory
+from rankfold.atomic import PathLike, replacing
+from rankfold.errors import InputError
+
+BLOCK_BYTES = 1 << 21
+# Real tables pack 3 to 30 times, and nearly empty ones a few hundred; deflate cannot do better than 1,032.
+MAX_PACKING = 500
+FREELY_UNPACKED = 1 << 25
+
+
+class Format(Enum):
+    TEXT = "text"
+    EXCEL = "Excel"
+    PARQUET = "Parquet"
+    NUMPY = "NumPy"
+    MATRIX_MARKET = "Matrix Market"
+
+
+_SIGNATURES = {
+    b"PK\x03\x04": Format.EXCEL,
+    b"PAR1\x15": Format.PARQUET,
+    b"\x93NUMPY": Format.NUMPY,
+    b"%%MatrixMarket": Format.MATRIX_MARKET,
+}
+_SUFFIXES = {".xlsx": Format.EXCEL, ".parquet": Format.PARQUET, ".npy": Format.NUMPY, ".mtx": Format.MATRIX_MARKET}
+
+
+def is_standard(path: PathLike) -> bool:
+    return str(path) == "-"
+
+
+def suffix_of(path: PathLike) -> str:
+    """The suffix that names the format: `.csv` for `TABLE.CSV.gz`."""
+    return Path(Path(path).name.lower().removesuffix(".gz")).suffix
+
+
+def format_named(path: PathLike) -> Format:
+    return _SUFFIXES.get(suffix_of(path), Format.TEXT)
+
+
+class Source:
+    """An input, read once from start to end. Its format is told by its first bytes, whatever its name."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        self.name = "standard input" if is_standard(path) else str(path)
+        self.packed = False
+        if self.path.is_dir():
+            raise InputError(f"{path} is a folder. Name a file in it.")
+        blocks = self._read()
+        if not (first := next(blocks, b"")):
+            raise InputError(f"{self.name} is empty. Check that it was saved or exported in full.")
+        self.format = next((kind for mark, kind in _SIGNATURES.items() if first.startswith(mark)), Format.TEXT)
+        self.blocks: Iterator[bytes] = chain([first], blocks)
+
+    @property
+    def is_plain_file(self) -> bool:
+        """Whether a library can open it by its path."""
+        return not self.packed and not is_standard(self.path) and self.path.is_file()
+
+    def whole(self) -> bytes:
+        data = io.BytesIO()
+        for block in self.blocks:
+            data.write(block)
+            check_memory(2 * data.tell(), f"Reading {self.name}", "Split it into smaller files.")
+        return data.getvalue()
+
+    def _read(self) -> Iterator[bytes]:
+        with ExitStack() as stack:
+            file: Any = sys.stdin.buffer if is_standard(self.path) else stack.enter_context(self.path.open("rb"))
+            self.packed = file.peek(2).startswith(b"\x1f\x8b")
+            # read1 hands over what a pipe holds now, where read would wait for a full block.
+            yield from self._unpack(file) if self.packed else iter(lambda: file.read1(BLOCK_BYTES), b"")
+
+    def _unpack(self, file: BinaryIO) -> Iterator[bytes]:
+        counted, size = _Counted(file), 0
+        try:
+            with gzip.open(counted) as unpacked:  # type: ignore[call-overload]
+                while block := unpacked.read(BLOCK_BYTES):
+                    size += len(block)
+                    check_packing(self.name, counted.size, size)
+                    yield block
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise InputError(f"{self.name} is a damaged gzip file ({error}). Copy or download it again.") from None
+
+
+class _Counted:
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.size = file, 0
+
+    def read(self, size: int = -1) -> bytes:
+        data = self.file.read(size)
+        self.size += len(data)
+        return data
+
+
+def check_packing(name: str, packed: int, unpacked: int) -> None:
+    if unpacked > max(FREELY_UNPACKED, MAX_PACKING * packed):
+        raise InputError(
+            f"{name} unpacks to over {MAX_PACKING} times its size, which no real table does. "
+            "If you trust it, save it as uncompressed text."
+        )
+
+
+@contextmanager
+def damage_reported(name: str, kind: Format) -> Iterator[None]:
+    """Around a library's reader, which may raise anything at a damaged file."""
+    from polars.exceptions import PanicException
+
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except (Exception, PanicException) as error:
+        cause = str(error).partition("\n")[0][:200] or type(error).__name__
+        raise InputError(f"{name} cannot be read as a {kind.value} file ({cause}). Save or export it again.") from error
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[BinaryIO]:
+    """A file that appears whole or not at all, gzipped if its name ends in `.gz`; or standard output for `-`."""
+    if is_standard(path):
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+        return
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        if Path(path).suffix.lower() != ".gz":
+            yield file
+            return
+        with gzip.GzipFile("", "wb", compresslevel=4, fileobj=file, mtime=0) as packed:
+            yield packed  # type: ignore[misc]

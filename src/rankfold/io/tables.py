@@ -1,0 +1,206 @@
+"""A table file as a matrix of measurements, and the same file again with chosen cells changed.
+
+table = read_table("lab.csv")
+table.write("filled.csv", estimate)  # the gaps; or `where=` a mask of any cells
+write_frame(table.result(scores, ["score"]), "scores.xlsx", table.dialect)  # a new table, beside the row labels
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import BinaryIO
+
+import numpy as np
+import polars as pl
+
+from rankfold.arrays import Array
+from rankfold.atomic import PathLike
+from rankfold.errors import InputError
+from rankfold.io import binary
+from rankfold.io.codes import refuse_codes
+from rankfold.io.columns import ASKED, EMPTY, ID, TEXT, find_columns, label_kinds
+from rankfold.io.frames import distinct, dump_frame
+from rankfold.io.grids import FrameGrid, Grid, open_grid
+from rankfold.io.numbers import unsure_error
+from rankfold.io.options import ReadOptions
+from rankfold.io.streams import Format, Source, format_named, is_standard, suffix_of, writing
+from rankfold.io.text import Dialect
+
+
+@dataclass(frozen=True)
+class Table:
+    """The measurements are at `rows` and `columns` of the grid. `left` says why each other column is not one."""
+
+    grid: Grid
+    rows: Array
+    columns: Array
+    left: dict[int, str]
+    suffix: str
+
+    @cached_property
+    def values(self) -> Array:
+        """Finite float64, with NaN in the gaps. Every column has a value."""
+        return self.grid.numbers.values[np.ix_(self.rows, self.columns)]
+
+    @cached_property
+    def names(self) -> list[str]:
+        names = distinct(self.grid.names)
+        return [names[at] for at in self.columns]
+
+    @property
+    def dialect(self) -> Dialect | None:
+        return self.grid.dialect
+
+    def label(self, at: int) -> pl.Series:
+        """A column of the grid, for this table's rows."""
+        return self.grid.column(at).gather(self.rows)
+
+    def place(self, row: int, column: int) -> str:
+        """Where `values[row, column]` is in the file, in words."""
+        return self.grid.place(self.rows[row], self.columns[column])
+
+    def with_spacers(self) -> "Table":
+        """With the rows that hold nothing but separators, which are otherwise passed over."""
+        return replace(self, rows=np.arange(len(self.grid.is_spacer)))
+
+    def describe(self) -> list[str]:
+        """A line or two on what was read."""
+        lines = [f"Read {len(self.rows):,} rows × {len(self.columns):,} columns of numbers ({self.grid.describe()})."]
+        left = [f"{self.grid.names[at]} ({why})" for at, why in self.left.items() if not self._is_padding(at)]
+        more = f", and {len(left) - 8:,} more" * (len(left) > 8)
+        return lines + [f"Left as they are: {', '.join(left[:8])}{more}."] * bool(left)
+
+    def result(self, values: Array, names: Sequence[str] | None = None) -> pl.DataFrame:
+        """A frame with a row for each of this table's: its labels, then `values` under `names` (default: its own)."""
+        labels = [at for at, why in self.left.items() if why != EMPTY]
+        given = distinct([*(names or self.names), *(self.grid.names[at] for at in labels)])
+        frame = pl.DataFrame(values.reshape(len(self.rows), -1), given[: len(given) - len(labels)], orient="row")
+        return pl.DataFrame(
+            [*(self.label(at).alias(n) for at, n in zip(labels, given[frame.width :], strict=True)), *frame]
+        )
+
+    def write(self, path: PathLike, values: Array, where: Array | None = None) -> None:
+        """Write the table with `values` in the cells `where` (default: the gaps). A NaN leaves its cell alone.
+
+        Every other byte of text, and every other part of a workbook, is kept. If the suffix names another format, the
+        header and the rows are converted to it. New numbers are rounded to what their column's precision warrants.
+        """
+        with writing(path) as file:
+            self.dump(path, file, values, where)
+
+    def dump(self, path: PathLike, file: BinaryIO, values: Array, where: Array | None = None) -> None:
+        """As `write`, into a file that `writing(path)` has opened."""
+        rows, columns = np.nonzero((np.isnan(self.values) if where is None else where) & ~np.isnan(values))
+        new = self.rounded(values[rows, columns], columns)
+        if self.keeps_format(path):
+            self.grid.write_changed(file, self.rows[rows], self.columns[columns], new)
+            return
+        merged = self.grid.numbers.values[self.rows]
+        merged[rows, self.columns[columns]] = new
+        has_text = self.grid.numbers.is_text.sum(0) > 0
+        bare = format_named(path) in (Format.NUMPY, Format.MATRIX_MARKET)
+        frame = pl.DataFrame(
+            self.label(at).alias(name)
+            if at in self.left and (has_text[at] or not bare)
+            else pl.Series(name, merged[:, at])
+            for at, name in enumerate(distinct(self.grid.names))
+            if not self._is_padding(at)
+        )
+        dump_frame(frame, path, file, self.dialect, header=self.grid.has_header)
+
+    def keeps_format(self, path: PathLike) -> bool:
+        suffix, tabs = suffix_of(path), self.dialect is not None and self.dialect.separator == "\t"
+        if is_standard(path) or suffix == self.suffix:
+            return True
+        return format_named(path) == self.grid.format and suffix != (".csv" if tabs else ".tsv")
+
+    def rounded(self, values: Array, columns: Array) -> Array:
+        """Values for these columns, to the decimals that the column uses, or to a hundredth of its spread if finer."""
+        decimals = self._decimals[columns]
+        scale = 10.0 ** np.where(np.isfinite(decimals), decimals, 0)
+        with np.errstate(over="ignore"):
+            return np.where(np.isfinite(decimals), np.rint(values * scale) / scale + 0.0, values)
+
+    @cached_property
+    def _decimals(self) -> Array:
+        """Infinite for a column written in full precision."""
+        sample = self.values[:: max(1, len(self.rows) // 500)]
+        decimals, open_ = np.full(len(self.columns), np.inf), np.arange(len(self.columns))
+        with np.errstate(all="ignore"):
+            for places in range(13):
+                fits = _is_rounded(sample[:, open_], places)
+                fits[fits] = _is_rounded(self.values[:, open_[fits]], places)
+                decimals[open_[fits]], open_ = places, open_[~fits]
+            spread = np.nanstd(self.values, 0)
+            needed = np.where(spread > 0, np.ceil(2 - np.log10(spread)), 0)
+        return np.where(np.maximum(decimals, needed) < 16, np.maximum(decimals, needed), np.inf)
+
+    def _is_padding(self, at: int) -> bool:
+        return self.left.get(at) == EMPTY and self.grid.has_header and self.grid.names[at] == f"column {at + 1}"
+
+
+def _is_rounded(values: Array, places: int) -> Array:
+    return ((values.round(places) == values) | np.isnan(values)).all(0)
+
+
+def read_table(
+    path: PathLike, options: ReadOptions | None = None, *, use: Sequence[str] = (), ignore: Sequence[str] = ()
+) -> Table:
+    """Read text (gzipped or not, or `-`), xlsx, Parquet, `.npy` or Matrix Market.
+
+    Text, ids, counters and times are set aside, as are the columns in `ignore`; those in `use` are measurements
+    whatever they look like. Both take names, or numbers from 1.
+    """
+    options = options or ReadOptions()
+    if binary.is_folder(path):
+        grid: Grid = FrameGrid(str(path), binary.scan_parquet(path), options)
+    else:
+        grid = open_grid(Source(path), options)
+    return select_measurements(grid, options, suffix_of(path), use=use, ignore=ignore)
+
+
+def select_measurements(
+    grid: Grid, options: ReadOptions, suffix: str, *, use: Sequence[str] = (), ignore: Sequence[str] = ()
+) -> Table:
+    rows = np.flatnonzero(~grid.is_spacer | (len(grid.names) == 1))
+    values = grid.numbers.values if len(rows) == len(grid.is_spacer) else grid.numbers.values[rows]
+    n_numbers, n_texts = (~np.isnan(values)).sum(0), grid.numbers.is_text.sum(0)
+    left = {} if grid.format in (Format.NUMPY, Format.MATRIX_MARKET) else label_kinds(grid.names, values)
+    with np.errstate(invalid="ignore"):
+        left = {int(at): ID for at in np.flatnonzero(grid.zero_padded()) if _is_rounded(values[:, at], 0)} | left
+    left = {int(at): TEXT for at in np.flatnonzero(n_texts > n_numbers)} | left
+    for at in find_columns(grid.name, grid.names, use, "--use"):
+        left.pop(at, None)
+    left |= {int(at): EMPTY for at in np.flatnonzero(n_numbers + n_texts == 0)}
+    left |= dict.fromkeys(find_columns(grid.name, grid.names, ignore, "--ignore"), ASKED)
+    columns = np.setdiff1d(np.arange(len(grid.names)), np.array(list(left), int))
+    table = Table(grid, rows, columns, dict(sorted(left.items())), suffix)
+    _check(table, options)
+    return table
+
+
+def _check(table: Table, options: ReadOptions) -> None:
+    grid = table.grid
+
+    def first(cells: Array) -> tuple[str, str, int] | None:
+        if not (chosen := cells[:, table.columns]).any():
+            return None
+        row, column = divmod(int(np.argmax(chosen)), len(table.columns))
+        at = int(table.columns[column])
+        return grid.place(row, at), str(grid.column(at)[row])[:40], at + 1
+
+    if not len(table.columns):
+        raise InputError(
+            f"{grid.name} has no column of measurements ({grid.describe()}). {' '.join(table.describe()[1:])} "
+            "If it was misread, name its --separator or --decimal, or a column to --use."
+        )
+    if found := first(grid.numbers.is_text):
+        raise InputError(
+            f"{found[0]} holds {found[1]!r} among numbers. Correct it; or add --missing={found[1]!r} if it marks a "
+            f"gap, or --ignore {found[2]} to leave the column as it is."
+        )
+    if found := first(grid.numbers.unsure):
+        raise unsure_error(*found[:2])
+    if found := first(np.isinf(grid.numbers.values)):
+        raise InputError(f"{found[0]} is infinite. Correct it, or add --missing={found[1]} to treat it as a gap.")
+    refuse_codes(table.values, options, table.place)
