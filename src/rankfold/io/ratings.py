@@ -92,7 +92,7 @@ class RatingsReader:
             self.names, header = self._input.layout.names, self._input.layout.header
         else:
             self.names = header = self._input.collect_schema().names()
-        self.columns = _assign_columns(self.name, self.names, header, flags)
+        self.columns = assign_columns(self.name, self.names, header, flags)
 
     @property
     def dialect(self) -> Dialect | None:
@@ -232,7 +232,7 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.partition(":")[0].lower())
 
 
-def _assign_columns(
+def assign_columns(
     source: str, names: list[str], header: Sequence[str] | None, flags: dict[str, str | None]
 ) -> dict[str, int]:
     """The position of each role's column: by flag, then by name, then by order where only one order is possible."""
