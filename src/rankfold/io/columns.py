@@ -8,7 +8,7 @@ import numpy as np
 from rankfold.arrays import Array
 from rankfold.errors import InputError
 
-TEXT, EMPTY, COUNTER, ID, TIME, ASKED = "text", "empty", "counter", "id", "time", "as asked"
+TEXT, EMPTY, COUNTER, ID, TIME, IGNORED = "text", "empty", "counter", "id", "time", "--ignore"
 
 _ID_NAME = re.compile(
     r"(?i:index|idx|row|key|unnamed: ?0|#|zip|zip.?code|post.?code|postal.?code|phone|(.*[ _.-])?(id|uuid)|id[ _.-].*"
@@ -45,6 +45,7 @@ def find_columns(source: str, names: Sequence[str], wanted: Sequence[str], flag:
 def label_kinds(names: Sequence[str], values: Array) -> dict[int, str]:
     """The columns that their names or their numbers show to be labels, and of what kind."""
     whole: Array = ~np.asarray(np.isnan(values).any(0))
+    blank = np.isnan(values).sum(0) == len(values)
     with np.errstate(all="ignore"):
         integral = whole & (values == values.round()).all(0)
     kinds = {}
@@ -52,7 +53,7 @@ def label_kinds(names: Sequence[str], values: Array) -> dict[int, str]:
         timely = _TIME_NAME.fullmatch(name) or (name == "t" and _rises(values[:, at]))  # T is a temperature
         if _ID_NAME.fullmatch(name):
             kinds[at] = ID
-        elif _DATE_NAME.fullmatch(name) or (timely and (whole[at] or _rises(values[:, at]))):
+        elif _DATE_NAME.fullmatch(name) or (timely and (whole[at] or blank[at] or _rises(values[:, at]))):
             kinds[at] = TIME
     if len(values) >= _FEWEST_TO_COUNT:
         for at in {0, *np.flatnonzero(integral).tolist()} - kinds.keys():

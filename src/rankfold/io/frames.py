@@ -11,7 +11,7 @@ import polars.selectors as cs
 from rankfold.atomic import PathLike
 from rankfold.errors import InputError
 from rankfold.io.options import SPACES
-from rankfold.io.streams import Format, format_named, suffix_of, writing
+from rankfold.io.streams import Format, format_named, holds_only_numbers, suffix_of, writing
 from rankfold.io.text import Dialect
 
 _BATCH_CELLS = 1 << 20
@@ -31,7 +31,7 @@ def dump_frame(
 ) -> None:
     """As `write_frame`, into a file that `writing(path)` has opened."""
     kind = format_named(path)
-    if kind in (Format.NUMPY, Format.MATRIX_MARKET):
+    if holds_only_numbers(path):
         if words := frame.select(~(cs.numeric() | cs.boolean())).columns:
             raise InputError(
                 f"Cannot write {path}: it holds only numbers, and the column {words[0]!r} would be lost. "

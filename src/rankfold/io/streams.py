@@ -51,6 +51,10 @@ def format_named(path: PathLike) -> Format:
     return _SUFFIXES.get(suffix_of(path), Format.TEXT)
 
 
+def holds_only_numbers(path: PathLike) -> bool:
+    return format_named(path) in (Format.NUMPY, Format.MATRIX_MARKET)
+
+
 class Source:
     """An input, read once from start to end. Its format is told by its first bytes, whatever its name."""
 

@@ -5,7 +5,7 @@ table.write("filled.csv", estimate)  # the gaps; or `where=` a mask of any cells
 write_frame(table.result(scores, ["score"]), "scores.xlsx", table.dialect)  # a new table, beside the row labels
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import BinaryIO
@@ -18,12 +18,12 @@ from rankfold.atomic import PathLike
 from rankfold.errors import InputError
 from rankfold.io import binary
 from rankfold.io.codes import refuse_codes
-from rankfold.io.columns import ASKED, EMPTY, ID, TEXT, find_columns, label_kinds
+from rankfold.io.columns import EMPTY, ID, IGNORED, TEXT, find_columns, label_kinds
 from rankfold.io.frames import distinct, dump_frame
 from rankfold.io.grids import FrameGrid, Grid, open_grid
 from rankfold.io.numbers import unsure_error
 from rankfold.io.options import ReadOptions
-from rankfold.io.streams import Format, Source, format_named, is_standard, suffix_of, writing
+from rankfold.io.streams import Format, Source, format_named, holds_only_numbers, is_standard, suffix_of, writing
 from rankfold.io.text import Dialect
 
 
@@ -98,7 +98,7 @@ class Table:
         merged = self.grid.numbers.values[self.rows]
         merged[rows, self.columns[columns]] = new
         has_text = self.grid.numbers.is_text.sum(0) > 0
-        bare = format_named(path) in (Format.NUMPY, Format.MATRIX_MARKET)
+        bare = holds_only_numbers(path)
         frame = pl.DataFrame(
             self.label(at).alias(name)
             if at in self.left and (has_text[at] or not bare)
@@ -144,23 +144,34 @@ def _is_rounded(values: Array, places: int) -> Array:
 
 
 def read_table(
-    path: PathLike, options: ReadOptions | None = None, *, use: Sequence[str] = (), ignore: Sequence[str] = ()
+    path: PathLike,
+    options: ReadOptions | None = None,
+    *,
+    use: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    keys: Mapping[str, Sequence[str]] | None = None,
 ) -> Table:
     """Read text (gzipped or not, or `-`), xlsx, Parquet, `.npy` or Matrix Market.
 
     Text, ids, counters and times are set aside, as are the columns in `ignore`; those in `use` are measurements
-    whatever they look like. Both take names, or numbers from 1.
+    whatever they look like. Both take names, or numbers from 1. `keys` sets more aside, by the flag that names them.
     """
     options = options or ReadOptions()
     if binary.is_folder(path):
         grid: Grid = FrameGrid(str(path), binary.scan_parquet(path), options)
     else:
         grid = open_grid(Source(path), options)
-    return select_measurements(grid, options, suffix_of(path), use=use, ignore=ignore)
+    return select_measurements(grid, options, suffix_of(path), use=use, ignore=ignore, keys=keys)
 
 
 def select_measurements(
-    grid: Grid, options: ReadOptions, suffix: str, *, use: Sequence[str] = (), ignore: Sequence[str] = ()
+    grid: Grid,
+    options: ReadOptions,
+    suffix: str,
+    *,
+    use: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    keys: Mapping[str, Sequence[str]] | None = None,
 ) -> Table:
     rows = np.flatnonzero(~grid.is_spacer | (len(grid.names) == 1))
     values = grid.numbers.values if len(rows) == len(grid.is_spacer) else grid.numbers.values[rows]
@@ -172,7 +183,8 @@ def select_measurements(
     for at in find_columns(grid.name, grid.names, use, "--use"):
         left.pop(at, None)
     left |= {int(at): EMPTY for at in np.flatnonzero(n_numbers + n_texts == 0)}
-    left |= dict.fromkeys(find_columns(grid.name, grid.names, ignore, "--ignore"), ASKED)
+    for flag, wanted in {IGNORED: ignore, **(keys or {})}.items():
+        left |= dict.fromkeys(find_columns(grid.name, grid.names, wanted, flag), flag)
     columns = np.setdiff1d(np.arange(len(grid.names)), np.array(list(left), int))
     table = Table(grid, rows, columns, dict(sorted(left.items())), suffix)
     _check(table, options)

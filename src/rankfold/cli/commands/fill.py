@@ -1,0 +1,57 @@
+"""`rankfold fill`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from rankfold.cli import file_flags as flags
+
+
+def command(
+    table: Annotated[Path, Argument(help="CSV or other text, xlsx, Parquet, .npy or .mtx; - for standard input.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="OUT", help="Default: NAME.filled.EXT; - for standard output.")
+    ] = None,
+    in_place: Annotated[bool, Option("--in-place", help="Replace TABLE itself.")] = False,
+    missing: flags.Missing = None,
+    keep: flags.Keep = None,
+    report: Annotated[Path | None, Option(metavar="PAGE", help="Write an HTML page: can the fills be trusted?")] = None,
+    intervals: Annotated[Path | None, Option(metavar="FILE", help="Write each fill's low and high end.")] = None,
+    level: Annotated[float, Option(metavar="SHARE", help="The share of true values inside their intervals.")] = 0.9,
+    mask: Annotated[Path | None, Option(metavar="FILE", help="Write 1 for each filled cell, and 0 elsewhere.")] = None,
+    bounds: Annotated[
+        list[str] | None, Option(metavar="[COLUMN=]LOW:HIGH", help="Limits on the fills, such as RH=0:100. Repeatable.")
+    ] = None,
+    time_series: Annotated[
+        bool | None, Option("--time-series/--no-time-series", help="Use row order. Default: if that validates better.")
+    ] = None,
+    time: Annotated[list[str] | None, Option(metavar="COLUMN", help="Gives the rows' order and spacing.")] = None,
+    by: Annotated[list[str] | None, Option(metavar="COLUMN", help="Keeps several series apart. Repeatable.")] = None,
+    day_first: Annotated[bool | None, Option("--day-first/--month-first", help="How to read 01/02/2024.")] = None,
+    use: flags.Use = None,
+    ignore: flags.Ignore = None,
+    separator: flags.Separator = None,
+    decimal: flags.Decimal = None,
+    encoding: flags.Encoding = None,
+    header: flags.Header = None,
+    skip: flags.Skip = None,
+    sheet: flags.Sheet = None,
+    max_iter: Annotated[int | None, Option(min=1, metavar="N", help="The most sweeps over the data.")] = None,
+    seed: Annotated[int, Option(min=0, metavar="N", help="Chooses the cells that are held out.")] = 0,
+) -> None:
+    """Fill the gaps in a table, and change nothing else."""
+    from rankfold.cli import filling
+    from rankfold.errors import check_level
+    from rankfold.io.tables import read_table
+    from rankfold.io.timeline import find_timeline
+
+    check_level(level)
+    outputs = filling.plan_outputs(table, output, in_place, intervals=intervals, mask=mask, report=report)
+    options = flags.read_options(separator, decimal, encoding, header, skip, sheet, missing, keep)
+    read = read_table(table, options, use=use or (), ignore=ignore or (), keys={"--time": time or (), "--by": by or ()})
+    limits = filling.parse_bounds(read, bounds or ())
+    timeline = find_timeline(read, day_first=day_first, wanted=time_series is not False)
+    filling.fill(
+        read, timeline, outputs, time_series=time_series, bounds=limits, level=level, max_iter=max_iter, seed=seed
+    )

@@ -1,0 +1,166 @@
+"""The work of `rankfold fill`, apart from its flags so that `--help` need not import it."""
+
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from rankfold.arrays import Array
+from rankfold.cli.console import check_output, progress, say
+from rankfold.errors import ConvergenceWarning, InputError
+from rankfold.io.columns import EMPTY, find_column
+from rankfold.io.frames import dump_frame
+from rankfold.io.numbers import as_codes
+from rankfold.io.streams import holds_only_numbers, is_standard, writing
+from rankfold.io.tables import Table
+from rankfold.io.timeline import Timeline
+
+if TYPE_CHECKING:
+    from rankfold.tables.model import TableModel
+    from rankfold.tables.validation import Validation
+
+
+class Outputs(NamedTuple):
+    table: Path
+    intervals: Path | None
+    mask: Path | None
+    report: Path | None
+
+
+def plan_outputs(source: Path, output: Path | None, in_place: bool, **others: Path | None) -> Outputs:
+    """Before any work: where everything goes, with nothing written over the input or over another output."""
+    if in_place and (output or not source.is_file()):
+        raise InputError("--in-place replaces a file, and takes no -o. Give one or the other.")
+    outputs = Outputs(source if in_place else output or _beside(source), **others)
+    paths = [path for path in outputs if path]
+    for path in paths[in_place:]:
+        check_output(path, source)
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise InputError("Two outputs have the same name, and one would be lost. Give each its own.")
+    return outputs
+
+
+def _beside(source: Path) -> Path:
+    if source.is_dir():
+        return source.resolve().with_name(f"{source.resolve().stem}.filled.parquet")
+    if is_standard(source) or not source.is_file():
+        return Path("-")
+    suffixes = "".join(source.suffixes[-2 if source.suffix.lower() == ".gz" else -1 :])
+    return source.with_name(f"{source.name.removesuffix(suffixes)}.filled{suffixes}")
+
+
+def parse_bounds(table: Table, texts: Sequence[str]) -> tuple[Array, Array] | None:
+    """From `[COLUMN=]LOW:HIGH`, where either end may be left out."""
+    ends = np.full((2, len(table.grid.names)), np.nan)
+    for text in sorted(texts, key=lambda text: "=" in text):  # a column's own come last, and win
+        name, _, pair = text.rpartition("=")
+        numbers = [as_codes([end.strip() or "nan"]) for end in pair.split(":")]
+        if [len(number) for number in numbers] != [1, 1] or numbers[0][0] > numbers[1][0]:
+            raise InputError(f"--bounds cannot be {text!r}. Write LOW:HIGH or COLUMN=LOW:HIGH, such as RH=0:100 or 0:.")
+        chosen = [find_column(table.grid.name, table.grid.names, name, "--bounds")] if name else slice(None)
+        ends[:, chosen] = np.where(np.isnan(numbers), ends[:, chosen], numbers)
+    return (ends[0, table.columns], ends[1, table.columns]) if texts else None
+
+
+def fill(
+    table: Table,
+    timeline: Timeline,
+    outputs: Outputs,
+    *,
+    time_series: bool | None,
+    level: float,
+    seed: int,
+    **settings: Any,
+) -> None:
+    order = {"times": timeline.times, "groups": timeline.groups}
+    # A row of bare separators is a missed reading in a series of nothing but numbers, and otherwise just spacing.
+    spaced = table.with_spacers() if set(table.left.values()) <= {EMPTY} and time_series is not False else table
+    model = None
+    if np.isnan(spaced.values).any() or outputs.report:
+        settings |= order | {"time_series": "auto" if time_series is None else time_series, "random_state": seed}
+        model = _fit(table.values, settings)
+        if len(spaced.rows) > len(table.rows) and model.validation.uses_row_order:
+            table, model = spaced, _fit(spaced.values, settings | {"time_series": True})
+    filled = model.fill(table.values, **order) if model else table.values
+    if model and not np.isfinite(filled).all():
+        raise InputError(f"The fit of {table.grid.name} broke down, and nothing was written. Check its largest values.")
+    _write(table, filled, model, order, outputs, level)
+    say(*table.describe(), *_summary(table, model, timeline), _written(outputs))
+    if model and not model.validation.stop_reason.converged:
+        advice = model.validation.stop_reason.advice.replace("max_iter", "--max-iter")
+        warnings.warn(advice, ConvergenceWarning, stacklevel=1)
+
+
+def _fit(values: Array, settings: dict[str, Any]) -> "TableModel":
+    from rankfold.tables.model import fit_table
+
+    with progress("Fitting") as advance:
+        return fit_table(values, callback=advance, **settings)
+
+
+def _write(
+    table: Table, filled: Array, model: "TableModel | None", order: dict[str, Any], outputs: Outputs, level: float
+) -> None:
+    """Every file appears, or none does."""
+    with ExitStack() as files:
+
+        def beside_labels(path: Path, values: Array, names: list[str]) -> None:
+            frame = table.result(values, names)
+            frame = frame[:, -len(names) :] if holds_only_numbers(path) else frame
+            dump_frame(frame, path, files.enter_context(writing(path)), table.dialect)
+
+        if outputs.mask:
+            beside_labels(outputs.mask, np.isnan(table.values).astype(np.int8), table.names)
+        if outputs.intervals:
+            ends = model.interval(table.values, level=level, **order) if model else (filled, filled)
+            rounded = np.stack([table.rounded(end, np.arange(len(table.columns))) for end in ends], axis=2)
+            beside_labels(
+                outputs.intervals, rounded, [f"{name}_{end}" for name in table.names for end in ("low", "high")]
+            )
+        if outputs.report and model:
+            from rankfold.report.table import table_page
+
+            page = table_page(model, table.values, title=Path(table.grid.name).name, names=table.names, **order)
+            files.enter_context(writing(outputs.report)).write(page.encode(errors="replace"))
+        table.dump(outputs.table, files.enter_context(writing(outputs.table)), filled)
+
+
+def _summary(table: Table, model: "TableModel | None", timeline: Timeline) -> list[str]:
+    gaps = np.isnan(table.values)
+    if model is None or not gaps.any():
+        return ["There is no gap to fill. If a code marks them, name it with --missing."]
+    found, count = model.validation, int(gaps.sum())
+    sources = "the other columns" + f" and the neighbouring rows, in {timeline}" * found.uses_row_order
+    lines = [
+        f"Filled {count:,} gap{'s' * (count > 1)} ({gaps.mean():.1%} of the cells) from {sources}.",
+        f"Rank {found.rank}; stopped after {len(found.history)} sweeps: {found.stop_reason.replace('_', ' ')}.",
+        *_accuracy(found),
+    ]
+    if constant := [table.names[at] for at in found.constant_columns if gaps[:, at].any()]:
+        lines.append(f"Filled with their only value: {', '.join(constant[:8])}{', ...' * (len(constant) > 8)}.")
+    if count := len(found.empty_rows):
+        fallback = "the rows around" if found.uses_row_order else "column means"
+        lines.append(f"Rows with no value to go by, filled from {fallback}: {count:,}.")
+    return lines
+
+
+def _accuracy(found: "Validation") -> list[str]:
+    ours, mean, line = (errors.overall for errors in (found.model, found.column_mean, found.interpolation))
+    if not np.isfinite(ours):
+        return ["The table is too small to hold cells out, so the fills are unchecked."]
+    lines = [
+        f"Error on {int(found.held_out.sum()):,} held-out cells, in column standard deviations: {ours:.3g} "
+        f"(column means {mean:.3g}, interpolation {line:.3g})."
+    ]
+    if ours >= 0.98 * min(mean, line):
+        lines.append(
+            f"Low rank does not help here: {'column means do' if mean < line else 'interpolation does'} as well."
+        )
+    return lines
+
+
+def _written(outputs: Outputs) -> str:
+    return f"Wrote {', '.join('standard output' if is_standard(path) else str(path) for path in outputs if path)}."
