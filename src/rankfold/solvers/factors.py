@@ -20,6 +20,19 @@ def balanced(u: Array, s: Array, vh: Array) -> tuple[Array, Array]:
     return u * np.sqrt(s), vh.conj().T * np.sqrt(s)
 
 
+def matrix_root(gram: Array, least: float = 0.0) -> Array:
+    """C with C Cᵀ equal to a symmetric matrix whose eigenvalues are raised to at least `least`."""
+    values, axes = np.linalg.eigh(gram)
+    return axes * np.sqrt(np.maximum(values, least))
+
+
+def principal_axes(left_root: Array, right_root: Array) -> tuple[Array, Array, Array]:
+    """From roots of LᵀL and RᵀR: A, s and B such that L A and R B are the balanced factors of the SVD of L Rᵀ."""
+    u, s, vh = np.linalg.svd(left_root.T @ right_root, full_matrices=False)
+    kept = s > np.finfo(float).eps * s.max(initial=0)
+    return right_root @ vh[kept].T / np.sqrt(s[kept]), s[kept], left_root @ u[:, kept] / np.sqrt(s[kept])
+
+
 def degrees_of_freedom(shape: tuple[int, int], rank: int, *, psd: bool = False) -> int:
     """The numbers that it takes to specify a matrix of this rank."""
     return rank * shape[0] - rank * (rank - 1) // 2 if psd else rank * (sum(shape) - rank)

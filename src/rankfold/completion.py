@@ -1,0 +1,114 @@
+"""`rankfold.complete`: a low-rank matrix from some of its entries."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rankfold.errors import InputError, check_choice, check_count
+from rankfold.fit import Fit, delivered, solve
+from rankfold.kernels.threads import using_threads
+from rankfold.problems.entries import EntryProblem
+from rankfold.problems.held import LocalEntries
+from rankfold.problems.triplets import Triplets, as_triplets
+from rankfold.solvers.automatic import Automatic
+from rankfold.solvers.factors import degrees_of_freedom
+from rankfold.solvers.loop import Callback, Estimate, Limits, StopReason
+from rankfold.solvers.named import NAMED_METHODS, named_solver
+from rankfold.solvers.starts import given_start
+
+MAX_ITER = 5000
+
+
+def complete(
+    X: Any,
+    *,
+    rank: int | None = None,
+    max_rank: int | None = None,
+    method: str = "auto",
+    max_iter: int | None = None,
+    tol: float | None = None,
+    init: Any = None,
+    step: float | None = None,
+    damping: float | None = None,
+    init_scale: float | None = None,
+    psd: bool = False,
+    callback: Callback | None = None,
+    random_state: int | np.random.Generator | None = 0,
+    n_threads: int | None = None,
+) -> Fit:
+    """Recover a low-rank matrix from some of its entries, noisy or exact.
+
+    Args:
+        X: An array with NaN in its gaps, a masked array, or a SciPy sparse matrix. A stored zero is observed and an
+            absent cell is missing.
+        rank: The rank, offsets included. "auto" learns it, and returns less than this if the data show less.
+        max_rank: A limit on the rank that is learned.
+        method: "auto", or a published method: "scaled_gd", "scaled_gd_lambda", "prec_gd", "scaled_sgd" or "gd".
+        max_iter: The most sweeps over the data, all stages included; 5000 by default.
+        tol: Stop when the residual is this share of the data's norm: by default 1e-12, or 1e-7 for float32 data.
+            Noisy data never reach it, and stop when the fit has settled.
+        init: A `Fit` or a pair of factors to go on from. Published methods also take "spectral" and "random".
+        step: The step size of a published method.
+        damping: The λ of "scaled_gd_lambda", in the units of X.
+        init_scale: The size of a published method's random start.
+        psd: Have a published method fit a positive semidefinite matrix.
+        callback: Called with a `Progress` after each sweep; a true result stops the fit.
+        random_state: A seed or generator. The same seed gives the same answer, at any number of threads.
+        n_threads: By default, every core.
+    """
+    check_choice("method", method, ("auto", *NAMED_METHODS))
+    check_count("rank", rank)
+    check_count("max_rank", max_rank)
+    if rank and max_rank and rank > max_rank:
+        raise InputError(f"rank={rank} is above max_rank={max_rank}. Give only one of them.")
+    rng = np.random.default_rng(random_state)
+    published: dict[str, Any] = {"step": step, "damping": damping, "init_scale": init_scale, "psd": psd}
+    with using_threads(n_threads):
+        triplets = as_triplets(X)
+        if tol is None:
+            tol = 1e-7 if triplets.values.dtype == np.float32 else 1e-12
+        limits = Limits(max_iter=MAX_ITER if max_iter is None else max_iter, tol=tol, callback=callback)
+        if method == "auto":
+            if given := [name for name, value in published.items() if value is not None and value is not False]:
+                raise InputError(
+                    f"{given[0]} belongs to the published methods. Name one with method=, or leave it out."
+                )
+            fit = _automatic(triplets, rank, max_rank, init, limits, rng)
+        else:
+            problem = EntryProblem(triplets)
+            solver = named_solver(method, problem, rank=rank or max_rank, rng=rng, init=init, **published)
+            fit = solve(solver, limits, method, problem.counts)
+        if fit.stop_reason is StopReason.CONVERGED and _is_underdetermined(fit, psd):
+            fit = replace(fit, stop_reason=StopReason.UNDERDETERMINED)
+    return delivered(fit)
+
+
+def _automatic(
+    triplets: Triplets, rank: int | None, max_rank: int | None, init: Any, limits: Limits, rng: np.random.Generator
+) -> Fit:
+    start = None
+    if isinstance(init, str):
+        raise InputError(f"init={init!r} belongs to the published methods. Give a Fit or factors, or leave it out.")
+    if init is not None:
+        start = Estimate(*given_start(triplets.shape, np.dtype(float), init), noise=getattr(init, "noise", np.inf))
+    solver = Automatic(
+        lambda: LocalEntries.from_triplets(triplets),
+        lambda scale: EntryProblem(triplets, scale),
+        max_rank=rank or max_rank or min(triplets.shape),
+        rank_known=rank is not None,
+        tol=limits.tol,
+        rng=rng,
+        start=start,
+    )
+    return solve(solver, limits, "auto", solver.counts)
+
+
+def _is_underdetermined(fit: Fit, psd: bool) -> bool:
+    """A zero residual proves nothing about a row with fewer entries than the rank, nor with too few entries in all."""
+    assert fit.counts is not None
+    rows, cols = fit.counts
+    if rows.sum() == len(rows) * len(cols):
+        return False
+    thinnest = (rows + cols).min() if psd else min(rows.min(), cols.min())
+    return bool(thinnest < fit.rank or rows.sum() < degrees_of_freedom(fit.shape, fit.rank, psd=psd))

@@ -1,0 +1,158 @@
+"""`method="auto"` for entries: learned damping, handing over to scaled CG when the data look exact.
+
+Learned damping is the better estimator under noise, but it works in float32 and converges slowly on rows with few
+entries. Scaled CG with rank growth reaches float64 precision from far fewer samples, but overfits noise. Its answer
+is therefore kept only if it leaves next to no residual while samples outnumber the degrees of freedom, which a wrong
+answer all but never does.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Generator, Iterator
+
+import numpy as np
+
+from rankfold.problems.held import HeldEntries
+from rankfold.problems.protocol import LeastSquares
+from rankfold.solvers.factors import degrees_of_freedom
+from rankfold.solvers.learned_damping import LearnedDamping
+from rankfold.solvers.loop import Estimate, Step, StopReason
+from rankfold.solvers.rank_growth import RankGrowth
+from rankfold.solvers.starts import Factors
+
+_PROMISING = 5e-3  # the noise variance, as a share of the data's, below which exactness is worth testing
+_FAINT = 1e-5  # the noise deviation, likewise, below which float32 would add to it
+_LEAST_GAIN = 0.3  # a spectrum that decays more slowly than this belongs to learned damping
+_MOST_ATTEMPT_STEPS = 2000
+_SCARCE = 2.5  # samples per degree of freedom
+_SEARCH_RANK = 10  # the highest rank worth a blind search when learned damping has found little
+_SEARCH_ENTRIES = 200_000
+
+
+class Automatic:
+    """A `Solver`. It asks for the entries in one layout at a time, so that both are never in memory together.
+
+    `exact` is given the scale to divide the values by. `rank_known` says that `max_rank` is thought to be the rank.
+    """
+
+    def __init__(
+        self,
+        held: Callable[[], HeldEntries],
+        exact: Callable[[float], LeastSquares] | None,
+        *,
+        max_rank: int,
+        rank_known: bool,
+        tol: float,
+        rng: np.random.Generator,
+        start: Estimate | None = None,
+    ) -> None:
+        self._held, self._exact, self._max_rank, self._tol, self._rng = held, exact, max_rank, tol, rng
+        self._rank_known = rank_known
+        self.stage: LearnedDamping | RankGrowth | None = None
+        self._fallback: Estimate | None = None
+        entries = self._start_damping(start).entries
+        self.counts, self._shape, self._units = entries.counts, entries.shape, entries.units
+        self._n_entries = int(self.counts[0].sum())
+        self._scale = float(np.hypot(*self._units)) or 1.0
+        self._steps = self._stages()
+
+    def step(self) -> Step:
+        return next(self._steps)
+
+    def estimate(self) -> Estimate:
+        if self._fallback is not None:
+            return self._fallback
+        assert self.stage is not None
+        estimate = self.stage.estimate()
+        if isinstance(self.stage, LearnedDamping):
+            return estimate
+        factors = [np.sqrt(self._scale) * factor for factor in (estimate.left, estimate.right)]
+        for factor, counts in zip(factors, self.counts, strict=True):
+            factor[counts == 0] = factor[counts > 0].mean(0)
+        return Estimate(factors[0], factors[1], self._scale * estimate.noise)
+
+    def _stages(self) -> Generator[Step, None, None]:
+        if not self._units.scale:
+            level = np.full((self._shape[0], int(self._units.centre != 0)), self._units.centre)
+            self._fallback = Estimate(level, np.ones((self._shape[1], level.shape[1])))
+            yield Step(0.0, level.shape[1], StopReason.CONVERGED)
+        worth_trying = _PROMISING if self._exact and self._highest_rank(1.0) else 0.0
+        while True:
+            step, promising = yield from self._damp(worth_trying)
+            if not promising:
+                break
+            yield step._replace(verdict=None)
+            resumed = yield from self._finish_exactly()
+            worth_trying = (resumed.noise / self._units.scale) ** 2 / 100
+            self._start_damping(resumed)
+        if self._exact and (max_rank := self._search_rank()):
+            yield step._replace(verdict=None)
+            self._fallback = self.estimate()
+            yield from self._grow(None, max_rank, patience=max_rank, least_gain=0.0)
+        yield step
+
+    def _start_damping(self, start: Estimate | None) -> LearnedDamping:
+        self.stage = self._fallback = None
+        seed = int(self._rng.integers(2**31))
+        self.stage = LearnedDamping(self._held(), max_rank=self._max_rank, seed=seed, start=start)
+        return self.stage
+
+    def _damp(self, worth_trying: float) -> Generator[Step, None, tuple[Step, bool]]:
+        """Run until settled, or until the noise is below `worth_trying`; return the last step, and which it was."""
+        stage = self.stage
+        assert isinstance(stage, LearnedDamping)
+        while True:
+            step = stage.step()
+            noise, expected = stage.schedule.noise, stage.schedule.expected
+            promising = noise < worth_trying and (expected < 0.9 * noise or stage.exhausted) and not stage.crowded
+            if promising or step.verdict:
+                return step, promising
+            yield step
+
+    def _finish_exactly(self) -> Generator[Step, None, Estimate]:
+        """Grow from the directions that are certain. If that ends short, return where learned damping is to go on."""
+        assert isinstance(self.stage, LearnedDamping)
+        damped, certain = self.stage.estimate(), self.stage.estimate(certain_only=True)
+        max_rank = self._highest_rank(1.0)
+        start = certain.left[:, :max_rank] / np.sqrt(self._scale), certain.right[:, :max_rank] / np.sqrt(self._scale)
+        yield from self._grow(start, max_rank, patience=1, least_gain=_LEAST_GAIN)
+        grown = self.estimate()
+        return grown if grown.left.shape[1] <= self._highest_rank(_SCARCE) and grown.noise < damped.noise else damped
+
+    def _grow(self, start: Factors | None, max_rank: int, patience: int, least_gain: float) -> Iterator[Step]:
+        """Yield steps, the last of which ends the solve if the answer is good; else return."""
+        assert self._exact is not None
+        self.stage = None
+        self.stage = stage = RankGrowth(
+            self._exact(self._scale),
+            max_rank=max_rank,
+            rng=self._rng,
+            start=start,
+            patience=patience,
+            least_gain=least_gain,
+        )
+        for _ in range(_MOST_ATTEMPT_STEPS):
+            step = stage.step()
+            faint = stage.estimate().noise * self._scale < _FAINT * self._units.scale
+            if step.residual < self._tol or step.verdict is StopReason.CONVERGED or (step.verdict and faint):
+                self._fallback = None
+            elif not (stage.growing or faint):
+                return
+            yield step
+
+    def _highest_rank(self, oversampling: float) -> int:
+        """The highest rank, within the user's limit, at which samples exceed this multiple of the degrees of freedom."""
+        shape = int(np.count_nonzero(self.counts[0])), int(np.count_nonzero(self.counts[1]))
+        ranks = range(1, min(self._max_rank, *shape) + 1)
+        return bisect_left(ranks, self._n_entries / oversampling, key=lambda rank: degrees_of_freedom(shape, rank))
+
+    def _search_rank(self) -> int:
+        """How far to search from scratch for an exact answer that learned damping is too short of samples to see."""
+        assert isinstance(self.stage, LearnedDamping)
+        thinnest = min(np.partition(counts, len(counts) // 100)[len(counts) // 100] for counts in self.counts)
+        rank = min(self._highest_rank(1.0), int(thinnest))
+        if self._rank_known:
+            return rank if rank == self._max_rank > self._highest_rank(_SCARCE) else 0
+        found = int(np.sum(self.stage.schedule.strengths > 1))
+        reach = found + 3 if self.stage.schedule.noise < _PROMISING else _SEARCH_RANK
+        scarce = self._highest_rank(_SCARCE) < min(rank, reach)
+        return rank if scarce and self._n_entries <= _SEARCH_ENTRIES else 0
