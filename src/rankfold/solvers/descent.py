@@ -17,6 +17,7 @@ _FLAT_CHANGE = 1e-8  # of the residual, in one step
 _FLAT_STEPS = 10
 _DORMANT = 1e-2  # a singular value below this share of the residual has not shown itself in it yet
 _NOISE_MARGIN = 1.1
+_MOST_NOISE_SHARE = 0.65  # of the residual, in one direction
 
 
 class Descent(ABC):
@@ -31,15 +32,17 @@ class Descent(ABC):
     def direction(self, gradient: Array, own: Array, other: Array) -> Array:
         """The direction against which the factor `own` moves, given its gradient."""
 
+    def choose_step(self, directions: Factors) -> float:
+        return self.step_size
+
     def step(self) -> Step:
         before = self.gradient.residual
         with np.errstate(over="ignore", invalid="ignore"):  # the loop reports divergence
-            left = self.left - self.step_size * self.direction(self.gradient.left, self.left, self.right)
-            if self.psd:
-                self._move_to(left, left)
-            else:
-                towards = self.direction(self.gradient.right, self.right, self.left)
-                self._move_to(left, self.right - self.step_size * towards)
+            d_left = self.direction(self.gradient.left, self.left, self.right)
+            d_right = d_left if self.psd else self.direction(self.gradient.right, self.right, self.left)
+            size = self.choose_step((d_left, d_right))
+            left = self.left - size * d_left
+            self._move_to(left, left if self.psd else self.right - size * d_right)
         residual = self.gradient.residual
         self.flat_steps = self.flat_steps + 1 if abs(residual - before) <= _FLAT_CHANGE * before else 0
         return Step(residual / (self.problem.norm or 1), left.shape[1], self.verdict())
@@ -50,11 +53,13 @@ class Descent(ABC):
             return None
         self.flat_steps = 0
         residual, (n1, n2) = self.gradient.residual, self.problem.shape
-        if np.sum(thin_svd(self.left, self.right)[1] > _DORMANT * residual) < self.left.shape[1]:
+        values = thin_svd(self.left, self.right)[1]
+        if residual and len(awake := values[values > _DORMANT * residual]) < self.left.shape[1]:
             misfit = self.problem.misfit(self.left, self.right)
             strongest = leading_triplets(misfit, 1, np.random.default_rng(0), psd=self.psd)[1][0]
             noise_edge = np.sqrt(2 * n1) if self.psd else np.sqrt(n1) + np.sqrt(n2)  # of a random matrix's spectrum
-            if strongest > _NOISE_MARGIN * residual * noise_edge / np.sqrt(self.problem.n_observed):
+            noise_share = min(_NOISE_MARGIN * noise_edge / np.sqrt(self.problem.n_observed), _MOST_NOISE_SHARE)
+            if not awake.size or strongest > min(noise_share * residual, awake[-1] / 2):
                 return None
         return StopReason.NOISE_FLOOR
 

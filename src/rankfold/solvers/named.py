@@ -66,7 +66,7 @@ def named_solver(
         spectrum = pilot_spectrum(problem, rank or min(problem.shape), rng, psd=psd)
         rank = rank or (len(spectrum) if isinstance(init, str) else None)
         damping = float(spectrum[-1]) if needs_damping else damping
-    start = _start(problem, init, init_scale, defaults, rank, rng, psd)
+    start = named_start(problem, init, init_scale, rank, rng, psd=psd, default_scale=defaults.init_scale)
 
     if method == "gd":
         return GD(problem, start, step / _largest_singular_value(problem, rng), psd=psd)
@@ -75,25 +75,27 @@ def named_solver(
     return ScaledGD(problem, start, step, damping or 0.0, psd=psd)
 
 
-def _start(
+def named_start(
     problem: Problem,
     init: Any,
     init_scale: float | None,
-    defaults: Defaults,
     rank: int | None,
     rng: np.random.Generator,
+    *,
     psd: bool,
+    default_scale: float = 1.0,
 ) -> Factors:
+    """The factors that `init` names or holds."""
     check_amount("init_scale", init_scale)
     if init_scale is not None and not (isinstance(init, str) and init == "random"):
         raise InputError("init_scale is the size of the random start. Leave it out, or pass init='random'.")
     if not isinstance(init, str):
-        return given_start(problem, init, rank, psd=psd)
+        return given_start(problem.shape, problem.dtype, init, rank, psd=psd)
     check_choice("init", init, ("spectral", "random"))
     assert rank is not None
     if init == "spectral":
         return spectral_start(problem, rank, rng, psd=psd)
-    size = (init_scale or defaults.init_scale) * np.sqrt(_largest_singular_value(problem, rng))
+    size = (init_scale or default_scale) * np.sqrt(_largest_singular_value(problem, rng))
     return random_start(problem, rank, size, rng, psd=psd)
 
 

@@ -3,28 +3,38 @@
 from typing import Any
 
 import numpy as np
+from scipy.linalg import eigh
 from scipy.sparse.linalg import aslinearoperator, eigsh, svds
 
 from rankfold.arrays import Array
 from rankfold.errors import InputError
+from rankfold.problems.implicit import densified
 from rankfold.problems.protocol import Problem
 from rankfold.solvers.factors import balanced
 
 Factors = tuple[Array, Array]
-_DIRECT_SIDE = 48  # up to this many rows or columns, a full decomposition is quicker than Lanczos
+_DIRECT_SIDE = 48  # up to this many rows or columns, a full decomposition is quicker; for an array, four times as many
 _LANCZOS_TOLERANCE = 1e-10
+_ROUGH_TOLERANCE = 3e-2
 
 
 def leading_triplets(
-    matrix: Any, count: int, rng: np.random.Generator, *, psd: bool = False
+    matrix: Any, count: int, rng: np.random.Generator, *, psd: bool = False, rough: bool = False
 ) -> tuple[Array, Array, Array]:
     """U, s and Vᴴ of the `count` largest singular values of an array, sparse array or LinearOperator, largest first.
 
     With `psd`, the algebraically largest eigenpairs of its Hermitian part instead: s may be negative, and V is U.
+    `rough` is quicker, and gives only a digit or two.
     """
     n1, n2 = matrix.shape
-    if min(n1, n2) <= max(_DIRECT_SIDE, 3 * count):
-        dense = _densified(matrix)
+    tolerance = _ROUGH_TOLERANCE if rough else _LANCZOS_TOLERANCE
+    if min(n1, n2) <= max(_DIRECT_SIDE * (4 if isinstance(matrix, np.ndarray) else 1), 3 * count):
+        dense = densified(matrix)
+        if rough and not psd and n2 <= n1:
+            squares, v = eigh(dense.conj().T @ dense, subset_by_index=(n2 - count, n2 - 1), check_finite=False)
+            if squares[0] > 0:
+                s, v = np.sqrt(squares[::-1]), v[:, ::-1]
+                return dense @ v / s, s, v.conj().T
         if not psd:
             u, s, vh = np.linalg.svd(dense, full_matrices=False)
             return u[:, :count], s[:count], vh[:count]
@@ -38,10 +48,10 @@ def leading_triplets(
             return np.eye(n1, count), np.zeros(count), np.eye(count, n2)
         operator = operator / size  # its tolerance is absolute for small eigenvalues
         if not psd:
-            u, s, vh = svds(operator, count, v0=start, tol=np.sqrt(_LANCZOS_TOLERANCE))  # svds squares it
+            u, s, vh = svds(operator, count, v0=start, tol=np.sqrt(tolerance))  # svds squares it
             order = np.argsort(-s)
             return u[:, order], size * s[order], vh[order]
-        s, u = eigsh(operator, count, which="LA", v0=start.astype(operator.dtype), tol=_LANCZOS_TOLERANCE)
+        s, u = eigsh(operator, count, which="LA", v0=start.astype(operator.dtype), tol=tolerance)
         s = size * s
     order = np.argsort(-s)[:count]
     return u[:, order], s[order], u[:, order].conj().T
@@ -74,31 +84,25 @@ def random_start(problem: Problem, rank: int, size: float, rng: np.random.Genera
     return left, left if psd else draw(problem.shape[1])
 
 
-def given_start(problem: Problem, init: Any, rank: int | None = None, *, psd: bool = False) -> Factors:
+def given_start(
+    shape: tuple[int, int], dtype: np.dtype[Any], init: Any, rank: int | None = None, *, psd: bool = False
+) -> Factors:
     """Checked copies of a pair of factors, or of a `Fit`'s. A PSD problem also takes one factor alone."""
     if hasattr(init, "left"):
         init = init.left, init.right
     elif psd and isinstance(init, np.ndarray) and init.ndim == 2:
         init = init, init
     try:
-        left, right = (np.asarray(factor).astype(problem.dtype, order="C", casting="same_kind") for factor in init)
+        left, right = (np.asarray(factor).astype(dtype, order="C", casting="same_kind") for factor in init)
     except (TypeError, ValueError):
         raise InputError(
-            f"init must be 'spectral', 'random', a Fit or a pair of {problem.dtype} factors; got {type(init).__name__}."
+            f"init must be 'spectral', 'random', a Fit or a pair of {dtype} factors; got {type(init).__name__}."
         ) from None
     width = rank or (left.shape[-1] if left.ndim == 2 else 1)
-    if (left.shape, right.shape) != (wanted := tuple((length, width) for length in problem.shape)):
+    if (left.shape, right.shape) != (wanted := tuple((length, width) for length in shape)):
         raise InputError(f"The factors in init must have shapes {wanted}; got {(left.shape, right.shape)}.")
     if not (np.isfinite(left).all() and np.isfinite(right).all()):
         raise InputError("The factors in init hold NaN or infinity. Start from 'spectral', or from a finite fit.")
     if psd and not np.array_equal(left, right):
         raise InputError("With psd=True the two factors in init must be the same. Pass one of them alone.")
     return left, left if psd else right
-
-
-def _densified(matrix: Any) -> Array:
-    if isinstance(matrix, np.ndarray):
-        return matrix
-    n1, n2 = matrix.shape
-    operator = aslinearoperator(matrix)
-    return operator.matmat(np.eye(n2)) if n2 <= n1 else operator.rmatmat(np.eye(n1)).conj().T
