@@ -1,0 +1,126 @@
+"""`rankfold fit`: from a file of ratings to a saved model."""
+
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from rankfold.cli import file_flags as flags
+from rankfold.cli.console import check_output, progress, say
+from rankfold.cli.ratings_files import ItemColumn, Threads, UserColumn
+from rankfold.errors import ConvergenceWarning, InputError
+
+if TYPE_CHECKING:
+    from rankfold.io.options import ReadOptions
+    from rankfold.ratings.log import Log
+    from rankfold.ratings.training import Trial
+
+
+def command(
+    ratings: Annotated[
+        Path, Argument(metavar="RATINGS", help="Rows of user, item, value: text, xlsx, Parquet, Matrix Market, or -.")
+    ],
+    output: Annotated[Path, Option("--output", "-o", metavar="MODEL", help="The model file to write (.npz).")],
+    report: Annotated[Path | None, Option(metavar="PAGE", help="An HTML page on how far to trust the model.")] = None,
+    add_to: Annotated[
+        Path | None, Option(metavar="MODEL", help="Add RATINGS to this model's, and refit from it.")
+    ] = None,
+    store_ratings: Annotated[
+        bool, Option(help="Keep the ratings in the model file, for --add-to and to leave rated items out of lists.")
+    ] = True,
+    user: UserColumn = None,
+    item: ItemColumn = None,
+    value: Annotated[str | None, Option(metavar="COLUMN", help="The column of ratings.")] = None,
+    rank: Annotated[int | None, Option(min=1, metavar="N", help="By default it is learned.")] = None,
+    max_rank: Annotated[int | None, Option(min=1, metavar="N", help="A limit on the learned rank.")] = None,
+    max_iter: Annotated[int | None, Option(min=1, metavar="N", help="A limit on sweeps over the data.")] = None,
+    seed: Annotated[int, Option(min=0, metavar="N", help="Of the random start and the held-out ratings.")] = 0,
+    threads: Threads = None,
+    separator: flags.Separator = None,
+    decimal: flags.Decimal = None,
+    encoding: flags.Encoding = None,
+    header: flags.Header = None,
+    skip: flags.Skip = None,
+    sheet: flags.Sheet = None,
+    missing: flags.Missing = None,
+    keep: flags.Keep = None,
+) -> None:
+    """Learn a model from ratings, for `predict` and `recommend`."""
+    _check_outputs(output, report, [ratings, add_to] if add_to else [ratings])
+    options = flags.read_options(separator, decimal, encoding, header, skip, sheet, missing, keep)
+
+    from rankfold.kernels.threads import using_threads
+    from rankfold.ratings.model import RatingsModel
+    from rankfold.ratings.training import extend, train, try_on_new, try_out
+
+    settings = {"rank": rank, "max_rank": max_rank, "max_iter": max_iter, "random_state": seed}
+    with using_threads(threads):
+        start = RatingsModel.load(add_to) if add_to else None
+        with progress("Reading"):
+            log, read, notes = _read(ratings, options, user, item, value)
+        if start:
+            log = extend(start, log)
+            trial = try_on_new(start, log)
+        else:
+            with progress("Trial fit") as advance, warnings.catch_warnings():
+                warnings.simplefilter("ignore", ConvergenceWarning)  # the final fit speaks for itself
+                start, trial = try_out(log, callback=advance, **settings)
+        with progress("Fitting") as advance:
+            model = train(log, start, callback=advance, **settings)
+        if log.repeats:
+            notes.append(f"Ratings replaced by a later one for the same user and item: {log.repeats:,}.")
+        if report:
+            from rankfold.report.page import write_page
+            from rankfold.report.ratings import ratings_page
+
+            page = ratings_page(model, trial, title=ratings.name, notes=notes)
+        (model if store_ratings else replace(model, ratings=None)).save(output)
+        if report:
+            write_page(report, page)
+        fit = model.fit
+        say(
+            read,
+            *notes,
+            f"Fitted {log.ratings.nnz:,} ratings at rank {fit.rank} in {fit.n_iter} sweeps. {fit.stop_reason.advice}",
+            _judgement(trial, "new ratings, before the refit" if add_to else "held-out ratings"),
+            f"Wrote {output}{', which includes the ratings' * store_ratings}{f'; and {report}' if report else ''}.",
+        )
+
+
+def _check_outputs(output: Path, report: Path | None, inputs: list[Path]) -> None:
+    for path in (output, report) if report else (output,):
+        if str(path) == "-" or path.is_dir():
+            raise InputError(f"Cannot write {path}: the model and the report each need a file. Name one.")
+        check_output(path, *inputs)
+    if report and report.resolve() == output.resolve():
+        raise InputError(f"The model and the report cannot both be written to {output}. Name another file.")
+
+
+def _read(
+    path: Path, options: "ReadOptions", user: str | None, item: str | None, value: str | None
+) -> tuple["Log", str, list[str]]:
+    """The log, a line on what was read, and notes. The rows as they came are freed on return."""
+    from rankfold.io.ratings import read_ratings
+    from rankfold.ratings.ids import Ids
+    from rankfold.ratings.log import Log
+
+    found = read_ratings(path, options, user=user, item=item, value=value)
+    users, items = Ids.of_text(found.users.to_list()), Ids.of_text(found.items.to_list())
+    read = (
+        f"Read {len(found.values):,} ratings, from {found.values.min():g} to {found.values.max():g}, "
+        f"by {len(users):,} users of {len(items):,} items ({found.description})."
+    )
+    notes = [f"Rows with no rating, left out: {found.n_blank:,}."] if found.n_blank else []
+    return Log.of_codes(users, items, found.rows, found.cols, found.values), read, notes
+
+
+def _judgement(trial: "Trial | None", what: str) -> str:
+    if trial is None:
+        return "There were too few ratings to measure the error on."
+    errors = trial.errors()
+    return (
+        f"Error (RMSE) on {len(trial.truth):,} {what}: {errors['model']:.4g}, against {errors['item mean']:.4g} for "
+        f"item means and {errors['mean']:.4g} for the overall mean."
+    ) + " Low rank does not help here." * (not trial.helps)

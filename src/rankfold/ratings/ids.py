@@ -1,0 +1,138 @@
+"""Raw ids and their codes. Ids compare as text: 17, 17.0 and "17" are one id, and "017" is another."""
+
+import json
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from rankfold.arrays import Array
+from rankfold.errors import InputError
+
+UNKNOWN = -1
+
+
+class Ids:
+    """Distinct ids; the code of each is its position. `labels` holds integers if they all were, and text otherwise."""
+
+    def __init__(self, labels: Array) -> None:
+        self.labels = labels
+
+    @classmethod
+    def of_text(cls, texts: Iterable[str]) -> "Ids":
+        return cls(np.fromiter(texts, object))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def examples(self) -> str:
+        return ", ".join(repr(str(label)[:40]) for label in self.labels[:3])
+
+    @cached_property
+    def _codes(self) -> dict[str, int]:
+        return dict(zip(map(str, self.labels.tolist()), range(len(self)), strict=True))
+
+    def find(self, raw: Any, name: str) -> Array:
+        """The code of each raw id, or `UNKNOWN`."""
+        asked, positions = distinct(raw, name)
+        return self.codes_of(asked)[positions]
+
+    def codes_of(self, other: "Ids") -> Array:
+        return np.fromiter(map(self._codes.get, map(str, other.labels.tolist()), repeat(UNKNOWN)), np.int32, len(other))
+
+    def joined(self, other: "Ids") -> tuple["Ids", Array]:
+        """These ids followed by those of `other` that are new, and the codes of `other` among them."""
+        codes = self.codes_of(other)
+        new = codes == UNKNOWN
+        if not new.any():
+            return self, codes
+        codes[new] = len(self) + np.arange(new.sum())
+        labels = np.concatenate([self.labels, other.labels[new]])
+        return (Ids.of_text(map(str, labels)) if labels.dtype == object else Ids(labels)), codes
+
+    def ordered(self) -> tuple["Ids", Array]:
+        """These ids by length and then as text, which puts whole numbers in order; and the new code of each."""
+        if self.labels.dtype == object or self.labels.min(initial=0) < 0:
+            texts = list(map(str, self.labels.tolist()))
+            order = np.array(sorted(range(len(texts)), key=texts.__getitem__), np.intp)
+            order = order[np.argsort(np.fromiter(map(len, texts), np.int32)[order], kind="stable")]
+        else:
+            order = np.argsort(self.labels)
+        codes = np.empty(len(self), np.int32)
+        codes[order] = np.arange(len(self))
+        return Ids(self.labels[order]), codes
+
+    def to_array(self) -> Array:
+        """Integers as they are, and text as the bytes of a JSON list: NumPy would pad each id to the longest."""
+        if self.labels.dtype != object:
+            return self.labels
+        return np.frombuffer(json.dumps(self.labels.tolist(), separators=(",", ":")).encode(), np.uint8)
+
+    @classmethod
+    def from_array(cls, stored: Array) -> "Ids":
+        if stored.dtype == np.int64 and stored.ndim == 1:
+            return cls(stored)
+        texts = json.loads(stored.tobytes())
+        if not isinstance(texts, list) or set(map(type, texts)) - {str}:
+            raise ValueError("its ids are neither integers nor text")
+        return cls.of_text(texts)
+
+
+def distinct(raw: Any, name: str) -> tuple[Ids, Array]:
+    """The distinct ids in a list, an array or a pandas or polars series, and the code of each element."""
+    values = np.asarray(raw) if hasattr(raw, "dtype") else np.fromiter(raw, object)
+    if values.ndim != 1:
+        raise InputError(f"The {name} ids must form a flat list; got shape {values.shape}.")
+    if values.dtype.kind == "f" and _are_whole(values).all():
+        values = values.astype(np.int64)
+    if values.dtype.kind in "iu" and values.size and values.max() <= np.iinfo(np.int64).max:
+        return _distinct_integers(values.astype(np.int64, copy=False))
+    elements = values.tolist() if values.dtype.kind in "OUST" else list(values)
+    try:
+        seen = dict.fromkeys(elements, 0)
+    except TypeError as error:
+        raise InputError(f"The {name} ids must be text or whole numbers ({error}).") from None
+    codes: dict[str, int] = {}
+    for element in seen:
+        if (text := _text(element)) is None:
+            position = next(at for at, other in enumerate(elements) if other is element)
+            raise InputError(
+                f"The {name} id at position {position} is {element!r}: missing, or a float that may have lost digits. "
+                "Give ids as text or integers, and drop rows that have none."
+            )
+        seen[element] = codes.setdefault(text, len(codes))
+    positions = np.fromiter(map(seen.__getitem__, elements), np.int32, len(elements))
+    if all((type(element) is int or isinstance(element, np.integer)) and abs(int(element)) < 2**63 for element in seen):
+        return Ids(np.array(list(seen), np.int64)), positions
+    return Ids.of_text(codes), positions
+
+
+def _distinct_integers(values: Array) -> tuple[Ids, Array]:
+    low, high = int(values.min()), int(values.max())
+    if high - low > 8 * len(values):
+        labels, positions = np.unique(values, return_inverse=True)
+        return Ids(labels), positions.astype(np.int32)
+    shifted = values - low  # a table over a short range is ten times faster than a sort
+    present = np.zeros(high - low + 1, bool)
+    present[shifted] = True
+    return Ids(np.flatnonzero(present) + low), (np.cumsum(present, dtype=np.int32) - 1)[shifted]
+
+
+def _are_whole(floats: Any) -> Any:
+    """Whole, and small enough that neighbouring integers have floats of their own."""
+    return (floats == np.floor(floats)) & (np.abs(floats) < 2.0 ** (np.finfo(floats.dtype).nmant + 1))
+
+
+def _text(element: Any) -> str | None:
+    if isinstance(element, str):
+        return str(element)
+    if isinstance(element, bytes):
+        return element.decode(errors="backslashreplace")
+    if isinstance(element, float | np.floating):
+        number = np.asarray(element)
+        if _are_whole(number):
+            return str(int(number))
+        return str(element) if np.isfinite(number) and number % 1 else None
+    return None if element is None or str(element) in ("<NA>", "NaT") else str(element)

@@ -1,0 +1,91 @@
+"""A log of ratings in coded form: two lists of ids, and one value for each (user, item) pair."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from rankfold.arrays import Array
+from rankfold.errors import InputError
+from rankfold.kernels.repeats import group_latest
+from rankfold.ratings.ids import Ids, distinct
+
+
+@dataclass(frozen=True, eq=False)
+class Log:
+    users: Ids
+    items: Ids
+    ratings: scipy.sparse.csr_array
+    repeats: int
+    """The rows that a later row for the same pair replaced."""
+
+    @classmethod
+    def of_raw(cls, users: Any, items: Any, values: Any) -> "Log":
+        """From three columns. A row whose value is NaN is no rating, and is left out."""
+        (user_ids, rows), (item_ids, cols) = distinct(users, "user"), distinct(items, "item")
+        values = as_ratings(values)
+        if not len(rows) == len(cols) == len(values):
+            raise InputError(f"Users, items and ratings must pair up; got {len(rows)}, {len(cols)} and {len(values)}.")
+        if not (given := ~np.isnan(values)).any():
+            raise InputError("There is no rating to learn from: no row has a value.")
+        if not given.all():
+            return cls.of_raw(user_ids.labels[rows[given]], item_ids.labels[cols[given]], values[given])
+        return cls.of_codes(user_ids, item_ids, rows, cols, values)
+
+    @classmethod
+    def of_codes(cls, users: Ids, items: Ids, rows: Array, cols: Array, values: Array) -> "Log":
+        """From finite values at positions in the two lists. Neither their order nor the rows' affects the result."""
+        (users, user_codes), (items, item_codes) = users.ordered(), items.ordered()
+        ratings = _latest(user_codes[rows], item_codes[cols], values, (len(users), len(items)))
+        return cls(users, items, ratings, len(values) - ratings.nnz)
+
+    def followed_by(self, later: "Log") -> "Log":
+        """Both logs. This one's codes stay valid, and a pair in both takes its later value."""
+        (users, user_codes), (items, item_codes) = self.users.joined(later.users), self.items.joined(later.items)
+        old, new = self.ratings.tocoo(copy=False), later.ratings.tocoo(copy=False)
+        parts = (old.row, user_codes[new.row]), (old.col, item_codes[new.col]), (old.data, new.data)
+        rows, cols, values = map(np.concatenate, parts)
+        ratings = _latest(rows, cols, values, (len(users), len(items)))
+        return Log(users, items, ratings, later.repeats + len(values) - ratings.nnz)
+
+
+def as_ratings(values: Any) -> Array:
+    """A flat float32 or float64 array, with NaN where there is no rating."""
+    column = np.asarray(values) if hasattr(values, "dtype") else np.array(values, object)
+    if column.ndim != 1 or column.dtype.kind not in "fiubOUT":
+        raise InputError(
+            f"The ratings must be a flat list of real numbers; got {column.dtype} of shape {column.shape}."
+        )
+    if np.ma.isMaskedArray(values):
+        column = np.where(values.mask, np.nan, column)
+    try:
+        column = column if column.dtype == np.float32 else column.astype(np.float64, copy=False)
+    except (TypeError, ValueError):
+        at = next(at for at, value in enumerate(column) if not _is_number(value))
+        raise InputError(f"The rating at position {at} is {column[at]!r}. Make it a number, or NaN for none.") from None
+    if (infinite := np.isinf(column)).any():
+        raise InputError(f"The rating at position {infinite.argmax()} is infinite. Correct it, or drop its row.")
+    return column
+
+
+def _is_number(value: Any) -> bool:
+    try:
+        return np.ndim(np.float64(value)) == 0
+    except (TypeError, ValueError):
+        return False
+
+
+def _latest(rows: Array, cols: Array, values: Array, shape: tuple[int, int]) -> scipy.sparse.csr_array:
+    """Grouped by item first, since SciPy's transposition then leaves each user's items sorted."""
+    offsets, slots = np.zeros(shape[1] + 1, np.int64), np.full(shape[0], -1, np.int64)
+    index, kept = np.empty(len(values), np.int32), np.empty(len(values), values.dtype)
+    size = group_latest(cols, rows, np.ascontiguousarray(values), offsets, slots, index, kept)
+    del rows, cols  # the caller's are temporaries, and memory peaks here
+    return compressed(kept[:size], index[:size], offsets, shape[::-1]).T.tocsr()
+
+
+def compressed(values: Array, index: Array, offsets: Array, shape: tuple[int, ...]) -> scipy.sparse.csr_array:
+    """A CSR array. Given 64-bit offsets, SciPy would widen `index` to match even where 32 bits suffice."""
+    narrow = offsets[-1] <= np.iinfo(np.int32).max
+    return scipy.sparse.csr_array((values, index, offsets.astype(np.int32) if narrow else offsets), shape=shape)

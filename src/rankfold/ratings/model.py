@@ -1,0 +1,243 @@
+"""A fit with ids on its rows and columns: predictions, intervals, top-N lists, similar items and new users."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from rankfold.archive import read_archive, write_archive
+from rankfold.arrays import Array
+from rankfold.atomic import PathLike
+from rankfold.errors import InputError, check_amount, check_count
+from rankfold.fit import Fit
+from rankfold.kernels.threads import slices, using_threads
+from rankfold.ratings.ids import UNKNOWN, Ids
+from rankfold.ratings.log import as_ratings
+from rankfold.ratings.ranking import NO_ITEM, Ranker
+
+CAUTION = 1.0
+_LISTED_PER_BLOCK = 1 << 19
+
+
+class Recommendations(NamedTuple):
+    """A row per listed item: user by user, in the order asked, best first. A list is short if unrated items run out."""
+
+    user: Array
+    rank: Array
+    """From 1."""
+    item: Array
+    prediction: Array
+    score: Array
+    """What the list is sorted by: the unclipped prediction, less `caution` times the doubt about the item."""
+    known_user: Array
+    """False for a user that the model has not seen, who gets the list of an average user."""
+
+
+class Shortlist(NamedTuple):
+    """The list of a new user, best first; the fields are those of `Recommendations`."""
+
+    item: Array
+    prediction: Array
+    score: Array
+    unknown_items: list[Any]
+    """The items that the user rated and the model has not seen. They had no effect."""
+
+
+class Neighbours(NamedTuple):
+    item: Array
+    similarity: Array
+    """From -1 to 1, most similar first."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class RatingsModel:
+    """Row i of `fit` is `users.labels[i]`, and column j is `items.labels[j]`."""
+
+    fit: Fit
+    users: Ids
+    items: Ids
+    bounds: tuple[float, float] = (-np.inf, np.inf)
+    """The ends of the rating scale, to which predictions and intervals are clipped."""
+    ratings: scipy.sparse.csr_array | None = None
+    """What was fitted. Without it, lists cannot leave out rated items, and there is no refit."""
+
+    def __post_init__(self) -> None:
+        if self.fit.shape != (len(self.users), len(self.items)) or np.iscomplexobj(self.fit.left):
+            raise ValueError("the fit must be real, with a row for each user and a column for each item")
+
+    def locate(self, users: Any, items: Any) -> tuple[Array, Array]:
+        """The codes of pairs of raw ids, `UNKNOWN` where unseen."""
+        rows, cols = self.users.find(users, "user"), self.items.find(items, "item")
+        if len(rows) != len(cols):
+            raise InputError(f"Users and items must pair up; got {len(rows)} and {len(cols)}.")
+        self.check_any_known(rows, cols)
+        return rows, cols
+
+    def check_any_known(self, rows: Array, cols: Array) -> None:
+        if len(rows) and max(rows.max(), cols.max()) == UNKNOWN:
+            raise InputError(
+                f"The model knows none of these users and none of these items. Its users look like "
+                f"{self.users.examples()} and its items like {self.items.examples()}. Ids compare as text: "
+                "check their spelling and the order of the columns."
+            )
+
+    def predict(self, rows: Array, cols: Array) -> Array:
+        """An `UNKNOWN` user or item is taken to be an average one."""
+        return self._open_fit.predict(*self._open_positions(rows, cols)).clip(*self.bounds)
+
+    def interval(self, rows: Array, cols: Array, level: float) -> tuple[Array, Array]:
+        low, high = self._open_fit.interval(*self._open_positions(rows, cols), level=level)
+        return low.clip(*self.bounds), high.clip(*self.bounds)
+
+    def recommend(
+        self, users: Ids | None, n: int, *, caution: float = CAUTION, include_rated: bool = False
+    ) -> Iterator[Recommendations]:
+        """The lists of these users, or of all, a block of users at a time."""
+        n = self._list_length(n, caution)
+        if self.ratings is None and not include_rated:
+            raise InputError(
+                "This model was saved without its ratings, so it cannot leave out what users have rated. "
+                "Allow them with --include-rated (include_rated=True), or save it with its ratings."
+            )
+        rows = np.arange(len(self.users), dtype=np.int32) if users is None else self.users.codes_of(users)
+        if len(rows) and rows.max() == UNKNOWN:
+            raise InputError(
+                f"The model knows none of these users, such as {users and users.examples()}. Its users look like "
+                f"{self.users.examples()}; ids compare as text. A new user needs a few ratings to be served."
+            )
+        labels, rated = (self.users if users is None else users).labels, None if include_rated else self.ratings
+        blocks = slices(len(rows), -(-_LISTED_PER_BLOCK // n))
+        return (self._lists(labels[block], rows[block], n, caution, rated) for block in blocks)
+
+    def recommend_new(self, ratings: Mapping[Any, float], n: int, *, caution: float = CAUTION) -> Shortlist:
+        """The list of a user who is not in the fit, from their rating of each of some items."""
+        n = self._list_length(n, caution)
+        factor, cols, unknown = self._fold_in(ratings)
+        chosen = self._ranker(caution).best_for_one(factor, n, cols)
+        predictions = self.fit.right[chosen] @ factor
+        scores = predictions - caution * self._doubt[chosen]
+        order = np.lexsort((chosen, -scores))
+        return Shortlist(
+            self.items.labels[chosen[order]], predictions[order].clip(*self.bounds), scores[order], unknown
+        )
+
+    def predict_new(self, ratings: Mapping[Any, float], cols: Array) -> Array:
+        """What a user who is not in the fit, with these ratings, would give these items."""
+        return (self._open_fit.right[cols] @ self._fold_in(ratings)[0]).clip(*self.bounds)
+
+    def similar_items(self, item: Any, n: int) -> Neighbours:
+        """By how users' predicted ratings of two items go together, shrunk toward 0 where either is in doubt."""
+        n = self._list_length(n)
+        if (col := self.items.find([item], "item")[0]) == UNKNOWN:
+            raise InputError(f"The model does not know the item {item!r}. Its items look like {self.items.examples()}.")
+        similarity = np.einsum("jk,k->j", self._profiles, self._profiles[col])
+        similarity[col] = -np.inf
+        n = min(n, len(similarity) - 1)
+        near = np.argpartition(-similarity, n)[:n]
+        near = near[np.lexsort((near, -similarity[near]))]
+        return Neighbours(self.items.labels[near], similarity[near])
+
+    def save(self, path: PathLike) -> None:
+        """Write a `.npz` with no pickle (docs/ratings.md lists its members)."""
+        arrays = self.fit.to_arrays() | {"user_ids": self.users.to_array(), "item_ids": self.items.to_array()}
+        arrays["bounds"] = np.array(self.bounds, float)
+        if self.ratings is not None:
+            arrays |= {f"ratings_{part}": getattr(self.ratings, part) for part in _CSR_PARTS}
+        write_archive(path, "recommender", arrays)
+
+    @classmethod
+    def load(cls, path: PathLike) -> "RatingsModel":
+        with read_archive(path, "recommender") as arrays:
+            fit, ratings = Fit.from_arrays(arrays), None
+            if "ratings_data" in arrays:
+                ratings = scipy.sparse.csr_array(tuple(arrays[f"ratings_{part}"] for part in _CSR_PARTS), fit.shape)
+                ratings.check_format()  # kernels index without checks
+            low, high = map(float, arrays["bounds"])
+            users, items = Ids.from_array(arrays["user_ids"]), Ids.from_array(arrays["item_ids"])
+            return cls(fit=fit, users=users, items=items, bounds=(low, high), ratings=ratings)
+
+    @cached_property
+    def _open_fit(self) -> Fit:
+        """The fit with one more user and one more item, of whom nothing is known."""
+        n_users, n_items = self.fit.shape
+        return rearranged(self.fit, np.r_[:n_users, UNKNOWN], np.r_[:n_items, UNKNOWN])
+
+    def _open_positions(self, rows: Array, cols: Array) -> tuple[Array, Array]:
+        return np.where(rows == UNKNOWN, len(self.users), rows), np.where(cols == UNKNOWN, len(self.items), cols)
+
+    @cached_property
+    def _doubt(self) -> Array:
+        """The standard deviation of a typical user's rating of each item that comes from not knowing the item."""
+        with using_threads():
+            return np.sqrt(self.fit.posterior.cols.typical_variance())
+
+    @cached_property
+    def _profiles(self) -> Array:
+        """Each item's departure from the average item, in units of how users vary, over its expected length."""
+        loadings = self.fit.posterior.rows.loadings
+        profiles = loadings - loadings.mean(0)
+        lengths = np.sqrt(np.einsum("jk,jk->j", profiles, profiles) + self._doubt**2)
+        return profiles / np.where(lengths > 0, lengths, 1)[:, None]
+
+    @cached_property
+    def _rankers(self) -> dict[float, Ranker]:
+        return {}
+
+    def _ranker(self, caution: float) -> Ranker:
+        if (ranker := self._rankers.get(caution)) is None:
+            with using_threads():
+                ranker = Ranker(self.fit.left, self.fit.right, -caution * self._doubt)
+            self._rankers.clear()
+            self._rankers[caution] = ranker
+        return ranker
+
+    def _list_length(self, n: int, caution: float = CAUTION) -> int:
+        check_count("n", n or 0)
+        check_amount("caution", caution, zero_allowed=True)
+        return min(n, len(self.items))
+
+    def _lists(
+        self, labels: Array, rows: Array, n: int, caution: float, rated: scipy.sparse.csr_array | None
+    ) -> Recommendations:
+        chosen = self._ranker(caution).best(self._open_fit.left[rows], n, rated, rows)
+        predictions = self._open_fit.predict(*self._open_positions(rows[:, None], chosen))
+        scores = np.where(chosen == NO_ITEM, -np.inf, predictions - caution * self._doubt[chosen])
+        order = np.argsort(-scores, axis=1, kind="stable")
+        who, place = np.nonzero(np.arange(n) < (chosen != NO_ITEM).sum(1, keepdims=True))
+        at = who * n + order[who, place]
+        return Recommendations(
+            labels[who],
+            place + 1,
+            self.items.labels[chosen.take(at)],
+            predictions.take(at).clip(*self.bounds),
+            scores.take(at),
+            rows[who] != UNKNOWN,
+        )
+
+    def _fold_in(self, ratings: Mapping[Any, float]) -> tuple[Array, Array, list[Any]]:
+        """A new user's factor, the codes of the items they rated, and those of their items that have none."""
+        if not hasattr(ratings, "items"):
+            raise InputError(f"ratings must map items to values, as in {{'Alien': 5}}; got a {type(ratings).__name__}.")
+        ratings = dict(ratings.items())
+        cols = self.items.find(ratings, "item")
+        values = as_ratings(list(ratings.values()))
+        known = cols != UNKNOWN
+        if ratings and not known.any():
+            raise InputError(f"The model knows none of these items. Its items look like {self.items.examples()}.")
+        unknown = [item for item, seen in zip(ratings, known, strict=True) if not seen]
+        used = known & ~np.isnan(values)
+        return self.fit.posterior.rows.fold_in(cols[used], values[used])[0], cols[used], unknown
+
+
+_CSR_PARTS = ("data", "indices", "indptr")
+
+
+def rearranged(fit: Fit, rows: Array, cols: Array) -> Fit:
+    """These rows and columns of a fit. One that is `UNKNOWN` gets the prior's mean, and no entries."""
+    sides = (fit.left, fit.posterior.rows, rows), (fit.right, fit.posterior.cols, cols)
+    left, right = (np.where(at[:, None] == UNKNOWN, side.mean, factor[at]) for factor, side, at in sides)
+    row_counts, col_counts = (np.where(at == UNKNOWN, 0, side.counts[at]) for _, side, at in sides)
+    return replace(fit, left=left, right=right, counts=(row_counts, col_counts))

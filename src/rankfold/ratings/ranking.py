@@ -1,0 +1,83 @@
+"""Exact top-N under the score  u·v + bonus,  in time that falls with how much users agree.
+
+Around the average user and item, the score is (a term of the user) + offset + a·b, and a·b ≤ |a| |b|. Items are sorted
+by that bound and users grouped by |a|, so most tiles of items are ruled out for a user without being scored.
+"""
+
+import numpy as np
+import scipy.sparse
+
+from rankfold.arrays import Array
+from rankfold.kernels.lanes import aligned_zeros
+from rankfold.kernels.ranking import NO_ITEM, TILE, keep_best, mark_rated
+from rankfold.kernels.threads import map_blocks, slices
+
+_USERS_PER_BLOCK = 256
+_MARKS_PER_BLOCK = 1 << 20
+_ROUNDING = 1e-4  # headroom in a ceiling for float32 sums; scores are scaled to be near 1
+_TYPICAL_USERS = 4096
+
+
+class Ranker:
+    def __init__(self, users: Array, items: Array, bonus: Array) -> None:
+        """`users` only sets the order of the search: any user can be ranked for, exactly."""
+        typical = users[:: -(-len(users) // _TYPICAL_USERS)]
+        self._centre = typical.mean(0)
+        spread = items - items.mean(0)
+        offsets = spread @ self._centre + bonus - bonus.mean()
+        to_user, loadings = _balanced(typical - self._centre, spread)
+        lengths = np.linalg.norm(loadings, axis=1)
+        reach = float(np.linalg.norm((typical - self._centre) @ to_user, axis=1).mean())
+        unit = float(np.abs(offsets).max() + reach * lengths.max()) or 1.0
+        longest = float(lengths.max()) or 1.0
+        self._to_user = to_user * (longest / unit)
+        order = np.argsort(-(offsets + reach * lengths), kind="stable")
+        self._items = np.append(order, NO_ITEM).astype(np.int32)
+        self._places = np.argsort(order).astype(np.int32)
+
+        table = np.zeros((-(-len(items) // TILE) * TILE, loadings.shape[1] + 1), np.float32)
+        table[: len(items)] = np.column_stack([loadings / longest, offsets / unit])[order]
+        table[len(items) :, -1] = -np.inf
+        self._offsets, self._lengths = table[:, -1].copy(), np.linalg.norm(table[:, :-1], axis=1)
+        self._tiles = aligned_zeros((len(table) // TILE, table.shape[1], TILE), np.float32)
+        self._tiles[:] = table.reshape(-1, TILE, table.shape[1]).transpose(0, 2, 1)
+
+    def best(self, users: Array, n: int, rated: scipy.sparse.csr_array | None, rows: Array) -> Array:
+        """Each user's `n` best items outside their row of `rated`, unordered, and `NO_ITEM` where these run out."""
+        tastes = ((users - self._centre) @ self._to_user).astype(np.float32)
+        reach = np.sqrt(np.einsum("ij,ij->i", tastes, tastes))
+        order = np.argsort(reach, kind="stable")
+        chosen = np.empty((len(users), n), np.int32)
+
+        def search(block: slice) -> None:
+            who = order[block]
+            lists = None if rated is None else (rated.indptr, rated.indices, rows[who])
+            chosen[who] = self._search(tastes[who], reach[who].max(initial=0), n, lists)
+
+        map_blocks(search, slices(len(users), min(_USERS_PER_BLOCK, -(-_MARKS_PER_BLOCK // len(self._tiles)))))
+        return chosen
+
+    def best_for_one(self, user: Array, n: int, rated: Array) -> Array:
+        """As `best`, for one user who rated these items; the list may be short."""
+        taste = ((user - self._centre) @ self._to_user).astype(np.float32)
+        offsets = np.array([0, len(rated)], rated.dtype)
+        chosen = self._search(taste[None], float(np.linalg.norm(taste)), n, (offsets, rated, np.zeros(1, np.int32)))[0]
+        return chosen[chosen != NO_ITEM]
+
+    def _search(self, tastes: Array, reach: float, n: int, rated: tuple[Array, Array, Array] | None) -> Array:
+        marks = np.zeros((len(self._tiles), len(tastes)), np.uint64)
+        if rated is not None:
+            mark_rated(*rated, self._places, marks)
+        ceilings = (self._offsets + reach * self._lengths).reshape(-1, TILE).max(1) + _ROUNDING * (1 + reach)
+        scores, places = np.full((len(tastes), n), -np.inf, np.float32), np.full((len(tastes), n), NO_ITEM, np.int32)
+        keep_best(tastes, self._tiles, ceilings, marks, scores, places)
+        return self._items[places]
+
+
+def _balanced(users: Array, items: Array) -> tuple[Array, Array]:
+    """T and B with (u T)·B_j = u·items_j for every u, and each direction's spread shared evenly: the tightest bound."""
+    basis, core = np.linalg.qr(items)
+    tastes = users @ core.T
+    energy, axes = np.linalg.eigh(tastes.T @ tastes)
+    scales = np.maximum(energy / (energy[-1] or 1), 1e-12) ** 0.25
+    return core.T @ axes / scales, basis @ axes * scales

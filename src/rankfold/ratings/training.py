@@ -1,0 +1,127 @@
+"""From a coded log to a model, and a trial fit that says how far to trust it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from rankfold.arrays import Array
+from rankfold.completion import complete
+from rankfold.errors import InputError
+from rankfold.fit import Fit
+from rankfold.ratings.log import Log, compressed
+from rankfold.ratings.model import RatingsModel, rearranged
+
+LEVELS = (0.5, 0.8, 0.9, 0.95)
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 100_000
+_FEWEST_HELD_OUT = 5
+_HELPS = 0.98  # an error above this share of a simple rule's is no gain worth the name
+_MOST_STEPS = 21  # so few distinct values are a rating scale
+
+
+def train(log: Log, start: RatingsModel | None = None, **settings: Any) -> RatingsModel:
+    """Fit with the `settings` of `complete`. Ids that `start` knows begin where it left them."""
+    fit = complete(log.ratings, init=_start_for(log, start) if start else None, **settings)
+    bounds = evident_bounds(log.ratings.data)
+    return RatingsModel(fit=fit, users=log.users, items=log.items, bounds=bounds, ratings=log.ratings)
+
+
+def extend(model: RatingsModel, later: Log) -> Log:
+    """The ratings that a model was fitted on, followed by these."""
+    return Log(model.users, model.items, _stored_ratings(model), 0).followed_by(later)
+
+
+def _stored_ratings(model: RatingsModel) -> scipy.sparse.csr_array:
+    if model.ratings is None:
+        raise InputError("This model was saved without its ratings, so none can be added. Fit all of them afresh.")
+    return model.ratings
+
+
+def _start_for(log: Log, model: RatingsModel) -> Fit:
+    return rearranged(model.fit, model.users.codes_of(log.users), model.items.codes_of(log.items))
+
+
+def evident_bounds(values: Array) -> tuple[float, float]:
+    """The ends of a scale with few steps, an extreme that several values share, or else a sign that never changes."""
+    is_scale = len(np.unique(values[:: -(-len(values) // 10_000)])) <= _MOST_STEPS
+
+    def end(extreme: float, side: float) -> float:
+        if is_scale or np.count_nonzero(values == extreme) > 2:
+            return extreme
+        return 0.0 if side * extreme <= 0 else side * np.inf
+
+    return end(float(values.min()), -1), end(float(values.max()), 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """Ratings that were hidden from a fit of the others, in order of user, and what was predicted for them."""
+
+    rows: Array
+    cols: Array
+    truth: Array
+    predictions: dict[str, Array]
+    """By "model", "mean" (of all ratings) and "item mean"."""
+    intervals: dict[float, tuple[Array, Array]]
+    """For each of `LEVELS`."""
+
+    def errors(self, chosen: Array | slice = slice(None)) -> dict[str, float]:
+        """The root-mean-square error of each of `predictions`."""
+        misses = {name: (values - self.truth)[chosen] for name, values in self.predictions.items()}
+        return {name: float(np.sqrt(np.mean(miss**2))) for name, miss in misses.items()}
+
+    @property
+    def helps(self) -> bool:
+        """Whether the model clearly beats both simple rules."""
+        errors = self.errors()
+        return errors.pop("model") < _HELPS * min(errors.values())
+
+    @property
+    def coverage(self) -> dict[float, float]:
+        truth = self.truth
+        return {
+            level: float(np.mean((low <= truth) & (truth <= high))) for level, (low, high) in self.intervals.items()
+        }
+
+
+def try_out(log: Log, *, random_state: Any = 0, **settings: Any) -> tuple[RatingsModel | None, Trial | None]:
+    """Hide a random tenth of the ratings, at most 100,000, and fit the rest. Nothing, if there are too few.
+
+    The model that is returned serves as the `start` of the fit to all the ratings.
+    """
+    ratings = log.ratings
+    if (count := min(round(_HELD_OUT_SHARE * ratings.nnz), _MOST_HELD_OUT)) < _FEWEST_HELD_OUT:
+        return None, None
+    hidden = np.sort(np.random.default_rng(random_state).choice(ratings.nnz, count, replace=False))
+    offsets = ratings.indptr - np.searchsorted(hidden, ratings.indptr)
+    rest = compressed(np.delete(ratings.data, hidden), np.delete(ratings.indices, hidden), offsets, ratings.shape)
+    model = train(replace(log, ratings=rest), random_state=random_state, **settings)
+    return replace(model, ratings=None), _judge(model, rest, ratings, hidden)
+
+
+def try_on_new(model: RatingsModel, log: Log) -> Trial | None:
+    """How `model` does on the pairs that `extend` added to its own. Nothing, if there are too few."""
+    old = _stored_ratings(model).copy()
+    old.resize(log.ratings.shape)
+    old_cells, cells = (np.ravel_multi_index(ratings.tocoo().coords, old.shape) for ratings in (old, log.ratings))
+    new = np.delete(np.arange(len(cells)), np.searchsorted(cells, old_cells))
+    if len(new) < _FEWEST_HELD_OUT:
+        return None
+    widened = replace(model, fit=_start_for(log, model), users=log.users, items=log.items)
+    return _judge(widened, old, log.ratings, new[:: -(-len(new) // _MOST_HELD_OUT)])
+
+
+def _judge(model: RatingsModel, seen: scipy.sparse.csr_array, ratings: scipy.sparse.csr_array, hidden: Array) -> Trial:
+    """`hidden` holds the places, in `ratings`, of entries that are not in `seen`."""
+    rows, cols = np.searchsorted(ratings.indptr, hidden, "right") - 1, ratings.indices[hidden]
+    sums, counts = np.ones(seen.shape[0]) @ seen, model.fit.posterior.cols.counts[cols]
+    mean = np.full(len(hidden), sums.sum() / seen.nnz)
+    item_means = np.where(counts > 0, sums[cols] / counts.clip(1), mean)
+    return Trial(
+        rows=rows,
+        cols=cols,
+        truth=ratings.data[hidden].astype(float),
+        predictions={"model": model.predict(rows, cols), "mean": mean, "item mean": item_means},
+        intervals={level: model.interval(rows, cols, level) for level in LEVELS},
+    )

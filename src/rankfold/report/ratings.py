@@ -1,0 +1,136 @@
+"""The page for a ratings model."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from rankfold.arrays import Array
+from rankfold.kernels.threads import slices
+from rankfold.ratings.model import RatingsModel
+from rankfold.ratings.training import Trial
+from rankfold.report.charts import Chart, Grid, Trace, bin_edges, chart, grid
+from rankfold.report.page import (
+    Shortfall,
+    Verdict,
+    block_shortfall,
+    cautions,
+    counted,
+    render,
+    shortfall,
+    stray_blocks,
+)
+from rankfold.solvers.factors import thin_svd
+
+_FEW_RATINGS = 5
+_GROUPS = (1, _FEW_RATINGS, 20, 100, 1000)
+_ITEMS_LISTED = 10
+_SAMPLES, _SHOWN = 4, 60
+
+
+class Group(NamedTuple):
+    name: str
+    held_out: int
+    errors: tuple[float, ...]
+    """Of the model, the overall mean and item means."""
+
+
+def ratings_page(model: RatingsModel, trial: Trial | None, *, title: str, notes: list[str]) -> str:
+    """The HTML for a model that holds its ratings. `notes` are things to know about how they were read."""
+    assert model.ratings is not None
+    fit, n_held_out = model.fit, len(trial.truth) if trial else 0
+    user_counts, item_counts = fit.posterior.rows.counts, fit.posterior.cols.counts
+    coverage = trial.coverage if trial else {}
+    return render(
+        "ratings.html",
+        title=title,
+        verdict=_verdict(trial),
+        cautions=cautions(fit.stop_reason, coverage, n_held_out) + notes,
+        shape=fit.shape,
+        n_ratings=model.ratings.nnz,
+        n_held_out=n_held_out,
+        errors=trial.errors() if trial else {},
+        gaps=_density(model.ratings, user_counts, item_counts),
+        groups=_groups(model, trial, user_counts, item_counts) if trial else [],
+        coverage=coverage,
+        samples=_samples(model, trial) if trial else [],
+        shortfalls=_shortfalls(model, user_counts, item_counts),
+        stop_reason=fit.stop_reason,
+        spectrum=_tastes(model),
+        rank=fit.rank,
+        history=fit.history,
+    )
+
+
+def _verdict(trial: Trial | None) -> Verdict:
+    if trial is None:
+        return Verdict("poor", "The model could not be checked.", "There are too few ratings to hold any out.")
+    errors = trial.errors()
+    rival, rule = min((errors["mean"], "the overall mean"), (errors["item mean"], "each item's mean"))
+    if not trial.helps:
+        reason = f"On ratings hidden from the fit, predicting {rule} does as well."
+        return Verdict("poor", "Low rank does not help with these ratings.", reason)
+    reason = f"On ratings hidden from the fit, the error is {1 - errors['model'] / rival:.0%} below that of {rule}."
+    return Verdict("good", "The model beats the simple rules.", reason)
+
+
+def _tastes(model: RatingsModel) -> Array:
+    """The spectrum around the average user and item: the overall level would dwarf everything else."""
+    left, right = ((factor - factor.mean(0)) / np.sqrt(len(factor)) for factor in (model.fit.left, model.fit.right))
+    spectrum = thin_svd(left, right)[1]
+    return spectrum[spectrum >= 1e-3 * spectrum.max(initial=0)]
+
+
+def _density(ratings: scipy.sparse.csr_array, user_counts: Array, item_counts: Array) -> Grid:
+    """The share of pairs rated, on a log scale, with the busiest users and items first."""
+    bins, sizes = [], []
+    for counts, most in ((user_counts, 50), (item_counts, 120)):
+        sizes.append(np.diff(bin_edges(len(counts), most)))
+        bins.append(np.repeat(np.arange(len(sizes[-1])), sizes[-1])[np.argsort(np.argsort(-counts, kind="stable"))])
+    room = np.outer(*sizes)
+    rated = np.zeros(room.size)
+    for users in slices(len(user_counts), max(1, len(user_counts) * 2**20 // ratings.nnz)):
+        part = ratings[users].tocoo()
+        rated += np.bincount(bins[0][users][part.row] * room.shape[1] + bins[1][part.col], minlength=room.size)
+    shares = rated.reshape(room.shape) / room
+    levels = np.log1p(shares / shares[shares > 0].min())
+    return grid(levels / levels.max())
+
+
+def _groups(model: RatingsModel, trial: Trial, user_counts: Array, item_counts: Array) -> list[Group]:
+    chosen = {"All": np.ones(len(trial.truth), bool)}
+    for noun, counts in (("Users", user_counts[trial.rows]), ("Items", item_counts[trial.cols])):
+        for low, high in zip(_GROUPS, (*_GROUPS[1:], np.inf), strict=True):
+            span = f"{low:,} to {high - 1:,}" if high < np.inf else f"{low:,} or more"
+            chosen[f"{noun} with {span} ratings"] = (low <= counts) & (counts < high)
+    for col in np.argsort(-item_counts, kind="stable")[:_ITEMS_LISTED]:
+        chosen[f"Item {model.items.labels[col]}"] = trial.cols == col
+    return [Group(name, int(at.sum()), tuple(trial.errors(at).values())) for name, at in chosen.items() if at.any()]
+
+
+def _samples(model: RatingsModel, trial: Trial) -> list[tuple[str, Chart]]:
+    """The users with most ratings held out."""
+    users, counts = np.unique(trial.rows, return_counts=True)
+    predictions, samples = trial.predictions["model"], []
+    for user in users[np.argsort(-counts, kind="stable")[:_SAMPLES]]:
+        at = np.flatnonzero(trial.rows == user)
+        at = at[np.argsort(predictions[at], kind="stable")][bin_edges(len(at), _SHOWN)[:-1]]
+        x = np.arange(1, len(at) + 1)
+        traces = [
+            Trace("band", x, np.array([end[at] for end in trial.intervals[0.9]])),
+            Trace("line model", x, predictions[at]),
+            Trace("dots observed", x, trial.truth[at]),
+        ]
+        samples.append((f"User {model.users.labels[user]}", chart("held-out item, by prediction", traces)))
+    return samples
+
+
+def _shortfalls(model: RatingsModel, user_counts: Array, item_counts: Array) -> list[Shortfall]:
+    few = f"with under {counted(_FEW_RATINGS, 'rating')}."
+    users, items = np.flatnonzero(user_counts < _FEW_RATINGS), np.flatnonzero(item_counts < _FEW_RATINGS)
+    user, item = model.users.labels.__getitem__, model.items.labels.__getitem__
+    return [
+        shortfall(users, f"Users {few} Their predictions stay near an average user's.", user),
+        shortfall(items, f"Items {few} They are predicted near the average, and held back in top-N lists.", item),
+        block_shortfall(*stray_blocks(model.ratings), ("user", "item"), item),
+    ]

@@ -1,0 +1,185 @@
+"""`rankfold fit`, `predict` and `recommend`."""
+
+import io
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+import rankfold as rf
+from rankfold import planted
+from rankfold.cli.app import main
+
+
+def read(source, **dialect):
+    return pd.read_csv(source, dtype={"user": str, "item": str}, keep_default_na=False, **dialect)
+
+
+def errors(summary):
+    """Of the model, item means and the overall mean."""
+    return map(float, re.search(r": ([\d.]+), against ([\d.]+) for item means and ([\d.]+)", summary).groups())
+
+
+@pytest.fixture(scope="module")
+def log():
+    ratings = planted.ratings(200, 60, 7000, np.random.default_rng(0), rank=2)
+    users = np.array(["NA", "007", "7", "=1+1", "Zoë", *(f"u{k}" for k in range(5, 200))])
+    values = (2 * ratings.data).round().clip(1, 10).astype(float) / 2
+    return pd.DataFrame({"user": users[ratings.row], "item": ratings.col.astype(str), "rating": values})
+
+
+@pytest.fixture(scope="module")
+def model(log, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ratings")
+    log.to_csv(folder / "log.csv", index=False)
+    with pytest.raises(SystemExit, match="0"):
+        main(["fit", str(folder / "log.csv"), "-o", str(folder / "model.npz")])
+    return folder / "model.npz"
+
+
+def test_fit_says_what_it_read_and_how_well_it_does(cli, log, model, tmp_path):
+    messy = pd.concat(
+        [log.head(3).assign(rating=0.5), log.head(2).assign(rating=np.nan), log.sample(frac=1, random_state=0)]
+    )
+    messy[["rating", "item", "user"]].to_csv(tmp_path / "log.csv", sep=";", decimal=",", index=False)
+    run = cli("fit", tmp_path / "log.csv", "-o", tmp_path / "model.npz")
+    assert (run.status, run.out) == (0, "")
+    fit = rf.load(tmp_path / "model.npz")
+    for fact in (
+        f"Read {len(log) + 3:,} ratings",
+        "left out: 2.",
+        "same user and item: 3.",
+        f"Fitted {len(log):,} ratings at rank {fit.rank}",
+        fit.stop_reason.advice,
+    ):
+        assert fact in run.err
+    ours, item_means, mean = errors(run.err)
+    assert 0.65 < ours < item_means < mean  # below the noise, held-out ratings would have leaked into the fit
+    assert fit.counts[0].sum() == len(log)
+    np.testing.assert_array_equal(fit.left, rf.load(model).left)
+
+
+def test_fit_says_when_low_rank_does_not_help(cli, log, tmp_path):
+    log.assign(rating=np.random.default_rng(0).integers(1, 6, len(log))).to_csv(tmp_path / "noise.csv", index=False)
+    assert "does not help" in cli("fit", tmp_path / "noise.csv", "-o", tmp_path / "model.npz").err
+
+
+def test_added_ratings_first_test_the_model_and_then_join_it(cli, log, model, tmp_path):
+    log[:-500].to_csv(tmp_path / "old.csv", index=False)
+    pd.concat([log[-520:], log[:1].assign(user="newcomer")]).to_parquet(tmp_path / "new.parquet")
+    cli("fit", tmp_path / "old.csv", "-o", tmp_path / "old.npz")
+    run = cli("fit", tmp_path / "new.parquet", "--add-to", tmp_path / "old.npz", "-o", tmp_path / "new.npz")
+    assert "on 501 new ratings" in run.err
+    assert "same user and item: 20." in run.err
+    assert f"Fitted {len(log) + 1:,} ratings" in run.err
+    new = pd.concat([log[-500:], log[:1].assign(user="newcomer")])
+    misses = rf.Recommender.load(tmp_path / "old.npz").predict(new, return_known=True)[0] - new.rating
+    assert next(errors(run.err)) == pytest.approx(np.sqrt(np.mean(misses**2)), abs=1e-3)
+
+
+def test_predict_keeps_order_and_flags_the_unseen(cli, model, tmp_path):
+    pairs = [("7", "3"), ("007", "3"), ("NA", "nothing"), ("07", "5"), ("7", "3")]
+    (tmp_path / "pairs.csv").write_text("".join(f"{user};{item}\n" for user, item in pairs))
+    run = cli("predict", model, tmp_path / "pairs.csv", "--interval", 0.8)
+    table, loaded = read(io.StringIO(run.out), sep=";"), rf.Recommender.load(model)
+    assert list(zip(table.user, table["item"], strict=True)) == pairs
+    expected, known = loaded.predict(pairs, return_known=True)
+    np.testing.assert_allclose(table.prediction, expected)
+    assert table[["known_user", "known_item"]].to_numpy().tolist() == known.tolist()
+    assert known.sum(0).tolist() == [4, 4]
+    assert ((table.low < table.prediction) & (table.prediction < table.high)).all()
+    assert "unseen user, such as '07': 1." in run.err
+
+
+def test_a_model_with_integer_ids_serves_text(cli, log, tmp_path):
+    fitted = rf.Recommender().fit(log.astype({"item": int}))
+    fitted.save(tmp_path / "model.npz")
+    log[:20].to_csv(tmp_path / "pairs.csv", index=False)
+    table = read(io.StringIO(cli("predict", tmp_path / "model.npz", tmp_path / "pairs.csv").out))
+    np.testing.assert_allclose(table.prediction, fitted.predict(log[:20]))
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet", ".xlsx"])
+def test_recommend_lists_unrated_items_for_everyone(cli, log, model, tmp_path, suffix):
+    out = tmp_path / f"top{suffix}"
+    assert cli("recommend", model, "-n", 3, "-o", out).status == 0
+    table = (
+        read(out) if suffix == ".csv" else (pl.read_parquet if suffix == ".parquet" else pl.read_excel)(out).to_pandas()
+    )
+    expected = rf.Recommender.load(model).recommend(n=3)
+    assert table.user.tolist() == expected.user.tolist()
+    assert table["item"].tolist() == expected.item.tolist()
+    assert table.merge(log, on=["user", "item"]).empty
+
+
+def test_long_output_is_written_in_blocks_under_one_header(cli, model, monkeypatch):
+    whole = cli("recommend", model).out
+    monkeypatch.setattr("rankfold.ratings.model._LISTED_PER_BLOCK", 70)
+    assert cli("recommend", model).out == whole
+
+
+def test_recommend_for_some_users_a_new_user_and_an_item(cli, model):
+    loaded = rf.Recommender.load(model)
+    for arguments, expected, note in [
+        (["--user", "007", "--user", "x"], loaded.recommend(["007", "x"]), "'x'"),
+        (["--rated", "3=5", "--rated", "a=b=1"], loaded.recommend_new({3: 5}), "'a=b'"),
+        (["--similar-to", "3"], loaded.similar_items(3), ""),
+    ]:
+        run = cli("recommend", model, *arguments)
+        assert read(io.StringIO(run.out))["item"].tolist() == expected.item.tolist()
+        assert note in run.err
+
+
+def test_a_model_can_leave_the_ratings_out(cli, model, tmp_path):
+    cli("fit", model.with_name("log.csv"), "-o", tmp_path / "bare.npz", "--no-store-ratings")
+    assert "--include-rated" in cli("recommend", tmp_path / "bare.npz").err
+    assert (
+        cli("recommend", tmp_path / "bare.npz", "--include-rated").out == cli("recommend", model, "--include-rated").out
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["fit", "bad.csv", "-o", "out"], "line 3"),
+        (["fit", "absent.csv", "-o", "out"], "No such file"),
+        (["fit", "bad.csv", "-o", "bad.csv"], "also an input"),
+        (["fit", "bad.csv", "-o", "out", "--report", "bad.csv"], "also an input"),
+        (["fit", "bad.csv", "-o", "out", "--report", "out"], "cannot both"),
+        (["fit", "bad.csv", "-o", "out", "--report", "."], "need a file"),
+        (["predict", "MODEL", "bad.csv", "-o", "out"], "knows none of these users"),
+        (["predict", "bad.csv", "MODEL", "-o", "out"], "not saved by rankfold"),
+        (["predict", "MODEL", "bad.csv", "--interval", "90"], "between 0 and 1"),
+        (["recommend", "MODEL", "-o", "MODEL"], "also an input"),
+        (["recommend", "MODEL", "--user", "x", "-o", "out"], "knows none of these users"),
+        (["recommend", "MODEL", "--rated", "3"], "an item and a number"),
+        (["recommend", "MODEL", "--rated", "3=inf"], "infinite"),
+        (["recommend", "MODEL", "--user", "7", "--similar-to", "3"], "Give one"),
+    ],
+)
+def test_mistakes_get_one_message_and_write_nothing(cli, model, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "bad.csv").write_text("user,item,rating\na,x,1\nb,y,good\nc,z,2\n")
+    run = cli(*(model if argument == "MODEL" else argument for argument in arguments))
+    assert (run.status, run.out) == (1, "")
+    assert message in run.err
+    assert [path.name for path in tmp_path.iterdir()] == ["bad.csv"]
+
+
+def test_fit_reads_a_pipe_and_never_imports_scikit_learn(model, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "rankfold", "fit", "-", "-o", tmp_path / "model.npz"]
+    run = subprocess.run(command, input=model.with_name("log.csv").read_bytes(), capture_output=True, check=True)
+    assert b"polars" in run.stderr
+    assert b"sklearn" not in run.stderr
+    np.testing.assert_array_equal(rf.load(tmp_path / "model.npz").left, rf.load(model).left)
+
+
+def test_movielens_from_file_to_predictions(cli, data, tmp_path):
+    cli("fit", data / "ml-100k/u1.base", "-o", tmp_path / "model.npz")
+    cli("predict", tmp_path / "model.npz", data / "ml-100k/u1.test", "-o", tmp_path / "out.csv")
+    misses = read(tmp_path / "out.csv").prediction - np.loadtxt(data / "ml-100k/u1.test")[:, 2]
+    assert np.sqrt(np.mean(misses**2)) <= 0.912
