@@ -1,0 +1,170 @@
+"""What is remembered of a stream's rows, and how a block of new rows joins it.
+
+A summary is a Gaussian: its covariance is that of the scatter's leading axes, plus, on the diagonal, whatever of each column's
+variance they leave out. Gaps in a block are filled from it and the block is added, in turns (online EM). The fills are
+drawn from their posterior, since posterior means would make the stream look less varied than it is.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from rankfold.arrays import Array
+from rankfold.kernels.rows import centre_rows, infer_rows, weighted_sum
+from rankfold.kernels.threads import map_blocks, slices
+from rankfold.solvers.scatter import Scatter, SketchedScatter, WholeScatter, inverse
+
+WHOLE_COLUMNS = 256  # up to here, summing the whole scatter costs no more than sketching it
+LEAST_NOISE = 1e-6  # as a share of a column's variance: float32 blocks leave less than this unknown
+_WILD = 10.0  # standard deviations from a column's mean
+_MAX_ROUNDS = 40
+_LEAST_GAIN = 0.02  # in −2 log likelihood per observed cell, for another round of EM
+
+
+class Settings(NamedTuple):
+    rank: int
+    half_life: float
+    """In rows; infinite when nothing is forgotten."""
+    standardize: bool
+
+
+class Filling(NamedTuple):
+    rows: Array
+    surprise: float
+    """The squared misfit per observed cell; about 1 for rows that follow the model."""
+    deviance: float
+    """−2 log likelihood per observed cell, up to a constant."""
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    settings: Settings
+    mean: Array
+    scatter: Scatter
+    """Of the weighted rows about their mean."""
+    squares: Array
+    """The whole diagonal of that scatter."""
+    known: Array
+    """The columns in which a value has been seen."""
+    weight: float = 0.0
+    """Of all rows together: their number, if nothing is forgotten."""
+    squared_weight: float = 0.0
+
+    @classmethod
+    def empty(cls, n: int, settings: Settings) -> "Summary":
+        """With forgetting, blocks are short and old directions are meant to go, so the sketch is the better choice."""
+        whole = n <= WHOLE_COLUMNS and settings.half_life == np.inf
+        scatter = WholeScatter(np.zeros((n, n))) if whole else SketchedScatter(np.zeros((0, n)))
+        return cls(settings, np.zeros(n), scatter, np.zeros(n), np.zeros(n, bool))
+
+    @cached_property
+    def axes(self) -> Array:
+        return self.scatter.axes(self.settings.rank, self._gains(self.squares))
+
+    def _gains(self, squares: Array) -> Array | None:
+        return inverse(np.sqrt(squares)) if self.settings.standardize else None
+
+    @property
+    def degrees_of_freedom(self) -> float:
+        """What divides the scatter to give an unbiased covariance."""
+        return (self.weight and self.weight - self.squared_weight / self.weight) or 1.0
+
+    @cached_property
+    def noise(self) -> Array:
+        """The variance of each column that the axes leave out."""
+        left_out = self.squares - np.einsum("ij,ij->j", self.axes, self.axes)
+        return np.maximum(left_out, LEAST_NOISE * self.squares) / (self.weight or 1)
+
+    def fill(self, rows: Array, rng: np.random.Generator | None = None) -> Filling:
+        """Put the posterior mean in each gap or, with `rng`, a draw of the part that lies along the axes."""
+        gains, deviations = inverse(np.sqrt(self.noise)), rows - self.mean
+        loadings = self.axes.T * ((gains > 0) / np.sqrt(self.weight or 1))[:, None]
+        seen = ~np.isnan(rows)
+        used = seen & (gains > 0)
+        wild = used & (np.abs(deviations) > _WILD * np.sqrt(self.squares / (self.weight or 1)))
+        if wild.any():  # a spike must not spread to the row's gaps, but a row that is large all over is no spike
+            used &= ~wild | (wild.sum(1) > np.maximum(used.sum(1) / 2, 2))[:, None]
+        white_rows = np.where(used, deviations * gains, np.nan)
+        white_loadings = np.ascontiguousarray(loadings * gains[:, None])
+        shape = len(rows), len(self.axes)
+        draws = rng.standard_normal(shape) if rng else np.zeros(shape)
+        latent, misfits = np.empty(shape), np.empty((len(rows), 2))
+        map_blocks(
+            lambda part: infer_rows(white_rows[part], white_loadings, draws[part], latent[part], misfits[part]),
+            slices(len(rows), max(8, 16384 // rows.shape[1])),
+        )
+        counts = used.sum(0)[gains > 0]
+        cells = max(counts.sum(), 1)
+        deviance = (misfits.sum() - 2 * counts @ np.log(gains[gains > 0])) / cells
+        filled = np.where(seen, rows, self.mean + latent @ loadings.T)
+        return Filling(filled, misfits[:, 0].sum() / cells, deviance)
+
+    def absorb(self, block: Array, gaps: Array, seed: int) -> "Summary":
+        """The summary with these float32 rows added, of which row i has `gaps[i]` NaN. `self` is not changed."""
+        if not (some := gaps < block.shape[1]).any():
+            return self
+        fading = 0.5 ** (1 / self.settings.half_life)
+        weights, kept = fading ** np.arange(len(block) - 1.0, -1, -1), fading ** len(block)
+        past = self if kept == 1 else self._faded(kept)
+        if not gaps.any() and (self.known.all() or not self.weight):
+            return past._with_rows(block, weights, np.ones_like(self.known), 0.0)
+        return past._with_gaps(block[some], weights[some], np.random.default_rng(seed))
+
+    def _faded(self, share: float) -> "Summary":
+        scatter = {"scatter": self.scatter.faded(share), "squares": self.squares * share}
+        return replace(self, **scatter, weight=self.weight * share, squared_weight=self.squared_weight * share**2)
+
+    def _with_gaps(self, block: Array, weights: Array, rng: np.random.Generator) -> "Summary":
+        missing = np.isnan(block)
+        known, unseen_weight, gappy = self.known | ~missing.all(0), weights @ missing, missing.any(1)
+        past = model = self
+        if not self.weight:
+            model = self._independent_columns(block, weights)
+        elif (new := known & ~self.known).any():
+            past = model = self._extended(new, self.empty(len(known), self.settings)._with_gaps(block, weights, rng))
+        rows, holed, deviance = block.copy(), block[gappy], np.inf
+        for round_ in range(_MAX_ROUNDS):
+            filling = model.fill(holed, rng)
+            rows[gappy] = filling.rows
+            model = past._with_rows(rows, weights, known, unseen_weight * model.noise)
+            foreseen = not round_ and filling.surprise < 1.5 and 4 * weights.sum() < past.weight
+            if foreseen or filling.deviance > deviance - _LEAST_GAIN:
+                break
+            deviance = filling.deviance
+        return model
+
+    def _extended(self, new: Array, recent: "Summary") -> "Summary":
+        """With columns that earlier rows lacked, inferred from how they follow the others in `recent`."""
+        root = np.sqrt(self.weight)
+        stand_ins = np.vstack([self.mean, recent.mean + self.axes / root])
+        filled = recent.fill(np.where(self.known, stand_ins, np.nan)).rows
+        axes = np.where(new, (filled[1:] - recent.mean) * root, self.axes)
+        # The columns' own variance is at least what the recent rows show.
+        squares = np.maximum(
+            np.square(axes).sum(0) + self.weight * recent.noise, recent.squares / recent.weight * root**2
+        )
+        mean, squares = np.where(new, filled[0], self.mean), np.where(new, squares, self.squares)
+        return replace(
+            self, mean=mean, scatter=self.scatter.exchanged(self.axes, axes), squares=squares, known=self.known | new
+        )
+
+    def _with_rows(self, rows: Array, weights: Array, known: Array, unseen_squares: Array | float) -> "Summary":
+        added, total = weights.sum(), np.zeros(len(self.mean))
+        weighted_sum(rows, weights, total)
+        weight, move = self.weight + added, total / added - self.mean
+        # About this point, the rows' own scatter includes what the moving of the mean adds.
+        centre = (self.mean + (1 - np.sqrt(self.weight / weight)) * move).astype(np.float32)
+        centred, squares = np.empty_like(rows), self.squares + unseen_squares
+        centre_rows(rows, centre, np.sqrt(weights, dtype=np.float32), centred, squares)
+        scatter = self.scatter.added(centred, self.settings.rank, self._gains(squares))
+        mean = self.mean + added / weight * move
+        return Summary(self.settings, mean, scatter, squares, known, weight, self.squared_weight + weights @ weights)
+
+    def _independent_columns(self, block: Array, weights: Array) -> "Summary":
+        seen = ~np.isnan(block)
+        shares = weights[:, None] * seen * inverse(weights @ seen)
+        values = np.where(seen, block, 0.0)
+        mean = (shares * values).sum(0)
+        return replace(self, mean=mean, squares=(shares * (values - mean) ** 2).sum(0), weight=1.0)

@@ -1,0 +1,304 @@
+import pickle
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.decomposition import PCA
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import rankfold as rf
+from rankfold.estimators.streaming_pca import StreamingPCA
+from rankfold.kernels.rows import centre_rows, infer_rows, take_rows, weighted_sum
+from rankfold.kernels.threads import using_threads
+
+NARROW_AND_WIDE = pytest.mark.parametrize("width", [40, 300])
+
+
+def rng(seed=0):
+    return np.random.default_rng(seed)
+
+
+def stream(length, width, rank=3, noise=0.05, seed=0):
+    """Noisy rows, the same without noise, and their subspace."""
+    random = rng(seed)
+    basis = np.linalg.qr(random.standard_normal((width, rank)))[0]
+    clean = random.standard_normal((length, rank)) * np.geomspace(1, 0.4, rank) @ basis.T * np.sqrt(width) + 7
+    return clean + noise * random.standard_normal(clean.shape), clean, basis
+
+
+def holed(rows, share, seed=1):
+    return np.where(rng(seed).random(rows.shape) < share, np.nan, rows)
+
+
+def rms(values):
+    return np.sqrt(np.mean(np.square(values)))
+
+
+def share_of_best(model, rows):
+    centred = rows - rows.mean(0)
+    best = np.square(np.linalg.svd(centred, compute_uv=False)[: model.n_components_]).sum()
+    return np.square(centred @ model.components_.T).sum() / best
+
+
+@parametrize_with_checks([StreamingPCA(), StreamingPCA(1, half_life=20, standardize=True)])
+def test_scikit_learn_s_checks(estimator, check):
+    check(estimator)
+
+
+def test_block_kernels_match_numpy():
+    rows, origin, out, gaps = (
+        holed(rng().normal(5, 1, (6, 19)), 0.2),
+        rng(1).random(19),
+        np.empty((6, 19), "f4"),
+        np.empty(6, int),
+    )
+    assert take_rows(rows, origin, 0.5, out, gaps) == -1
+    assert np.array_equal(out, ((rows - origin) / 2).astype("f4"), equal_nan=True)
+    assert np.array_equal(gaps, np.isnan(rows).sum(1))
+    block, weights, total, squares = np.nan_to_num(out), rng(2).random(6), np.zeros(19), np.zeros(19)
+    weighted_sum(block, weights, total)
+    centre_rows(block, origin.astype("f4"), weights.astype("f4"), out, squares)
+    assert total == pytest.approx(weights @ block)
+    assert out == pytest.approx(weights[:, None] * (block - origin), abs=1e-6)
+    assert squares == pytest.approx(np.square(out).sum(0))
+
+
+@pytest.mark.parametrize("rank", [3, 4])
+def test_the_inference_kernel_matches_the_gaussian_formulas(rank):
+    loadings, draws = rng().standard_normal((30, rank)), rng(1).standard_normal((5, rank))
+    rows = holed(rng(2).standard_normal((5, rank)) @ loadings.T + rng(3).standard_normal((5, 30)), 0.4)
+    latent, misfits = np.empty((5, rank)), np.empty((5, 2))
+    infer_rows(rows, loadings, draws, latent, misfits)
+    for row, draw, found, misfit in zip(rows, draws, latent, misfits, strict=True):
+        known, values = loadings[~np.isnan(row)], row[~np.isnan(row)]
+        precision, covariance = known.T @ known + np.eye(rank), known @ known.T + np.eye(len(known))
+        spread = np.linalg.solve(np.linalg.cholesky(precision).T, draw)
+        assert found == pytest.approx(np.linalg.solve(precision, known.T @ values) + spread)
+        assert misfit == pytest.approx([values @ np.linalg.solve(covariance, values), np.linalg.slogdet(covariance)[1]])
+
+
+@NARROW_AND_WIDE
+def test_it_matches_pca(width):
+    rows = stream(2500, width)[0]
+    ours, exact = StreamingPCA(3).fit(rows), PCA(3, svd_solver="full").fit(rows)
+    for name in ("components_", "mean_", "explained_variance_", "explained_variance_ratio_"):
+        assert getattr(ours, name) == pytest.approx(getattr(exact, name), rel=1e-5, abs=1e-5)
+    assert ours.transform(rows) == pytest.approx(exact.transform(rows), abs=1e-3)
+    assert ours.inverse_transform(np.eye(3)) == pytest.approx(exact.inverse_transform(np.eye(3)), abs=1e-4)
+    assert ours.n_samples_seen_ == 2500
+
+
+@NARROW_AND_WIDE
+def test_weak_components_survive_a_huge_mean_and_a_huge_first_one(width):
+    basis, sizes = np.linalg.qr(rng().standard_normal((width, 3)))[0], np.array([1e4, 1e2, 1])
+    rows = rng(1).standard_normal((3000, 3)) * sizes @ basis.T + 1e10
+    exact = PCA(3, svd_solver="full").fit(rows)
+    assert StreamingPCA(3).fit(rows).explained_variance_ == pytest.approx(exact.explained_variance_, rel=1e-3)
+
+
+@given(
+    cuts=st.lists(st.integers(1, 1099), max_size=6, unique=True),
+    width=st.sampled_from([8, 260]),
+    half_life=st.sampled_from([None, 300]),
+    missing=st.sampled_from([0, 0.002]),
+)
+def test_batches_looks_and_saves_change_nothing(tmp_path_factory, cuts, width, half_life, missing):
+    rows, path = holed(stream(1100, width)[0], missing), tmp_path_factory.mktemp("state") / "state.npz"
+    whole, pieces = StreamingPCA(2, half_life=half_life).fit(rows), StreamingPCA(2, half_life=half_life)
+    for part in np.split(rows, sorted(cuts)):
+        pieces.partial_fit(part).transform(part[:1])
+        pieces.save(path)
+        pieces = StreamingPCA.load(path)
+    assert np.array_equal(pieces.components_, whole.components_)
+    assert np.array_equal(pieces.mean_, whole.mean_)
+
+
+def test_following_is_causal_and_resumes():
+    rows = holed(stream(1500, 12)[0], 0.2)
+    scores, filled = StreamingPCA(3).follow(rows)
+    model, parts = StreamingPCA(3), []
+    for part in np.split(rows, [40, 41, 700, 1024, 1030]):
+        parts.append(model.follow(part))
+        model = pickle.loads(pickle.dumps(model))
+    assert np.concatenate([part[0] for part in parts]) == pytest.approx(scores, rel=1e-9)
+    assert np.concatenate([part[1] for part in parts]) == pytest.approx(filled, rel=1e-9)
+    assert np.array_equal(model.components_, StreamingPCA(3).fit(rows).components_)
+
+
+def test_the_thread_count_changes_nothing():
+    rows, results = holed(stream(1200, 600)[0], 0.001), []
+    for count in (1, 3):
+        with using_threads(count):
+            results.append(StreamingPCA(3).fit(rows).transform(rows))
+    assert np.array_equal(*results)
+
+
+def test_one_row_at_a_time_from_the_first():
+    rows, model = stream(12, 6)[0], StreamingPCA(4)
+    for count, row in enumerate(rows, 1):
+        model.partial_fit(row[None])
+        assert model.components_ @ model.components_.T == pytest.approx(np.eye(4), abs=1e-9)
+        assert model.mean_ == pytest.approx(rows[:count].mean(0))
+    assert model.explained_variance_ == pytest.approx(PCA(4).fit(rows).explained_variance_, rel=1e-4)
+
+
+@pytest.mark.parametrize("width", [100, 300])
+def test_sorted_rows_do_not_bias_it(width):
+    """The directions that matter come last, each block of them weaker than the 40 that have built up before."""
+    axes, random = np.linalg.qr(rng().standard_normal((width, 45)))[0].T, rng(1)
+    rows = np.vstack(
+        [random.standard_normal((6000, 40)) @ axes[:40], 1.3 * random.standard_normal((6000, 5)) @ axes[40:]]
+    )
+    assert share_of_best(StreamingPCA(5).fit(rows), rows) > 0.995
+
+
+def test_real_data_in_its_natural_order(data):
+    cube = np.load(data / "hyperspectral/indian_pines_80x80.npz")["cube"].reshape(-1, 200)
+    frames = np.load(data / "video/escalator.npz")["frames"][:, ::2, ::2].reshape(198, -1)
+    for rows in (cube, frames):
+        assert share_of_best(StreamingPCA(10).fit(rows), rows) > 0.995
+
+
+@NARROW_AND_WIDE
+@pytest.mark.parametrize("standardize", [False, True])
+def test_half_the_cells_missing(width, standardize):
+    rows, clean, _ = stream(2000, width)
+    given = holed(rows, 0.5)
+    model, full = (StreamingPCA(3, standardize=standardize).fit(seen) for seen in (given, rows))
+    filled, gaps = model.fill(given), np.isnan(given)
+    assert rf.rho(full.components_.T, model.components_.T) > 0.999
+    assert model.explained_variance_ == pytest.approx(full.explained_variance_, rel=0.02)
+    assert np.array_equal(filled[~gaps], rows[~gaps])
+    assert rms((filled - clean)[gaps]) < 0.05
+    assert model.fill(given[5:6]) == pytest.approx(filled[5:6], rel=1e-9)
+
+
+def test_scarce_cells_give_no_wild_fill():
+    rows = stream(200, 100, rank=5)[0]
+    filled = StreamingPCA(5).follow(holed(rows, 0.85))[1]
+    assert np.nanmax(np.abs(filled - 7)) < 2 * np.abs(rows - 7).max()
+
+
+def test_a_spike_does_not_spread_to_the_gaps_in_its_row():
+    rows, clean, _ = stream(1000, 20)
+    row = np.r_[1e6, rows[0, 1:-1], np.nan][None]
+    assert StreamingPCA(3).fit(rows).fill(row)[0, -1] == pytest.approx(clean[0, -1], abs=0.1)
+
+
+@NARROW_AND_WIDE
+def test_a_column_that_starts_late(width):
+    rows, clean, _ = stream(4096, width)
+    rows[:3072, 0] = np.nan
+    model = StreamingPCA(3).fit(rows)
+    assert rms(model.fill(rows[:500])[:, 0] - clean[:500, 0]) < 0.05
+
+
+def test_empty_and_constant_rows_and_columns():
+    rows = stream(1300, 8)[0]
+    rows[:, 0], rows[:, 1], rows[::7] = np.nan, 4.2, np.nan
+    model = StreamingPCA(3)
+    scores, filled = model.follow(rows)
+    assert np.array_equal(np.isnan(scores), np.isnan(rows).all(1))
+    assert np.isnan(filled[:, 0]).all()
+    assert (filled[:, 1] == 4.2).all()
+    assert model.mean_[1:] == pytest.approx(np.nanmean(rows[:, 1:], 0))
+    assert model.transform(rows[:1]) == pytest.approx(0)
+    assert StreamingPCA(2).fit(np.zeros((5, 3))).explained_variance_ratio_ == pytest.approx(0)
+
+
+def test_forgetting_is_exponential_weighting():
+    rows = stream(333, 6)[0]
+    weights = 0.5 ** (np.arange(333)[::-1] / 40)
+    model = StreamingPCA(3, half_life=40).fit(rows)
+    assert model.mean_ == pytest.approx(np.average(rows, 0, weights))
+    assert model.explained_variance_ == pytest.approx(
+        np.linalg.eigvalsh(np.cov(rows.T, aweights=weights))[:2:-1], rel=1e-5
+    )
+
+
+def test_a_jump_is_flagged_and_followed():
+    (before, _, _), (after, _, basis) = stream(500, 60), stream(300, 60, seed=5)
+    model = StreamingPCA(3, half_life=25)
+    scores = model.follow(holed(np.vstack([before, after]), 0.5))[0]
+    assert scores[100:500].max() < 2.5
+    assert np.median(scores[500:504]) > 10
+    assert scores[-50:].max() < 2.5
+    assert rf.rho(basis, model.components_.T) > 0.995
+
+
+def test_usual_rows_score_about_one_and_an_odd_one_stands_out():
+    rows = stream(1000, 40)[0]
+    model = StreamingPCA(3).fit(rows)
+    rows[3] += 0.5 * rng(1).standard_normal(40)
+    scores = model.residual_scores(rows)
+    assert np.median(scores) == pytest.approx(1, abs=0.05)
+    assert scores[3] > 7
+
+
+@NARROW_AND_WIDE
+@pytest.mark.parametrize("unit", [2.0**-400, 2.0**400])
+def test_results_follow_the_units(width, unit):
+    rows = holed(stream(200, width)[0], 0.1)
+    plain, scaled = (StreamingPCA(3).fit_transform(rows * size) for size in (1, unit))
+    assert np.array_equal(scaled / unit, plain)
+
+
+@NARROW_AND_WIDE
+def test_standardized_results_follow_each_column_s_units(width):
+    rows, units = holed(stream(1200, width)[0], 0.02), 10.0 ** rng().uniform(-6, 6, width)
+    plain, scaled = (StreamingPCA(3, standardize=True).fit(rows * size) for size in (1, units))
+    assert scaled.residual_scores(rows * units) == pytest.approx(plain.residual_scores(rows), abs=0.02)
+    assert scaled.fill(rows * units) / units == pytest.approx(plain.fill(rows), abs=0.02)
+
+
+def test_sparse_rows_are_zero_where_absent_and_are_not_made_dense_at_once():
+    small = scipy.sparse.random_array((300, 20), density=0.2, rng=0, format="csr")
+    small.data[::9] = np.nan
+    assert np.array_equal(StreamingPCA(2).fit_transform(small), StreamingPCA(2).fit_transform(small.toarray()))
+    large = scipy.sparse.random_array((30_000, 1000), density=0.002, rng=0, format="csr")
+    tracemalloc.start()
+    StreamingPCA(2).fit_transform(large)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * 30_000 * 1000 / 5
+
+
+def test_masks_and_frames(tmp_path):
+    rows = holed(stream(50, 4)[0], 0.1)
+    masked = np.ma.masked_array(np.nan_to_num(rows, nan=1e9), np.isnan(rows))
+    assert np.array_equal(StreamingPCA(2).fit(masked).components_, StreamingPCA(2).fit(rows).components_)
+    frame = pd.DataFrame(rows, columns=list("abcd"))
+    StreamingPCA(2).fit(frame).save(tmp_path / "state.npz")
+    with pytest.raises(ValueError, match="same order"):
+        StreamingPCA.load(tmp_path / "state.npz").partial_fit(frame[list("bacd")])
+
+
+@pytest.mark.parametrize(("value", "message"), [(np.inf, "is infinite"), (1e200, "is 1e.200, over")])
+def test_a_refused_batch_leaves_the_model_as_it_was(value, message):
+    rows = stream(3000, 5)[0]
+    model, spoilt = StreamingPCA(2).fit(rows[:100]), rows[100:].copy()
+    spoilt[2500, 3] = value
+    with pytest.raises(rf.InputError, match=rf"X\[2500, 3\] {message}"):
+        model.partial_fit(spoilt)
+    assert np.array_equal(model.partial_fit(rows[100:]).components_, StreamingPCA(2).fit(rows).components_)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda rows: StreamingPCA(6).fit(rows), "only 5 columns"),
+        (lambda rows: StreamingPCA(0).fit(rows), "at least 1"),
+        (lambda rows: StreamingPCA(half_life=0.99).fit(rows), "number of rows"),
+        (lambda rows: StreamingPCA(2).fit(rows).set_params(n_components=3).partial_fit(rows), "have changed"),
+        (lambda rows: StreamingPCA(2, half_life=9).fit(rows).set_params(half_life=None).partial_fit(rows), "changed"),
+        (lambda rows: StreamingPCA(2).fit(rows).transform(rows * np.inf), r"X\[0, 0\] is infinite"),
+        (lambda rows: StreamingPCA(2).fit(rows).inverse_transform(rows), "a column per component"),
+    ],
+)
+def test_bad_input_is_refused(call, message):
+    with pytest.raises(rf.InputError, match=message):
+        call(stream(20, 5)[0])
