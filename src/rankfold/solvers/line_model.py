@@ -1,0 +1,96 @@
+"""The regression that one line of a robust fit solves: its basis, its prior, and the same for rows met later.
+
+Values are in *units*, each column divided by its own robust deviation, so no result depends on how a column is
+scaled. A cell's noise is taken to be level × its row's spread × its column's spread; spreads are about 1.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from rankfold.arrays import Array
+from rankfold.problems.cells import Cells, Regression
+from rankfold.solvers.loop import Prior
+
+# Windows are in deviations of the noise. The narrow one escapes errors that all lean one way; the wide one keeps 95%
+# of the efficiency of least squares.
+SEARCH_WINDOW, FINAL_WINDOW = 3.0, 4.685
+MEDIAN_SIZE = 0.6745  # of a standard normal
+_WIDEST = 1e12  # in units: sums of squares within any window must fit float32
+_EXCUSED_SPREAD = 4.0  # a row noisier than this is itself in error, and its cells count as outliers
+_FOLD_STAGES = (0.0, 0.0, 0.25, 0.25, 0.5, 0.5, 0.75, 0.75, 1.0, 1.0, 1.0)
+
+
+class Frame(NamedTuple):
+    """Coordinates in which the other factor's Gram matrix is the identity, and the prior is diagonal."""
+
+    to_own: Array
+    to_other: Array
+    """Right multipliers for the two factors, which leave their product as it was."""
+    mean: Array
+    ridge: Array
+
+
+def choose_frame(prior: Prior, other: Array, counts: Array, cells_per_line: float, level: float) -> Frame:
+    """`prior` describes the fitted lines. `other` is divided by its spreads, and has `counts` cells a row."""
+    core = np.linalg.qr(other * np.sqrt(counts / counts.sum())[:, None], mode="r")
+    _, sizes, turn = np.linalg.svd(core)
+    sizes = np.maximum(sizes, 1e-15 * sizes.max(initial=0) or 1.0)
+    stretch = turn.T * sizes
+    fitted, axes = np.linalg.eigh(stretch.T @ prior.covariance @ stretch)
+    doubt = level**2 / cells_per_line
+    fitted = np.maximum(fitted, 1e-4 * doubt + 1e-16 * fitted.max(initial=0))
+    # Fitted lines are shrunk: a prior of variance s gives them s² / (s + doubt), which is solved here for s.
+    variance = (fitted + np.sqrt(fitted * (fitted + 4 * doubt))) / 2
+    ridge = (level**2 / variance).clip(1e-14)
+    return Frame(stretch @ axes, turn.T / sizes @ axes, prior.mean @ stretch @ axes, ridge)
+
+
+def row_noise(medians: Array, counts: Array) -> Array:
+    """The least noise that these median residuals allow each row, so that chance alone singles none out."""
+    return np.minimum(medians / MEDIAN_SIZE / (1 + 2.5 / np.sqrt(counts.clip(1))), _WIDEST)
+
+
+class Folded(NamedTuple):
+    left: Array
+    spread: Array
+    """How many times noisier than a typical row each row is; at least 1."""
+
+
+@dataclass(frozen=True, eq=False)
+class RowModel:
+    """All that a finished fit knows of its columns, with which further rows are split, each on its own."""
+
+    right: Array
+    """The column factor, in units."""
+    unit: Array
+    noise: Array
+    limit: Array
+    """Per column and in units: the deviation of a residual, and the residual beyond which a cell is an outlier."""
+    prior: Prior
+    """Of the rows of the left factor."""
+    counts: Array
+    cells_per_row: float
+
+    def fold_in(self, cells: Cells, dtype: type[np.floating] = np.float64) -> Folded:
+        """Regress each row on the columns, with windows that close from the data's own spread down to the noise."""
+        n_rows = cells.shape[0]
+        left, lag = np.tile(self.prior.mean, (n_rows, 1)), np.zeros(n_rows)
+        apart = np.sqrt(self.noise**2 + np.sum(self.right @ self.prior.covariance * self.right, 1).clip(0))
+        for stage, window in [*((stage, SEARCH_WINDOW) for stage in _FOLD_STAGES), *[(1.0, FINAL_WINDOW)] * 3]:
+            scale = apart ** (1 - stage) * self.noise**stage
+            loadings = self.right / scale[:, None]
+            frame = choose_frame(self.prior, loadings, self.counts, self.cells_per_row, 1.0)
+            gains = np.ones(n_rows), 1 / (self.unit * scale)
+            regression = Regression(
+                *gains, loadings @ frame.to_other, frame.mean, frame.ridge, window * lag.clip(1), dtype
+            )
+            refit = cells.refit(0, left @ frame.to_own, regression)
+            left, lag = refit.factor @ frame.to_other.T, row_noise(refit.median, cells.counts[0])
+        return Folded(left, lag.clip(1))
+
+    def outliers(self, cells: Cells, rows: Folded) -> scipy.sparse.csr_array:
+        factors = rows.left, self.right * self.unit[:, None]
+        return cells.outliers(factors, (rows.spread.clip(max=_EXCUSED_SPREAD), self.limit * self.unit))
