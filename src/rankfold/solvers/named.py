@@ -1,15 +1,19 @@
 """The published gradient methods by name, with their published defaults, for any `Problem`."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from rankfold.arrays import Array
 from rankfold.errors import InputError, check_amount, check_choice, check_count
-from rankfold.problems.protocol import Problem
+from rankfold.problems.protocol import LeastSquares, Problem
 from rankfold.solvers.descent import Descent
+from rankfold.solvers.factors import thin_svd
 from rankfold.solvers.gd import GD
-from rankfold.solvers.pilot import pilot_spectrum
+from rankfold.solvers.loop import Limits, Solver, StopReason, iterate
 from rankfold.solvers.prec_gd import PrecGD
+from rankfold.solvers.rank_growth import RankGrowth
 from rankfold.solvers.scaled_gd import ScaledGD
 from rankfold.solvers.starts import Factors, given_start, leading_triplets, no_factors, random_start, spectral_start
 
@@ -29,6 +33,7 @@ NAMED_METHODS = {
 }
 NAMED_MAX_ITER = 5000
 """A budget for these methods when the user sets none."""
+PILOT_TOLERANCE = 1e-8
 
 
 def named_solver(
@@ -42,11 +47,13 @@ def named_solver(
     damping: float | None = None,
     init: Any = None,
     init_scale: float | None = None,
+    pilot: Callable[[int], Solver] | None = None,
 ) -> Descent:
     """The `Solver` of one of `NAMED_METHODS`, at its start. Every setting is checked here; None is its default.
 
     `step` is η, without units. `damping` is the λ of "scaled_gd_lambda", in the matrix's units. `init` is "spectral",
-    "random", a pair of factors or a `Fit`. A `rank` or `damping` left open is taken from a short pilot solve.
+    "random", a pair of factors or a `Fit`. A `rank` or `damping` left open is taken from a solve by `pilot(max_rank)`;
+    without one, by rank growth, for which the problem must be `LeastSquares`.
     """
     check_choice("method", method, NAMED_METHODS)
     check_count("rank", rank)
@@ -61,11 +68,12 @@ def named_solver(
     if init is None:
         init = defaults.init if init_scale is None else "random"
 
-    needs_damping = method == "scaled_gd_lambda" and damping is None
-    if needs_damping or (rank is None and isinstance(init, str)):
-        spectrum = pilot_spectrum(problem, rank or min(problem.shape), rng, psd=psd)
-        rank = rank or (len(spectrum) if isinstance(init, str) else None)
-        damping = float(spectrum[-1]) if needs_damping else damping
+    lacks_rank, lacks_damping = rank is None and isinstance(init, str), method == "scaled_gd_lambda" and damping is None
+    if lacks_rank or lacks_damping:
+        pilot = pilot or (lambda most: RankGrowth(cast(LeastSquares, problem), max_rank=most, rng=rng, psd=psd))
+        spectrum = pilot_spectrum(pilot(rank or min(problem.shape)))
+        rank = len(spectrum) if lacks_rank else rank
+        damping = float(spectrum[-1]) if lacks_damping else damping
     start = named_start(problem, init, init_scale, rank, rng, psd=psd, default_scale=defaults.init_scale)
 
     if method == "gd":
@@ -73,6 +81,14 @@ def named_solver(
     if method == "prec_gd":
         return PrecGD(problem, start, step, psd=psd)
     return ScaledGD(problem, start, step, damping or 0.0, psd=psd)
+
+
+def pilot_spectrum(pilot: Solver) -> Array:
+    """The singular values that a solver finds, at least one. The spectral start hides all far below the largest."""
+    if iterate(pilot, Limits(max_iter=NAMED_MAX_ITER, tol=PILOT_TOLERANCE))[0] is StopReason.INTERRUPTED:
+        raise KeyboardInterrupt
+    values = thin_svd(*pilot.estimate()[:2])[1]
+    return values if values.size else np.ones(1)
 
 
 def named_start(

@@ -29,9 +29,14 @@ class ScaledGD(Descent):
 
 def precondition(gradient: Array, other: Array, damping: float = 0.0) -> Array:
     """`gradient` (FᴴF + damping I)⁻¹ for the other factor F. Directions that F lacks altogether are left at zero."""
-    gram = other.T @ other.conj()
+    gram = other.conj().T @ other
     gram.flat[:: len(gram) + 1] += damping
+    # With a unit diagonal, columns of very different sizes cost the inverse no accuracy.
+    sizes = np.sqrt(gram.diagonal().real)
+    sizes[sizes == 0] = 1
+    scales = sizes[:, None] * sizes
     try:
-        return np.linalg.solve(gram, gradient.T).T
+        inverse = np.linalg.inv(gram / scales)
     except np.linalg.LinAlgError:
-        return np.linalg.lstsq(gram, gradient.T)[0].T
+        inverse = np.linalg.pinv(np.nan_to_num(gram / scales), hermitian=True)
+    return gradient @ (inverse / scales)  # far quicker than a solve with thousands of right-hand sides

@@ -1,0 +1,66 @@
+"""Least squares on a real stack of matrices, where a pass over the stack is the whole cost.
+
+A gradient takes one pass, not two. The tangent space of a rank-k matrix needs only Aᵢ V and Aᵢᵀ U, which are smaller
+than the stack by about n / k, so those are formed once and a Gauss–Newton step is solved on them. They are single
+precision, which can only slow convergence: residuals and gradients always come from the stack itself.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from rankfold.arrays import Array, machine_memory
+from rankfold.kernels.panels import as_panels, panel_products
+from rankfold.kernels.stack import row_blocks, stack_residual
+from rankfold.kernels.threads import map_blocks
+from rankfold.problems.measurements import Curvature, MeasuredProblem
+from rankfold.problems.operators.stack import Stack
+
+_SAME_SPACE = 1e-3  # bases this close can share their products
+
+
+class StackProblem(MeasuredProblem):
+    operator: Stack
+    _products: tuple[Array, Array, Array] | None = None
+
+    def evaluate(self, left: Array, right: Array) -> tuple[float, Array]:
+        residual, projected = stack_residual(self.operator.rows, (left @ right.T).ravel(), self.y)
+        return float(np.linalg.norm(residual) / np.sqrt(self.gain)), projected.reshape(self.shape) / self.gain
+
+    def curvature(self, u: Array, v: Array) -> Curvature:
+        if 3 * self.operator.rows.nbytes > machine_memory():
+            return super().curvature(u, v)
+        if not (self._products and _same_space(self._products[0], u) and _same_space(self._products[1], v)):
+            self._products = None  # freed before its successor is made
+            self._products = u, v, panel_products(self._panels, u, v)
+        old_u, old_v, products = self._products
+        to_old_v, to_old_u, n1, normal = v.T @ old_v, u.T @ old_u, len(u), _normal_product(products)
+
+        def times(tangent: Array) -> Array:
+            turned = np.concatenate([tangent[:n1] @ to_old_v, tangent[n1:] @ to_old_u], dtype=np.float32)
+            result = normal(turned.ravel()).reshape(tangent.shape)
+            return np.concatenate([result[:n1] @ to_old_v.T, result[n1:] @ to_old_u.T])
+
+        return Curvature(times, reads_data=False)
+
+    @cached_property
+    def _panels(self) -> Array:
+        return as_panels(self.operator.matrices, self.gain**-0.5)
+
+
+def _same_space(old: Array, new: Array) -> bool:
+    return old.shape == new.shape and bool(np.linalg.norm(new - old @ (old.T @ new)) < _SAME_SPACE)
+
+
+def _normal_product(products: Array) -> Callable[[Array], Array]:
+    """x ↦ products @ (x @ products), on threads if it is large enough to gain by them."""
+    blocks = row_blocks(products)
+    if len(blocks) <= 2:
+        return lambda flat: products.dot(flat.dot(products))
+
+    def times(flat: Array) -> Array:
+        measured = np.sum(map_blocks(lambda block: flat[block].dot(products[block]), blocks), axis=0)
+        return np.concatenate(map_blocks(lambda block: products[block].dot(measured), blocks))
+
+    return times

@@ -1,0 +1,194 @@
+"""The default for linear measurements: Gauss–Newton steps on a rank that is found along the way.
+
+A step solves the least-squares problem on the tangent space by conjugate gradients and truncates the result, so it
+is blind to κ and to the operator's scale, and converges quadratically on exact data. Directions are added while the
+misfit shows some that noise would not. Where the residual levels off instead, neighbouring ranks are fitted too and
+the one with the best penalised residual is kept.
+"""
+
+from collections.abc import Generator, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.sparse.linalg import aslinearoperator
+
+from rankfold.arrays import Array
+from rankfold.problems.implicit import implicit_matrix, times_factors
+from rankfold.problems.measurements import MeasuredProblem
+from rankfold.solvers.factors import RANK_TOLERANCE, balanced, thin_svd
+from rankfold.solvers.loop import Estimate, Step, StopReason
+from rankfold.solvers.starts import Factors, leading_triplets, no_factors
+from rankfold.solvers.tangent import TangentSpace
+
+_LEVEL = 0.02  # a step that lowers the residual by less than this share ends the work on a rank
+_SETTLED = 1e-5  # and on the chosen rank, this
+_QUICK = 0.2  # after a step that leaves less than this share, no direction is missing yet
+_PATIENCE = 2  # ranks tried beyond the best one
+_MOST_ADDED = 8
+_MOST_INNER = 300
+_ROUNDING = 1e-14
+
+
+class _Point(NamedTuple):
+    u: Array
+    s: Array
+    v: Array
+    residual: float
+    z: Any
+
+
+_Work = Generator[None, None, _Point]
+"""Yields after each sweep over the data, and returns where it got to."""
+
+
+class GaussNewton:
+    """`max_rank` bounds the answer; the search may pass it briefly, since extra columns lead out of false minima."""
+
+    def __init__(
+        self,
+        problem: MeasuredProblem,
+        max_rank: int,
+        tol: float,
+        rng: np.random.Generator,
+        start: Factors | None = None,
+    ) -> None:
+        self.problem, self.max_rank, self.rng = problem, max_rank, rng
+        self.goal = max(tol, _ROUNDING) * problem.norm
+        u, s, vh = thin_svd(*(start or no_factors(problem)))
+        self.point = self._at(u, s, u if problem.psd else vh.conj().T)
+        self._sweeps = self._search()
+
+    def step(self) -> Step:
+        verdict = next(self._sweeps)
+        return Step(self.point.residual / (self.problem.norm or 1), len(self.point.s), verdict)
+
+    def estimate(self) -> Estimate:
+        u, s, v = (part[..., : self.max_rank] for part in self.point[:3])
+        return Estimate(*balanced(u, s, v.conj().T))
+
+    def _search(self) -> Iterator[StopReason | None]:
+        best = point = yield from self._descend(self.point, _LEVEL, grow=True)
+        misses, highest = 0, min(self.max_rank + _PATIENCE, *self.problem.shape)
+        while best.residual > self.goal and misses < _PATIENCE and self._may_reach(len(point.s) + 1, highest):
+            wider = yield from self._descend(self._widened(point, force=True), _LEVEL, grow=True)
+            if len(wider.s) <= len(point.s) and wider.residual > (1 - _LEVEL) * point.residual:
+                break
+            point = wider
+            best, misses = (point, 0) if self._score(point) < self._score(best) else (best, misses + 1)
+
+        if len(best.s) > self.max_rank:
+            best = yield from self._descend(self._narrowed(best, self.max_rank), _LEVEL)
+        while len(best.s) > 1 and self._is_doubtful(best):
+            narrower = yield from self._descend(self._narrowed(best, len(best.s) - 1), _LEVEL)
+            if self._score(narrower) > self._score(best):
+                break
+            best = narrower
+        self.point = yield from self._descend(best, _SETTLED)
+        yield StopReason.CONVERGED if self.point.residual <= self.goal else StopReason.NOISE_FLOOR
+
+    def _descend(self, point: _Point, level: float, *, grow: bool = False) -> _Work:
+        """Step until the goal, or until a step gains less than `level`."""
+        ratio = 1.0
+        while point.residual > self.goal:
+            if grow and ratio > _QUICK and (not point.s.size or point.s[-1] > 0):
+                point = self._widened(point, force=not point.s.size)
+            if not point.s.size:
+                break
+            before = point
+            self.point = point = yield from self._newton_step(point)
+            ratio = point.residual / before.residual
+            if ratio > 1 - level and (before.s[-1] > 0 or len(point.s) < len(before.s) or ratio == 1):
+                break
+        return point
+
+    def _newton_step(self, point: _Point) -> _Work:
+        u, s, v, residual, z = point
+        space, curvature = TangentSpace(u, v, psd=self.problem.psd), self.problem.curvature(u, v)
+        # No use solving more finely than the linear model holds, or than the goal asks.
+        accuracy = max(min(0.1, 0.3 * residual / max(s[-1], residual)), 0.1 * self.goal / residual, 1e-5)
+        tangent, left_over = np.zeros((len(u) + len(v), len(s)), u.dtype), residual**2
+        inner = space.conjugate_gradients(curvature.times, -np.vstack(times_factors(z, u, v)))
+        for count, progress in enumerate(inner, 1):
+            tangent, gradient_left, fall = progress
+            if curvature.reads_data:
+                yield
+            left_over -= fall
+            if count == _MOST_INNER or (
+                gradient_left < accuracy and (fall < 0.03 * left_over or left_over < (accuracy * residual) ** 2)
+            ):
+                break
+        for length in (1, 0.5, 0.2, 0.05, 0.01):
+            trial = self._at(*space.retract(s, length * tangent))
+            if trial.residual < residual:
+                self.point = trial
+                yield
+                return trial
+            yield
+            if left_over > (1 - _SETTLED) * residual**2:  # the model promised nothing either
+                break
+        return point._replace(u=u[:, s > 0], s=s[s > 0], v=v[:, s > 0])
+
+    def _widened(self, point: _Point, *, force: bool) -> _Point:
+        """With the misfit's strongest new directions, at weight zero: those above noise, and one if forced."""
+        problem, (u, s, v, residual, z) = self.problem, point
+        rank = len(s)
+        room = sum(self._may_reach(rank + extra, self.max_rank, 0.7) for extra in range(1, _MOST_ADDED + 1))
+        if not (room or force):
+            return point
+        left, strengths, right = leading_triplets(
+            _outside(z, u, v), max(room, 1), self.rng, psd=problem.psd, rough=True
+        )
+        one_more = problem.free_share(rank + 1) - problem.free_share(rank)
+        noise = residual * np.sqrt(problem.chance_gain * one_more)
+        unfitted = np.linalg.norm(np.vstack(times_factors(z, u, v)))
+        count = max(int(np.sum(strengths > max(noise, 0.5 * unfitted, 0.6 * strengths[0]))), int(force))
+        if not count or strengths[0] <= 0:
+            return point
+        u = np.hstack([u, _completing(u, left[:, :count])])
+        v = u if problem.psd else np.hstack([v, _completing(v, right[:count].conj().T)])
+        return point._replace(u=u, s=np.append(s, np.zeros(count)), v=v)
+
+    def _narrowed(self, point: _Point, rank: int) -> _Point:
+        return self._at(point.u[:, :rank], point.s[:rank], point.v[:, :rank])
+
+    def _at(self, u: Array, s: Array, v: Array) -> _Point:
+        kept = s > RANK_TOLERANCE * 1e-4 * s.max(initial=0)
+        u, s, v = u[:, kept].astype(self.problem.dtype), s[kept], v[:, kept].astype(self.problem.dtype)
+        return _Point(u, s, v, *self.problem.evaluate(u * s, v))
+
+    def _may_reach(self, rank: int, highest: int, free_share: float = 1.0) -> bool:
+        return rank <= highest and self.problem.free_share(rank) < free_share
+
+    def _score(self, point: _Point) -> float:
+        """Lower is better. Fitting noise lowers the first term by less than it raises the second."""
+        if point.residual <= self.goal:
+            return len(point.s) - 1e9
+        spare = max(1 - self.problem.free_share(len(point.s)), _ROUNDING)
+        return float(2 * np.log(point.residual) - self.problem.chance_gain * np.log(spare))
+
+    def _is_doubtful(self, point: _Point) -> bool:
+        """Whether the weakest direction is small enough to be noise, or what the tolerance left over."""
+        spare = max(1 - self.problem.free_share(len(point.s)), 0.01)
+        return bool(point.s[-1] < 3 * max(point.residual, self.goal) / spare)
+
+
+def _outside(z: Any, u: Array, v: Array) -> Any:
+    """The part of −Z that no step at this rank can reach."""
+
+    def without(basis: Array, block: Array) -> Array:
+        return basis @ (basis.conj().T @ block) - block
+
+    if isinstance(z, np.ndarray):
+        return -without(v, without(u, z).conj().T).conj().T
+    z = aslinearoperator(z)
+    return implicit_matrix(
+        z.shape,
+        u.dtype,
+        lambda block: -without(u, z.matmat(without(v, block))),
+        lambda block: -without(v, z.rmatmat(without(u, block))),
+    )
+
+
+def _completing(basis: Array, directions: Array) -> Array:
+    """The directions, made orthonormal to the basis even if the misfit has run out of them."""
+    return np.linalg.qr(np.hstack([basis, directions]))[0][:, basis.shape[1] :]
