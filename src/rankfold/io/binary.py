@@ -14,7 +14,7 @@ from rankfold.errors import InputError
 from rankfold.io.streams import Format, Source, damage_reported
 
 MAX_CELLS = 500_000_000
-_BYTES_PER_CELL = 48  # a table, its filled copy, and the solver's work
+_BYTES_PER_CELL = 128  # a table's text and numbers, its filled copy, and the solver's work
 
 
 def check_cells(name: str, n_rows: int, n_columns: int) -> None:
@@ -37,11 +37,13 @@ def parquet_files(folder: PathLike) -> list[Path]:
     return files
 
 
-def scan_parquet(source: Source | PathLike) -> pl.LazyFrame:
-    """A file, or a folder whose `name=value` subfolders become text columns."""
+def scan_parquet(source: Source | PathLike) -> tuple[pl.LazyFrame, dict[str, str]]:
+    """A file with its metadata, or a folder whose `name=value` subfolders become text columns."""
     with damage_reported(source.name if isinstance(source, Source) else str(source), Format.PARQUET):
+        metadata = {}
         if isinstance(source, Source):
-            frame = pl.scan_parquet(source.path.resolve() if source.is_plain_file else source.whole(), glob=False)
+            file = source.path.resolve() if source.is_plain_file else source.whole()
+            frame, metadata = pl.scan_parquet(file, glob=False), pl.read_parquet_metadata(file)
         else:
             parts = []
             for path in parquet_files(source):
@@ -50,7 +52,7 @@ def scan_parquet(source: Source | PathLike) -> pl.LazyFrame:
                 parts.append(part.with_columns(**{name: pl.lit(value) for name, value in keys.items()}))
             frame = pl.concat(parts, how="diagonal_relaxed")
         frame.collect_schema()
-    return frame
+    return frame, metadata
 
 
 def as_text(column: pl.Series) -> pl.Series:

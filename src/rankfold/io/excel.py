@@ -14,10 +14,11 @@ from lxml import etree
 from rankfold.arrays import Array, check_memory
 from rankfold.errors import InputError
 from rankfold.io.binary import check_cells
+from rankfold.io.dialect import Dialect
 from rankfold.io.layout import NameTest
 from rankfold.io.options import ReadOptions
+from rankfold.io.rows import Records, RowReader
 from rankfold.io.streams import Format, Source, check_packing, damage_reported
-from rankfold.io.text import Dialect, Records, RowReader
 
 MAX_ROWS, MAX_COLUMNS, MAX_TEXT = 1_048_576, 16_384, 32_767
 _BYTES_PER_XML_BYTE = 30  # of a parsed tree
@@ -25,7 +26,7 @@ _FEW_CELLS = 1 << 22
 
 
 class SheetReader(RowReader):
-    """The sheet that `--sheet` names, or the first visible one, read as the text that a CSV export would hold."""
+    """The sheet that `--sheet` names, or the first that holds a table, read as the text of its CSV export."""
 
     unit = "row"
 
@@ -35,28 +36,27 @@ class SheetReader(RowReader):
             size = sum(member.file_size for member in book.infolist())
             check_packing(source.name, len(self.data), size)
             check_memory(_BYTES_PER_XML_BYTE * size, f"Opening {source.name}", "Save it as CSV.")
-            self.sheet, self.member = _find_sheet(source.name, book, options.sheet)
-            _check_extent(source.name, book.read(self.member))
-            records = list(self._load())
-        super().__init__(source.name, iter(records), options, is_name)
+            self.members = _find_sheets(source.name, book, options.sheet)
+            workbook = fastexcel.read_excel(self.data)
+            for self.sheet in [*self.members, next(iter(self.members))]:  # back to the first, if none has a table
+                _check_extent(source.name, book.read(self.members[self.sheet]))
+                texts, floats = (
+                    workbook.load_sheet(self.sheet, header_row=None, skip_rows=0, dtypes=kind)
+                    for kind in ("string", "float")
+                )
+                numbers = floats.to_polars()
+                if len(self.members) == 1 or (numbers.width > 1 and sum(numbers.count().row(0)) > 3):
+                    break
+            if numbers.is_empty():
+                raise InputError(f"{self.name} has nothing in its sheet {self.sheet!r}. Name another with --sheet.")
+            self.first_column = texts.selected_columns[0].absolute_index
+            records = _as_records(texts.to_polars(), numbers)
+        super().__init__(source.name, iter([records]), options, is_name)
 
     def describe_format(self) -> str:
-        return f"Excel sheet {self.sheet!r}"
-
-    def _load(self) -> Iterator[Records]:
-        book = fastexcel.read_excel(self.data)
-        texts, floats = (
-            book.load_sheet(self.sheet, header_row=None, skip_rows=0, dtypes=kind) for kind in ("string", "float")
+        return f"Excel sheet {self.sheet!r}" + f" of {len(self.members)}, which --sheet changes" * (
+            len(self.members) > 1
         )
-        if not texts.height or not texts.width:
-            raise InputError(f"{self.name} has nothing in its sheet {self.sheet!r}. Name another with --sheet.")
-        self.first_column = texts.selected_columns[0].absolute_index
-        cells, exact = (s.to_polars().select(pl.concat_list(pl.all())).to_series().explode() for s in (texts, floats))
-        # As text, fastexcel keeps only nine decimals.
-        rounded = (cells.cast(pl.Float64, strict=False) != exact).fill_null(False)
-        cells = exact.cast(pl.String).zip_with(rounded, cells).fill_null("")
-        is_empty = (cells.str.strip_chars() != "").to_numpy().reshape(-1, texts.width).sum(1) == 0
-        yield Records(cells.reshape((-1, texts.width)).arr.to_list(), np.arange(len(is_empty)) + 1, is_empty, False)
 
     def write_changed(self, file: BinaryIO, lines: Array, columns: Array, values: Array) -> None:
         """Copy the workbook with these cells set, given in reading order.
@@ -66,9 +66,9 @@ class SheetReader(RowReader):
         """
         with damage_reported(self.name, Format.EXCEL), zipfile.ZipFile(io.BytesIO(self.data)) as book:
             parts = {name: book.read(name) for name in book.namelist()}
-            sheet = _parse(parts[self.member])
+            sheet = _parse(parts[self.members[self.sheet]])
             _set_cells(sheet.find("{*}sheetData"), lines, columns + self.first_column, values)
-            parts[self.member] = _serialise(sheet)
+            parts[self.members[self.sheet]] = _serialise(sheet)
             _ask_for_recalculation(parts)
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as copy:
             for name, content in parts.items():
@@ -105,36 +105,56 @@ def _serialise(tree: Any) -> bytes:
     return etree.tostring(tree, xml_declaration=True, encoding="UTF-8", standalone=True)
 
 
-def _find_sheet(name: str, book: zipfile.ZipFile, wanted: str | None) -> tuple[str, str]:
-    """The sheet's name, and the member of the archive that holds it."""
+def _find_sheets(name: str, book: zipfile.ZipFile, wanted: str | None) -> dict[str, str]:
+    """The sheet that is wanted, or else the visible ones, each with the member of the archive that holds it."""
     if "xl/workbook.xml" not in book.namelist():
         raise InputError(f"{name} is a zip archive, but not an xlsx workbook. Unpack it, or save it as xlsx or CSV.")
     targets = {link.get("Id"): link.get("Target") for link in _parse(book.read("xl/_rels/workbook.xml.rels"))}
-    sheets = list(_parse(book.read("xl/workbook.xml")).iterfind("{*}sheets/{*}sheet"))
+    sheets, found = list(_parse(book.read("xl/workbook.xml")).iterfind("{*}sheets/{*}sheet")), {}
     for sheet in sheets:
         target = targets[next(value for key, value in sheet.items() if key.endswith("}id"))]
         shown = sheet.get("state", "visible") == "visible" and "chartsheets/" not in target
         if sheet.get("name").casefold() == wanted.casefold() if wanted else shown:
-            return sheet.get("name"), posixpath.normpath(posixpath.join("/xl", target))[1:]
-    listed = ", ".join(sheet.get("name") for sheet in sheets)
-    raise InputError(
-        f"{name} has no {f'sheet {wanted!r}' if wanted else 'visible sheet'}. Give --sheet one of: {listed}."
-    )
+            found[sheet.get("name")] = posixpath.normpath(posixpath.join("/xl", target))[1:]
+    if not found:
+        listed = ", ".join(sheet.get("name") for sheet in sheets)
+        raise InputError(f"{name} has no sheet {repr(wanted) if wanted else 'in view'}. Give --sheet one of: {listed}.")
+    return found
+
+
+def _as_records(texts: pl.DataFrame, numbers: pl.DataFrame) -> Records:
+    cells, exact = (frame.select(pl.concat_list(pl.all())).to_series().explode() for frame in (texts, numbers))
+    rounded = (cells.cast(pl.Float64, strict=False) != exact).fill_null(False)  # as text, fastexcel keeps nine decimals
+    cells = exact.cast(pl.String).zip_with(rounded, cells).fill_null("")
+    is_empty = (cells.str.strip_chars() != "").to_numpy().reshape(texts.shape).sum(1) == 0
+    return Records(cells.reshape(texts.shape).arr.to_list(), np.arange(texts.height) + 1, is_empty, False)
 
 
 def _check_extent(name: str, xml: bytes) -> None:
     """The reader allocates the whole rectangle, however few cells stand at its corners."""
     # A cell that only has a format closes itself, and does not count.
-    cells = pl.Series([xml.decode()]).str.extract_all(r"<(?:\w+:)?c\s[^>]*[^/>]>").explode().drop_nulls()
-    places = cells.str.extract_groups(r"""\sr\s*=\s*["']([A-Za-z]+)([0-9]+)""").struct.unnest().drop_nulls()
-    if len(places):
+    cells = pl.Series([xml.decode()]).str.extract_all(r"<(?:\w+:)?c(?:\s[^>]*[^/>]|\s)?>").explode().drop_nulls()
+    if cells.is_empty():
+        return
+    places = cells.str.extract_groups(r"""\sr\s*=\s*["']([A-Za-z]+)([0-9]+)""").struct.unnest()
+    if places["1"].has_nulls():
+        rows = _by_position(_parse(xml).iterfind("{*}sheetData/{*}row"), _row_of)
+        n_rows, n_columns = (
+            max(rows) + 1,
+            max(max(_by_position(row, _column_of), default=0) for row in rows.values()) + 1,
+        )
+    else:
         n_rows, n_columns = max(map(int, places["2"].unique())), max(map(_column_of, places["1"].unique())) + 1
-        check_cells(name, n_rows, n_columns)
-        if n_rows * n_columns > max(_FEW_CELLS, 1000 * len(places)):
-            raise InputError(
-                f"{name} has {len(places):,} cells spread over {n_rows:,} rows and {n_columns:,} columns. "
-                "Delete the stray cells beyond the table."
-            )
+    if n_rows * n_columns > max(_FEW_CELLS, 1000 * len(cells)):
+        raise InputError(
+            f"{name} has {len(cells):,} cells spread over {n_rows:,} rows and {n_columns:,} columns. "
+            "Delete the stray cells beyond the table."
+        )
+    check_cells(name, n_rows, n_columns)
+
+
+def _row_of(reference: str) -> int:
+    return int(reference) - 1
 
 
 def _column_of(reference: str) -> int:
@@ -149,7 +169,7 @@ def _set_cells(data: Any, lines: Array, columns: Array, values: Array) -> None:
     from xlsxwriter.utility import xl_col_to_name
 
     space = data.tag.removesuffix("sheetData")
-    rows = _by_position(data, lambda reference: int(reference) - 1)
+    rows = _by_position(data, _row_of)
     starts = np.flatnonzero(np.diff(lines, prepend=0))
     for line, chosen in zip(lines[starts].tolist(), np.split(np.arange(len(lines)), starts[1:]), strict=False):
         row = rows.setdefault(line - 1, etree.Element(f"{space}row"))

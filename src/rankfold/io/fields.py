@@ -5,6 +5,7 @@ A CSV library drops quotes and padding, pads short rows in silence, and knows ne
 
 import polars as pl
 
+from rankfold.arrays import Array
 from rankfold.io.options import SPACES
 
 _QUOTED = r'"(?:[^"]|"")*"'
@@ -19,9 +20,22 @@ def split_records(text: str, separator: str) -> pl.Series:
     """The lines of a text that ends with a line end, except that a quoted field may span several."""
     if '"' not in text:
         return pl.read_lines(text.encode()).to_series()
-    starts = "[ \t]" if separator == SPACES else f"{pl.escape_regex(separator)} *"  # a quote counts only here
-    records = pl.Series([text]).str.extract_all(f"(?: *{_QUOTED})?(?:{starts}{_QUOTED}|[^\n])*\n")
+    records = pl.Series([text]).str.extract_all(f"(?: *{_QUOTED})?(?:{_field_start(separator)}{_QUOTED}|[^\n])*\n")
     return records.explode().str.strip_suffix("\n").str.strip_suffix("\r")
+
+
+def opens_quote(records: pl.Series, separator: str) -> Array:
+    """Which records have a quoted field that does not end."""
+    start, opened = _field_start(separator), records.str.count_matches('"', literal=True).to_numpy() % 2 == 1
+    unescaped = records.filter(opened).str.replace_all('""', "", literal=True)
+    unquoted = unescaped.str.replace_all(f"(^ *|{start}){_QUOTED}", "${1}x")
+    opened[opened] = unquoted.str.contains(f'(?:^ *|{start})"').to_numpy()
+    return opened
+
+
+def _field_start(separator: str) -> str:
+    """A quote means something only here: the one in `5" disk` is just a character."""
+    return "[ \t]" if separator == SPACES else f"{pl.escape_regex(separator)} *"
 
 
 def split_fields(records: pl.Series, separator: str, quoted: bool) -> pl.Series:

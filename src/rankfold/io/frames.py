@@ -10,9 +10,9 @@ import polars.selectors as cs
 
 from rankfold.atomic import PathLike
 from rankfold.errors import InputError
+from rankfold.io.dialect import Dialect
 from rankfold.io.options import SPACES
 from rankfold.io.streams import Format, format_named, holds_only_numbers, suffix_of, writing
-from rankfold.io.text import Dialect
 
 _BATCH_CELLS = 1 << 20
 

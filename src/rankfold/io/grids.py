@@ -1,6 +1,7 @@
 """A table's cells as each format holds them, and the way back into that format with some of them changed."""
 
 import io
+import json
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -10,17 +11,20 @@ import polars as pl
 from rankfold.arrays import Array
 from rankfold.errors import InputError
 from rankfold.io import binary
+from rankfold.io.dialect import Dialect
 from rankfold.io.fields import joiner, trimmed
 from rankfold.io.frames import dump_array
 from rankfold.io.numbers import Numbers, as_codes, parse_numbers
 from rankfold.io.options import SPACES, ReadOptions
+from rankfold.io.rows import Records, RowReader
 from rankfold.io.streams import Format, Source, damage_reported
-from rankfold.io.text import Dialect, Records, RowReader, TextReader
+from rankfold.io.text import TextReader
 
 if TYPE_CHECKING:
     from rankfold.io.excel import SheetReader
 
-_SUMMARY = r"(?i)^(?:grand |sub)?(?:totals?|totale|sum|summe|gesamt|average|mean)\b.{0,12}$"
+_CHUNK_CELLS = 1 << 19
+_SUMMARY = r"(?i)^(?:grand |sub)?(?:totals?|totale|sum|summe|gesamt|average|mean)(?: \(.*\))?:?$"
 
 
 class Grid(ABC):
@@ -61,7 +65,7 @@ def open_grid(source: Source, options: ReadOptions) -> Grid:
 
         return SheetGrid(SheetReader(source, options))
     if source.format == Format.PARQUET:
-        return FrameGrid(source.name, binary.scan_parquet(source), options)
+        return FrameGrid(source.name, *binary.scan_parquet(source), options)
     return ArrayGrid(source, options)
 
 
@@ -125,18 +129,23 @@ class TextGrid(_TypedInGrid):
         self.dialect = reader.dialect
 
     def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array) -> None:
-        dialect, lengths = self.dialect, self.records.fields.list.len().to_numpy().astype(np.int64)
-        ends, fields = np.cumsum(lengths), self.records.fields.explode()
-        records = self.record_of_row[rows]
-        held = columns < lengths[records]  # a row may leave out the unnamed columns at its end
-        places = (ends - lengths)[records[held]] + columns[held]
-        fields = fields.scatter(places, self._spelled(values[held], columns[held], fields.gather(places)))
-        after = pl.repeat(joiner(dialect.separator), len(fields), eager=True).scatter(ends - 1, dialect.newline)
-        if not dialect.ends_with_newline:
-            after[-1] = ""
-        for start in range(0, len(fields), step := 1 << 20):
-            text = (fields.slice(start, step) + after.slice(start, step)).str.join("").item()
-            file.write(dialect.encode(text, first=start == 0))
+        dialect, records, count = self.dialect, self.record_of_row[rows], len(self.records.lines)
+        step = max(1, _CHUNK_CELLS // len(self.names))
+        for start in range(0, count, step):
+            chunk, chosen = (
+                self.records.fields.slice(start, step),
+                slice(*np.searchsorted(records, [start, start + step])),
+            )
+            lengths, fields, within = chunk.list.len().to_numpy().astype(int), chunk.explode(), records[chosen] - start
+            ends = np.cumsum(lengths)
+            held = columns[chosen] < lengths[within]  # a row may leave out the unnamed columns at its end
+            changed = columns[chosen][held]
+            places = (ends - lengths)[within[held]] + changed
+            fields = fields.scatter(places, self._spelled(values[chosen][held], changed, fields.gather(places)))
+            after = pl.repeat(joiner(dialect.separator), len(fields), eager=True).scatter(ends - 1, dialect.newline)
+            if start + step >= count and not dialect.ends_with_newline:
+                after[-1] = ""
+            file.write(dialect.encode((fields + after).str.join("").item(), first=start == 0))
 
     def _spelled(self, values: Array, columns: Array, old: pl.Series) -> pl.Series:
         """New numbers, with the decimal mark of their column and the padding and quotes of the cell they replace."""
@@ -165,7 +174,8 @@ class SheetGrid(_TypedInGrid):
 class FrameGrid(Grid):
     format = Format.PARQUET
 
-    def __init__(self, name: str, scan: pl.LazyFrame, options: ReadOptions) -> None:
+    def __init__(self, name: str, scan: pl.LazyFrame, metadata: dict[str, str], options: ReadOptions) -> None:
+        self.metadata = {key: text for key, text in metadata.items() if key != "ARROW:schema"}
         with damage_reported(name, Format.PARQUET):
             self.name, self.names = name, scan.collect_schema().names()
             binary.check_cells(name, scan.select(pl.len()).collect().item(), len(self.names))
@@ -189,7 +199,13 @@ class FrameGrid(Grid):
             if not column.dtype.is_float() and not new.cast(column.dtype, strict=False).cast(pl.Float64).equals(new):
                 column = column.cast(pl.Float64)
             changed.append(column.scatter(rows[chosen], new.cast(column.dtype)))
-        self.frame.with_columns(changed).write_parquet(file)
+        metadata, widened = dict(self.metadata), {column.name for column in changed if column.dtype == pl.Float64}
+        if "pandas" in metadata:  # it names the index, and each column's type
+            with damage_reported(self.name, self.format):
+                described = json.loads(metadata["pandas"])
+                described["columns"] = [entry for entry in described["columns"] if entry["field_name"] not in widened]
+            metadata["pandas"] = json.dumps(described)
+        self.frame.with_columns(changed).write_parquet(file, metadata=metadata)
 
 
 class ArrayGrid(Grid):

@@ -34,6 +34,13 @@ class Layout(NamedTuple):
         return [name or f"column {at + 1}" for at, name in enumerate(self.header or [""] * self.width)]
 
 
+def head_length(widths: Sequence[int] | Array, options: ReadOptions) -> int:
+    """How many lines to judge a file by, given the cells in its first ones: fewer, if they are very long."""
+    skip = options.skip or 0
+    enough = np.flatnonzero(np.cumsum(widths[skip:]) > 100 * _HEAD_CELLS)
+    return skip + (int(np.clip(enough[0] + 1, 8, HEAD_LINES)) if len(enough) else HEAD_LINES)
+
+
 def find_separator(head: str, options: ReadOptions) -> str:
     """The mark that cuts the lines most evenly, and into most numbers. A sniffer falls for decimal commas."""
     if told := re.match(r'"?sep=([^"\r\n])"?\r?\n', head):
@@ -62,51 +69,71 @@ def find_layout(rows: Sequence[list[str]], options: ReadOptions, is_name: NameTe
     used = [at for at, row in enumerate(rows) if at >= (options.skip or 0) and any(row)]
     if not used:
         return None
-    later = slice(len(used) // 2, None)
-    width = Counter(len(rows[at]) for at in used[later]).most_common(1)[0][0]
-    is_number, is_text = _kinds([rows[at] for at in used], min(width, _HEAD_CELLS), options)
-    numeric = is_number[later].sum(0) >= is_text[later].sum(0)
-    numbers, words = is_number[:, numeric].sum(1), is_text[:, numeric].sum(1)
-    counts = np.array([sum(map(bool, rows[at])) for at in used])
-    is_wide = (counts > max(2, counts[later].max() // 2)) | (counts >= counts[later].max())
-    is_comment = np.array([rows[at][0].startswith("#") for at in used]) & is_text[:, 0]
-    is_data = (numbers > 0) & (numbers >= words) & ~is_comment
-    first_data = int(np.argmax(is_data & is_wide)) if (is_data & is_wide).any() else len(used)
-
-    above = range(1 if options.skip is not None else min(first_data + 1, len(used)))
-    named = [k for k in above if is_name and not numbers[k] and is_wide[k] and any(map(is_name, rows[used[k]]))]
-    worded = [k for k in above if words[k] > numbers[k] and 2 * counts[k] >= counts[later].max()]
-    fitting = [k for k in named or worded if not is_comment[k] or len(rows[used[k]]) - width in (0, 1)]
-    # Of group names, column names and units, the column names are the most varied.
-    header = max(
-        fitting, key=lambda k: (abs(len(rows[used[k]]) - width) < 2, len(set(rows[used[k]]) - {""})), default=None
-    )
-    if header is None and not is_name:
-        if len(used) == 1 and not is_number.any():
-            header = 0
-        elif first_data in above and _numbers_as_names([rows[at] for at in used[first_data:]]):
-            header = first_data
+    head = _Head([rows[at] for at in used], options)
     first = 0
-    if options.skip is None:  # without a header, only what cannot be a row is a title
-        is_title = is_comment | (~is_data & ~is_wide & ((words > 0) | [len(rows[at]) < width for at in used]))
-        is_title |= [bool(any(row := rows[at]) and len(row) < width and at + 1 not in used) for at in used]
-        first = int(np.argmin(is_title))
-    if options.header is not None:
-        header = None if not options.header else first if header is None else header
+    if options.skip is None:
+        first = int(np.argmin(head.is_title(stands_apart=np.diff(used, append=used[-1] + 1) > 1)))
+    header = None if options.header is False else head.find_header(is_name, at_top=options.skip is not None)
+    if header is None and options.header:
+        header = first
     if header is None:
-        return Layout(None, used[first], width, width, first)
+        return Layout(None, used[first], head.width, head.width, first)
     last = header
-    while last + 1 < min(len(used), header + 3) and words[last + 1] and not numbers[last + 1] and numeric.sum() > 1:
-        last += 1  # units, or a rule
-    names = _aligned(rows[used[header]], width, bool(is_text[later, 0].all()))
+    while last + 1 < min(len(used), header + 3) and head.is_units(last + 1):
+        last += 1
+    names = _aligned(head.rows[header], head.width, head.rows_are_labelled)
     least = max((at + 1 for at, name in enumerate(names) if name), default=len(names))
     return Layout(names, used[last] + 1, len(names), least, last)
 
 
-def _kinds(rows: Sequence[list[str]], width: int, options: ReadOptions) -> tuple[Array, Array]:
-    cells = [cell for row in rows for cell in (row[:width] + [""] * width)[:width]]
-    is_number, is_gap = classify(pl.Series(cells, dtype=pl.String), options)
-    return (is_number & ~is_gap).reshape(-1, width), (~is_number & ~is_gap).reshape(-1, width)
+class _Head:
+    """The first rows that are not empty, each judged against the later half of them, which is taken to be data."""
+
+    def __init__(self, rows: list[list[str]], options: ReadOptions) -> None:
+        self.rows, later = rows, slice(len(rows) // 2, None)
+        self.lengths = np.array([len(row) for row in rows])
+        self.width: int = Counter(self.lengths[later].tolist()).most_common(1)[0][0]
+        seen = min(self.width, _HEAD_CELLS)
+        cells = pl.Series([cell for row in rows for cell in (row[:seen] + [""] * seen)[:seen]], dtype=pl.String)
+        is_number, is_gap = (kind.reshape(-1, seen) for kind in classify(cells, options))
+        is_number, is_text = is_number & ~is_gap, ~is_number & ~is_gap
+        numeric = is_number[later].sum(0) >= is_text[later].sum(0)
+        self.n_numeric, self.rows_are_labelled = int(numeric.sum()), bool(is_text[later, 0].all())
+        # For each row: its numbers, and its words, in the columns where numbers belong.
+        self.numbers, self.words = is_number[:, numeric].sum(1), is_text[:, numeric].sum(1)
+        self.has_number = is_number.sum(1) > 0
+        self.counts = np.array([len(row) - row.count("") for row in rows])
+        self.usual = self.counts[later].max()
+        self.is_wide = (self.counts > max(2, self.usual // 2)) | (self.counts >= self.usual)
+        self.is_comment = np.array([row[0].startswith("#") for row in rows]) & is_text[:, 0]
+        self.is_data = (self.numbers > 0) & (self.numbers >= self.words) & ~self.is_comment
+
+    def find_header(self, is_name: NameTest | None, *, at_top: bool) -> int | None:
+        rows, full = self.rows, np.flatnonzero(self.is_data & self.is_wide)
+        first_data = int(full[0]) if len(full) else len(rows)
+        above = range(1 if at_top else min(first_data + 1, len(rows)))
+        named = [k for k in above if is_name and not self.numbers[k] and self.is_wide[k] and any(map(is_name, rows[k]))]
+        worded = [k for k in above if self.words[k] > self.numbers[k] and 2 * self.counts[k] >= self.usual]
+        surplus = self.lengths - self.width
+        if fitting := [k for k in named or worded if not self.is_comment[k] or surplus[k] in (0, 1)]:
+            # Of group names, column names and units, the column names are the most varied.
+            return max(fitting, key=lambda k: (abs(surplus[k]) < 2, not self.numbers[k], len(set(rows[k]) - {""})))
+        if is_name:
+            return None
+        if not self.has_number.any():
+            return 0
+        return first_data if first_data in above and _numbers_as_names(rows[first_data:]) else None
+
+    def is_title(self, stands_apart: Array) -> Array:
+        """Without a header to go by, only what cannot be a row is a title."""
+        short = self.lengths < self.width
+        return self.is_comment | (short & stands_apart) | (~self.is_data & ~self.is_wide & (short | (self.words > 0)))
+
+    def is_units(self, at: int) -> bool:
+        """Units, or a rule, below the names."""
+        if self.numbers[at] or self.width == 1:
+            return False
+        return not "".join(self.rows[at]).strip("-=: ") or bool(self.words[at] and self.n_numeric > 1)
 
 
 def _aligned(names: list[str], width: int, rows_are_labelled: bool) -> list[str]:

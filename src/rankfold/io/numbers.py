@@ -47,18 +47,20 @@ def parse_numbers(
     values = cells.cast(pl.Float64, strict=False).to_numpy(writable=True)
     odd = np.flatnonzero(np.isnan(values))
     odd = odd[~cells.gather(odd).str.to_lowercase().is_in(_spellings(options)).to_numpy()]
-    decimal_comma, unsure = np.zeros(width, bool), np.zeros(len(values), bool)
-    plain = cells.gather(odd).str.normalize("NFKC").str.replace("−", "-", literal=True)
+    plain, decimal = _plain(cells.gather(odd)), options.decimal or decimal
+    comma, decimal_comma = np.full(len(values), decimal == ","), np.full(width, decimal == ",")
+    unsure = np.zeros(len(values), bool)
     # A point is a decimal point, unless something hints at a locale in which it groups thousands.
-    hinted = "," in (options.decimal, decimal) or separator == ";" or plain.str.contains(r"^[+-]?[0-9. ]*,[0-9]").any()
-    if hinted:
+    if decimal == "," or separator == ";" or plain.str.contains(r"^[+-]?[0-9. ]*,[0-9]").any():
         cells = cells.scatter(odd, plain)
-        decimal_comma, unsure, decimal = _find_marks(cells, width, options.decimal, decimal)
-        odd = np.union1d(odd, np.flatnonzero(np.tile(decimal_comma, len(values) // width) & np.isfinite(values)))
-        plain = cells.gather(odd)
-    for comma in (False, True):
-        if (chosen := decimal_comma[odd % width] == comma).any():
-            values[odd[chosen]] = _read_spelled(plain.filter(chosen), comma)
+        if not options.decimal:
+            comma, decimal_comma, unsure, decimal = _find_marks(cells, width, decimal)
+        again = comma & np.isfinite(values)
+        again[odd] = True
+        odd, plain = np.flatnonzero(again), cells.filter(again)
+    for mark in (False, True):
+        if (chosen := comma[odd] == mark).any():
+            values[odd[chosen]] = _read_spelled(plain.filter(chosen), mark)
     is_text = np.zeros(len(values), bool)
     is_text[odd] = np.isnan(values[odd])
     if options.missing:
@@ -76,8 +78,7 @@ def as_codes(texts: Sequence[str]) -> Array:
 def classify(cells: pl.Series, options: ReadOptions) -> tuple[Array, Array]:
     """Which cells are numbers with either decimal mark, and which are gaps."""
     gap = cells.str.to_lowercase().is_in(_spellings(options))
-    plain = cells.str.normalize("NFKC").str.replace("−", "-", literal=True)
-    return plain.str.contains(f"{_WITH_POINT}|{_WITH_COMMA}|^[+-]?(?i:inf)$").to_numpy(), gap.to_numpy()
+    return _plain(cells).str.contains(f"{_WITH_POINT}|{_WITH_COMMA}|^[+-]?(?i:inf)$").to_numpy(), gap.to_numpy()
 
 
 def unsure_error(place: str, text: str) -> InputError:
@@ -87,20 +88,31 @@ def unsure_error(place: str, text: str) -> InputError:
     )
 
 
+def _plain(cells: pl.Series) -> pl.Series:
+    """With full-width digits, no-break spaces and the typographic minus made ordinary."""
+    if (cells.str.len_bytes() == cells.str.len_chars()).all():
+        return cells
+    return cells.str.normalize("NFKC").str.replace("−", "-", literal=True)
+
+
 def _spellings(options: ReadOptions) -> list[str]:
     return [*MISSING, *(text.strip().lower() for text in options.missing)]
 
 
-def _find_marks(cells: pl.Series, width: int, given: str | None, seen: str | None) -> tuple[Array, Array, str | None]:
-    """A column follows its own cells where they show the mark, and otherwise the rest of the file."""
-    if given:
-        return np.full(width, given == ","), np.zeros(len(cells), bool), given
-    point, comma, either = (
-        cells.str.contains(pattern).to_numpy().reshape(-1, width) for pattern in (_WITH_POINT, _WITH_COMMA, _EITHER_WAY)
-    )
-    lead = (comma & ~point).sum(0) - (point & ~comma).sum(0)
-    seen = seen or (None if not lead.any() else "," if lead.sum() > 0 else ".")
-    return np.where(lead == 0, seen == ",", lead > 0), either.ravel() & (seen is None), seen
+def _find_marks(cells: pl.Series, width: int, seen: str | None) -> tuple[Array, Array, Array, str | None]:
+    """Which cells and which columns have a decimal comma, which cells leave it open, and the file's usual mark.
+
+    A cell such as 1,234 follows its column, or failing that the file, if those show one mark and not the other.
+    """
+    tests = {"point": _WITH_POINT, "comma": _WITH_COMMA, "either": _EITHER_WAY}
+    patterns = cells.to_frame().select(**{name: pl.first().str.contains(pattern) for name, pattern in tests.items()})
+    point, comma, either = (column.to_numpy().reshape(-1, width) for column in patterns)
+    commas, points = (comma & ~point).sum(0), (point & ~comma).sum(0)
+    silent = commas + points == 0
+    commas[silent], points[silent] = commas.sum() + (seen == ","), points.sum() + (seen == ".")
+    seen = seen or (None if silent.all() else "," if commas.sum() > points.sum() else ".")
+    cell_comma = (comma & ~point) | (either & (commas > points))
+    return cell_comma.ravel(), commas > points, (either & ((commas > 0) == (points > 0))).ravel(), seen
 
 
 def _read_spelled(cells: pl.Series, comma: bool) -> Array:

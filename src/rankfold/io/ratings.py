@@ -4,6 +4,7 @@
 """
 
 import re
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,10 +17,13 @@ from rankfold.errors import InputError
 from rankfold.io import binary
 from rankfold.io.codes import refuse_codes
 from rankfold.io.columns import find_column
+from rankfold.io.dialect import Dialect
+from rankfold.io.numbering import Numbering
 from rankfold.io.numbers import as_codes, parse_numbers, unsure_error
 from rankfold.io.options import ReadOptions
+from rankfold.io.rows import RowReader
 from rankfold.io.streams import Format, Source, damage_reported
-from rankfold.io.text import Dialect, RowReader, TextReader
+from rankfold.io.text import Parsed, TextReader
 
 _BATCH_ROWS = 1 << 18
 _ID = "(?:id|ids|idx|index|name|key|no|number|code)?"
@@ -79,7 +83,7 @@ class RatingsReader:
             return cell in flags.values() or any(re.fullmatch(pattern, _plain(cell)) for pattern in known if cell[2:])
 
         if source is None or source.format == Format.PARQUET:
-            self._input = binary.scan_parquet(source or path)
+            self._input, _ = binary.scan_parquet(source or path)
         elif source.format == Format.TEXT:
             self._input = TextReader(source, self.options, is_name)
         elif source.format == Format.EXCEL:
@@ -105,12 +109,16 @@ class RatingsReader:
 
     def batches(self) -> Iterator[pl.DataFrame]:
         """Frames of `user` and `item` (String) and `value` (finite Float64), in the file's order. Can be run once."""
+        return (frame.cast({"user": pl.String, "item": pl.String}) for frame in self.raw_batches())
+
+    def raw_batches(self) -> Iterator[pl.DataFrame]:
+        """As `batches`, except that ids stored as integers stay so."""
         count, source = 0, self._input
         for frame, lines in (
             self._text_batches(source) if isinstance(source, RowReader) else self._typed_batches(source)
         ):
             for role in ("user", "item"):
-                if (absent := (frame[role] == "").fill_null(True)).any():
+                if (absent := _is_blank(frame[role])).any():
                     raise InputError(
                         f"{self._place(lines[absent.arg_true()[0]], role)} has no {role} id. "
                         "Supply it, or delete the row if it is a total or a note."
@@ -127,11 +135,16 @@ class RatingsReader:
             raise InputError(f"{self.name} has no {what} ({self.describe()}). Check that it was exported in full.")
 
     def _text_batches(self, reader: RowReader) -> Iterator[tuple[pl.DataFrame, Array]]:
-        for rows in reader.batches():
-            frame = pl.DataFrame({role: rows.cells([self.columns[role]]) for role in ("user", "item")})
-            if (at := self.columns.get("value")) is not None:
-                numbers = reader.numbers(rows, [at])
-                self._refuse_text(numbers.is_text, rows.cells([at]) if numbers.is_text.any() else None, rows.lines)
+        user, item, *value = self.columns.values()
+        for rows in reader.quick_batches([user, item], value) if isinstance(reader, TextReader) else reader.batches():
+            if isinstance(rows, Parsed):
+                yield rows.frame.select(**{role: str(at) for role, at in self.columns.items()}), rows.lines
+                continue
+            frame = pl.DataFrame({"user": rows.cells([user]), "item": rows.cells([item])})
+            if value:
+                numbers = reader.numbers(rows, value)
+                if numbers.is_text.any():
+                    raise self._text_error(numbers.is_text, rows.cells(value), rows.lines)
                 frame = frame.with_columns(value=numbers.values.ravel())
             yield frame, rows.lines
 
@@ -140,7 +153,8 @@ class RatingsReader:
         with damage_reported(self.name, self.format):
             for frame in chosen.collect_batches(chunk_size=_BATCH_ROWS):
                 lines, first = np.arange(first, first + len(frame)), first + len(frame)
-                frame = frame.with_columns(binary.as_text(frame[role]) for role in ("user", "item"))
+                ids = (frame[role] for role in ("user", "item"))
+                frame = frame.with_columns(binary.as_text(column) for column in ids if not column.dtype.is_integer())
                 if "value" in frame.columns:
                     frame = frame.with_columns(value=self._typed_values(frame["value"], lines))
                 yield frame, lines
@@ -151,19 +165,19 @@ class RatingsReader:
             return np.where(np.isin(values, as_codes(self.options.missing)), np.nan, values)
         cells = column.cast(pl.String).str.strip_chars()
         numbers = parse_numbers(cells, 1, self.options)
-        self._refuse_text(numbers.is_text, cells, lines)
+        if numbers.is_text.any():
+            raise self._text_error(numbers.is_text, cells, lines)
         if numbers.unsure.any():
             at = int(np.argmax(numbers.unsure))
             raise unsure_error(self._place(lines[at], "value"), cells[at])
         return numbers.values.ravel()
 
-    def _refuse_text(self, is_text: Array, cells: pl.Series | None, lines: Array) -> None:
-        if cells is not None and is_text.any():
-            at = int(np.argmax(is_text))
-            raise InputError(
-                f"{self._place(lines[at], 'value')} holds {cells[at][:40]!r}, which is not a number. Correct it, "
-                "name it with --missing if it means no rating, or name another column with --value."
-            )
+    def _text_error(self, is_text: Array, cells: pl.Series, lines: Array) -> InputError:
+        at = int(np.argmax(is_text))
+        return InputError(
+            f"{self._place(lines[at], 'value')} holds {cells[at][:40]!r}, which is not a number. Correct it, "
+            "name it with --missing if it means no rating, or name another column with --value."
+        )
 
     def _place(self, line: int, role: str) -> str:
         if isinstance(self._input, RowReader):
@@ -181,15 +195,14 @@ def read_ratings(
 ) -> Ratings:
     """A whole file, with its ids numbered. The values are float32 where that loses nothing."""
     reader = RatingsReader(path, options, user=user, item=item, value=value)
-    users, items, parts = _Numbering(), _Numbering(), []
-    for frame in reader.batches():
+    users, items, held = Numbering(), Numbering(), array("f")
+    for frame in reader.raw_batches():
         users.add(frame["user"])
         items.add(frame["item"])
-        values = frame["value"].to_numpy()
-        with np.errstate(over="ignore"):
-            parts.append(short if np.array_equal(short := values.astype(np.float32), values) else values)
-    values = np.concatenate(parts)
-    del parts
+        if held.typecode == "f" and not frame["value"].cast(pl.Float32).cast(pl.Float64).equals(frame["value"]):
+            held = array("d", np.asarray(held, np.float64).tobytes())
+        held.frombytes(frame["value"].to_numpy().astype(held.typecode).tobytes())
+    values = np.asarray(held)
     refuse_codes(
         values[:, None], reader.options, lambda *_: f"{reader.name}, column {reader.names[reader.columns['value']]!r}"
     )
@@ -204,28 +217,8 @@ def read_pairs(
     return pl.concat(RatingsReader(path, options, user=user, item=item, pairs=True).batches())
 
 
-class _Numbering:
-    """Numbers ids as they stream past, keeping one copy of each."""
-
-    def __init__(self) -> None:
-        self.categories = pl.Categories.random()
-        self.parts: list[pl.Series] = []
-
-    def add(self, ids: pl.Series) -> None:
-        self.parts.append(ids.cast(pl.Categorical(self.categories)))
-
-    def finish(self) -> tuple[pl.Series, Array]:
-        """Renumbered in sorted order, since the order in which threads meet ids is not repeatable."""
-        distinct = pl.concat(self.parts, rechunk=False).unique()
-        ids = distinct.cast(pl.String)
-        order, codes = ids.arg_sort(), distinct.to_physical().to_numpy()
-        renumbered = np.empty(int(codes.max()) + 1, np.int32)
-        renumbered[codes[order.to_numpy()]] = np.arange(len(ids))
-        positions, end = np.empty(sum(map(len, self.parts)), np.int32), 0
-        while self.parts:
-            part = self.parts.pop(0).to_physical().to_numpy()
-            positions[end : (end := end + len(part))] = renumbered[part]
-        return ids.gather(order), positions
+def _is_blank(ids: pl.Series) -> pl.Series:
+    return ids.is_null() if ids.dtype.is_integer() else (ids == "").fill_null(True)
 
 
 def _plain(name: str) -> str:

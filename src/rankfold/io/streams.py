@@ -4,10 +4,10 @@ import gzip
 import io
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from enum import Enum
-from itertools import chain
+from itertools import chain, repeat, takewhile
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,7 +15,7 @@ from rankfold.arrays import check_memory
 from rankfold.atomic import PathLike, replacing
 from rankfold.errors import InputError
 
-BLOCK_BYTES = 1 << 21
+FIRST_BYTES, BLOCK_BYTES = 1 << 18, 1 << 22
 # Real tables pack 3 to 30 times, and nearly empty ones a few hundred; deflate cannot do better than 1,032.
 MAX_PACKING = 500
 FREELY_UNPACKED = 1 << 25
@@ -87,18 +87,22 @@ class Source:
             file: Any = sys.stdin.buffer if is_standard(self.path) else stack.enter_context(self.path.open("rb"))
             self.packed = file.peek(2).startswith(b"\x1f\x8b")
             # read1 hands over what a pipe holds now, where read would wait for a full block.
-            yield from self._unpack(file) if self.packed else iter(lambda: file.read1(BLOCK_BYTES), b"")
+            yield from self._unpack(file) if self.packed else _blocks(file.read1)
 
     def _unpack(self, file: BinaryIO) -> Iterator[bytes]:
         counted, size = _Counted(file), 0
         try:
             with gzip.open(counted) as unpacked:  # type: ignore[call-overload]
-                while block := unpacked.read(BLOCK_BYTES):
+                for block in _blocks(unpacked.read):
                     size += len(block)
                     check_packing(self.name, counted.size, size)
                     yield block
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise InputError(f"{self.name} is a damaged gzip file ({error}). Copy or download it again.") from None
+
+
+def _blocks(read: Callable[[int], bytes]) -> Iterator[bytes]:
+    return takewhile(bool, map(read, chain([FIRST_BYTES], repeat(BLOCK_BYTES))))
 
 
 class _Counted:

@@ -19,12 +19,12 @@ from rankfold.errors import InputError
 from rankfold.io import binary
 from rankfold.io.codes import refuse_codes
 from rankfold.io.columns import EMPTY, ID, IGNORED, TEXT, find_columns, label_kinds
+from rankfold.io.dialect import Dialect
 from rankfold.io.frames import distinct, dump_frame
 from rankfold.io.grids import FrameGrid, Grid, open_grid
 from rankfold.io.numbers import unsure_error
 from rankfold.io.options import ReadOptions
 from rankfold.io.streams import Format, Source, format_named, holds_only_numbers, is_standard, suffix_of, writing
-from rankfold.io.text import Dialect
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Table:
 
     def describe(self) -> list[str]:
         """A line or two on what was read."""
-        lines = [f"Read {len(self.rows):,} rows × {len(self.columns):,} columns of numbers ({self.grid.describe()})."]
+        lines = [f"Read a table of {len(self.rows):,} × {len(self.columns):,} measurements ({self.grid.describe()})."]
         left = [f"{self.grid.names[at]} ({why})" for at, why in self.left.items() if not self._is_padding(at)]
         more = f", and {len(left) - 8:,} more" * (len(left) > 8)
         return lines + [f"Left as they are: {', '.join(left[:8])}{more}."] * bool(left)
@@ -158,7 +158,7 @@ def read_table(
     """
     options = options or ReadOptions()
     if binary.is_folder(path):
-        grid: Grid = FrameGrid(str(path), binary.scan_parquet(path), options)
+        grid: Grid = FrameGrid(str(path), *binary.scan_parquet(path), options)
     else:
         grid = open_grid(Source(path), options)
     return select_measurements(grid, options, suffix_of(path), use=use, ignore=ignore, keys=keys)
@@ -179,7 +179,8 @@ def select_measurements(
     left = {} if grid.format in (Format.NUMPY, Format.MATRIX_MARKET) else label_kinds(grid.names, values)
     with np.errstate(invalid="ignore"):
         left = {int(at): ID for at in np.flatnonzero(grid.zero_padded()) if _is_rounded(values[:, at], 0)} | left
-    left = {int(at): TEXT for at in np.flatnonzero(n_texts > n_numbers)} | left
+    worded = np.flatnonzero(n_texts > n_numbers).tolist()
+    left = {at: TEXT for at in worded if not (n_numbers[at] and _marks_gaps(grid, at))} | left
     for at in find_columns(grid.name, grid.names, use, "--use"):
         left.pop(at, None)
     left |= {int(at): EMPTY for at in np.flatnonzero(n_numbers + n_texts == 0)}
@@ -189,6 +190,12 @@ def select_measurements(
     table = Table(grid, rows, columns, dict(sorted(left.items())), suffix)
     _check(table, options)
     return table
+
+
+def _marks_gaps(grid: Grid, at: int) -> bool:
+    """Whether a column that is mostly text is really one of varied numbers, with a word or two such as `ND`."""
+    values = grid.numbers.values[:, at]
+    return len(np.unique(values)) > 5 and grid.column(at).filter(grid.numbers.is_text[:, at]).n_unique() <= 2
 
 
 def _check(table: Table, options: ReadOptions) -> None:

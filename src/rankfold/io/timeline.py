@@ -82,7 +82,7 @@ def _candidates(table: Table, columns: Sequence[int], told: bool) -> Iterator[tu
             yield [at], [numbers[at]]
     for at, seconds in clocks.items():
         passed = np.cumsum(np.diff(seconds, prepend=seconds[0]) < -DAY / 2)
-        is_running = np.mean(np.diff(seconds) < 0) < 0.2  # otherwise a step back is disorder, not midnight
+        is_running = 5 * np.sum(np.diff(seconds) < 0) < len(seconds)  # otherwise a step back is disorder, not midnight
         yield [at], [seconds + DAY * passed * is_running]
 
 

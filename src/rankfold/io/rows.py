@@ -1,0 +1,142 @@
+"""Rows of data from the records of a text file or worksheet: past the titles, and all of one width."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, pairwise
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from rankfold.arrays import Array
+from rankfold.errors import InputError
+from rankfold.io.dialect import Dialect
+from rankfold.io.fields import trimmed
+from rankfold.io.layout import HEAD_LINES, Layout, NameTest, find_layout, head_length
+from rankfold.io.numbers import Numbers, parse_numbers, unsure_error
+from rankfold.io.options import ReadOptions
+
+
+class Records(NamedTuple):
+    """Every record of a stretch of the file, empty ones too: its fields as typed, and the line on which it starts."""
+
+    fields: pl.Series
+    lines: Array
+    is_empty: Array
+    quoted: bool
+
+    def take(self, chosen: Array) -> "Records":
+        return Records(self.fields.filter(chosen), self.lines[chosen], self.is_empty[chosen], self.quoted)
+
+
+class Rows(NamedTuple):
+    """Rows of data, `width` fields each, as one flat series."""
+
+    fields: pl.Series
+    lines: Array
+    width: int
+    quoted: bool
+
+    def cells(self, columns: Sequence[int] | Array | None = None) -> pl.Series:
+        """The trimmed text of these columns, row after row."""
+        if columns is None:
+            return trimmed(self.fields, self.quoted)
+        places = np.arange(len(self.lines))[:, None] * self.width + np.asarray(columns, int)
+        return trimmed(self.fields.gather(places.ravel()), self.quoted)
+
+
+class RowReader:
+    """Records in, rows of data out. A subclass supplies the records, from text or from a worksheet."""
+
+    unit = "line"
+    dialect: Dialect
+
+    def __init__(self, name: str, records: Iterator[Records], options: ReadOptions, is_name: NameTest | None) -> None:
+        self.name, self.options = name, options
+        self.head: list[Records] = []
+        rows: list[list[str]] = []
+        lengths = np.zeros(0, int)
+        for block in records:
+            self.head.append(block)
+            lengths = np.r_[lengths, block.fields.head(HEAD_LINES + (options.skip or 0)).list.len().to_numpy()]
+            wanted = head_length(lengths, options)
+            cells = trimmed(block.fields.head(wanted - len(rows)).explode(), block.quoted).to_list()
+            rows += [cells[start:end] for start, end in pairwise(np.r_[0, lengths[len(rows) : wanted].cumsum()])]
+            if len(rows) >= wanted:
+                break
+        if not (layout := find_layout(rows, options, is_name)):
+            raise InputError(f"{name} has nothing in its first {self.unit}s. If data follows, pass them with --skip.")
+        self.layout: Layout = layout
+        self.records: Iterator[Records] = chain(self.head, records)
+        starts = np.concatenate([block.lines for block in self.head])
+        self.first_line = starts[layout.start] if layout.start < len(starts) else starts[-1] + 1
+
+    def batches(self) -> Iterator[Rows]:
+        """The rows that are not empty. Those before a ragged line are yielded before it is reported."""
+        for block in self.records:
+            yield from self._data(block)
+
+    def _data(self, block: Records) -> Iterator[Rows]:
+        data = block.take(~block.is_empty & (block.lines >= self.first_line) & ~self.is_note(block))
+        ragged = self._ragged(data)
+        if (before := np.cumsum(ragged) == 0).any():
+            yield self.rows(data.take(before) if ragged.any() else data)
+        if ragged.any():
+            raise self._ragged_error(data, int(np.argmax(ragged)))
+
+    def rows(self, data: Records) -> Rows:
+        """Records of data, squared to the table's width."""
+        fields, width = data.fields, self.layout.width
+        if (fields.list.len() != width).any():
+            if (ragged := self._ragged(data)).any():
+                raise self._ragged_error(data, int(np.argmax(ragged)))
+            fields = fields.list.gather(list(range(width)), null_on_oob=True)
+            return Rows(fields.explode().fill_null(""), data.lines, width, data.quoted)
+        return Rows(fields.explode(), data.lines, width, data.quoted)
+
+    def is_note(self, block: Records) -> Array:
+        """Comments and code fences: short lines that start with `#` or a backtick."""
+        notes = (block.fields.list.len() < self.layout.least).to_numpy(writable=True)
+        if notes.any():
+            notes[notes] = block.fields.filter(notes).list.first().str.contains(r"^\s*(?:#(?:\s|$)|```)").to_numpy()
+        return notes
+
+    def numbers(self, rows: Rows, columns: Sequence[int] | Array | None = None) -> Numbers:
+        """These columns as numbers, with the decimal mark carried from batch to batch."""
+        columns = range(rows.width) if columns is None else columns
+        cells = rows.cells(columns)
+        found = parse_numbers(
+            cells, len(columns), self.options, separator=self.dialect.separator, decimal=self.dialect.decimal
+        )
+        self.dialect.decimal = found.decimal
+        if found.unsure.any():
+            row, column = divmod(at := int(np.argmax(found.unsure)), len(columns))
+            raise unsure_error(self.place(rows.lines[row], columns[column]), cells[at])
+        return found
+
+    def place(self, line: int, column: int) -> str:
+        name = self.layout.header[column] if self.layout.header else ""
+        return f"{self.name}, {self.unit} {line}, column {repr(name) if name else column + 1}"
+
+    def describe_format(self) -> str:
+        return str(self.dialect)
+
+    def describe(self) -> str:
+        parts = [self.describe_format()] + ["no header"] * (self.layout.header is None)
+        titles = self.layout.n_titles
+        return ", ".join(parts + [f"{titles} {self.unit}{'s' * (titles > 1)} of titles or units"] * (titles > 0))
+
+    def _ragged(self, data: Records) -> Array:
+        lengths = data.fields.list.len().to_numpy()
+        ragged = lengths < self.layout.least
+        if (long := lengths > self.layout.width).any():
+            extra = data.fields.filter(long).list.slice(self.layout.width).list.join("")
+            ragged[long] = (extra.str.strip_chars(' \t"') != "").to_numpy()
+        return ragged
+
+    def _ragged_error(self, data: Records, at: int) -> InputError:
+        found, whose = len(data.fields[at]), "the header has" if self.layout.header else "the other lines have"
+        return InputError(
+            f"{self.name}, {self.unit} {data.lines[at]} has {found} field{'s' * (found > 1)}, but {whose} "
+            f"{self.layout.width} (read as {self.dialect}). Mend or delete that {self.unit}, or name the separator "
+            "with --separator, or the lines above the header with --skip."
+        )
