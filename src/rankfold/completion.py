@@ -15,6 +15,7 @@ from rankfold.solvers.automatic import Automatic
 from rankfold.solvers.factors import degrees_of_freedom
 from rankfold.solvers.loop import Callback, Estimate, Limits, StopReason
 from rankfold.solvers.named import NAMED_METHODS, named_solver
+from rankfold.solvers.scaled_sgd import scaled_sgd_solver
 from rankfold.solvers.starts import given_start
 
 MAX_ITER = 5000
@@ -57,7 +58,7 @@ def complete(
         random_state: A seed or generator. The same seed gives the same answer, at any number of threads.
         n_threads: By default, every core.
     """
-    check_choice("method", method, ("auto", *NAMED_METHODS))
+    check_choice("method", method, ("auto", *NAMED_METHODS, "scaled_sgd"))
     check_count("rank", rank)
     check_count("max_rank", max_rank)
     if rank and max_rank and rank > max_rank:
@@ -76,8 +77,15 @@ def complete(
                 )
             fit = _automatic(triplets, rank, max_rank, init, limits, rng)
         else:
+            if psd and triplets.shape[0] != triplets.shape[1]:
+                raise InputError(f"psd=True needs a square matrix; got shape {triplets.shape}.")
             problem = EntryProblem(triplets)
-            solver = named_solver(method, problem, rank=rank or max_rank, rng=rng, init=init, **published)
+            published |= {"rank": rank or max_rank, "rng": rng, "init": init}
+            solver = (
+                scaled_sgd_solver(problem, triplets, **published)
+                if method == "scaled_sgd"
+                else named_solver(method, problem, **published)
+            )
             fit = solve(solver, limits, method, problem.counts)
         if fit.stop_reason is StopReason.CONVERGED and _is_underdetermined(fit, psd):
             fit = replace(fit, stop_reason=StopReason.UNDERDETERMINED)
