@@ -7,13 +7,13 @@ For the entry (i, j), with e = l_i·r_j − M_ij and the old rows on the right:
 The inverses follow each change by Sherman–Morrison. The published method is the PSD one, with L = R. Each entry's
 step removes the share η·(h_i + h_j) of its error, where h is a row's leverage, which averages k over its factor's
 length. With no η given, that share is set for the average entry, limited for every entry, and lowered as noise shows.
-A weak component, driven by the errors of strong ones, can grow into cells that are not observed; it is then redrawn.
+The columns of a random start then join one by one: driven by the errors of strong components, a weak one would grow
+into cells that are not observed.
 """
 
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from rankfold.arrays import Array
 from rankfold.errors import InputError, check_amount
@@ -21,7 +21,7 @@ from rankfold.kernels.lanes import aligned_zeros, padded_width
 from rankfold.kernels.scaled_sgd import scaled_sgd_epoch
 from rankfold.problems.entries import EntryProblem
 from rankfold.problems.triplets import Triplets
-from rankfold.solvers.factors import balanced, degrees_of_freedom, thin_svd
+from rankfold.solvers.factors import degrees_of_freedom
 from rankfold.solvers.loop import Estimate, Step, StopReason
 from rankfold.solvers.named import named_start, pilot_spectrum
 from rankfold.solvers.rank_growth import RankGrowth
@@ -32,79 +32,64 @@ _MOST_SHARE = 1.4  # overshooting a little halves the epochs; from 2 on, the err
 _PATIENCE = 4  # epochs without a better residual, before the step is halved
 _LEAST_GAIN = 1e-3  # of the residual, for it to count as better
 _HALVINGS = 8
-_LEAST_SEEN = 0.3
-_REDRAWS = 10
 
 
 class ScaledSGD:
-    """A `Solver` whose step is an epoch over the shuffled entries."""
+    """A `Solver` whose step is an epoch over the shuffled entries. Columns that `start` lacks join it one by one."""
 
     def __init__(
         self,
         problem: EntryProblem,
         triplets: Triplets,
         start: Factors,
+        rank: int,
         step_size: float | None,
         rng: np.random.Generator,
         *,
         psd: bool = False,
     ) -> None:
-        self.problem, self.triplets, self.rng, self.psd, self.adaptive = problem, triplets, rng, psd, not step_size
-        (n1, n2), self.rank = problem.shape, start[0].shape[1]
-        self.offset = 0 if psd else n1
-        self.factor = aligned_zeros((self.offset + n2, padded_width(self.rank, float)), float)
-        self.left, self.right = self.factor[:n1, : self.rank], self.factor[self.offset :, : self.rank]
-        self.left[:], self.right[:] = start
-        self.inverses = aligned_zeros((1 if psd else 2, self.rank, self.factor.shape[1]), float)
-        self.step_size = step_size or _FIRST_SHARE / (self.rank / n1 + self.rank / n2)
-        self.best, self.residual, self.idle, self.halvings, self.redraws = np.inf, np.inf, 0, 0, 0
+        self.problem, self.triplets, self.rank, self.step_size = problem, triplets, rank, step_size
+        self.rng, self.psd = rng, psd
+        self.offset = 0 if psd else problem.shape[0]
+        self.factor = aligned_zeros((self.offset + problem.shape[1], padded_width(rank, float)), float)
+        self.width, self.halvings, self.residual = 0, 0, np.inf
+        self._append(*start)
+
+    def _append(self, left: Array, right: Array) -> None:
+        old, self.width = self.width, self.width + left.shape[1]
+        self.left, self.right = self.factor[: len(left), : self.width], self.factor[self.offset :, : self.width]
+        self.left[:, old:], self.right[:, old:] = left, right
+        self.best, self.idle = np.inf, 0
 
     def step(self) -> Step:
-        for inverse, factor in zip(self.inverses, (self.left, self.right), strict=False):  # afresh: rounding builds up
-            inverse[:, : self.rank] = np.linalg.pinv(factor.T @ factor, hermitian=True)
+        inverses = aligned_zeros((1 if self.psd else 2, self.width, self.factor.shape[1]), float)
+        for inverse, factor in zip(inverses, (self.left, self.right), strict=False):  # afresh, as rounding builds up
+            inverse[:, : self.width] = np.linalg.pinv(factor.T @ factor, hermitian=True)
+        leverage = self.width / len(self.left) + self.width / len(self.right)
+        size = self.step_size or _FIRST_SHARE / 2**self.halvings / leverage
         order = self.rng.permutation(self.problem.n_observed)
-        rows, cols, values = (part[order] for part in self.triplets[:3])
-        most = _MOST_SHARE if self.adaptive else np.inf
-        scaled_sgd_epoch(self.factor, self.inverses, self.offset, rows, cols, values, self.step_size, most)
+        entries = (part[order] for part in self.triplets[:3])
+        scaled_sgd_epoch(self.factor, inverses, self.offset, *entries, size, np.inf if self.step_size else _MOST_SHARE)
         with np.errstate(over="ignore", invalid="ignore"):  # the loop reports divergence
             self.residual = self.problem.gradient(self.left, self.right).residual
-        return Step(self.residual / (self.problem.norm or 1), self.rank, self._verdict())
+        return Step(self.residual / (self.problem.norm or 1), self.width, self._verdict())
 
     def _verdict(self) -> StopReason | None:
         self.idle += 1
         if self.residual < (1 - _LEAST_GAIN) * self.best:
             self.best, self.idle = self.residual, 0
-        if not self.adaptive:
-            return StopReason.STALLED if self.idle > _HALVINGS * _PATIENCE else None
-        if self.idle < _PATIENCE:
-            return None
-        self.idle = 0
-        u, s, vh = thin_svd(self.left, self.right)
-        astray = self._seen_shares(u, vh.T) < _LEAST_SEEN
-        if astray.any() and self.redraws < _REDRAWS:
-            self._redraw(*balanced(u[:, ~astray], s[~astray], vh[~astray]))
-            return None
-        self.step_size, self.halvings = self.step_size / 2, self.halvings + 1
+        if self.width < self.rank:
+            if self.idle:
+                self._append(*random_start(self.problem, 1, np.sqrt(self.residual), self.rng, psd=self.psd))
+        elif self.idle >= _PATIENCE:
+            self.idle, self.halvings = 0, self.halvings + 1
         if self.halvings <= _HALVINGS:
             return None
-        return StopReason.STALLED if astray.any() else StopReason.NOISE_FLOOR
-
-    def _seen_shares(self, u: Array, v: Array) -> Array:
-        """The energy of each component on the observed cells, over its energy on as many average cells."""
-        rows, cols, values, shape = self.triplets
-        seen = scipy.sparse.coo_array((np.full(len(values), shape[0] * shape[1] / len(values)), (rows, cols)), shape)
-        return (u**2 * (seen @ v**2)).sum(0)
-
-    def _redraw(self, left: Array, right: Array) -> None:
-        """Keep these components, and start the others again, now no larger than what is left to fit."""
-        kept = left.shape[1]
-        fresh = random_start(self.problem, self.rank - kept, np.sqrt(self.residual), self.rng, psd=self.psd)
-        self.left[:], self.right[:] = np.c_[left, fresh[0]], np.c_[right, fresh[1]]
-        self.best, self.redraws = np.inf, self.redraws + 1
+        return StopReason.STALLED if self.step_size else StopReason.NOISE_FLOOR
 
     def estimate(self) -> Estimate:
         problem, left = self.problem, self.left.copy()
-        spare = problem.n_observed - degrees_of_freedom(problem.shape, self.rank, psd=self.psd)
+        spare = problem.n_observed - degrees_of_freedom(problem.shape, self.width, psd=self.psd)
         noise = self.residual * np.sqrt(problem.n_observed / (problem.shape[0] * problem.shape[1]) / max(spare, 1))
         return Estimate(left, left if self.psd else self.right.copy(), float(noise))
 
@@ -131,4 +116,6 @@ def scaled_sgd_solver(
         init = "random"
     if rank is None and isinstance(init, str):
         rank = len(pilot_spectrum(RankGrowth(problem, max_rank=min(problem.shape), rng=rng, psd=psd)))
-    return ScaledSGD(problem, triplets, named_start(problem, init, init_scale, rank, rng, psd=psd), step, rng, psd=psd)
+    grows = step is None and isinstance(init, str) and init == "random"
+    start = named_start(problem, init, init_scale, 1 if grows else rank, rng, psd=psd)
+    return ScaledSGD(problem, triplets, start, rank or start[0].shape[1], step, rng, psd=psd)
