@@ -10,7 +10,8 @@ from rankfold.arrays import check_memory
 from rankfold.errors import InputError, check_amount, check_choice, check_count
 from rankfold.fit import Fit, delivered, solve
 from rankfold.kernels.threads import using_threads
-from rankfold.problems.cells import Cells, as_cells
+from rankfold.problems.cells import as_cells
+from rankfold.problems.passes import Cells
 from rankfold.problems.triplets import as_dense
 from rankfold.solvers.line_model import Folded, RowModel
 from rankfold.solvers.loop import Callback, Estimate, Limits, StopReason

@@ -1,11 +1,15 @@
-"""Robust regression of each line (row or column) of a matrix on a shared basis, reading the line once.
+"""Robust regression of many lines (rows or columns) of a matrix, each on its own, with one visit to its cells.
 
-Lines lie end to end in `values`, line i at `starts[i]:starts[i + 1]`. `positions` gives each value's place along its
-line; it is empty for dense lines, which hold every place and NaN in their gaps. A cell's residual r has Tukey's weight
-w = max(0, 1 − (r/window)²)², so a gross error has no say at all, whatever its size.
+Everything is measured in the line's own window, so a residual r has Tukey's weight w = max(0, 1 − r²)², and a gross
+error has no say at all, whatever its size. The work is done on *tiles*, runs of vectors laid out in one of two ways:
+
+- *across*: each lane is a line and each vector a place. The basis is (places, width), and no sum crosses lanes.
+- *along*: the tile is one line and each lane a place. The basis is (vectors, width, lanes).
+
+One source serves both: Numba drops the branches on `basis.ndim` as it compiles.
 """
 
-import math
+from typing import Any
 
 import numpy as np
 
@@ -13,238 +17,213 @@ from rankfold.arrays import Array
 from rankfold.kernels.jit import helper, kernel
 from rankfold.kernels.lanes import below, lane_count, load, maximum, store, total, zeros
 
-_FAR = 1e18  # stands for a gap, padding or a huge value: outside every window, yet finite when squared in float32
-_BISECTION = tuple(2 ** (2 / 2**halving) for halving in range(8))  # eight octaves, to within 1.1%
-_MOST_STEPS = 5
+FAR = 1e18  # stands for a gap, padding or a huge value: outside every window, yet finite when squared in float32
+UNROLL = 4  # vectors taken at a time; a tile's length is a multiple of it
+MOST_STEPS = 5
+FIRST_BOUND = 2.0**-6
+BISECTION = tuple(2 ** (4 / 2**halving) for halving in range(9))  # 2⁻¹⁴ to 4 windows, to within 1.1%
 N_SUMS = 4
-
-
-def interleaved(basis: Array, lanes: int, dtype: np.dtype) -> Array:
-    """A (places, width) basis as (chunks, width, lanes), the order in which `refit_lines` reads it."""
-    whole, rest = divmod(len(basis), lanes)
-    packed = np.zeros((whole + bool(rest), basis.shape[1], lanes), dtype)
-    packed[:whole] = basis[: whole * lanes].reshape(whole, lanes, basis.shape[1]).transpose(0, 2, 1)
-    packed[whole:, :, :rest] = basis[whole * lanes :].T
-    return packed
+_TINY = 1e-30
 
 
 @kernel
-def refit_lines(
-    values: Array,
-    starts: Array,
-    positions: Array,
-    line_gain: Array,
-    place_gain: Array,
-    basis: Array,
-    mean: Array,
-    ridge: Array,
-    windows: Array,
-    factor: Array,
-    sums: Array,
+def refit_tiles(
+    cells: Array, tiles: Array, pitch: int, basis: Array, ridge: Array, lines: Array, first_line: int, scratch: Array
 ) -> None:
-    """Move each row of `factor` by a few conjugate-gradient steps on Σ w r² + Σ ridge (factor − mean)².
+    """Take a few conjugate-gradient steps on each line's Σ w r² + Σ ridge (factor − mean)², with the weights held.
 
-    A value is first multiplied by the gains of its line and place. `basis`, whose dtype sets the precision, is
-    `interleaved` for dense lines and (places, width, 1) for sparse ones; its Gram matrix per cell should be near the
-    identity. Its columns past `len(ridge)` are probes: their products with w r are left in the same columns of
-    `factor`. A row of `sums` receives the last four members of `problems.cells.Refit`.
+    A row of `tiles` gives a tile's first element in `cells`, its length in vectors, which lie `pitch` elements apart,
+    and its first row of `basis`. The basis should have a Gram matrix per cell near the identity; its columns past
+    `len(ridge)` are probes. `lines` has a column per line. On the way in, its rows are the factor and then
+    ridge (factor − mean). On the way out they are the change of the factor, Σ w r × each probe, and the last `N_SUMS`
+    members of `problems.passes.Refit`. `scratch` is (3 × longest tile + 5 × width) vectors.
     """
-    lanes, real, width, rank = lane_count(basis), basis.dtype.type, basis.shape[1], len(ridge)
-    longest = -(-np.max(starts[1:] - starts[:-1]) // lanes) * lanes
-    residual, weight, change = np.empty(longest, real), np.empty(longest, real), np.zeros(longest, real)
-    local = np.zeros((longest // lanes, width, lanes), real) if len(positions) else basis
-    products, coefficients = np.empty((width, lanes), real), np.empty(rank, real)
-    direction, gradient = np.zeros(rank), np.empty(rank)
+    lanes, rank, width = lane_count(basis), len(ridge), basis.shape[1]
+    small = width * lanes
+    direction, pull, moved = scratch[:small], scratch[small : 2 * small], scratch[2 * small : 3 * small]
+    gradient, products, rest = scratch[3 * small : 4 * small], scratch[4 * small : 5 * small], scratch[5 * small :]
+    third = len(rest) // 3
+    residual, weight, change = rest[:third], rest[third : 2 * third], rest[2 * third :]
     zero = zeros(basis)
-    for line in range(len(factor)):
-        cells = values[starts[line] : starts[line + 1]]
-        end = -(-len(cells) // lanes) * lanes
-        if len(positions):
-            places = positions[starts[line] : starts[line + 1]]
-            _gather(cells, places, line_gain[line], place_gain, basis, residual, local)
-        else:
-            for cell in range(len(cells)):
-                residual[cell] = _bounded(cells[cell] * line_gain[line] * place_gain[cell])
-        for cell in range(len(cells), end):
-            residual[cell] = _FAR
-        reach = real(1 / windows[line])
-
-        for column in range(rank):
-            coefficients[column] = factor[line, column]
+    for tile in range(len(tiles)):
+        origin, length, base = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
+        line = first_line + (tile * lanes if basis.ndim == 2 else tile)
         for column in range(width):
             store(products, column * lanes, zero)
-        weights, squares = zero, zero
-        for at in range(0, end, lanes):
-            r = load(residual, at) - _combine(local, at, coefficients)
-            w = _weight(r * reach, zero)
-            store(residual, at, r)
-            store(weight, at, w)
-            weights, squares = weights + w, squares + w * r * r
-            _correlate(local, at, w * r, 0, rank, products)
+        for column in range(rank):
+            store(direction, column * lanes, _get(basis, lines, column, line))
+            store(pull, column * lanes, _get(basis, lines, rank + column, line))
+            store(moved, column * lanes, zero)
 
-        inliers, gained, previous, step = total(weights), 0.0, np.inf, real(0)
-        for turn in range(min(rank, _MOST_STEPS)):
-            if turn:
-                for at in range(0, end, lanes):
-                    r = load(residual, at) - load(change, at) * step
-                    store(residual, at, r)
-                    _correlate(local, at, load(weight, at) * r, 0, rank, products)
-            slope = 0.0
+        inliers, squares = zero, zero
+        for at in range(0, length, UNROLL):
+            r = _less(_load(cells, origin + at * pitch, pitch), _combine(basis, base + at, direction, rank), zero + 1)
+            w = _weights(r, zero)
+            scores = _times(w, r)
+            _store(residual, at * lanes, r)
+            _store(weight, at * lanes, w)
+            inliers, squares = inliers + _sum(w), squares + _sum(_times(scores, r))
+            _correlate(basis, base + at, scores, 0, rank, products)
+        inliers, squares = _per_line(basis, inliers), _per_line(basis, squares)
+
+        gained, previous, step, active = zero, zero, zero, zero + 1
+        for turn in range(min(rank, MOST_STEPS)):
+            for at in range(0, length if turn else 0, UNROLL):
+                r = _less(_load(residual, at * lanes, lanes), _load(change, at * lanes, lanes), step)
+                _store(residual, at * lanes, r)
+                _correlate(basis, base + at, _times(_load(weight, at * lanes, lanes), r), 0, rank, products)
+            slope = zero
             for column in range(rank):
-                pull = ridge[column] * (factor[line, column] - mean[column])
-                gradient[column] = total(load(products, column * lanes)) - pull
-                store(products, column * lanes, zero)
-                slope += gradient[column] ** 2 / (inliers + ridge[column])
-            curvature, momentum = 0.0, slope / previous if turn and previous > 0 else 0.0
+                spot = column * lanes
+                g = _per_line(basis, load(products, spot)) - load(pull, spot) - load(moved, spot) * ridge[column]
+                scaled = g / (inliers + ridge[column])
+                store(gradient, spot, scaled)
+                store(products, spot, zero)
+                slope = slope + g * scaled
+            curvature, bend = zero, zero
+            momentum = active * slope / maximum(previous, zero + _TINY) if turn else zero
             for column in range(rank):
-                direction[column] = gradient[column] / (inliers + ridge[column]) + momentum * direction[column]
-                coefficients[column] = direction[column] * reach  # in windows, so that its square cannot underflow
-                curvature += ridge[column] * direction[column] ** 2
-            bend = zero
-            for at in range(0, end, lanes):
-                q = _combine(local, at, coefficients)
-                store(change, at, q)
-                bend = bend + load(weight, at) * q * q
-            curvature += total(bend) * windows[line] ** 2
-            length = slope / curvature if curvature > 0 else 0.0
+                d = load(gradient, column * lanes) + momentum * load(direction, column * lanes)
+                store(direction, column * lanes, d)
+                curvature = curvature + d * d * ridge[column]
+            for at in range(0, length, UNROLL):
+                q = _combine(basis, base + at, direction, rank)
+                _store(change, at * lanes, q)
+                bend = bend + _sum(_times(_times(_load(weight, at * lanes, lanes), q), q))
+            step = active * slope / maximum(curvature + _per_line(basis, bend), zero + _TINY)
             for column in range(rank):
-                factor[line, column] += length * direction[column]
-            gained, previous, step = gained + length * slope, slope, real(length * windows[line])
-            left = total(squares) - gained
-            if length * slope < 0.1 * left or left < 1e-3 * gained:  # the rest is noise, or is best left to new weights
+                store(moved, column * lanes, load(moved, column * lanes) + step * load(direction, column * lanes))
+            gained, previous = gained + step * slope, slope
+            # A line stops when the rest is noise, or is best left to new weights.
+            left = squares - gained
+            active = active * below(left * 0.1, step * slope) * below(gained * 1e-3, left)
+            if total(active) == 0:
                 break
 
-        energy = zero
-        for at in range(0, end, lanes):
-            r = load(residual, at) - load(change, at) * step
-            size, score = maximum(r, zero - r), _weight(r * reach, zero) * r
-            store(residual, at, size)
-            energy = energy + score * score
-            _correlate(local, at, score, rank, width, products)
-        for column in range(rank, width):
-            factor[line, column] = total(load(products, column * lanes))
-        inside, present = _count(residual, end, windows[line]), _count(residual, end, _FAR / 2)
-        near, far = _count(residual, end, 2 * windows[line]), _count(residual, end, 4 * windows[line])
-        order = min((max(inside, present / 2) + rank) / 2, present)  # a fit can bring `rank` residuals to zero
-        sums[line, 0], sums[line, 1] = _quantile(residual, end, order, windows[line]), total(energy)
-        sums[line, 2], sums[line, 3] = gained, near - inside - (far - near) / 2
+        energy, inside, near, far, present = zero, zero, zero, zero, zero
+        for at in range(0, length, UNROLL):
+            r = _load(residual, at * lanes, lanes)
+            if rank:
+                r = _less(r, _load(change, at * lanes, lanes), step)
+            sizes, scores = _times(r, r), _times(_weights(r, zero), r)
+            _store(residual, at * lanes, sizes)
+            energy, present = energy + _sum(_times(scores, scores)), present + _count(sizes, zero + FAR**2 / 4)
+            inside, near = inside + _count(sizes, zero + 1), near + _count(sizes, zero + 4)
+            far = far + _count(sizes, zero + 16)
+            _correlate(basis, base + at, scores, rank, width, products)
+        shoulder = _per_line(basis, near - inside - (far - near) * 0.5)
+        inside, present = _per_line(basis, inside), _per_line(basis, present)
+        order = (maximum(inside, present * 0.5) + rank) * 0.5  # a fit can bring `rank` residuals to zero
+        median = _quantile(basis, residual, length, order - maximum(order - present, zero))
+
+        for column in range(width):
+            found = load(moved, column * lanes) if column < rank else _per_line(basis, load(products, column * lanes))
+            _put(basis, lines, column, line, found)
+        for row, found in enumerate((median, _per_line(basis, energy), gained, shoulder)):
+            _put(basis, lines, width + row, line, found)
 
 
 @helper
-def _count(sizes: Array, end: int, bound: float) -> float:
-    count, bounds = zeros(sizes), zeros(sizes) + bound
-    for at in range(0, end, lane_count(sizes)):
-        count = count + below(load(sizes, at), bounds)
-    return total(count)
-
-
-@helper
-def _quantile(sizes: Array, end: int, order: float, window: float) -> float:
-    """The size that `order` others lie below, by bisection on a fixed grid from about window/64 to 4 × window."""
-    bound = math.ldexp(1 / 8, math.frexp(window)[1])
-    for ratio in _BISECTION:
-        bound *= ratio if _count(sizes, end, bound) < order else 1 / ratio
+def _quantile(basis: Array, squares: Array, length: int, order: Any) -> Any:
+    """The size that `order` others lie below."""
+    lanes, bound = lane_count(basis), zeros(basis) + FIRST_BOUND
+    for ratio in BISECTION:
+        count = zeros(basis)
+        for at in range(0, length, UNROLL):
+            count = count + _count(_load(squares, at * lanes, lanes), bound * bound)
+        bound = bound * (below(_per_line(basis, count), order) * (ratio - 1 / ratio) + 1 / ratio)
     return bound
 
 
-@helper
-def _bounded(value: float) -> float:
-    return value if abs(value) < _FAR else _FAR
+# Where the two layouts differ. A line's own numbers are vectors in both: along a line, every lane holds the same.
 
 
 @helper
-def _weight(ratio: Array, zero: Array) -> Array:
-    root = maximum(1 - ratio * ratio, zero)
-    return root * root
+def _loadings(basis: Array, at: int, column: int) -> Any:
+    if basis.ndim == 2:
+        return zeros(basis) + basis[np.uint64(at), np.uint64(column)]
+    return load(basis, (at * basis.shape[1] + column) * lane_count(basis))
 
 
 @helper
-def _combine(basis: Array, at: int, coefficients: Array) -> Array:
-    """The fitted values of the chunk that begins at place `at`."""
-    fitted = zeros(basis)
-    for column in range(len(coefficients)):
-        fitted = fitted + load(basis, at * basis.shape[1] + column * lane_count(basis)) * coefficients[column]
-    return fitted
+def _per_line(basis: Array, sums: Any) -> Any:
+    if basis.ndim == 2:
+        return sums
+    return zeros(basis) + total(sums)
 
 
 @helper
-def _correlate(basis: Array, at: int, scores: Array, first: int, last: int, products: Array) -> None:
+def _get(basis: Array, lines: Array, row: int, line: int) -> Any:
+    if basis.ndim == 2:
+        return load(lines, row * lines.shape[1] + line)
+    return zeros(basis) + lines[row, line]
+
+
+@helper
+def _put(basis: Array, lines: Array, row: int, line: int, values: Any) -> None:
+    if basis.ndim == 2:
+        store(lines, row * lines.shape[1] + line, values)
+    else:
+        lines[row, line] = total(values) / lane_count(basis)
+
+
+# Arithmetic on tuples of four vectors, which stay in registers and hide each other's latency.
+
+
+@helper
+def _combine(basis: Array, at: int, coefficients: Array, rank: int) -> Any:
+    a = b = c = d = zeros(basis)
+    for column in range(rank):
+        x = load(coefficients, column * lane_count(basis))
+        a, b = a + _loadings(basis, at, column) * x, b + _loadings(basis, at + 1, column) * x
+        c, d = c + _loadings(basis, at + 2, column) * x, d + _loadings(basis, at + 3, column) * x
+    return a, b, c, d
+
+
+@helper
+def _correlate(basis: Array, at: int, scores: Any, first: int, last: int, products: Array) -> None:
     for column in range(first, last):
-        offset = column * lane_count(basis)
-        store(products, offset, load(products, offset) + load(basis, at * basis.shape[1] + offset) * scores)
+        low = _loadings(basis, at, column) * scores[0] + _loadings(basis, at + 1, column) * scores[1]
+        high = _loadings(basis, at + 2, column) * scores[2] + _loadings(basis, at + 3, column) * scores[3]
+        store(products, column * lane_count(basis), load(products, column * lane_count(basis)) + (low + high))
 
 
 @helper
-def _gather(
-    cells: Array, places: Array, gain: float, place_gain: Array, basis: Array, out: Array, local: Array
-) -> None:
-    """Make a sparse line look dense: its scaled values, and the interleaved basis of its own places."""
-    lanes = lane_count(basis)
-    for cell in range(len(cells)):
-        place = np.uint64(places[cell])
-        out[cell] = _bounded(cells[cell] * gain * place_gain[place])
-        for column in range(basis.shape[1]):
-            local[cell // lanes, column, cell % lanes] = basis[place, column, 0]
+def _load(array: Array, at: int, pitch: int) -> Any:
+    return load(array, at), load(array, at + pitch), load(array, at + 2 * pitch), load(array, at + 3 * pitch)
 
 
-@kernel
-def sample_lines(values: Array, starts: Array, counts: Array, samples: Array) -> None:
-    """Copy evenly spaced ones of each line's `counts` observed values over the start of its row of `samples`."""
-    for line, count in enumerate(counts):
-        cells = values[starts[line] : starts[line + 1]]
-        wanted, cell, passed = min(count, samples.shape[1]), -1, 0
-        for taken in range(wanted):
-            target = (2 * taken + 1) * count // (2 * wanted)
-            if count == len(cells):
-                cell = target
-            else:
-                while passed <= target:
-                    cell += 1
-                    passed += cells[cell] == cells[cell]
-            samples[line, taken] = cells[cell]
+@helper
+def _store(array: Array, at: int, x: Any) -> None:
+    lanes = lane_count(array)
+    store(array, at, x[0])
+    store(array, at + lanes, x[1])
+    store(array, at + 2 * lanes, x[2])
+    store(array, at + 3 * lanes, x[3])
 
 
-@kernel
-def exceeding(
-    values: Array,
-    starts: Array,
-    positions: Array,
-    factor: Array,
-    other: Array,
-    line_limit: Array,
-    place_limit: Array,
-    counts: Array,
-    found: Array,
-    errors: Array,
-) -> int:
-    """List, line by line, the places and residuals beyond the product of their limits. `other` is (rank, places)."""
-    residual, n_found = np.empty(np.max(starts[1:] - starts[:-1])), 0
-    for line in range(len(factor)):
-        cells, places = values[starts[line] : starts[line + 1]], positions[starts[line] : starts[line + 1]]
-        for cell in range(len(cells)):
-            residual[cell] = cells[cell]
-        for column in range(len(other)):
-            coefficient, loadings = factor[line, column], other[column]
-            if len(places):
-                for cell in range(len(cells)):
-                    residual[cell] -= coefficient * loadings[places[cell]]
-            else:
-                for cell in range(len(cells)):
-                    residual[cell] -= coefficient * loadings[cell]
-        before = n_found
-        for cell in range(len(cells)):
-            place = places[cell] if len(places) else cell
-            found[n_found], errors[n_found] = place, residual[cell]  # kept only if the count moves on: no branch
-            n_found += abs(residual[cell]) > line_limit[line] * place_limit[place]
-        counts[line] = n_found - before
-    return n_found
+@helper
+def _less(x: Any, y: Any, times: Any) -> Any:
+    return x[0] - y[0] * times, x[1] - y[1] * times, x[2] - y[2] * times, x[3] - y[3] * times
 
 
-@kernel
-def transpose(source: Array, out: Array) -> None:
-    """`out[:] = source` for a source whose columns are contiguous, in tiles that stay in the cache."""
-    for first in range(0, source.shape[1], 64):
-        for line in range(source.shape[0]):
-            part, target = source[line, first : first + 64], out[line, first : first + 64]
-            for place in range(len(part)):
-                target[place] = part[place]
+@helper
+def _times(x: Any, y: Any) -> Any:
+    return x[0] * y[0], x[1] * y[1], x[2] * y[2], x[3] * y[3]
+
+
+@helper
+def _sum(x: Any) -> Any:
+    return (x[0] + x[1]) + (x[2] + x[3])
+
+
+@helper
+def _count(x: Any, bound: Any) -> Any:
+    return _sum((below(x[0], bound), below(x[1], bound), below(x[2], bound), below(x[3], bound)))
+
+
+@helper
+def _weights(r: Any, zero: Any) -> Any:
+    s = _times(r, r)
+    roots = maximum(1 - s[0], zero), maximum(1 - s[1], zero), maximum(1 - s[2], zero), maximum(1 - s[3], zero)
+    return _times(roots, roots)

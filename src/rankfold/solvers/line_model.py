@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse
 
 from rankfold.arrays import Array
-from rankfold.problems.cells import Cells, Regression
+from rankfold.problems.passes import Cells, Regression
 from rankfold.solvers.loop import Prior
 
 # Windows are in deviations of the noise. The narrow one escapes errors that all lean one way; the wide one keeps 95%

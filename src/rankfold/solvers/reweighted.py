@@ -15,7 +15,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from rankfold.arrays import Array
-from rankfold.problems.cells import Cells, Regression
+from rankfold.problems.passes import Cells, Regression
 from rankfold.solvers.line_model import (
     FINAL_WINDOW,
     MEDIAN_SIZE,
