@@ -1,15 +1,17 @@
 """`rankfold.complete`: a low-rank matrix from some of its entries."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rankfold.devices import on_gpu, using_device
 from rankfold.errors import InputError, check_choice, check_count
 from rankfold.fit import Fit, delivered, solve
 from rankfold.kernels.threads import using_threads
 from rankfold.problems.entries import EntryProblem
-from rankfold.problems.held import LocalEntries
+from rankfold.problems.held import HeldEntries, LocalEntries
 from rankfold.problems.triplets import Triplets, as_triplets
 from rankfold.solvers.automatic import Automatic
 from rankfold.solvers.factors import degrees_of_freedom
@@ -37,6 +39,7 @@ def complete(
     callback: Callback | None = None,
     random_state: int | np.random.Generator | None = 0,
     n_threads: int | None = None,
+    device: Any = None,
 ) -> Fit:
     """Recover a low-rank matrix from some of its entries, noisy or exact.
 
@@ -57,6 +60,7 @@ def complete(
         callback: Called with a `Progress` after each sweep; a true result stops the fit.
         random_state: A seed or generator. The same seed gives the same answer, at any number of threads.
         n_threads: By default, every core.
+        device: "cpu", "cuda" or "cuda:1" (docs/gpu.md). By default a GPU if X is a CUDA tensor or CuPy array.
     """
     check_choice("method", method, ("auto", *NAMED_METHODS, "scaled_sgd"))
     check_count("rank", rank)
@@ -65,10 +69,12 @@ def complete(
         raise InputError(f"rank={rank} is above max_rank={max_rank}. Give only one of them.")
     rng = np.random.default_rng(random_state)
     published: dict[str, Any] = {"step": step, "damping": damping, "init_scale": init_scale, "psd": psd}
-    with using_threads(n_threads):
-        triplets = as_triplets(X)
+    with using_threads(n_threads), using_device(device, X):
+        if method == "scaled_sgd" and on_gpu():
+            raise InputError("method='scaled_sgd' takes one entry at a time, so it needs device='cpu'. Or use 'auto'.")
+        triplets = _passes().read(X)
         if tol is None:
-            tol = 1e-7 if triplets.values.dtype == np.float32 else 1e-12
+            tol = 1e-7 if triplets.values.itemsize == 4 else 1e-12
         limits = Limits(max_iter=MAX_ITER if max_iter is None else max_iter, tol=tol, callback=callback)
         if method == "auto":
             if given := [name for name, value in published.items() if value is not None and value is not False]:
@@ -79,7 +85,7 @@ def complete(
         else:
             if psd and triplets.shape[0] != triplets.shape[1]:
                 raise InputError(f"psd=True needs a square matrix; got shape {triplets.shape}.")
-            problem = EntryProblem(triplets)
+            problem = _passes().exact(triplets)
             published |= {"rank": rank or max_rank, "rng": rng, "init": init}
             solver = (
                 scaled_sgd_solver(problem, triplets, **published)
@@ -92,6 +98,22 @@ def complete(
     return delivered(fit)
 
 
+class _Passes(NamedTuple):
+    """All that differs by device: the entries as they are read, and in the layout of each kind of solver."""
+
+    read: Callable[[Any], Any]
+    held: Callable[[Any], HeldEntries]
+    exact: Callable[..., Any]
+
+
+def _passes() -> _Passes:
+    if not on_gpu():
+        return _Passes(as_triplets, LocalEntries.from_triplets, EntryProblem)
+    from rankfold.problems.gpu import entries, held, triplets
+
+    return _Passes(triplets.as_gpu_triplets, held.GpuEntries, entries.GpuEntryProblem)
+
+
 def _automatic(
     triplets: Triplets, rank: int | None, max_rank: int | None, init: Any, limits: Limits, rng: np.random.Generator
 ) -> Fit:
@@ -100,9 +122,10 @@ def _automatic(
         raise InputError(f"init={init!r} belongs to the published methods. Give a Fit or factors, or leave it out.")
     if init is not None:
         start = Estimate(*given_start(triplets.shape, np.dtype(float), init), noise=getattr(init, "noise", np.inf))
+    passes = _passes()
     solver = Automatic(
-        lambda: LocalEntries.from_triplets(triplets),
-        lambda scale: EntryProblem(triplets, scale),
+        lambda: passes.held(triplets),
+        lambda scale: passes.exact(triplets, scale),
         max_rank=rank or max_rank or min(triplets.shape),
         rank_known=rank is not None,
         tol=limits.tol,

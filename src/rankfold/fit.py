@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from rankfold.archive import read_archive, write_archive
 from rankfold.arrays import Array, check_memory
 from rankfold.atomic import PathLike
+from rankfold.devices import on_gpu, using_device
 from rankfold.errors import ConvergenceWarning, InputError, check_level
 from rankfold.kernels.products import paired_dots
 from rankfold.posterior import Posterior
@@ -63,8 +64,13 @@ class Fit:
         """The uncertainty of the factors, and the factor of a new row."""
         return Posterior(self.left, self.right, self.noise, self.counts, self.priors)
 
-    def predict(self, rows: ArrayLike, cols: ArrayLike) -> Array:
-        """The entries at these positions, which broadcast against each other."""
+    def predict(self, rows: ArrayLike, cols: ArrayLike, *, device: Any = None) -> Array:
+        """The entries at these positions, which broadcast against each other. Positions on a GPU give a tensor there."""
+        with using_device(device, rows, cols):
+            if on_gpu():
+                from rankfold.problems.gpu.predictions import predict
+
+                return predict(self, rows, cols)
         i, j = self._positions(rows, cols)
         return paired_dots(self.left, self.right, i, j)
 

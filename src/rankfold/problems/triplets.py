@@ -30,7 +30,7 @@ def as_triplets(X: Any, name: str = "X") -> Triplets:
         rows, cols = (np.broadcast_to(line, seen.shape)[seen] for line in grid)
         values, shape = dense[seen], seen.shape
     else:
-        _check_shape(X.shape, name)
+        check_shape(X.shape, name)
         if X.format == "dia":
             raise InputError(f"{name} is in DIA format, which cannot tell a zero from a gap. Build it as COO or CSR.")
         stored = X.tocoo(copy=False)
@@ -41,9 +41,7 @@ def as_triplets(X: Any, name: str = "X") -> Triplets:
             raise infinity_error(name, rows[infinite[0]], cols[infinite[0]])
         rows, cols, values = rows[finite], cols[finite], values[finite]
     if not values.size:
-        raise InputError(
-            f"{name} has no observed entry. Missing cells are NaN, masked, or absent from a sparse matrix."
-        )
+        raise no_entries_error(name)
     return Triplets(rows, cols, values, (int(shape[0]), int(shape[1])))
 
 
@@ -55,8 +53,12 @@ def as_dense(X: Any, name: str = "X") -> Array:
         raise
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be a matrix of numbers, with NaN in its gaps: {error}.") from None
-    _check_shape(dense.shape, name)
+    check_shape(dense.shape, name)
     return np.where(np.ma.getmaskarray(X), np.nan, dense) if np.ma.isMaskedArray(X) else dense
+
+
+def no_entries_error(name: str) -> InputError:
+    return InputError(f"{name} has no observed entry. Missing cells are NaN, masked, or absent from a sparse matrix.")
 
 
 def infinity_error(name: str, row: int, col: int) -> InputError:
@@ -69,7 +71,7 @@ def _as_float(values: Array, name: str) -> Array:
     return values if values.dtype == np.float32 else values.astype(np.float64, copy=False)
 
 
-def _check_shape(shape: tuple[int, ...], name: str) -> None:
+def check_shape(shape: tuple[int, ...], name: str) -> None:
     if len(shape) != 2 or not 0 < min(shape) <= max(shape) <= MAX_SIDE:
         raise InputError(f"{name} must be a matrix with 1 to {MAX_SIDE:,} rows and columns; got shape {shape}.")
     check_memory(

@@ -101,6 +101,8 @@ class RankGrowth:
             sample = misfit.data[:: 1 + misfit.nnz // 100_000]
             if (limit := np.quantile(np.abs(sample), _CLIP_QUANTILE)) > 0:
                 np.clip(misfit.data, -limit, limit, out=misfit.data)
+        elif hasattr(misfit, "clip_to_quantile"):  # sparse too, but held on another device
+            misfit.clip_to_quantile(_CLIP_QUANTILE)
         u, s, vh = leading_triplets(misfit, 1, self.rng, psd=self.psd)
         del misfit
         if not s[0] > 0:

@@ -1,0 +1,55 @@
+"""Choosing between the CPU and a GPU. PyTorch and Triton are imported only once a GPU is asked for."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from importlib.util import find_spec
+from typing import Any
+
+from rankfold.errors import InputError
+
+_on_gpu: ContextVar[bool] = ContextVar("on_gpu", default=False)
+
+
+def on_gpu() -> bool:
+    """Whether the innermost `using_device` chose a GPU."""
+    return _on_gpu.get()
+
+
+def is_gpu_array(data: Any) -> bool:
+    """A CUDA tensor, a CuPy array or sparse matrix, or anything else with the CUDA array interface."""
+    kind = type(data)
+    if hasattr(kind, "is_cuda"):
+        return bool(data.is_cuda)
+    return kind.__module__.startswith("cupyx.") or hasattr(data, "__cuda_array_interface__")
+
+
+@contextmanager
+def using_device(device: Any = None, *data: Any) -> Iterator[None]:
+    """Run on "cpu", "cuda" or "cuda:N". None follows the `data`, or else keeps the choice already made."""
+    resident = next(filter(is_gpu_array, data), None)
+    if device is None and resident is None:
+        yield
+        return
+    if not (named := re.fullmatch(r"cpu|cuda(?::(\d+))?", "cuda" if device is None else str(device))):
+        raise InputError(f"device must be 'cpu', 'cuda', or 'cuda:1' and so on for one of several; got {device!r}.")
+    wanted = named[0] != "cpu"
+    if resident is not None and not wanted:
+        raise InputError("The data are on a GPU, but device is 'cpu'. Leave device out, or copy them to the host.")
+    if wanted and (lacking := [name for name in ("torch", "triton") if find_spec(name) is None]):
+        raise InputError(
+            f"A GPU is used through PyTorch and Triton, and this Python lacks {' and '.join(lacking)}. "
+            "Install them with pip install 'rankfold[gpu]', or use the device 'cpu'."
+        )
+    token = _on_gpu.set(wanted)
+    try:
+        if wanted:
+            from rankfold.kernels.gpu.runtime import using_gpu
+
+            with using_gpu(int(named[1]) if named[1] else None, resident):
+                yield
+        else:
+            yield
+    finally:
+        _on_gpu.reset(token)

@@ -1,0 +1,244 @@
+"""The passes over entries. Each reads a chunk of one row's entries and the other factor's rows that they point to.
+
+A chunk's sums go to its own slot, and a row's slots are consecutive, so `add_slots` can add them in order. A warp
+takes BLOCK chunks and STEP entries of each at a time. The precision is that of the factors.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rankfold.kernels.gpu.jit import block_range, helper, kernel, load_rows, per_tile, store_rows
+from rankfold.kernels.gpu.runtime import empty
+
+
+class Chunked(NamedTuple):
+    """Entries sorted by row, and cut into chunks."""
+
+    index: Tensor
+    """int32: each entry's row in the other factor."""
+    values: Tensor
+    chunks: Tensor
+    """int64, in the order of launching: a chunk's first entry, length, row and slot."""
+    slots: Tensor
+    """int64: row i has the slots from `slots[i]` to `slots[i + 1]`."""
+
+
+def chunk_pulls(entries: Chunked, own: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+    """By slot, for a row z with entries y at the rows F of `other`: Fᵀ(y − F z) and ‖y − F z‖²."""
+    count = len(entries.chunks)
+    pulls, squares = empty(count, own.shape[1], dtype=own.dtype), empty(count, dtype=own.dtype)
+    _launch(_pull, entries, own, other, entries.values, pulls, squares)
+    return pulls, squares
+
+
+def chunk_curvatures(entries: Chunked, direction: Tensor, other: Tensor) -> Tensor:
+    """By slot: ‖F d‖²."""
+    curvatures = empty(len(entries.chunks), dtype=direction.dtype)
+    _launch(_curvature, entries, direction, other, curvatures)
+    return curvatures
+
+
+def residuals(entries: Chunked, own: Tensor, other: Tensor) -> Tensor:
+    """By entry: y − F z."""
+    out = torch.empty_like(entries.values)
+    _launch(_residual, entries, own, other, entries.values, out)
+    return out
+
+
+def line_sums(entries: Chunked, own: Tensor, other: Tensor, d_own: Tensor, d_other: Tensor) -> Tensor:
+    """The coefficients of ‖y − (own + t d_own)(other + t d_other)ᵀ‖² at the entries, t⁰ first."""
+    sums = empty(len(entries.chunks), 5, dtype=own.dtype)
+    _launch(_line, entries, own, other, entries.values, d_own, d_other, sums, tiles=4)
+    return sums.sum(0)
+
+
+def row_sums(entries: Chunked, pulls: Tensor) -> Tensor:
+    """From slots to rows."""
+    n_rows, width = len(entries.slots) - 1, pulls.shape[1]
+    out = empty(n_rows, width, dtype=pulls.dtype)
+    launch_rows(_row_sums, out, entries.slots, pulls)
+    return out
+
+
+def launch_rows(function: Any, factor: Tensor, *arguments: Any) -> None:
+    """Run `function(factor, *arguments, n_rows, WIDTH, LANES, BLOCK)` on every block of rows."""
+    n_rows, width = factor.shape
+    lanes = triton.next_power_of_2(width)
+    block = per_tile(max(lanes, 4), factor.itemsize)
+    function[(triton.cdiv(n_rows, block),)](factor, *arguments, n_rows, width, lanes, block, num_warps=4)
+
+
+def _launch(function: Any, entries: Chunked, own: Tensor, other: Tensor, *arguments: Tensor, tiles: int = 1) -> None:
+    count, width = len(entries.chunks), own.shape[1]
+    lanes = triton.next_power_of_2(width)
+    room = per_tile(tiles * max(lanes, 8), own.itemsize)
+    step = min(room, 4 if len(entries.index) < 8 * count else 32)  # short rows share a tile
+    grid = (triton.cdiv(count, room // step),)
+    sizes = count, width, lanes, room // step, step
+    function[grid](entries.chunks, entries.index, own, other, *arguments, *sizes, num_warps=1)
+
+
+@helper
+def add_slots(
+    slots: tl.tensor, sums: tl.tensor, rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr
+) -> tl.tensor:
+    """For each of `rows`, its slots' rows of `sums`, added in order."""
+    first = tl.load(slots + rows, live, 0)
+    count = (tl.load(slots + rows + 1, live, 0) - first).to(tl.int32)
+    total = load_rows(sums, first, count > 0, WIDTH, LANES)
+    for done in range(1, tl.max(count), 4):
+        for more in tl.static_range(4):  # four loads in flight, for the rows with hundreds of chunks
+            total += load_rows(sums, first + done + more, done + more < count, WIDTH, LANES)
+    return total
+
+
+@helper
+def _chunks(chunks: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's chunks: first entry, length (0 past the last chunk), row and slot."""
+    numbers = block_range(0, BLOCK)
+    at, live = chunks + 4 * numbers, numbers < count
+    return (
+        tl.load(at, live, 0),
+        tl.load(at + 1, live, 0).to(tl.int32),
+        tl.load(at + 2, live, 0),
+        tl.load(at + 3, live, 0),
+    )
+
+
+@helper
+def _entries(first: tl.tensor, length: tl.tensor, done: tl.tensor, STEP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """BLOCK × STEP: the places of the next entries, and which of them exist."""
+    steps = done + tl.arange(0, STEP)[None, :]
+    return first[:, None] + steps, steps < length[:, None]
+
+
+@helper
+def _gather(
+    other: tl.tensor, index: tl.tensor, places: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr
+) -> tl.tensor:
+    """BLOCK × STEP × LANES: the rows that these entries point to."""
+    rows, lanes = tl.load(index + places, live, 0).to(tl.int64), tl.arange(0, LANES)[None, None, :]
+    return tl.load(other + rows[:, :, None] * WIDTH + lanes, live[:, :, None] & (lanes < WIDTH), 0.0)
+
+
+@kernel
+def _pull(
+    chunks: tl.tensor,
+    index: tl.tensor,
+    own: tl.tensor,
+    other: tl.tensor,
+    values: tl.tensor,
+    pulls: tl.tensor,
+    squares: tl.tensor,
+    count: tl.int64,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    first, length, rows, slots = _chunks(chunks, count, BLOCK)
+    z = load_rows(own, rows, length > 0, WIDTH, LANES)[:, None, :]
+    pull, square = tl.zeros((BLOCK, STEP, LANES), z.dtype), tl.zeros((BLOCK, STEP), z.dtype)
+    for done in range(0, tl.max(length), STEP):
+        places, live = _entries(first, length, done, STEP)
+        gathered = _gather(other, index, places, live, WIDTH, LANES)
+        residual = tl.load(values + places, live, 0.0) - tl.sum(gathered * z, 2)
+        pull += residual[:, :, None] * gathered
+        square += residual * residual
+    store_rows(pulls, slots, length > 0, tl.sum(pull, 1), WIDTH, LANES)
+    tl.store(squares + slots, tl.sum(square, 1), length > 0)
+
+
+@kernel
+def _curvature(
+    chunks: tl.tensor,
+    index: tl.tensor,
+    direction: tl.tensor,
+    other: tl.tensor,
+    curvatures: tl.tensor,
+    count: tl.int64,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    first, length, rows, slots = _chunks(chunks, count, BLOCK)
+    d = load_rows(direction, rows, length > 0, WIDTH, LANES)[:, None, :]
+    square = tl.zeros((BLOCK, STEP), d.dtype)
+    for done in range(0, tl.max(length), STEP):
+        places, live = _entries(first, length, done, STEP)
+        change = tl.sum(_gather(other, index, places, live, WIDTH, LANES) * d, 2)
+        square += change * change
+    tl.store(curvatures + slots, tl.sum(square, 1), length > 0)
+
+
+@kernel
+def _residual(
+    chunks: tl.tensor,
+    index: tl.tensor,
+    own: tl.tensor,
+    other: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    count: tl.int64,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    first, length, rows, _ = _chunks(chunks, count, BLOCK)
+    z = load_rows(own, rows, length > 0, WIDTH, LANES)[:, None, :]
+    for done in range(0, tl.max(length), STEP):
+        places, live = _entries(first, length, done, STEP)
+        fitted = tl.sum(_gather(other, index, places, live, WIDTH, LANES) * z, 2)
+        tl.store(out + places, tl.load(values + places, live, 0.0) - fitted, live)
+
+
+@kernel
+def _line(
+    chunks: tl.tensor,
+    index: tl.tensor,
+    own: tl.tensor,
+    other: tl.tensor,
+    values: tl.tensor,
+    d_own: tl.tensor,
+    d_other: tl.tensor,
+    sums: tl.tensor,
+    count: tl.int64,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    first, length, rows, slots = _chunks(chunks, count, BLOCK)
+    z = load_rows(own, rows, length > 0, WIDTH, LANES)[:, None, :]
+    dz = load_rows(d_own, rows, length > 0, WIDTH, LANES)[:, None, :]
+    c0 = tl.zeros((BLOCK, STEP), z.dtype)
+    c1, c2, c3, c4 = c0, c0, c0, c0
+    for done in range(0, tl.max(length), STEP):
+        places, live = _entries(first, length, done, STEP)
+        f, df = _gather(other, index, places, live, WIDTH, LANES), _gather(d_other, index, places, live, WIDTH, LANES)
+        e = tl.load(values + places, live, 0.0) - tl.sum(f * z, 2)
+        b, c = tl.sum(f * dz + df * z, 2), tl.sum(df * dz, 2)  # the residual is e − b t − c t²
+        c0, c1, c2, c3, c4 = c0 + e * e, c1 - 2 * e * b, c2 + b * b - 2 * e * c, c3 + 2 * b * c, c4 + c * c
+    coefficients = c0, c1, c2, c3, c4
+    for power in tl.static_range(5):
+        tl.store(sums + 5 * slots + power, tl.sum(coefficients[power], 1), length > 0)
+
+
+@kernel
+def _row_sums(
+    out: tl.tensor,
+    slots: tl.tensor,
+    sums: tl.tensor,
+    n_rows: tl.int64,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    rows = block_range(0, BLOCK)
+    store_rows(out, rows, rows < n_rows, add_slots(slots, sums, rows, rows < n_rows, WIDTH, LANES), WIDTH, LANES)

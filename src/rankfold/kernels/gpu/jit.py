@@ -1,0 +1,51 @@
+"""How kernels are declared and sized.
+
+A kernel's tensors are contiguous, and its offsets are 64-bit: every one starts from `block_range` or from an index
+that is widened as it is loaded. Python floats arrive as float32, so a float64 kernel takes none.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from rankfold.kernels.gpu.runtime import INTERPRETED
+
+TILE = 1 << 16 if INTERPRETED else 1 << 10
+"""The float32 values in one tile of one warp: 32 registers a thread. The interpreter's cost is per tile instead."""
+
+helper = triton.jit
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """Arguments annotated `tl.int64` are sizes of the data, whose values must not each get a compilation."""
+    sizes = [name for name, annotation in function.__annotations__.items() if annotation is tl.int64]
+    return triton.jit(function, do_not_specialize=sizes)
+
+
+def per_tile(each: int, itemsize: int = 4) -> int:
+    """How many things of `each` values, a power of two, fit in a tile; at least one."""
+    return max(TILE * 4 // itemsize // each, 1)
+
+
+@helper
+def block_range(axis: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    return tl.program_id(axis).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+
+
+@helper
+def load_rows(
+    matrix: tl.tensor, rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr
+) -> tl.tensor:
+    """rows × LANES, with zeros where a row is not `live` and past WIDTH."""
+    lanes = tl.arange(0, LANES)[None, :]
+    return tl.load(matrix + rows[:, None] * WIDTH + lanes, live[:, None] & (lanes < WIDTH), 0.0)
+
+
+@helper
+def store_rows(
+    matrix: tl.tensor, rows: tl.tensor, live: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr
+) -> None:
+    lanes = tl.arange(0, LANES)[None, :]
+    tl.store(matrix + rows[:, None] * WIDTH + lanes, tile, live[:, None] & (lanes < WIDTH))
