@@ -1,18 +1,38 @@
 """The two things that every pass over entries does with the factor rows that the entries point to.
 
 Entries are records of (index, value), handled in runs of at most RUN, so that the rows gathered for the dot products
-are still in the first-level cache for the weighted sum. A run is read in fours: the records end with OVERHANG spare
-ones, and scratch arrays have that much room to spare. `width` is a whole number of vectors.
+are still in the first-level cache for the weighted sum. A run is read a vector's worth of records at a time, and the
+records ahead of it are read for prefetching, so they end with OVERHANG spare ones. Scratch arrays hold RUN elements.
+`width` is a whole number of vectors.
 """
 
+from typing import Any
+
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from rankfold.arrays import Array
-from rankfold.kernels.jit import helper
-from rankfold.kernels.lanes import LINE_BYTES, lane_count, load, store, store_totals
+from rankfold.kernels.jit import FAST_MATH, helper
+from rankfold.kernels.lanes import (
+    LINE_BYTES,
+    Lanes,
+    head,
+    lane_count,
+    load,
+    load_two,
+    pick,
+    pointer,
+    prefetch,
+    store,
+    zeros,
+)
 
 RUN = 64
-OVERHANG = 4
+OVERHANG = 64
+_AHEAD = 32  # records; enough to cover a trip to the last-level cache
 _MOST_UNROLLED = 4  # vectors; each width up to this is compiled by itself and runs a third faster for it
 
 
@@ -27,53 +47,106 @@ def tagged_width(factor: Array, tag: tuple[int, ...]) -> int:
     return len(tag) * lane_count(factor) if len(tag) else factor.shape[1]
 
 
-@helper
-def four_rows(records: Array, place: int, width: int) -> tuple[int, int, int, int]:
-    """Where in the factor the rows of four consecutive records start."""
-    at, one = np.uint64(place), np.uint64(1)
-    a, b, c, d = records[at], records[at + one], records[at + one + one], records[at + one + one + one]
-    return a.index * width, b.index * width, c.index * width, d.index * width
+@intrinsic
+def gathered_dots(_: Any, factor: Any, width: Any, records: Any, first: Any, source: Any, at: Any) -> Any:
+    """The vector whose lane p is factor[records[first + p].index] · source.flat[at : at + width]."""
+    lanes, whole = Lanes(factor.dtype), ir.IntType(64)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        vector, n = context.get_value_type(lanes), lanes.count
+
+        def read(kind: Any, array: Any, position: Any, pointee: Any) -> Any:
+            return builder.load(pointer(context, builder, kind, array, position, pointee), align=4)
+
+        def products(entry: int) -> Any:
+            index = read(records, args[2], builder.add(args[3], whole(entry)), ir.IntType(32))
+            start = builder.mul(builder.zext(index, whole), args[1])
+
+            def product(lane: Any) -> Any:
+                x, y = builder.add(start, lane), builder.add(args[5], lane)
+                return builder.fmul(read(factor, args[0], x, vector), read(source, args[4], y, vector), flags=FAST_MATH)
+
+            sums = cgutils.alloca_once(builder, vector)
+            builder.store(product(whole(0)), sums)
+            with cgutils.for_range_slice(builder, whole(n), args[1], whole(n)) as (lane, _):
+                builder.store(builder.fadd(builder.load(sums), product(lane), flags=FAST_MATH), sums)
+            return builder.load(sums)
+
+        def merged(entry: int, gap: int) -> Any:
+            # Each level halves two vectors' partial sums and interleaves them: n − 1 additions for n dot products.
+            if gap == n:
+                return products(entry)
+            x, y = merged(entry, 2 * gap), merged(entry + gap, 2 * gap)
+            low = [n + lane - gap if lane & gap else lane for lane in range(n)]
+            return builder.fadd(pick(builder, x, y, low), pick(builder, x, y, [lane + gap for lane in low]))
+
+        return merged(0, 1)
+
+    return lanes(factor, types.int64, records, types.int64, source, types.int64), emit
+
+
+@intrinsic
+def record_values(_: Any, records: Any, first: Any) -> Any:
+    """The values of a vector's worth of records."""
+    lanes, words = Lanes(records.dtype.typeof("value")), records.dtype.size // 4
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        span = ir.VectorType(ir.IntType(32), words * lanes.count)
+        whole = builder.load(pointer(context, builder, records, *args, span), align=4)
+        past_indices = pick(builder, whole, whole, [word for word in range(span.count) if word % words])
+        return builder.bitcast(past_indices, context.get_value_type(lanes))
+
+    return lanes(records, types.int64), emit
 
 
 @helper
-def run_dots(factor: Array, width: int, records: Array, first: int, n: int, source: Array, at: int, out: Array) -> None:
-    """out[p] = factor[records[first + p].index] · source.flat[at : at + width]"""
-    for p in range(0, n, 4):
-        a, b, c, d = four_rows(records, first + p, width)
-        v = load(source, at)
-        sa, sb, sc, sd = v * load(factor, a), v * load(factor, b), v * load(factor, c), v * load(factor, d)
-        lane = lane_count(factor)
-        while lane < width:
-            v = load(source, at + lane)
-            sa, sb = sa + v * load(factor, a + lane), sb + v * load(factor, b + lane)
-            sc, sd = sc + v * load(factor, c + lane), sd + v * load(factor, d + lane)
-            lane += lane_count(factor)
-        store_totals(out, p, (sa, sb, sc, sd))
+def row_start(records: Array, place: int, width: int) -> int:
+    return records[np.uint64(place)].index * width
+
+
+@helper
+def run_residuals(
+    factor: Array, width: int, records: Array, first: int, n: int, source: Array, at: int, out: Array
+) -> Any:
+    """out[p] = value − fitted value of each record, with zeros to the end of the vector; returns their squares."""
+    squares, p = zeros(factor), 0
+    while p < n:
+        for ahead in range(lane_count(factor)):
+            start, lane = row_start(records, first + p + _AHEAD + ahead, width), 0
+            while lane < width:
+                prefetch(factor, start + lane)
+                lane += lane_count(factor)
+        fitted = gathered_dots(factor, width, records, first + p, source, at)
+        residuals = head(record_values(records, first + p) - fitted, n - p)
+        store(out, p, residuals)
+        squares, p = squares + residuals * residuals, p + lane_count(factor)
+    return squares
 
 
 @helper
 def run_sum(factor: Array, width: int, records: Array, first: int, n: int, weights: Array, out: Array, at: int) -> None:
-    """out.flat[at : at + width] += Σ weights[p] · factor[records[first + p].index]"""
-    for spare in range(OVERHANG):
-        weights[np.uint64(n + spare)] = 0
-    for p in range(0, n, 4):
-        a, b, c, d = four_rows(records, first + p, width)
-        wa, wb = weights[np.uint64(p)], weights[np.uint64(p + 1)]
-        wc, wd = weights[np.uint64(p + 2)], weights[np.uint64(p + 3)]
-        lane = 0
-        while lane < width:
-            ab = wa * load(factor, a + lane) + wb * load(factor, b + lane)
-            cd = wc * load(factor, c + lane) + wd * load(factor, d + lane)
-            store(out, at + lane, load(out, at + lane) + (ab + cd))
-            lane += lane_count(factor)
+    """out.flat[at : at + width] += Σ weights[p] · factor[records[first + p].index], for weights that end in zeros."""
+    lane = 0
+    while lane + lane_count(factor) < width:
+        sums, p = load_two(out, at + lane), 0
+        while p < n:
+            (a, b, c, d), (wa, wb, wc, wd) = _four(records, first, p, width, lane, weights)
+            ab = wa * load_two(factor, a) + wb * load_two(factor, b)
+            sums, p = sums + (ab + wc * load_two(factor, c) + wd * load_two(factor, d)), p + 4
+        store(out, at + lane, sums)
+        lane += 2 * lane_count(factor)
+    if lane < width:
+        rest, p = load(out, at + lane), 0
+        while p < n:
+            (a, b, c, d), (wa, wb, wc, wd) = _four(records, first, p, width, lane, weights)
+            cd = wc * load(factor, c) + wd * load(factor, d)
+            rest, p = rest + (cd + wa * load(factor, a) + wb * load(factor, b)), p + 4
+        store(out, at + lane, rest)
 
 
 @helper
-def run_residuals(records: Array, first: int, n: int, fitted: Array) -> float:
-    """Turn fitted values into value − fitted, in place; return the sum of their squares."""
-    squares = fitted.dtype.type(0)
-    for p in range(n):
-        residual = records[np.uint64(first + p)].value - fitted[np.uint64(p)]
-        fitted[np.uint64(p)] = residual
-        squares += residual * residual
-    return squares
+def _four(records: Array, first: int, p: int, width: int, lane: int, weights: Array) -> Any:
+    a, b = row_start(records, first + p, width), row_start(records, first + p + 1, width)
+    c, d = row_start(records, first + p + 2, width), row_start(records, first + p + 3, width)
+    wa, wb = weights[np.uint64(p)], weights[np.uint64(p + 1)]
+    return (a + lane, b + lane, c + lane, d + lane), (wa, wb, weights[np.uint64(p + 2)], weights[np.uint64(p + 3)])

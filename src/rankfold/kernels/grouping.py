@@ -4,6 +4,9 @@ import numpy as np
 
 from rankfold.arrays import Array
 from rankfold.kernels.jit import kernel
+from rankfold.kernels.lanes import prefetch
+
+_AHEAD = 24  # entries
 
 
 @kernel
@@ -17,8 +20,9 @@ def scatter(
     own: Array, other: Array, values: Array, centre: float, scale: float, cursors: Array, records: Array
 ) -> None:
     """Put each entry, standardised, at its row's cursor, and advance the cursor."""
-    inverse = 1 / scale
+    inverse, last = 1 / scale, len(own) - 1
     for entry in range(len(own)):
+        prefetch(records, cursors[np.uint32(own[np.uint64(min(entry + _AHEAD, last))])])
         row = np.uint32(own[entry])
         record = records[np.uint64(cursors[row])]
         cursors[row] += 1

@@ -6,6 +6,7 @@ Positions count elements from the start of a C-contiguous array of any dimension
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,16 +30,24 @@ def padded_width(width: int, dtype: DTypeLike) -> int:
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """An array that starts on a cache line, so that no vector straddles two."""
+    return _aligned(np.zeros, shape, dtype)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    return _aligned(np.empty, shape, dtype)
+
+
+def _aligned(allocate: Callable[..., Array], shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + LINE_BYTES, np.uint8)
+    raw = allocate(size + LINE_BYTES, np.uint8)
     start = -raw.ctypes.data % LINE_BYTES
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
 class Lanes(types.Type):
-    def __init__(self, dtype: Any) -> None:
-        self.dtype, self.count = dtype, 8 * LINE_BYTES // dtype.bitwidth
-        super().__init__(f"Lanes({dtype})")
+    def __init__(self, dtype: Any, lines: int = 1) -> None:
+        self.dtype, self.count = dtype, lines * 8 * LINE_BYTES // dtype.bitwidth
+        super().__init__(f"Lanes({dtype}, {lines})")
 
 
 @register_model(Lanes)
@@ -47,19 +56,24 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, lanes, ir.VectorType(manager.lookup(lanes.dtype).get_value_type(), lanes.count))
 
 
-def _pointer(context: Any, builder: Any, array_type: Any, array: Any, position: Any) -> Any:
+def pointer(context: Any, builder: Any, array_type: Any, array: Any, position: Any, pointee: Any) -> Any:
     element = builder.gep(context.make_array(array_type)(context, builder, array).data, [position])
-    return builder.bitcast(element, context.get_value_type(Lanes(array_type.dtype)).as_pointer())
+    return builder.bitcast(element, pointee.as_pointer())
 
 
-def _pick(builder: Any, first: Any, second: Any, positions: list[int]) -> Any:
+def pick(builder: Any, first: Any, second: Any, positions: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(positions))(positions))
+
+
+def _spread(builder: Any, scalar: Any, vector_type: Any) -> Any:
+    first = builder.insert_element(vector_type(ir.Undefined), scalar, _I32(0))
+    return pick(builder, first, first, [0] * vector_type.count)
 
 
 def _fold(builder: Any, vector: Any, count: int) -> Any:
     """Add the halves of a vector until `count` lanes are left."""
     while (half := vector.type.count // 2) >= count:
-        low, high = (_pick(builder, vector, vector, list(range(start, start + half))) for start in (0, half))
+        low, high = (pick(builder, vector, vector, list(range(start, start + half))) for start in (0, half))
         vector = builder.fadd(low, high)
     return vector
 
@@ -76,20 +90,28 @@ def zeros(_: Any, array: Any) -> Any:
     return Lanes(array.dtype)(array), lambda context, *_: context.get_constant_null(Lanes(array.dtype))
 
 
-@intrinsic
-def load(_: Any, array: Any, position: Any) -> Any:
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.load(_pointer(context, builder, array, *args), align=4)
+def _loader(lines: int) -> Any:
+    @intrinsic
+    def load_lines(_: Any, array: Any, position: Any) -> Any:
+        lanes = Lanes(array.dtype, lines)
 
-    return Lanes(array.dtype)(array, types.int64), emit
+        def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            return builder.load(pointer(context, builder, array, *args, context.get_value_type(lanes)), align=4)
+
+        return lanes(array, types.int64), emit
+
+    return load_lines
+
+
+load, load_two = _loader(1), _loader(2)
 
 
 @intrinsic
 def store(_: Any, array: Any, position: Any, lanes: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        builder.store(args[2], _pointer(context, builder, array, *args[:2]), align=4)
+        builder.store(args[2], pointer(context, builder, array, *args[:2], args[2].type), align=4)
 
-    return types.none(array, types.int64, Lanes(array.dtype)), emit
+    return (types.none(array, types.int64, lanes), emit) if lanes.dtype == array.dtype else None
 
 
 @intrinsic
@@ -103,22 +125,29 @@ def total(_: Any, lanes: Any) -> Any:
 
 
 @intrinsic
-def store_totals(_: Any, array: Any, position: Any, four: Any) -> Any:
-    """Write the sums of a tuple of four vectors side by side, for under half the cost of four `total`s."""
+def head(_: Any, lanes: Any, count: Any) -> Any:
+    """The first `count` lanes of a vector, and zero in the others."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        numbers = ir.VectorType(_I32, lanes.count)
+        kept = builder.icmp_signed("<", numbers(list(range(lanes.count))), _spread(builder, args[1], numbers))
+        return builder.select(kept, args[0], args[0].type(None))
+
+    return lanes(lanes, types.int32), emit
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, position: Any) -> Any:
+    """Start to bring an element into the cache. A position outside the array is harmless."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        def add_pairs(x: Any, y: Any) -> Any:
-            # Neighbours within each group of four lanes: the shuffles that x86 and Arm do fastest.
-            n = x.type.count
-            even = [group + offset for group in range(0, n, 4) for offset in (0, 2, n, n + 2)]
-            return builder.fadd(_pick(builder, x, y, even), _pick(builder, x, y, [lane + 1 for lane in even]))
+        address = pointer(context, builder, array, *args, ir.IntType(8))
+        signature = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+        for_reading, every_level, of_data = _I32(0), _I32(3), _I32(1)
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], signature)
+        builder.call(function, [address, for_reading, every_level, of_data])
 
-        a, b, c, d = (_fold(builder, builder.extract_value(args[2], n), four.dtype.count // 2) for n in range(4))
-        sums = _fold(builder, add_pairs(add_pairs(a, b), add_pairs(c, d)), 4)
-        target = builder.bitcast(_pointer(context, builder, array, *args[:2]), sums.type.as_pointer())
-        builder.store(sums, target, align=4)
-
-    return types.none(array, types.int64, four), emit
+    return types.none(array, types.int64), emit
 
 
 @intrinsic
@@ -143,13 +172,9 @@ def _define(python_operator: Any, instruction: str) -> None:
         lanes = x if isinstance(x, Lanes) else y
 
         def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-            def spread(value: Any) -> Any:
-                if isinstance(value.type, ir.VectorType):
-                    return value
-                first = builder.insert_element(context.get_value_type(lanes)(ir.Undefined), value, _I32(0))
-                return _pick(builder, first, first, [0] * lanes.count)
-
-            return getattr(builder, instruction)(*map(spread, args), flags=FAST_MATH)
+            vector = context.get_value_type(lanes)
+            sides = (side if side.type == vector else _spread(builder, side, vector) for side in args)
+            return getattr(builder, instruction)(*sides, flags=FAST_MATH)
 
         return lanes(*(side if isinstance(side, Lanes) else lanes.dtype for side in (x, y))), emit
 

@@ -8,9 +8,9 @@ entry (ENERGY), the diagonal of S (SPREAD), and 1 for each column that may move 
 import numpy as np
 
 from rankfold.arrays import Array
-from rankfold.kernels.gather import OVERHANG, RUN, run_dots, run_residuals, run_sum, tagged_width
+from rankfold.kernels.gather import RUN, gathered_dots, run_residuals, run_sum, tagged_width
 from rankfold.kernels.jit import helper, kernel
-from rankfold.kernels.lanes import lane_count, load, store, total, zeros
+from rankfold.kernels.lanes import head, lane_count, load, store, total, zeros
 
 ENERGY, SPREAD, FREE = range(3)
 TINY = np.float32(1e-30)
@@ -23,13 +23,13 @@ def row_pull(
     """pull = Fᵀ(y − F z); returns ‖y − F z‖²."""
     for lane in range(0, width, lane_count(other)):
         store(pull, lane, zeros(other))
-    squares = 0.0
-    for first in range(low, high, RUN):
-        n = min(RUN, high - first)
-        run_dots(other, width, records, first, n, own, at, scratch)
-        squares += run_residuals(records, first, n, scratch)
-        run_sum(other, width, records, first, n, scratch, pull, 0)
-    return squares
+    squares = zeros(other)
+    while low < high:
+        n = min(RUN, high - low)
+        squares = squares + run_residuals(other, width, records, low, n, own, at, scratch)
+        run_sum(other, width, records, low, n, scratch, pull, 0)
+        low += RUN
+    return total(squares)
 
 
 @helper
@@ -51,13 +51,11 @@ def row_direction(
 @helper
 def row_curvature(other: Array, width: int, records: Array, low: int, high: int, d: Array, scratch: Array) -> float:
     """‖F d‖²"""
-    curvature = np.float32(0)
-    for first in range(low, high, RUN):
-        n = min(RUN, high - first)
-        run_dots(other, width, records, first, n, d, 0, scratch)
-        for p in range(n):
-            curvature += scratch[np.uint64(p)] * scratch[np.uint64(p)]
-    return curvature  # type: ignore[return-value]
+    squares = zeros(other)
+    while low < high:
+        change = head(gathered_dots(other, width, records, low, d, 0), min(RUN, high - low))
+        squares, low = squares + change * change, low + lane_count(other)
+    return total(squares)
 
 
 @kernel
@@ -75,7 +73,7 @@ def step_rows(
     """Step every row of `own` in place; return the squared residual after the step."""
     width = tagged_width(other, tag)
     pull, direction = np.empty(width, np.float32), np.empty(width, np.float32)
-    scratch = np.empty(RUN + OVERHANG, np.float32)
+    scratch = np.empty(RUN, np.float32)
     squares = 0.0
     for row in range(len(own)):
         low, high, at = starts[row], starts[row + 1], row * width

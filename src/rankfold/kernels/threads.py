@@ -95,8 +95,9 @@ def map_blocks(work: Callable[[Block], Result], blocks: Sequence[Block]) -> list
     try:
         drain()
     finally:
-        wait(others)
-    for other in others:
+        started = [other for other in others if not other.cancel()]  # waking a thread can outlast the work
+        wait(started)
+    for other in started:
         other.result()
     return results
 

@@ -34,10 +34,14 @@ class Grouped(NamedTuple):
     def counts(self) -> Array:
         return np.diff(self.starts)
 
-    def blocks(self, count: int, row_cost: int) -> list[slice]:
-        """Cut the rows into at most `count` blocks of equal work, a row costing as much as `row_cost` entries."""
+    def blocks(self, count: int, row_cost: int, taper: float = 1.0) -> list[slice]:
+        """Cut the rows into at most `count` blocks of equal work, a row costing as much as `row_cost` entries.
+
+        With `taper` above 1 the later blocks are smaller, so that threads finish together.
+        """
         work = self.starts - self.starts[0] + row_cost * np.arange(len(self.starts))
-        cuts = {0, len(work) - 1, *np.searchsorted(work, work[-1] * np.arange(1, count) // count).tolist()}
+        shares = 1 - (1 - np.arange(1, count) / count) ** taper
+        cuts = {0, len(work) - 1, *np.searchsorted(work, (work[-1] * shares).astype(np.int64)).tolist()}
         return [slice(*ends) for ends in pairwise(sorted(cuts))]
 
     def part(self, rows: slice) -> "Grouped":

@@ -11,13 +11,13 @@ import numpy as np
 
 from rankfold.arrays import Array
 from rankfold.kernels.gather import width_tag
-from rankfold.kernels.lanes import aligned_zeros, padded_width
+from rankfold.kernels.lanes import aligned_empty, aligned_zeros, padded_width
 from rankfold.kernels.row_step import step_rows
 from rankfold.kernels.threads import map_blocks, slices
 from rankfold.problems.grouped import COLS, ROWS, Grouped, Units, group, standard_units
 from rankfold.problems.triplets import Triplets
 
-_ROW_COST = 24  # the work on a row's factor, in entries
+_ROW_COST = 48  # the work on a row's factor, in entries
 _BLOCK_WORK = 100_000  # in entries: enough that the Python around a block is a small part of it
 _MOST_BLOCKS = 256
 _BLOCK_ROWS = 4096
@@ -101,8 +101,8 @@ class LocalRows:
     def __init__(self, grouped: Grouped) -> None:
         self.grouped, self._root_counts = grouped, np.sqrt(grouped.counts, dtype=np.float32)[:, None]
         n_rows = len(self._root_counts)
-        pairs = (int(grouped.starts[-1] - grouped.starts[0]) + _ROW_COST * n_rows) // (2 * _BLOCK_WORK)
-        self.blocks = grouped.blocks(min(2 * max(pairs, 1), _MOST_BLOCKS) if pairs else 1, _ROW_COST)
+        work = int(grouped.starts[-1] - grouped.starts[0]) + _ROW_COST * n_rows
+        self.blocks = grouped.blocks(min(1 + work // _BLOCK_WORK, _MOST_BLOCKS), _ROW_COST, taper=1.5)
         self.factor = np.empty((n_rows, 0), np.float32)
 
     def improve(self, other: Array, plan: HalfSweep) -> Moments:
@@ -121,9 +121,8 @@ class LocalRows:
     def transformed(self, transform: Array) -> Array:
         """factor @ transform, padded and aligned for the kernels."""
         size = padded_width(transform.shape[1], np.float32)
-        return self._times(
-            _padded(transform, self.factor.shape[1], size), aligned_zeros((len(self.factor), size), np.float32)
-        )
+        out = aligned_empty((len(self.factor), size), np.float32)
+        return self._times(_padded(transform, self.factor.shape[1], size), out)
 
     def mix(self, transform: Array, jitter: Array, seed: int) -> Moments:
         self.factor = self.transformed(transform)
