@@ -2,16 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rankfold.atomic import PathLike
+from rankfold.checkpoint import Checkpoint, as_checkpoint, solve_resumably
 from rankfold.devices import on_gpu, using_device
 from rankfold.errors import InputError, check_choice, check_count
 from rankfold.fit import Fit, delivered, solve
 from rankfold.kernels.threads import using_threads
 from rankfold.problems.entries import EntryProblem
 from rankfold.problems.held import HeldEntries, LocalEntries
+from rankfold.problems.sharded import ShardedMatrix
 from rankfold.problems.triplets import Triplets, as_triplets
 from rankfold.solvers.automatic import Automatic
 from rankfold.solvers.factors import degrees_of_freedom
@@ -40,6 +44,7 @@ def complete(
     random_state: int | np.random.Generator | None = 0,
     n_threads: int | None = None,
     device: Any = None,
+    checkpoint: PathLike | Checkpoint | None = None,
 ) -> Fit:
     """Recover a low-rank matrix from some of its entries, noisy or exact.
 
@@ -61,6 +66,7 @@ def complete(
         random_state: A seed or generator. The same seed gives the same answer, at any number of threads.
         n_threads: By default, every core.
         device: "cpu", "cuda" or "cuda:1" (docs/gpu.md). By default a GPU if X is a CUDA tensor or CuPy array.
+        checkpoint: A file in which "auto" keeps its state until it ends, and from which it resumes (docs/scale.md).
     """
     check_choice("method", method, ("auto", *NAMED_METHODS, "scaled_sgd"))
     check_count("rank", rank)
@@ -72,16 +78,18 @@ def complete(
     with using_threads(n_threads), using_device(device, X):
         if method == "scaled_sgd" and on_gpu():
             raise InputError("method='scaled_sgd' takes one entry at a time, so it needs device='cpu'. Or use 'auto'.")
-        triplets = _passes().read(X)
+        triplets = X if isinstance(X, ShardedMatrix) else _passes().read(X)
         if tol is None:
-            tol = 1e-7 if triplets.values.itemsize == 4 else 1e-12
+            tol = 1e-7 if (X.dtype if isinstance(X, ShardedMatrix) else triplets.values).itemsize == 4 else 1e-12
         limits = Limits(max_iter=MAX_ITER if max_iter is None else max_iter, tol=tol, callback=callback)
         if method == "auto":
             if given := [name for name, value in published.items() if value is not None and value is not False]:
                 raise InputError(
                     f"{given[0]} belongs to the published methods. Name one with method=, or leave it out."
                 )
-            fit = _automatic(triplets, rank, max_rank, init, limits, rng)
+            fit = _automatic(triplets, rank, max_rank, init, limits, rng, as_checkpoint(checkpoint, random_state))
+        elif checkpoint is not None or isinstance(triplets, ShardedMatrix):
+            raise InputError(f"method={method!r} runs in memory, with no checkpoint. Use method='auto'.")
         else:
             if psd and triplets.shape[0] != triplets.shape[1]:
                 raise InputError(f"psd=True needs a square matrix; got shape {triplets.shape}.")
@@ -115,24 +123,35 @@ def _passes() -> _Passes:
 
 
 def _automatic(
-    triplets: Triplets, rank: int | None, max_rank: int | None, init: Any, limits: Limits, rng: np.random.Generator
+    triplets: Triplets | ShardedMatrix,
+    rank: int | None,
+    max_rank: int | None,
+    init: Any,
+    limits: Limits,
+    rng: np.random.Generator,
+    checkpoint: Checkpoint | None,
 ) -> Fit:
     start = None
     if isinstance(init, str):
         raise InputError(f"init={init!r} belongs to the published methods. Give a Fit or factors, or leave it out.")
     if init is not None:
         start = Estimate(*given_start(triplets.shape, np.dtype(float), init), noise=getattr(init, "noise", np.inf))
-    passes = _passes()
-    solver = Automatic(
-        lambda: passes.held(triplets),
-        lambda scale: passes.exact(triplets, scale),
+    passes, sharded = _passes(), triplets if isinstance(triplets, ShardedMatrix) else None
+    if sharded and on_gpu():
+        raise InputError("Ratings on disk or on a cluster are fitted by CPUs. Leave the device out.")
+    build = partial(
+        Automatic,
+        sharded.held if sharded else lambda: passes.held(triplets),
+        None if sharded else lambda scale: passes.exact(triplets, scale),
         max_rank=rank or max_rank or min(triplets.shape),
         rank_known=rank is not None,
         tol=limits.tol,
         rng=rng,
         start=start,
     )
-    return solve(solver, limits, "auto", solver.counts)
+    if checkpoint:
+        return solve_resumably(build, limits, checkpoint, triplets, {"rank": rank, "max_rank": max_rank})
+    return solve(solver := build(), limits, "auto", solver.counts)
 
 
 def _is_underdetermined(fit: Fit, psd: bool) -> bool:

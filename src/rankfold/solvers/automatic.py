@@ -45,7 +45,7 @@ class Automatic:
         rng: np.random.Generator,
         start: Estimate | None = None,
     ) -> None:
-        self._held, self._exact, self._max_rank, self._tol, self._rng = held, exact, max_rank, tol, rng
+        self._held, self._exact, self._max_rank, self._tol, self.rng = held, exact, max_rank, tol, rng
         self._rank_known = rank_known
         self.stage: LearnedDamping | RankGrowth | None = None
         self._fallback: Estimate | None = None
@@ -53,6 +53,9 @@ class Automatic:
         self.counts, self._shape, self._units = entries.counts, entries.shape, entries.units
         self._n_entries = int(self.counts[0].sum())
         self._scale = float(np.hypot(*self._units)) or 1.0
+        self.worth_trying = _PROMISING if self._exact and self._highest_rank(1.0) else 0.0
+        self.resumable = False
+        """Whether `stage`, `rng` and `worth_trying` are all that the next steps depend on; checkpoints save those."""
         self._steps = self._stages()
 
     def step(self) -> Step:
@@ -75,14 +78,13 @@ class Automatic:
             level = np.full((self._shape[0], int(self._units.centre != 0)), self._units.centre)
             self._fallback = Estimate(level, np.ones((self._shape[1], level.shape[1])))
             yield Step(0.0, level.shape[1], StopReason.CONVERGED)
-        worth_trying = _PROMISING if self._exact and self._highest_rank(1.0) else 0.0
         while True:
-            step, promising = yield from self._damp(worth_trying)
+            step, promising = yield from self._damp(self.worth_trying)
             if not promising:
                 break
             yield step._replace(verdict=None)
             resumed = yield from self._finish_exactly()
-            worth_trying = (resumed.noise / self._units.scale) ** 2 / 100
+            self.worth_trying = (resumed.noise / self._units.scale) ** 2 / 100
             self._start_damping(resumed)
         if self._exact and (max_rank := self._search_rank()):
             yield step._replace(verdict=None)
@@ -92,7 +94,7 @@ class Automatic:
 
     def _start_damping(self, start: Estimate | None) -> LearnedDamping:
         self.stage = self._fallback = None
-        seed = int(self._rng.integers(2**31))
+        seed = int(self.rng.integers(2**31))
         self.stage = LearnedDamping(self._held(), max_rank=self._max_rank, seed=seed, start=start)
         return self.stage
 
@@ -104,7 +106,8 @@ class Automatic:
             step = stage.step()
             noise, expected = stage.schedule.noise, stage.schedule.expected
             promising = noise < worth_trying and (expected < 0.9 * noise or stage.exhausted) and not stage.crowded
-            if promising or step.verdict:
+            self.resumable = not (promising or step.verdict)
+            if not self.resumable:
                 return step, promising
             yield step
 
@@ -125,7 +128,7 @@ class Automatic:
         self.stage = stage = RankGrowth(
             self._exact(self._scale),
             max_rank=max_rank,
-            rng=self._rng,
+            rng=self.rng,
             start=start,
             patience=patience,
             least_gain=least_gain,
