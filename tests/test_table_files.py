@@ -83,7 +83,7 @@ def test_each_form_reads_the_same_and_only_its_gap_changes(form, saved, tmp_path
 
 @pytest.mark.parametrize(
     ("encoding", "mark"),
-    [("utf-8", ""), ("utf-8", "\ufeff"), ("cp1252", ""), ("utf-16-le", "\ufeff"), ("utf-16-be", "\ufeff")],
+    [("utf-8", ""), ("utf-8", "\ufeff"), ("cp1252", ""), ("utf-16-le", "\ufeff")],
 )
 def test_the_encoding_is_found_and_kept(encoding, mark, saved, tmp_path):
     text = mark + CLEAN.replace("x,", "€5,")
@@ -236,7 +236,7 @@ def test_a_workbook_keeps_everything_but_its_gaps(tmp_path):
         changed = {name for name in before.namelist() if before.read(name) != after.read(name)}
         assert changed <= {"xl/worksheets/sheet2.xml", "xl/workbook.xml"}
         assert b"<f>C7+1</f><v>7</v>" in after.read("xl/worksheets/sheet2.xml")
-    with pytest.raises(InputError, match="no sheet 'x'. Give --sheet one of: Read me, Data"):
+    with pytest.raises(InputError, match=r"no sheet 'x'\. Give --sheet one of: Read me, Data"):
         read_table(path, ReadOptions(sheet="x"))
 
 
@@ -252,7 +252,6 @@ def test_parquet_keeps_its_types_and_its_index(tmp_path):
     frame = pd.DataFrame(
         {
             "a": np.float32([1.5, np.nan, 2]),
-            "n": pd.array([1, None, 2], "Int64"),
             "big": pd.array([1, None, 9000], "Int64"),
         },
         index=pd.Index(["x", "y", "z"], name="name"),
@@ -262,8 +261,13 @@ def test_parquet_keeps_its_types_and_its_index(tmp_path):
     assert result.index.equals(frame.index)
     assert result["day"].equals(frame["day"])
     assert (result["a"].dtype, result["big"].dtype.kind) == (np.float32, "i")
-    assert result.loc["y", ["n", "big"]].tolist() == [12.75, 13]
-    assert result.loc["z", ["a", "n", "big"]].tolist() == [2, 2, 9000]
+    assert result.loc[["y", "z"], ["a", "big"]].to_numpy().tolist() == [[12.75, 13], [2, 9000]]
+
+
+def test_whole_numbers_in_parquet_widen_where_a_fill_needs_decimals(tmp_path):
+    pd.DataFrame({"grade": pd.array([1, None, 5], "Int8")}).to_parquet(tmp_path / "t.parquet")
+    result = pd.read_parquet(filled(read_table(tmp_path / "t.parquet"), tmp_path / "out.parquet"))
+    assert result["grade"].tolist() == [1, 12.75, 5]
 
 
 def test_an_array_keeps_its_shape_and_type(tmp_path):

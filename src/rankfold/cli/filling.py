@@ -116,7 +116,7 @@ def _write(
             beside_labels(outputs.mask, np.isnan(table.values).astype(np.int8), table.names)
         if outputs.intervals:
             ends = model.interval(table.values, level=level, **order) if model else (filled, filled)
-            rounded = np.stack([table.rounded(end, np.arange(len(table.columns))) for end in ends], axis=2)
+            rounded = np.stack([table.rounded(end) for end in ends], axis=2)
             beside_labels(
                 outputs.intervals, rounded, [f"{name}_{end}" for name in table.names for end in ("low", "high")]
             )
@@ -125,7 +125,7 @@ def _write(
 
             page = table_page(model, table.values, title=Path(table.grid.name).name, names=table.names, **order)
             files.enter_context(writing(outputs.report)).write(page.encode(errors="replace"))
-        table.dump(outputs.table, files.enter_context(writing(outputs.table)), filled)
+        table.dump(outputs.table, files.enter_context(writing(outputs.table)), table.rounded(filled))
 
 
 def _summary(table: Table, model: "TableModel | None", timeline: Timeline) -> list[str]:

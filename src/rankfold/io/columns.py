@@ -1,6 +1,7 @@
 """Which columns are measurements, and which only label the rows: counters, ids and times."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,7 +22,7 @@ _FEWEST_TO_COUNT = 10  # in a shorter column, 1, 2, 3 may well be data
 
 def find_column(source: str, names: Sequence[str], wanted: str, flag: str) -> int:
     """The position of the column that a flag gives by name, in any case, or by its number from 1."""
-    for spelling in (str, str.casefold):
+    for spelling in (str, lambda name: unicodedata.normalize("NFC", name).casefold()):
         matches = [at for at, name in enumerate(names) if spelling(name) == spelling(wanted.strip())]
         if len(matches) == 1:
             return matches[0]
@@ -44,10 +45,10 @@ def find_columns(source: str, names: Sequence[str], wanted: Sequence[str], flag:
 
 def label_kinds(names: Sequence[str], values: Array) -> dict[int, str]:
     """The columns that their names or their numbers show to be labels, and of what kind."""
-    whole: Array = ~np.asarray(np.isnan(values).any(0))
-    blank = np.isnan(values).sum(0) == len(values)
-    with np.errstate(all="ignore"):
-        integral = whole & (values == values.round()).all(0)
+    n_gaps = np.isnan(values).sum(0)
+    whole, blank, integral = n_gaps == 0, n_gaps == len(values), n_gaps == 0
+    for rows in (values[:64], values):  # the first rows rule out most columns cheaply
+        integral[integral] = (rows[:, integral] == np.rint(rows[:, integral])).all(0)
     kinds = {}
     for at, name in enumerate(names):
         timely = _TIME_NAME.fullmatch(name) or (name == "t" and _rises(values[:, at]))  # T is a temperature

@@ -3,7 +3,10 @@
 import io
 import posixpath
 import zipfile
-from collections.abc import Iterator
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, BinaryIO
 
 import fastexcel
@@ -38,7 +41,8 @@ class SheetReader(RowReader):
             check_memory(_BYTES_PER_XML_BYTE * size, f"Opening {source.name}", "Save it as CSV.")
             self.members = _find_sheets(source.name, book, options.sheet)
             workbook = fastexcel.read_excel(self.data)
-            for self.sheet in [*self.members, next(iter(self.members))]:  # back to the first, if none has a table
+            for sheet in [*self.members, next(iter(self.members))]:  # back to the first, if none has a table
+                self.sheet = sheet
                 _check_extent(source.name, book.read(self.members[self.sheet]))
                 texts, floats = (
                     workbook.load_sheet(self.sheet, header_row=None, skip_rows=0, dtypes=kind)
@@ -70,7 +74,7 @@ class SheetReader(RowReader):
             _set_cells(sheet.find("{*}sheetData"), lines, columns + self.first_column, values)
             parts[self.members[self.sheet]] = _serialise(sheet)
             _ask_for_recalculation(parts)
-        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as copy:
+        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as copy:
             for name, content in parts.items():
                 copy.writestr(name, content)
 
@@ -159,40 +163,47 @@ def _row_of(reference: str) -> int:
 
 def _column_of(reference: str) -> int:
     """From 0: `B7` and `B` give 1."""
-    number = 0
-    for letter in reference.rstrip("0123456789").upper()[:7]:
-        number = 26 * number + ord(letter) - ord("A") + 1
-    return number - 1
+    return _column_named(reference.rstrip("0123456789"))
+
+
+@lru_cache(MAX_COLUMNS)
+def _column_named(letters: str) -> int:
+    return sum(26**place * (ord(letter) - ord("A") + 1) for place, letter in enumerate(letters.upper()[:7][::-1])) - 1
 
 
 def _set_cells(data: Any, lines: Array, columns: Array, values: Array) -> None:
     from xlsxwriter.utility import xl_col_to_name
 
-    space = data.tag.removesuffix("sheetData")
-    rows = _by_position(data, _row_of)
-    starts = np.flatnonzero(np.diff(lines, prepend=0))
-    for line, chosen in zip(lines[starts].tolist(), np.split(np.arange(len(lines)), starts[1:]), strict=False):
-        row = rows.setdefault(line - 1, etree.Element(f"{space}row"))
-        row.attrib.pop("spans", None)
-        cells = _by_position(row.findall("{*}c"), _column_of)
-        for column, value in zip(columns[chosen].tolist(), values[chosen].tolist(), strict=True):
-            cell = cells.setdefault(column, etree.Element(f"{space}c"))
+    space, changes = data.tag.removesuffix("sheetData"), defaultdict[int, dict[int, float]](dict)
+    for line, column, value in zip(lines.tolist(), columns.tolist(), values.tolist(), strict=True):
+        changes[line - 1][column] = value
+    rows = _children(data, f"{space}row", _row_of, {at: str(at + 1) for at in changes})
+    for at, new in changes.items():
+        rows[at].attrib.pop("spans", None)
+        cells = _children(rows[at], f"{space}c", _column_of, {k: f"{xl_col_to_name(k)}{at + 1}" for k in new})
+        for column, value in new.items():
+            cell = cells[column]
             cell.attrib.pop("t", None)
             cell[:] = [part for part in cell if part.get("ref")]  # a formula that other cells share has to stay
             etree.SubElement(cell, f"{space}v").text = repr(value)
-        for column, cell in cells.items():
-            cell.set("r", f"{xl_col_to_name(column)}{line}")
-        row[:] = [cells[column] for column in sorted(cells)]
-    for at, row in rows.items():
-        row.set("r", str(at + 1))
-    data[:] = [rows[at] for at in sorted(rows)]
 
 
-def _by_position(elements: Any, position_of: Any) -> dict[int, Any]:
+def _children(parent: Any, tag: str, position_of: Callable[[str], int], needed: dict[int, str]) -> dict[int, Any]:
+    """By position, with the `needed` ones added, under the references given, where they are absent."""
+    found = _by_position(parent.iterchildren(tag), position_of)
+    present = sorted(found)
+    for at in sorted(needed.keys() - found.keys()):
+        found[at] = etree.SubElement(parent, tag, r=needed[at])
+        if (later := bisect(present, at)) < len(present):
+            found[present[later]].addprevious(found[at])
+    return found
+
+
+def _by_position(elements: Any, position_of: Callable[[str], int]) -> dict[int, Any]:
     """An element that does not give its position follows the one before."""
     found, at = {}, -1
     for element in elements:
-        at = position_of(element.get("r")) if element.get("r") else at + 1
+        at = position_of(reference) if (reference := element.get("r")) else at + 1
         found[at] = element
     return found
 

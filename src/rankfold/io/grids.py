@@ -1,12 +1,13 @@
 """A table's cells as each format holds them, and the way back into that format with some of them changed."""
 
 import io
-import json
+import math
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 import polars as pl
+import polars.selectors as cs
 
 from rankfold.arrays import Array
 from rankfold.errors import InputError
@@ -14,16 +15,17 @@ from rankfold.io import binary
 from rankfold.io.dialect import Dialect
 from rankfold.io.fields import joiner, trimmed
 from rankfold.io.frames import dump_array
-from rankfold.io.numbers import Numbers, as_codes, parse_numbers
+from rankfold.io.numbers import Numbers, as_codes
 from rankfold.io.options import SPACES, ReadOptions
 from rankfold.io.rows import Records, RowReader
 from rankfold.io.streams import Format, Source, damage_reported
 from rankfold.io.text import TextReader
+from rankfold.kernels.threads import map_blocks, slices
 
 if TYPE_CHECKING:
     from rankfold.io.excel import SheetReader
 
-_CHUNK_CELLS = 1 << 19
+_CHUNK_CELLS = 1 << 17
 _SUMMARY = r"(?i)^(?:grand |sub)?(?:totals?|totale|sum|summe|gesamt|average|mean)(?: \(.*\))?:?$"
 
 
@@ -59,7 +61,7 @@ class Grid(ABC):
 
 def open_grid(source: Source, options: ReadOptions) -> Grid:
     if source.format == Format.TEXT:
-        return TextGrid(TextReader(source, options))
+        return TextGrid(TextReader(source, options, sample=math.inf))
     if source.format == Format.EXCEL:
         from rankfold.io.excel import SheetReader
 
@@ -94,9 +96,7 @@ class _TypedInGrid(Grid):
         is_row = below & (~records.is_empty | (records.fields.list.len() >= width).to_numpy())
         is_row[: filled[0]] = is_row[filled[end - 1] + 1 :] = False
         self.rows, self.is_spacer = reader.rows(records.take(is_row)), records.is_empty[is_row]
-        self.record_of_row, self.cells = np.flatnonzero(is_row), self.rows.cells()
-        self.numbers = parse_numbers(self.cells, width, reader.options, separator=reader.dialect.separator)
-        reader.dialect.decimal = self.numbers.decimal
+        self.record_of_row, self.numbers = np.flatnonzero(is_row), reader.parse(self.rows)
 
     def _is_footer(self, at: int) -> bool:
         """A row of totals, or a line of words such as a source."""
@@ -107,7 +107,7 @@ class _TypedInGrid(Grid):
         return bool(said.head(1).str.contains(_SUMMARY).any() or (is_set_off and is_prose))
 
     def column(self, at: int) -> pl.Series:
-        return self.cells.gather_every(len(self.names), at)
+        return self.rows.cells([at])
 
     def place(self, row: int, column: int) -> str:
         return self.reader.place(self.rows.lines[row], column)
@@ -116,7 +116,7 @@ class _TypedInGrid(Grid):
         return self.reader.describe() + f", {self.n_footers} of totals or notes at the end" * (self.n_footers > 0)
 
     def zero_padded(self) -> Array:
-        head = self.cells.head(1000 * len(self.names))
+        head = trimmed(self.rows.fields.head(max(8, min(1000, _CHUNK_CELLS // len(self.names))) * len(self.names)))
         return head.str.contains("^0[0-9]+$").to_numpy().reshape(-1, len(self.names)).sum(0) > 0
 
 
@@ -130,22 +130,21 @@ class TextGrid(_TypedInGrid):
 
     def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array) -> None:
         dialect, records, count = self.dialect, self.record_of_row[rows], len(self.records.lines)
-        step = max(1, _CHUNK_CELLS // len(self.names))
-        for start in range(0, count, step):
-            chunk, chosen = (
-                self.records.fields.slice(start, step),
-                slice(*np.searchsorted(records, [start, start + step])),
-            )
-            lengths, fields, within = chunk.list.len().to_numpy().astype(int), chunk.explode(), records[chosen] - start
-            ends = np.cumsum(lengths)
+
+        def encode(block: slice) -> bytes:
+            chunk, chosen = self.records.fields[block], slice(*np.searchsorted(records, [block.start, block.stop]))
+            lengths, fields = chunk.list.len().to_numpy().astype(int), chunk.explode()
+            ends, within = np.cumsum(lengths), records[chosen] - block.start
             held = columns[chosen] < lengths[within]  # a row may leave out the unnamed columns at its end
             changed = columns[chosen][held]
             places = (ends - lengths)[within[held]] + changed
             fields = fields.scatter(places, self._spelled(values[chosen][held], changed, fields.gather(places)))
             after = pl.repeat(joiner(dialect.separator), len(fields), eager=True).scatter(ends - 1, dialect.newline)
-            if start + step >= count and not dialect.ends_with_newline:
+            if block.stop == count and not dialect.ends_with_newline:
                 after[-1] = ""
-            file.write(dialect.encode((fields + after).str.join("").item(), first=start == 0))
+            return dialect.encode((fields + after).str.join("").item(), first=block.start == 0)
+
+        file.writelines(map_blocks(encode, slices(count, max(1, _CHUNK_CELLS // len(self.names)))))
 
     def _spelled(self, values: Array, columns: Array, old: pl.Series) -> pl.Series:
         """New numbers, with the decimal mark of their column and the padding and quotes of the cell they replace."""
@@ -175,7 +174,7 @@ class FrameGrid(Grid):
     format = Format.PARQUET
 
     def __init__(self, name: str, scan: pl.LazyFrame, metadata: dict[str, str], options: ReadOptions) -> None:
-        self.metadata = {key: text for key, text in metadata.items() if key != "ARROW:schema"}
+        self.metadata = metadata
         with damage_reported(name, Format.PARQUET):
             self.name, self.names = name, scan.collect_schema().names()
             binary.check_cells(name, scan.select(pl.len()).collect().item(), len(self.names))
@@ -199,13 +198,10 @@ class FrameGrid(Grid):
             if not column.dtype.is_float() and not new.cast(column.dtype, strict=False).cast(pl.Float64).equals(new):
                 column = column.cast(pl.Float64)
             changed.append(column.scatter(rows[chosen], new.cast(column.dtype)))
-        metadata, widened = dict(self.metadata), {column.name for column in changed if column.dtype == pl.Float64}
-        if "pandas" in metadata:  # it names the index, and each column's type
-            with damage_reported(self.name, self.format):
-                described = json.loads(metadata["pandas"])
-                described["columns"] = [entry for entry in described["columns"] if entry["field_name"] not in widened]
-            metadata["pandas"] = json.dumps(described)
-        self.frame.with_columns(changed).write_parquet(file, metadata=metadata)
+        frame = self.frame.with_columns(changed)
+        # The metadata names a pandas index, but also states each type, so it must not outlive a change of type.
+        same = frame.schema == self.frame.schema and not frame.select(cs.nested() | cs.time() | cs.decimal()).width
+        frame.write_parquet(file, metadata=self.metadata if same else None)
 
 
 class ArrayGrid(Grid):

@@ -11,7 +11,9 @@ import polars as pl
 
 from rankfold.arrays import Array
 from rankfold.errors import InputError
+from rankfold.io.fields import trimmed
 from rankfold.io.options import ReadOptions
+from rankfold.kernels.threads import map_blocks, slices
 
 MISSING = (
     *("", "na", "n/a", "n.a.", "nan", "-nan", "null", "none", "nil", "missing", "<na>", r"\n"),
@@ -25,8 +27,10 @@ def _spelling(decimal: str, thousands: str) -> str:
     return rf"^[+-]?(?:(?:{grouped}|[0-9]+)(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][+-]?[0-9]+)?$"
 
 
-_WITH_POINT, _WITH_COMMA = _spelling(".", ","), _spelling(",", ".")
+_NUMBER = "|".join([_spelling(".", ","), _spelling(",", "."), "^[+-]?(?i:inf)$"])
 _EITHER_WAY = r"^[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
+_POINT, _COMMA, _EITHER, _TEXT = 1, 2, 4, 8  # what a cell shows of its decimal mark; 1,234 is _COMMA | _EITHER
+_BLOCK_CELLS = 1 << 17
 
 
 class Numbers(NamedTuple):
@@ -40,33 +44,44 @@ class Numbers(NamedTuple):
 
 
 def parse_numbers(
-    cells: pl.Series, width: int, options: ReadOptions, *, separator: str | None = None, decimal: str | None = None
+    fields: pl.Series,
+    width: int,
+    options: ReadOptions,
+    *,
+    quoted: bool = False,
+    separator: str | None = None,
+    decimal: str | None = None,
 ) -> Numbers:
-    """Read rows of `width` trimmed cells. `decimal` is the mark that earlier rows of the same file have shown."""
-    cells = cells.fill_null("")
-    values = cells.cast(pl.Float64, strict=False).to_numpy(writable=True)
-    odd = np.flatnonzero(np.isnan(values))
-    odd = odd[~cells.gather(odd).str.to_lowercase().is_in(_spellings(options)).to_numpy()]
-    plain, decimal = _plain(cells.gather(odd)), options.decimal or decimal
-    comma, decimal_comma = np.full(len(values), decimal == ","), np.full(width, decimal == ",")
-    unsure = np.zeros(len(values), bool)
+    """Read rows of `width` fields. `decimal` is the mark that earlier rows of the same file have shown."""
+    values, marks = np.empty(len(fields)), np.zeros(len(fields), np.uint8)
+    blocks, decimal = slices(len(fields), _BLOCK_CELLS), options.decimal or decimal
+
+    def read(block: slice) -> None:
+        values[block] = fields[block].cast(pl.Float64, strict=False).to_numpy()
+        odd = np.flatnonzero(np.isnan(values[block]))
+        values[block][odd], marks[block][odd] = _read_odd(fields[block].gather(odd), quoted, _spellings(options))
+
+    def mark_points(block: slice) -> None:
+        plain = np.flatnonzero((marks[block] == 0) & np.isfinite(values[block]))
+        marks[block][plain] = _marks(_plain(trimmed(fields[block].gather(plain), quoted)))
+
+    map_blocks(read, blocks)
+    table, shown = values.reshape(-1, width), marks.reshape(-1, width)
+    decimal_comma, unsure = np.full(width, decimal == ","), np.zeros(table.shape, bool)
     # A point is a decimal point, unless something hints at a locale in which it groups thousands.
-    if decimal == "," or separator == ";" or plain.str.contains(r"^[+-]?[0-9. ]*,[0-9]").any():
-        cells = cells.scatter(odd, plain)
-        if not options.decimal:
-            comma, decimal_comma, unsure, decimal = _find_marks(cells, width, decimal)
-        again = comma & np.isfinite(values)
-        again[odd] = True
-        odd, plain = np.flatnonzero(again), cells.filter(again)
-    for mark in (False, True):
-        if (chosen := comma[odd] == mark).any():
-            values[odd[chosen]] = _read_spelled(plain.filter(chosen), mark)
-    is_text = np.zeros(len(values), bool)
-    is_text[odd] = np.isnan(values[odd])
+    if decimal == "," or separator == ";" or (marks & _COMMA).any():
+        map_blocks(mark_points, blocks)
+        if options.decimal:
+            marks[marks == (_POINT if decimal == "," else _COMMA)] = _TEXT
+        else:
+            decimal_comma, is_open, decimal = _vote(shown, decimal)
+            unsure = (shown & _EITHER > 0) & is_open
+        grouped = shown == (_EITHER | np.where(decimal_comma, _POINT, _COMMA)).astype(np.uint8)
+        table[grouped] = np.rint(1000 * table[grouped])
+    table[is_text := shown == _TEXT] = np.nan
     if options.missing:
         values[np.isin(values, as_codes(options.missing))] = np.nan
-    shape = (-1, width)
-    return Numbers(values.reshape(shape), is_text.reshape(shape), decimal_comma, unsure.reshape(shape), decimal)
+    return Numbers(table, is_text, decimal_comma, unsure, decimal)
 
 
 def as_codes(texts: Sequence[str]) -> Array:
@@ -78,7 +93,7 @@ def as_codes(texts: Sequence[str]) -> Array:
 def classify(cells: pl.Series, options: ReadOptions) -> tuple[Array, Array]:
     """Which cells are numbers with either decimal mark, and which are gaps."""
     gap = cells.str.to_lowercase().is_in(_spellings(options))
-    return _plain(cells).str.contains(f"{_WITH_POINT}|{_WITH_COMMA}|^[+-]?(?i:inf)$").to_numpy(), gap.to_numpy()
+    return _plain(cells).str.contains(_NUMBER).to_numpy(), gap.to_numpy()
 
 
 def unsure_error(place: str, text: str) -> InputError:
@@ -99,26 +114,40 @@ def _spellings(options: ReadOptions) -> list[str]:
     return [*MISSING, *(text.strip().lower() for text in options.missing)]
 
 
-def _find_marks(cells: pl.Series, width: int, seen: str | None) -> tuple[Array, Array, Array, str | None]:
-    """Which cells and which columns have a decimal comma, which cells leave it open, and the file's usual mark.
+def _read_odd(fields: pl.Series, quoted: bool, gaps: list[str]) -> tuple[Array, Array]:
+    """The values and marks of fields that are no plain numbers. A lone mark is taken to start the decimals."""
+    cells = _plain(trimmed(fields.fill_null(""), quoted))
+    values = cells.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False).to_numpy(writable=True)
+    marks = _marks(cells) if cells.str.contains(",", literal=True).any() else np.zeros(len(cells), np.uint8)
+    rest = np.flatnonzero(np.isnan(values))
+    marks[rest] = 0
+    rest = rest[~cells.gather(rest).str.to_lowercase().is_in(gaps).to_numpy()]
+    point, comma = (_read_grouped(cells.gather(rest), *spelling) for spelling in (".,", ",."))
+    values[rest] = np.fmax(point, comma)  # they agree where both exist
+    marks[rest] = np.select([np.isnan(values[rest]), np.isnan(comma), np.isnan(point)], [_TEXT, _POINT, _COMMA], 0)
+    return values, marks
+
+
+def _marks(cells: pl.Series) -> Array:
+    """For numbers with one mark at most."""
+    point, comma, either = (cells.str.contains(pattern).to_numpy() for pattern in (r"\.", ",", _EITHER_WAY))
+    return np.uint8(_POINT) * point | np.uint8(_COMMA) * comma | np.uint8(_EITHER) * either
+
+
+def _read_grouped(cells: pl.Series, decimal: str, thousands: str) -> Array:
+    values, valid = np.full(len(cells), np.nan), cells.str.contains(_spelling(decimal, thousands))
+    digits = cells.filter(valid).str.replace_all(f"[{thousands} '’]", "").str.replace(",", ".", literal=True)
+    values[valid.to_numpy()] = digits.cast(pl.Float64).to_numpy()
+    return values
+
+
+def _vote(marks: Array, seen: str | None) -> tuple[Array, Array, str | None]:
+    """Which columns have a decimal comma, which leave it open, and the file's usual mark.
 
     A cell such as 1,234 follows its column, or failing that the file, if those show one mark and not the other.
     """
-    tests = {"point": _WITH_POINT, "comma": _WITH_COMMA, "either": _EITHER_WAY}
-    patterns = cells.to_frame().select(**{name: pl.first().str.contains(pattern) for name, pattern in tests.items()})
-    point, comma, either = (column.to_numpy().reshape(-1, width) for column in patterns)
-    commas, points = (comma & ~point).sum(0), (point & ~comma).sum(0)
+    commas, points = (marks == _COMMA).sum(0), (marks == _POINT).sum(0)
+    usual = seen or ("," if commas.sum() > points.sum() else "." if points.any() else None)
     silent = commas + points == 0
     commas[silent], points[silent] = commas.sum() + (seen == ","), points.sum() + (seen == ".")
-    seen = seen or (None if silent.all() else "," if commas.sum() > points.sum() else ".")
-    cell_comma = (comma & ~point) | (either & (commas > points))
-    return cell_comma.ravel(), commas > points, (either & ((commas > 0) == (points > 0))).ravel(), seen
-
-
-def _read_spelled(cells: pl.Series, comma: bool) -> Array:
-    cell = pl.col("cell")
-    digits = cell.str.replace_all("[. '’]" if comma else "[, '’]", "").str.replace(",", ".", literal=True)
-    valid = cell.str.contains(_WITH_COMMA if comma else _WITH_POINT)
-    return (
-        cells.to_frame("cell").select(pl.when(valid).then(digits.cast(pl.Float64, strict=False))).to_series().to_numpy()
-    )
+    return commas > points, (commas > 0) == (points > 0), usual

@@ -25,7 +25,7 @@ from rankfold.io.rows import RowReader
 from rankfold.io.streams import Format, Source, damage_reported
 from rankfold.io.text import Parsed, TextReader
 
-_BATCH_ROWS = 1 << 18
+_BATCH_ROWS, _SAMPLE_BYTES = 1 << 18, 1 << 24
 _ID = "(?:id|ids|idx|index|name|key|no|number|code)?"
 # For each role, the names that say it outright, and then those that merely suggest it.
 _NAMES = {
@@ -85,7 +85,7 @@ class RatingsReader:
         if source is None or source.format == Format.PARQUET:
             self._input, _ = binary.scan_parquet(source or path)
         elif source.format == Format.TEXT:
-            self._input = TextReader(source, self.options, is_name)
+            self._input = TextReader(source, self.options, is_name, sample=_SAMPLE_BYTES)
         elif source.format == Format.EXCEL:
             from rankfold.io.excel import SheetReader
 
@@ -163,7 +163,7 @@ class RatingsReader:
         if column.dtype.is_numeric() or column.dtype == pl.Boolean:
             values = column.cast(pl.Float64).to_numpy()
             return np.where(np.isin(values, as_codes(self.options.missing)), np.nan, values)
-        cells = column.cast(pl.String).str.strip_chars()
+        cells = column.cast(pl.String)
         numbers = parse_numbers(cells, 1, self.options)
         if numbers.is_text.any():
             raise self._text_error(numbers.is_text, cells, lines)

@@ -14,6 +14,7 @@ from rankfold.io.fields import trimmed
 from rankfold.io.layout import HEAD_LINES, Layout, NameTest, find_layout, head_length
 from rankfold.io.numbers import Numbers, parse_numbers, unsure_error
 from rankfold.io.options import ReadOptions
+from rankfold.io.streams import check_packing
 
 
 class Records(NamedTuple):
@@ -25,7 +26,10 @@ class Records(NamedTuple):
     quoted: bool
 
     def take(self, chosen: Array) -> "Records":
-        return Records(self.fields.filter(chosen), self.lines[chosen], self.is_empty[chosen], self.quoted)
+        at = np.flatnonzero(chosen)
+        is_run = len(at) and at[-1] - at[0] == len(at) - 1  # then nothing is copied
+        fields = self.fields.slice(at[0], len(at)) if is_run else self.fields.filter(chosen)
+        return Records(fields, self.lines[chosen], self.is_empty[chosen], self.quoted)
 
 
 class Rows(NamedTuple):
@@ -38,10 +42,12 @@ class Rows(NamedTuple):
 
     def cells(self, columns: Sequence[int] | Array | None = None) -> pl.Series:
         """The trimmed text of these columns, row after row."""
+        return trimmed(self.as_typed(columns), self.quoted)
+
+    def as_typed(self, columns: Sequence[int] | Array | None) -> pl.Series:
         if columns is None:
-            return trimmed(self.fields, self.quoted)
-        places = np.arange(len(self.lines))[:, None] * self.width + np.asarray(columns, int)
-        return trimmed(self.fields.gather(places.ravel()), self.quoted)
+            return self.fields
+        return self.fields.gather((np.arange(len(self.lines))[:, None] * self.width + np.asarray(columns, int)).ravel())
 
 
 class RowReader:
@@ -89,9 +95,10 @@ class RowReader:
         if (fields.list.len() != width).any():
             if (ragged := self._ragged(data)).any():
                 raise self._ragged_error(data, int(np.argmax(ragged)))
+            check_packing(self.name, int(fields.list.len().sum()), 16 * width * len(fields))
             fields = fields.list.gather(list(range(width)), null_on_oob=True)
-            return Rows(fields.explode().fill_null(""), data.lines, width, data.quoted)
-        return Rows(fields.explode(), data.lines, width, data.quoted)
+        flat = pl.concat(chunk.explode().fill_null("") for chunk in fields.get_chunks())  # at once, it would copy them
+        return Rows(flat, data.lines, width, data.quoted)
 
     def is_note(self, block: Records) -> Array:
         """Comments and code fences: short lines that start with `#` or a backtick."""
@@ -102,15 +109,20 @@ class RowReader:
 
     def numbers(self, rows: Rows, columns: Sequence[int] | Array | None = None) -> Numbers:
         """These columns as numbers, with the decimal mark carried from batch to batch."""
-        columns = range(rows.width) if columns is None else columns
-        cells = rows.cells(columns)
-        found = parse_numbers(
-            cells, len(columns), self.options, separator=self.dialect.separator, decimal=self.dialect.decimal
-        )
-        self.dialect.decimal = found.decimal
+        found = self.parse(rows, columns)
         if found.unsure.any():
-            row, column = divmod(at := int(np.argmax(found.unsure)), len(columns))
-            raise unsure_error(self.place(rows.lines[row], columns[column]), cells[at])
+            row, at = np.argwhere(found.unsure)[0].tolist()
+            column = at if columns is None else columns[at]
+            raise unsure_error(self.place(rows.lines[row], column), rows.cells([column])[row])
+        return found
+
+    def parse(self, rows: Rows, columns: Sequence[int] | Array | None = None) -> Numbers:
+        """As `numbers`, but cells that read either way are left to the caller."""
+        fields, width, dialect = rows.as_typed(columns), rows.width if columns is None else len(columns), self.dialect
+        found = parse_numbers(
+            fields, width, self.options, quoted=rows.quoted, separator=dialect.separator, decimal=dialect.decimal
+        )
+        dialect.decimal = found.decimal
         return found
 
     def place(self, line: int, column: int) -> str:

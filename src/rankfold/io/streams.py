@@ -1,7 +1,7 @@
 """Bytes in and out: files, standard input and output (`-`), gzip, and which format a file is in."""
 
 import gzip
-import io
+import math
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -76,11 +76,23 @@ class Source:
         return not self.packed and not is_standard(self.path) and self.path.is_file()
 
     def whole(self) -> bytes:
-        data = io.BytesIO()
+        return b"".join(self._take(math.inf))
+
+    def first_lines(self, size: float) -> bytes:
+        """At least `size` bytes, or what a pipe holds now, cut after a line. They stay in `blocks`."""
+        taken = self._take(size)
+        start, self.blocks = b"".join(taken), chain(taken, self.blocks)
+        end = (max(start.rfind(b"\n"), start.rfind(b"\r")) + 1) & ~1  # even, for UTF-16
+        return start if len(start) < size or not end else start[:end]
+
+    def _take(self, size: float) -> list[bytes]:
+        taken, count = [], 0
         for block in self.blocks:
-            data.write(block)
-            check_memory(2 * data.tell(), f"Reading {self.name}", "Split it into smaller files.")
-        return data.getvalue()
+            taken.append(block)
+            if (count := count + len(block)) >= size:
+                break
+            check_memory(2 * count, f"Reading {self.name}", "Split it into smaller files.")
+        return taken
 
     def _read(self) -> Iterator[bytes]:
         with ExitStack() as stack:

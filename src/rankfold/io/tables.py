@@ -40,7 +40,8 @@ class Table:
     @cached_property
     def values(self) -> Array:
         """Finite float64, with NaN in the gaps. Every column has a value."""
-        return self.grid.numbers.values[np.ix_(self.rows, self.columns)]
+        values = self.grid.numbers.values.take(self.columns, 1)
+        return values if len(values) == len(self.rows) else values[self.rows]
 
     @cached_property
     def names(self) -> list[str]:
@@ -86,12 +87,12 @@ class Table:
         header and the rows are converted to it. New numbers are rounded to what their column's precision warrants.
         """
         with writing(path) as file:
-            self.dump(path, file, values, where)
+            self.dump(path, file, self.rounded(values), where)
 
     def dump(self, path: PathLike, file: BinaryIO, values: Array, where: Array | None = None) -> None:
-        """As `write`, into a file that `writing(path)` has opened."""
+        """As `write` without the rounding, into a file that `writing(path)` has opened."""
         rows, columns = np.nonzero((np.isnan(self.values) if where is None else where) & ~np.isnan(values))
-        new = self.rounded(values[rows, columns], columns)
+        new = values[rows, columns]
         if self.keeps_format(path):
             self.grid.write_changed(file, self.rows[rows], self.columns[columns], new)
             return
@@ -114,26 +115,26 @@ class Table:
             return True
         return format_named(path) == self.grid.format and suffix != (".csv" if tabs else ".tsv")
 
-    def rounded(self, values: Array, columns: Array) -> Array:
-        """Values for these columns, to the decimals that the column uses, or to a hundredth of its spread if finer."""
-        decimals = self._decimals[columns]
-        scale = 10.0 ** np.where(np.isfinite(decimals), decimals, 0)
-        with np.errstate(over="ignore"):
-            return np.where(np.isfinite(decimals), np.rint(values * scale) / scale + 0.0, values)
+    def rounded(self, values: Array) -> Array:
+        """To the decimals that each column uses, or to about a 300th of its range if that is finer."""
+        scale = 10.0**self._decimals
+        with np.errstate(all="ignore"):
+            nearest = np.rint(values * scale) / scale + 0.0  # never -0
+        return np.where(np.isfinite(nearest), nearest, values)
 
     @cached_property
     def _decimals(self) -> Array:
         """Infinite for a column written in full precision."""
-        sample = self.values[:: max(1, len(self.rows) // 500)]
+        sample = self.values[:: max(1, len(self.rows) // 2000)]
         decimals, open_ = np.full(len(self.columns), np.inf), np.arange(len(self.columns))
         with np.errstate(all="ignore"):
+            least, most = np.fmin.reduce(self.values), np.fmax.reduce(self.values)
             for places in range(13):
-                fits = _is_rounded(sample[:, open_], places)
-                fits[fits] = _is_rounded(self.values[:, open_[fits]], places)
+                fits = _is_rounded(np.array([least[open_], most[open_]]), places)
+                fits[fits] = _is_rounded(sample[:, open_[fits]], places)
                 decimals[open_[fits]], open_ = places, open_[~fits]
-            spread = np.nanstd(self.values, 0)
-            needed = np.where(spread > 0, np.ceil(2 - np.log10(spread)), 0)
-        return np.where(np.maximum(decimals, needed) < 16, np.maximum(decimals, needed), np.inf)
+            decimals = np.maximum(decimals, np.where(most > least, np.ceil(2.5 - np.log10(most - least)), 0))
+        return np.where(decimals < 16, decimals, np.inf)
 
     def _is_padding(self, at: int) -> bool:
         return self.left.get(at) == EMPTY and self.grid.has_header and self.grid.names[at] == f"column {at + 1}"
@@ -202,9 +203,9 @@ def _check(table: Table, options: ReadOptions) -> None:
     grid = table.grid
 
     def first(cells: Array) -> tuple[str, str, int] | None:
-        if not (chosen := cells[:, table.columns]).any():
+        if not cells.any(0)[table.columns].any():
             return None
-        row, column = divmod(int(np.argmax(chosen)), len(table.columns))
+        row, column = divmod(int(np.argmax(cells[:, table.columns])), len(table.columns))
         at = int(table.columns[column])
         return grid.place(row, at), str(grid.column(at)[row])[:40], at + 1
 

@@ -14,7 +14,7 @@ import polars as pl
 
 from rankfold.arrays import Array
 from rankfold.errors import InputError
-from rankfold.io.dialect import Dialect, not_text_error, read_lines
+from rankfold.io.dialect import Dialect, find_encoding, not_text_error, read_lines
 from rankfold.io.fields import opens_quote, split_fields, split_records
 from rankfold.io.layout import HEAD_LINES, NameTest, find_separator, head_length
 from rankfold.io.numbers import as_codes
@@ -22,7 +22,7 @@ from rankfold.io.options import SPACES, ReadOptions
 from rankfold.io.rows import Records, RowReader, Rows
 from rankfold.io.streams import Source
 
-MAX_QUOTED = 1 << 20
+MAX_QUOTED, MAX_COLUMNS = 1 << 20, 2_000_000
 
 
 class Parsed(NamedTuple):
@@ -33,8 +33,12 @@ class Parsed(NamedTuple):
 
 
 class TextReader(RowReader):
-    def __init__(self, source: Source, options: ReadOptions, is_name: NameTest | None = None) -> None:
-        self.dialect = Dialect(decimal=options.decimal, encoding=options.encoding)
+    def __init__(
+        self, source: Source, options: ReadOptions, is_name: NameTest | None = None, *, sample: float = 0
+    ) -> None:
+        """The encoding is told from the first `sample` bytes, for which a pipe is waited on."""
+        encoding = options.encoding or find_encoding(source.name, source.first_lines(sample))
+        self.dialect = Dialect(decimal=options.decimal, encoding=encoding)
         texts, head, lines = read_lines(source, self.dialect), [], []
         for text in texts:
             head.append(text)
@@ -43,7 +47,9 @@ class TextReader(RowReader):
                 del lines[wanted:]
                 break
         if (start := "\n".join(lines) + "\n").count("\0", 0, 4096) > len(start[:4096]) // 50 + 1:
-            raise not_text_error(source.name, self.dialect)
+            raise not_text_error(source.name)
+        if any(line.count(mark) > MAX_COLUMNS for line in lines for mark in options.separator or ",;:|\t "):
+            raise InputError(f"{source.name} has a line of over {MAX_COLUMNS:,} fields. Transpose or split the table.")
         self.dialect.separator = options.separator or find_separator(start, options)
         self._texts, self._line, self._held = chain(head, texts), 1, ""
         super().__init__(source.name, self._all_records(), options, is_name)

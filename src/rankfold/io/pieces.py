@@ -1,0 +1,170 @@
+"""A table of any length, a piece at a time: text, Parquet and `.npy` are never held whole."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from rankfold.arrays import Array
+from rankfold.atomic import PathLike
+from rankfold.errors import InputError
+from rankfold.io import binary
+from rankfold.io.codes import refuse_codes
+from rankfold.io.columns import EMPTY, ID, IGNORED, TEXT, find_columns, label_kinds
+from rankfold.io.dialect import Dialect
+from rankfold.io.grids import FrameGrid, Grid, open_grid
+from rankfold.io.numbers import as_codes, parse_numbers
+from rankfold.io.options import ReadOptions
+from rankfold.io.rows import Rows
+from rankfold.io.streams import Format, Source, damage_reported
+from rankfold.io.text import TextReader
+
+OPENING_ROWS = 48  # by which columns are judged: a fixed number, so that a pipe is read as a file is
+_PIECE_CELLS = 1 << 19
+_ROWS_TO_SHOW_A_CODE = 48
+
+
+class Piece(NamedTuple):
+    lines: Array
+    """Where each row is in the file, from 1."""
+    numbers: Callable[[Array], tuple[Array, Array]]
+    """The values of these columns, and which of their cells hold text."""
+    column: Callable[[int], pl.Series]
+
+
+class TableStream:
+    """The first piece has `OPENING_ROWS` rows or more, if the table has."""
+
+    def __init__(self, path: PathLike, options: ReadOptions) -> None:
+        self.options, self.unit = options, "row"
+        self.dialect: Dialect | None = None
+        self.name, self.names, self.has_header = str(path), list[str](), True
+        source = None if binary.is_folder(path) else Source(path)
+        self.name = source.name if source else self.name
+        if source is None or source.format == Format.PARQUET:
+            pieces = self._parquet(binary.scan_parquet(source or path))
+        elif source.format == Format.TEXT:
+            pieces = self._text(TextReader(source, options))
+        elif source.format == Format.NUMPY and source.is_plain_file:
+            pieces = self._npy(source)
+        else:
+            pieces = iter([self._whole(open_grid(source, options), 0)])
+        if (first := next(pieces, None)) is None:
+            raise InputError(f"{self.name} has no rows of data. Check that it was saved in full.")
+        self._first, self._pieces = first, chain([first], pieces)
+
+    def labels(self, use: Sequence[str], ignore: Sequence[str]) -> dict[int, str]:
+        """The columns that are not measurements, and why. One that is named but empty so far may yet start."""
+        values, is_text, is_padded = self._opening()
+        n_numbers, n_texts = (~np.isnan(values)).sum(0), is_text.sum(0)
+        left = dict.fromkeys(np.flatnonzero(is_padded).tolist(), ID) | label_kinds(self.names, values)
+        left |= dict.fromkeys(np.flatnonzero(n_texts > n_numbers).tolist(), TEXT)
+        for at in np.flatnonzero(n_numbers + n_texts == 0).tolist():
+            if self.has_header and self.names[at] == f"column {at + 1}":
+                left[at] = EMPTY
+        for at in find_columns(self.name, self.names, use, "--use"):
+            left.pop(at, None)
+        return dict(
+            sorted((left | dict.fromkeys(find_columns(self.name, self.names, ignore, IGNORED), IGNORED)).items())
+        )
+
+    def measured(self, columns: Array, from_line: int) -> Iterator[tuple[Piece, slice, Array]]:
+        """Each piece, its usable rows, and their values. The rows before a bad cell come before its error does."""
+        for piece in self._pieces:
+            if (start := int(np.searchsorted(piece.lines, from_line))) == len(piece.lines):
+                continue
+            values, is_text = (part[start:] for part in piece.numbers(columns))
+            bad = is_text | np.isinf(values)
+            count, column = divmod(int(bad.argmax()), len(columns)) if bad.any() else (len(values), 0)
+            if count >= _ROWS_TO_SHOW_A_CODE or piece is self._first:
+                self._refuse_codes(values[:count], piece.lines[start:], columns)
+            if count:
+                yield piece, slice(start, start + count), values[:count]
+            if count < len(values):
+                at = int(columns[column])
+                text = str(piece.column(at)[start + count])[:40]
+                raise InputError(
+                    f"{self.place(piece.lines[start + count], at)} holds {text!r}, which is not a finite number. "
+                    f"Correct it; or add --missing={text!r} if it marks a gap, or --ignore {at + 1} to skip the column."
+                )
+
+    def place(self, line: int, column: int) -> str:
+        return f"{self.name}, {self.unit} {line}, column {repr(self.names[column]) if self.has_header else column + 1}"
+
+    def _refuse_codes(self, values: Array, lines: Array, columns: Array) -> None:
+        if len(values):
+            refuse_codes(values, self.options, lambda row, column: self.place(lines[row], columns[column]))
+
+    def _opening(self) -> tuple[Array, Array, Array]:
+        width = len(self.names)
+        if self.dialect is None or self.unit == "row":
+            values, is_text = (part[:OPENING_ROWS] for part in self._first.numbers(np.arange(width)))
+            return values, is_text, np.zeros(width, bool)
+        found = parse_numbers(self._opening_cells, width, self.options, separator=self.dialect.separator)
+        padded = self._opening_cells.str.contains("^0[0-9]+$").to_numpy().reshape(-1, width)
+        return found.values, found.is_text, padded.any(0) & ~(found.values != found.values.round()).any(0)
+
+    def _text(self, reader: TextReader) -> Iterator[Piece]:
+        self.names, self.has_header = reader.layout.names, reader.layout.header is not None
+        self.dialect, self.unit = reader.dialect, "line"
+
+        def piece(rows: Rows) -> Piece:
+            def numbers(columns: Array) -> tuple[Array, Array]:
+                found = reader.numbers(rows, None if np.array_equal(columns, np.arange(rows.width)) else columns)
+                return found.values, found.is_text
+
+            return Piece(rows.lines, numbers, lambda at: rows.cells([at]))
+
+        batches, held, error = reader.batches(), list[Rows](), None
+        try:
+            while sum(len(rows.lines) for rows in held) < OPENING_ROWS and (rows := next(batches, None)):
+                held.append(rows)
+        except InputError as met:  # the rows before a ragged line still count
+            error = met
+        if held:
+            fields, lines, widths, quoted = zip(*held, strict=True)
+            opening = Rows(pl.concat(fields), np.concatenate(lines), widths[0], any(quoted))
+            self._opening_cells = opening._replace(fields=opening.fields.head(OPENING_ROWS * opening.width)).cells()
+            yield piece(opening)
+        if error:
+            raise error
+        yield from map(piece, batches)
+
+    def _parquet(self, scan: pl.LazyFrame) -> Iterator[Piece]:
+        before, step = 0, max(OPENING_ROWS, _PIECE_CELLS // max(1, scan.collect_schema().len()))
+        with damage_reported(self.name, Format.PARQUET):
+            for frame in scan.collect_batches(chunk_size=step):
+                yield self._whole(FrameGrid(self.name, frame.lazy(), self.options), before)
+                before += len(frame)
+
+    def _npy(self, source: Source) -> Iterator[Piece]:
+        with damage_reported(self.name, Format.NUMPY):
+            array = np.load(source.path, mmap_mode="r")
+        if array.ndim < 2 or not array.size or array.dtype.kind not in "fiub":
+            raise InputError(
+                f"{self.name} holds {array.dtype} of shape {array.shape}; rows of real numbers are needed."
+            )
+        self.names, self.has_header = [f"column {at + 1}" for at in range(array[0].size)], False
+        step = max(OPENING_ROWS, _PIECE_CELLS // len(self.names))
+        codes = as_codes(self.options.missing).astype(array.dtype if array.dtype.kind == "f" else float)
+
+        def piece(start: int) -> Piece:
+            part = np.load(source.path, mmap_mode="r")[start : start + step]  # mapped anew, so that old pages go
+            values = np.where(np.isin(part, codes), np.nan, np.asarray(part, float)).reshape(len(part), -1)
+            return Piece(
+                np.arange(len(values)) + start + 1,
+                lambda columns: (values.take(columns, 1), np.zeros((len(values), len(columns)), bool)),
+                lambda at: pl.Series(values[:, at], nan_to_null=True),
+            )
+
+        return map(piece, range(0, len(array), step))
+
+    def _whole(self, grid: Grid, before: int) -> Piece:
+        self.names, self.has_header, found = grid.names, grid.has_header, grid.numbers
+        return Piece(
+            np.arange(len(found.values)) + before + 1,
+            lambda columns: (found.values.take(columns, 1), found.is_text.take(columns, 1)),
+            grid.column,
+        )
