@@ -65,7 +65,7 @@ class Fit:
         return Posterior(self.left, self.right, self.noise, self.counts, self.priors)
 
     def predict(self, rows: ArrayLike, cols: ArrayLike, *, device: Any = None) -> Array:
-        """The entries at these positions, which broadcast against each other. Positions on a GPU give a tensor there."""
+        """The entries at these positions, which broadcast against each other. Positions on a GPU give a tensor."""
         with using_device(device, rows, cols):
             if on_gpu():
                 from rankfold.problems.gpu.predictions import predict

@@ -1,7 +1,8 @@
 """The passes over entries. Each reads a chunk of one row's entries and the other factor's rows that they point to.
 
 A chunk's sums go to its own slot, and a row's slots are consecutive, so `add_slots` can add them in order. A warp
-takes BLOCK chunks and STEP entries of each at a time. The precision is that of the factors.
+takes BLOCK chunks and STEP entries of each at a time. It reads their indices a turn ahead, so that no gather
+waits for one. The precision is that of the factors.
 """
 
 from typing import Any, NamedTuple
@@ -11,8 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rankfold.kernels.gpu.jit import block_range, helper, kernel, load_rows, per_tile, store_rows
+from rankfold.kernels.gpu.jit import block_range, helper, kernel, launch, load_rows, per_tile, store_rows
 from rankfold.kernels.gpu.runtime import empty
+
+_REGISTERS = 128  # with no limit named, the assembler saves registers by waiting for each gather before the next
 
 
 class Chunked(NamedTuple):
@@ -31,28 +34,28 @@ def chunk_pulls(entries: Chunked, own: Tensor, other: Tensor) -> tuple[Tensor, T
     """By slot, for a row z with entries y at the rows F of `other`: Fᵀ(y − F z) and ‖y − F z‖²."""
     count = len(entries.chunks)
     pulls, squares = empty(count, own.shape[1], dtype=own.dtype), empty(count, dtype=own.dtype)
-    _launch(_pull, entries, own, other, entries.values, pulls, squares)
+    _launch_chunks(_pull, entries, own, other, entries.values, pulls, squares)
     return pulls, squares
 
 
 def chunk_curvatures(entries: Chunked, direction: Tensor, other: Tensor) -> Tensor:
     """By slot: ‖F d‖²."""
     curvatures = empty(len(entries.chunks), dtype=direction.dtype)
-    _launch(_curvature, entries, direction, other, curvatures)
+    _launch_chunks(_curvature, entries, direction, other, curvatures)
     return curvatures
 
 
 def residuals(entries: Chunked, own: Tensor, other: Tensor) -> Tensor:
     """By entry: y − F z."""
     out = torch.empty_like(entries.values)
-    _launch(_residual, entries, own, other, entries.values, out)
+    _launch_chunks(_residual, entries, own, other, entries.values, out)
     return out
 
 
 def line_sums(entries: Chunked, own: Tensor, other: Tensor, d_own: Tensor, d_other: Tensor) -> Tensor:
     """The coefficients of ‖y − (own + t d_own)(other + t d_other)ᵀ‖² at the entries, t⁰ first."""
     sums = empty(len(entries.chunks), 5, dtype=own.dtype)
-    _launch(_line, entries, own, other, entries.values, d_own, d_other, sums, tiles=4)
+    _launch_chunks(_line, entries, own, other, entries.values, d_own, d_other, sums, tiles=4)
     return sums.sum(0)
 
 
@@ -69,17 +72,19 @@ def launch_rows(function: Any, factor: Tensor, *arguments: Any) -> None:
     n_rows, width = factor.shape
     lanes = triton.next_power_of_2(width)
     block = per_tile(max(lanes, 4), factor.itemsize)
-    function[(triton.cdiv(n_rows, block),)](factor, *arguments, n_rows, width, lanes, block, num_warps=4)
+    launch(function, (triton.cdiv(n_rows, block),), factor, *arguments, n_rows, width, lanes, block)
 
 
-def _launch(function: Any, entries: Chunked, own: Tensor, other: Tensor, *arguments: Tensor, tiles: int = 1) -> None:
+def _launch_chunks(
+    function: Any, entries: Chunked, own: Tensor, other: Tensor, *arguments: Tensor, tiles: int = 1
+) -> None:
     count, width = len(entries.chunks), own.shape[1]
     lanes = triton.next_power_of_2(width)
     room = per_tile(tiles * max(lanes, 8), own.itemsize)
     step = min(room, 4 if len(entries.index) < 8 * count else 32)  # short rows share a tile
     grid = (triton.cdiv(count, room // step),)
     sizes = count, width, lanes, room // step, step
-    function[grid](entries.chunks, entries.index, own, other, *arguments, *sizes, num_warps=1)
+    launch(function, grid, entries.chunks, entries.index, own, other, *arguments, *sizes, warps=1, registers=_REGISTERS)
 
 
 @helper
@@ -110,19 +115,19 @@ def _chunks(chunks: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tuple[t
 
 
 @helper
-def _entries(first: tl.tensor, length: tl.tensor, done: tl.tensor, STEP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """BLOCK × STEP: the places of the next entries, and which of them exist."""
+def _read(
+    array: tl.tensor, first: tl.tensor, length: tl.tensor, done: tl.tensor, beyond: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
+    """BLOCK × STEP: the next entries' indices or values, and `beyond` past the end of a chunk."""
     steps = done + tl.arange(0, STEP)[None, :]
-    return first[:, None] + steps, steps < length[:, None]
+    return tl.load(array + first[:, None] + steps, steps < length[:, None], beyond)
 
 
 @helper
-def _gather(
-    other: tl.tensor, index: tl.tensor, places: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr
-) -> tl.tensor:
-    """BLOCK × STEP × LANES: the rows that these entries point to."""
-    rows, lanes = tl.load(index + places, live, 0).to(tl.int64), tl.arange(0, LANES)[None, None, :]
-    return tl.load(other + rows[:, :, None] * WIDTH + lanes, live[:, :, None] & (lanes < WIDTH), 0.0)
+def _gather(other: tl.tensor, targets: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+    """BLOCK × STEP × LANES: these rows of a factor, and zeros for row −1."""
+    rows, lanes = targets[:, :, None], tl.arange(0, LANES)[None, None, :]
+    return tl.load(other + rows.to(tl.int64) * WIDTH + lanes, (rows >= 0) & (lanes < WIDTH), 0.0)
 
 
 @kernel
@@ -142,14 +147,15 @@ def _pull(
 ) -> None:
     first, length, rows, slots = _chunks(chunks, count, BLOCK)
     z = load_rows(own, rows, length > 0, WIDTH, LANES)[:, None, :]
-    pull, square = tl.zeros((BLOCK, STEP, LANES), z.dtype), tl.zeros((BLOCK, STEP), z.dtype)
+    pull, square = tl.zeros((BLOCK, LANES), z.dtype), tl.zeros((BLOCK, STEP), z.dtype)
+    ahead = _read(index, first, length, 0, -1, STEP)
     for done in range(0, tl.max(length), STEP):
-        places, live = _entries(first, length, done, STEP)
-        gathered = _gather(other, index, places, live, WIDTH, LANES)
-        residual = tl.load(values + places, live, 0.0) - tl.sum(gathered * z, 2)
-        pull += residual[:, :, None] * gathered
+        targets, ahead = ahead, _read(index, first, length, done + STEP, -1, STEP)
+        gathered = _gather(other, targets, WIDTH, LANES)
+        residual = _read(values, first, length, done, 0.0, STEP) - tl.sum(gathered * z, 2)
+        pull += tl.sum(residual[:, :, None] * gathered, 1)
         square += residual * residual
-    store_rows(pulls, slots, length > 0, tl.sum(pull, 1), WIDTH, LANES)
+    store_rows(pulls, slots, length > 0, pull, WIDTH, LANES)
     tl.store(squares + slots, tl.sum(square, 1), length > 0)
 
 
@@ -169,9 +175,10 @@ def _curvature(
     first, length, rows, slots = _chunks(chunks, count, BLOCK)
     d = load_rows(direction, rows, length > 0, WIDTH, LANES)[:, None, :]
     square = tl.zeros((BLOCK, STEP), d.dtype)
+    ahead = _read(index, first, length, 0, -1, STEP)
     for done in range(0, tl.max(length), STEP):
-        places, live = _entries(first, length, done, STEP)
-        change = tl.sum(_gather(other, index, places, live, WIDTH, LANES) * d, 2)
+        targets, ahead = ahead, _read(index, first, length, done + STEP, -1, STEP)
+        change = tl.sum(_gather(other, targets, WIDTH, LANES) * d, 2)
         square += change * change
     tl.store(curvatures + slots, tl.sum(square, 1), length > 0)
 
@@ -192,10 +199,13 @@ def _residual(
 ) -> None:
     first, length, rows, _ = _chunks(chunks, count, BLOCK)
     z = load_rows(own, rows, length > 0, WIDTH, LANES)[:, None, :]
+    ahead = _read(index, first, length, 0, -1, STEP)
     for done in range(0, tl.max(length), STEP):
-        places, live = _entries(first, length, done, STEP)
-        fitted = tl.sum(_gather(other, index, places, live, WIDTH, LANES) * z, 2)
-        tl.store(out + places, tl.load(values + places, live, 0.0) - fitted, live)
+        targets, ahead = ahead, _read(index, first, length, done + STEP, -1, STEP)
+        fitted = tl.sum(_gather(other, targets, WIDTH, LANES) * z, 2)
+        steps = done + tl.arange(0, STEP)[None, :]
+        residual = _read(values, first, length, done, 0.0, STEP) - fitted
+        tl.store(out + first[:, None] + steps, residual, steps < length[:, None])
 
 
 @kernel
@@ -219,10 +229,11 @@ def _line(
     dz = load_rows(d_own, rows, length > 0, WIDTH, LANES)[:, None, :]
     c0 = tl.zeros((BLOCK, STEP), z.dtype)
     c1, c2, c3, c4 = c0, c0, c0, c0
+    ahead = _read(index, first, length, 0, -1, STEP)
     for done in range(0, tl.max(length), STEP):
-        places, live = _entries(first, length, done, STEP)
-        f, df = _gather(other, index, places, live, WIDTH, LANES), _gather(d_other, index, places, live, WIDTH, LANES)
-        e = tl.load(values + places, live, 0.0) - tl.sum(f * z, 2)
+        targets, ahead = ahead, _read(index, first, length, done + STEP, -1, STEP)
+        f, df = _gather(other, targets, WIDTH, LANES), _gather(d_other, targets, WIDTH, LANES)
+        e = _read(values, first, length, done, 0.0, STEP) - tl.sum(f * z, 2)
         b, c = tl.sum(f * dz + df * z, 2), tl.sum(df * dz, 2)  # the residual is e − b t − c t²
         c0, c1, c2, c3, c4 = c0 + e * e, c1 - 2 * e * b, c2 + b * b - 2 * e * c, c3 + 2 * b * c, c4 + c * c
     coefficients = c0, c1, c2, c3, c4

@@ -24,6 +24,10 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=sizes)
 
 
+def launch(function: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4, registers: int | None = None) -> None:
+    function[grid](*arguments, num_warps=warps, maxnreg=registers, enable_fp_fusion=True)
+
+
 def per_tile(each: int, itemsize: int = 4) -> int:
     """How many things of `each` values, a power of two, fit in a tile; at least one."""
     return max(TILE * 4 // itemsize // each, 1)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rankfold.kernels.gpu.jit import block_range, kernel, load_rows, per_tile
+from rankfold.kernels.gpu.jit import block_range, kernel, launch, load_rows, per_tile
 from rankfold.kernels.gpu.runtime import empty
 
 DEPTH = 16
@@ -19,7 +19,7 @@ def times(factor: Tensor, transform: Tensor) -> Tensor:
     out, lanes = empty(n_rows, width, dtype=factor.dtype), min(triton.next_power_of_2(width), 64)
     block = min(per_tile(DEPTH), 256)
     grid = triton.cdiv(n_rows, block), triton.cdiv(width, lanes)
-    _times[grid](factor, transform, out, n_rows, inner, width, block, lanes, DEPTH, num_warps=4)
+    launch(_times, grid, factor, transform, out, n_rows, inner, width, block, lanes, DEPTH)
     return out
 
 
@@ -30,7 +30,7 @@ def grams(factor: Tensor, counts: Tensor) -> Tensor:
     tiles, depth = triton.cdiv(width, lanes), min(per_tile(64), 256)
     span = max(triton.cdiv(n_rows * tiles**2, _MOST_PARTS * depth), 16) * depth
     parts = empty(triton.cdiv(n_rows, span), 2, width, width, dtype=factor.dtype)
-    _grams[len(parts), tiles, tiles](factor, counts, parts, n_rows, span, width, lanes, depth, num_warps=4)
+    launch(_grams, (len(parts), tiles, tiles), factor, counts, parts, n_rows, span, width, lanes, depth, warps=8)
     return parts.sum(0, dtype=torch.float64)
 
 
@@ -39,8 +39,7 @@ def paired_dots(left: Tensor, right: Tensor, rows: Tensor, cols: Tensor) -> Tens
     out, width = empty(len(rows), dtype=left.dtype), left.shape[1]
     lanes = triton.next_power_of_2(width)
     block = per_tile(max(lanes, 4), left.itemsize)
-    if len(out):
-        _paired_dots[(triton.cdiv(len(out), block),)](left, right, rows, cols, out, len(out), width, lanes, block)
+    launch(_paired_dots, (triton.cdiv(len(out), block),), left, right, rows, cols, out, len(out), width, lanes, block)
     return out
 
 

@@ -37,7 +37,7 @@ def grouping_bytes(n_entries: int, itemsize: int) -> int:
 
 
 def group(triplets: GpuTriplets, units: Units, dtype: torch.dtype) -> tuple[list[Chunked], tuple[Array, Array]]:
-    """The entries by row and by column, and the counts of each. Their given order has no effect. Repeats are refused."""
+    """The entries by row and by column, and the counts of each. Repeated cells are refused."""
     n_entries = len(triplets.values)
     check_gpu_memory(grouping_bytes(n_entries, dtype.itemsize), f"Grouping {n_entries:,} entries")
     (by_row, row_counts), (by_col, col_counts) = (_by_side(triplets, side, units, dtype) for side in (ROWS, COLS))
