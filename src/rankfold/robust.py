@@ -16,6 +16,7 @@ from rankfold.problems.triplets import as_dense
 from rankfold.solvers.line_model import Folded, RowModel
 from rankfold.solvers.loop import Callback, Estimate, Limits, StopReason
 from rankfold.solvers.reweighted import Reweighted
+from rankfold.solvers.sampled_start import started
 
 METHODS = ("auto", "scaled_gd", "gd")
 _TOL = 1e-9
@@ -111,7 +112,10 @@ def split(
         raise InputError(f"rank={rank} is above max_rank={max_rank}. Give one of them.")
     if not cells.counts[0].any():
         raise InputError("The matrix has no observed cell. Missing cells are NaN, masked, or absent if it is sparse.")
-    solver = Reweighted(cells, rng, rank=rank, max_rank=max_rank, start=_start(init, cells, rank or max_rank))
+    if init is None:
+        solver = started(cells, rng, rank=rank, max_rank=max_rank)
+    else:
+        solver = Reweighted(cells, rng, rank=rank, max_rank=max_rank, start=_start(init, cells, rank or max_rank))
     fit = solve(solver, limits, "auto", cells.counts)
     model, rows = solver.row_model(exact=fit.stop_reason is StopReason.CONVERGED)
     if fit.converged and solver.underdetermined():
@@ -123,9 +127,7 @@ def with_outliers(result: Split, cells: Cells) -> Fit:
     return replace(result.fit, outliers=result.model.outliers(cells, result.rows))
 
 
-def _start(init: Fit | None, cells: Cells, ceiling: int | None) -> Estimate | None:
-    if init is None:
-        return None
+def _start(init: Fit, cells: Cells, ceiling: int | None) -> Estimate:
     if not isinstance(init, Fit) or init.shape != cells.shape or np.iscomplexobj(init.left):
         raise InputError(f"init must be a real Fit of shape {cells.shape}; got {init!r}.")
     if not (np.isfinite(init.left).all() and np.isfinite(init.right).all()):

@@ -119,6 +119,9 @@ class HostCells(ABC):
         return samples
 
     @abstractmethod
+    def take(self, axis: int, lines: Array) -> "HostCells": ...
+
+    @abstractmethod
     def _read(self, axis: int, block: slice) -> Lines: ...
 
     @abstractmethod
@@ -148,6 +151,11 @@ class DenseCells(HostCells):
                 raise infinity_error(name, *position[:: -1 if stored else 1])
             self.counts[stored][block] -= (~finite).sum(1)
             self.counts[1 - stored][:] -= (~finite).sum(0)
+
+    def take(self, axis: int, lines: Array) -> "DenseCells":
+        stored = self._views[self._stored_axis]
+        taken = stored[lines] if axis == self._stored_axis else np.ascontiguousarray(stored[:, lines])
+        return DenseCells(taken.T if self._stored_axis else taken)
 
     def _cut(self, axis: int) -> list[slice]:
         n_lines, n_places = self._views[axis].shape
@@ -211,6 +219,11 @@ class SparseCells(HostCells):
         self.dtype = values.dtype
         self.counts = np.diff(self._lines[0].starts), np.diff(self._lines[1].starts)
         self._blocks = [_even_blocks(_rounded_up(counts + 1, UNROLL * _GROUP)) for counts in self.counts]
+
+    def take(self, axis: int, lines: Array) -> "SparseCells":
+        values, starts, positions = self._lines[axis]
+        taken = scipy.sparse.csr_array((values, positions, starts), (self.shape[axis], self.shape[1 - axis]))[lines]
+        return SparseCells(taken.T if axis else taken)
 
     def _read(self, axis: int, block: slice) -> Lines:
         values, starts, positions = self._lines[axis]

@@ -62,6 +62,9 @@ class Cells(Protocol):
 
     def columns(self) -> Columns: ...
 
+    def take(self, axis: int, lines: Array) -> "Cells":
+        """A matrix of these lines alone. They are in order, and at most a quarter of all."""
+
     def refit(self, axis: int, factor: Array, regression: Regression) -> Refit:
         """One pass: residuals, weights, gradient and step of every line."""
 

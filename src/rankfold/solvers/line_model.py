@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
+from scipy.linalg import qr
 
 from rankfold.arrays import Array
 from rankfold.problems.passes import Cells, Regression
@@ -35,7 +36,8 @@ class Frame(NamedTuple):
 
 def choose_frame(prior: Prior, other: Array, counts: Array, cells_per_line: float, level: float) -> Frame:
     """`prior` describes the fitted lines. `other` is divided by its spreads, and has `counts` cells a row."""
-    core = np.linalg.qr(other * np.sqrt(counts / counts.sum())[:, None], mode="r")
+    weighted = other * np.sqrt(counts / counts.sum())[:, None]
+    core = qr(weighted, mode="raw", overwrite_a=True, check_finite=False)[1] if other.size else np.zeros((0, 0))
     _, sizes, turn = np.linalg.svd(core)
     sizes = np.maximum(sizes, 1e-15 * sizes.max(initial=0) or 1.0)
     stretch = turn.T * sizes
@@ -46,6 +48,11 @@ def choose_frame(prior: Prior, other: Array, counts: Array, cells_per_line: floa
     variance = (fitted + np.sqrt(fitted * (fitted + 4 * doubt))) / 2
     ridge = (level**2 / variance).clip(1e-14)
     return Frame(stretch @ axes, turn.T / sizes @ axes, prior.mean @ stretch @ axes, ridge)
+
+
+def turned(factor: Array, turn: Array) -> Array:
+    """`factor @ turn` with contiguous columns, the layout in which NumPy is quick on a long, thin array."""
+    return (turn.T @ factor.T).T
 
 
 def row_noise(medians: Array, counts: Array) -> Array:
@@ -87,8 +94,8 @@ class RowModel:
             regression = Regression(
                 *gains, loadings @ frame.to_other, frame.mean, frame.ridge, window * lag.clip(1), dtype
             )
-            refit = cells.refit(0, left @ frame.to_own, regression)
-            left, lag = refit.factor @ frame.to_other.T, row_noise(refit.median, cells.counts[0])
+            refit = cells.refit(0, turned(left, frame.to_own), regression)
+            left, lag = turned(refit.factor, frame.to_other.T), row_noise(refit.median, cells.counts[0])
         return Folded(left, lag.clip(1))
 
     def outliers(self, cells: Cells, rows: Folded) -> scipy.sparse.csr_array:

@@ -4,60 +4,38 @@ A sweep refits every row and then every column, one pass over the data each, at 
 scaled gradient of Tukey's loss with an exact line search, damped by a prior learned from the other lines. Each
 threshold follows the median residual of its row and column, so on exact data it closes in on zero with the error.
 
-The rank starts at 0. The same passes multiply the thresholded residual by a few probe vectors, which is subspace
-iteration at almost no cost, and a direction joins the fit when it stands clear of the noise. Gross errors have no
-weight in that residual, so they cannot earn a direction. Units, level and spreads are those of `line_model`.
+The rank starts at 0 and grows as `probes` describes. Units, level and spreads are those of `line_model`.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
+from scipy.linalg import qr
 from scipy.special import stdtrit
 
 from rankfold.arrays import Array
-from rankfold.problems.passes import Cells, Regression
+from rankfold.problems.passes import Cells, Refit, Regression
 from rankfold.solvers.line_model import (
     FINAL_WINDOW,
     MEDIAN_SIZE,
     SEARCH_WINDOW,
     Folded,
+    Frame,
     RowModel,
     choose_frame,
     row_noise,
+    turned,
 )
 from rankfold.solvers.loop import Estimate, Prior, Step, StopReason
+from rankfold.solvers.probes import Side, parameters, probed_directions
 
 _FLOAT32_REACH = 1e-5  # noise below this share of a column's values needs float64
 _ROUNDING = 12**-0.5  # the deviation of rounding to whole numbers
 _NORMAL_SHOULDER = 0.0027  # the share of normal noise between 3 and 6 deviations
 _FALSE_ALARMS = 0.01  # expected in the whole of a matrix with normal noise
-_NOISE_MARGIN = 1.15  # over the largest singular value of pure noise
 _PROBE_SWEEPS = 6  # before probes that have found nothing are believed
 _MOST_PROBES = 16
-
-
-@dataclass
-class _Side:
-    """The rows, or the columns."""
-
-    counts: Array
-    unit: Array
-    spread: Array
-    factor: Array
-
-    def __post_init__(self) -> None:
-        self.seen = self.counts > 0
-        self.n_lines = int(self.seen.sum())
-        self.balance = 1 / np.sqrt(self.counts.clip(1))  # keeps busy lines from dominating the probes
-        self.probes = np.zeros((len(self.counts), 0))
-        self.freedom = 0.0  # the parameters that a typical line spends, net of its prior
-
-    def prior(self) -> Prior:
-        trust = self.counts / self.spread.clip(1) ** 2
-        trust /= trust.sum()
-        mean = trust @ self.factor
-        centred = self.factor - mean
-        return Prior(mean, (centred.T * trust) @ centred)
+_WIDE_WINDOW = 1000.0  # in units: least squares, but for absurd values
+_MOST_CATCH_UP_PASSES = 16
+_CATCH_UP_NOISE = 0.01  # in units: as far as a few passes over one side can close its windows
 
 
 class Reweighted:
@@ -85,8 +63,8 @@ class Reweighted:
         self.floor = np.maximum(self.resolution, _ROUNDING / unit if cells.dtype == np.uint8 else 0)
 
         left, right = (np.zeros((length, 0)) for length in cells.shape) if start is None else start[:2]
-        self.rows = _Side(cells.counts[0], np.ones(len(left)), np.ones(len(left)), left)
-        self.cols = _Side(cells.counts[1], unit, np.ones(len(right)), right / unit[:, None])
+        self.rows = Side(cells.counts[0], np.ones(len(left)), np.ones(len(left)), left)
+        self.cols = Side(cells.counts[1], unit, np.ones(len(right)), right / unit[:, None])
         self.ceiling = min(rank or max_rank or len(left), self.rows.n_lines, self.cols.n_lines)
         self.lag = np.zeros(len(left))
         self._set_noise(start.noise / unit if start and start.noise else self.magnitude)
@@ -104,7 +82,7 @@ class Reweighted:
         return self.level * self.cols.spread
 
     def step(self) -> Step:
-        gain = self._refit(0) + self._refit(1)
+        gain = self._refit(0)[0] + self._refit(1)[0]
         before, self.movement = self.movement, gain / (self.energy or 1)
         relative = (self.noise / self.magnitude)[self.cols.seen]
         residual = float(np.sqrt(np.mean(relative**2) * np.mean(self.rows.spread[self.rows.seen] ** 2)))
@@ -122,7 +100,7 @@ class Reweighted:
 
     def underdetermined(self) -> bool:
         """Whether the fit has about as many parameters as there are cells, so that errors cannot show."""
-        return self._spent() > 0.9 * self.n_observed
+        return parameters(self.rows, self.cols) > 0.9 * self.n_observed
 
     def row_model(self, exact: bool) -> tuple[RowModel, Folded]:
         """The model of a row, and the fitted rows. An `exact` fit leaves its own error, which has long tails."""
@@ -132,36 +110,66 @@ class Reweighted:
         model = RowModel(cols.factor, cols.unit, self.noise, limit, self.rows.prior(), cols.counts, per_row)
         return model, Folded(self.rows.factor, self.rows.spread)
 
-    def _refit(self, axis: int) -> float:
-        """Refit the lines of one axis and measure their noise. Returns the gain, in squared deviations."""
+    def catch_up(self, pilot: "Reweighted", axis: int) -> None:
+        """Take over from a fit to a sample of this axis's lines, and regress all of them on its other factor."""
+        prior = (pilot.cols if axis else pilot.rows).prior()
+        (self.cols if axis else self.rows).factor = np.tile(prior.mean, (self.cells.shape[axis], 1))
+        if axis:
+            self.rows.factor, self.rows.freedom, self.lag = pilot.rows.factor, pilot.rows.freedom, pilot.lag
+            self.leverage = np.full(self.cells.shape[1], np.median(pilot.leverage))
+        else:
+            units = pilot.cols.unit / self.cols.unit
+            self.cols.factor, self.cols.freedom = pilot.cols.factor * units[:, None], pilot.cols.freedom
+            noise = np.maximum(pilot.noise * units, _CATCH_UP_NOISE)
+        self.cols.probes = self.cols.probes[:, :0]
+        for passes in range(_MOST_CATCH_UP_PASSES):
+            if axis == 0:  # a pass over the columns closes their windows by itself
+                self._set_noise(noise ** min(passes / 3, 1))
+            gain, turn = self._refit(axis, prior)
+            prior = Prior(prior.mean @ turn, turn.T @ prior.covariance @ turn)
+            if passes >= 3 and (axis == 0 or gain < 3e-3 * self.energy or self.level < _CATCH_UP_NOISE):
+                break
+        if pilot.finishing and pilot.level > _CATCH_UP_NOISE:
+            self._finish()
+        else:
+            self._begin_stage(self.cols.probes[:, :0])
+
+    def _regress(self, axis: int, prior: Prior, windows: Array, probes: Array) -> tuple[Refit, Frame]:
+        """One pass. Both factors are turned to its frame, and the new one is returned but not yet adopted."""
         own, other = (self.cols, self.rows) if axis else (self.rows, self.cols)
         per_line = self.n_observed / own.n_lines
-        frame = choose_frame(own.prior(), other.factor / other.spread[:, None], other.counts, per_line, self.level)
-        other.factor = other.factor @ frame.to_other
-        basis, scale = other.factor / other.spread[:, None], self.level * own.spread
-        probes = np.linalg.qr(other.probes)[0] * other.balance[:, None]
+        frame = choose_frame(prior, other.factor / other.spread[:, None], other.counts, per_line, self.level)
+        own.factor, other.factor = turned(own.factor, frame.to_own), turned(other.factor, frame.to_other)
         regression = Regression(
             line_gain=1 / own.unit,
             place_gain=1 / (other.unit * other.spread),
-            basis=np.hstack([basis, probes]),
+            basis=np.vstack([other.factor.T / other.spread, probes.T * other.balance]).T,
             mean=frame.mean,
             ridge=frame.ridge,
-            windows=(FINAL_WINDOW if self.finishing else SEARCH_WINDOW) * scale,
+            windows=windows,
             dtype=np.float64 if np.min(self.noise / self.magnitude) < _FLOAT32_REACH else np.float32,
         )
-        refit = self.cells.refit(axis, own.factor @ frame.to_own, regression)
+        return self.cells.refit(axis, own.factor, regression), frame
+
+    def _refit(self, axis: int, prior: Prior | None = None) -> tuple[float, Array]:
+        """Refit the lines of one axis and measure their noise. Returns the gain in squared deviations, and the turn."""
+        own, other = (self.cols, self.rows) if axis else (self.rows, self.cols)
+        per_line, scale = self.n_observed / own.n_lines, self.level * own.spread
+        other.probes = qr(other.probes, mode="economic", check_finite=False)[0] if other.probes.size else other.probes
+        window = FINAL_WINDOW if self.finishing else SEARCH_WINDOW
+        refit, frame = self._regress(axis, prior or own.prior(), window * scale, other.probes)
         own.factor, own.probes = refit.factor, refit.probed * (own.balance / scale)[:, None]
         own.freedom = float(np.sum(per_line / (per_line + frame.ridge)))
         self.energy, self.shoulder = float(refit.energy @ scale**-2), refit.shoulder.sum() / self.n_observed
         if axis == 0:
-            self.leverage = basis**2 @ (1 / (per_line + frame.ridge))
+            self.leverage = other.factor**2 @ (1 / (per_line + frame.ridge)) / other.spread**2
         if not self.finishing or len(self.trail) < 3:  # then the noise is held, so that the loss stands still
             if axis == 0:
                 self.lag = row_noise(refit.median, own.counts)
                 self._set_row_spread()
             else:
                 self._set_noise(self._column_noise(refit.median))
-        return float(refit.gain @ scale**-2)
+        return float(refit.gain @ scale**-2), frame.to_own
 
     def _column_noise(self, medians: Array) -> Array:
         """The error of predicting a cell from the rest of its row, which a column cannot lower by capturing the fit."""
@@ -198,46 +206,50 @@ class Reweighted:
         if searching and (slowed or settled) and self._grow(settled):
             return
         if settled and (age >= _PROBE_SWEEPS or not searching):
-            # Real noise has long tails. The limit that Student's t with this shoulder passes once in 10,000 cells is
-            # taken for noise too, up to half a column's own deviation.
-            tail = 3.9 * np.exp(58 * (self.shoulder - _NORMAL_SHOULDER)) * self.noise
-            self.floor = np.maximum(self.floor, tail.clip(max=0.5) / self._normal_limit())
-            self._set_noise(self.noise)
-            self.finishing = True
-            self._begin_stage(self.cols.probes)
+            self._finish()
+
+    def _finish(self) -> None:
+        self._free_columns()
+        # Real noise has long tails. The limit that Student's t with this shoulder passes once in 10,000 cells is
+        # taken for noise too, up to half a column's own deviation.
+        tail = 3.9 * np.exp(58 * (self.shoulder - _NORMAL_SHOULDER)) * self.noise
+        self.floor = np.maximum(self.floor, tail.clip(max=0.5) / self._normal_limit())
+        self._set_noise(self.noise)
+        self.finishing = True
+        self._begin_stage(self.cols.probes)
+
+    def _free_columns(self) -> None:
+        """A column that rests at one value half of the time can lock on to it, and reject the rest as errors.
+
+        If a wide window lets the rows' factor explain most of those, they were no errors, and that fit is taken.
+        """
+        cols, noise = self.cols, self.noise
+        wide = np.full(len(noise), _WIDE_WINDOW * max(self.level, 1))
+        refit, _ = self._regress(1, cols.prior(), wide, self.rows.probes[:, :0])
+        freed = (refit.gain > 2 * refit.energy) & (cols.counts >= 10 * self.rank)
+        cols.factor[freed] = refit.factor[freed]
+        self.floor = np.maximum(self.floor, np.where(freed, refit.median / MEDIAN_SIZE, 0))
+        self._set_noise(noise)
 
     def _grow(self, settled: bool) -> bool:
         rows, cols = self.rows, self.cols
-        right, sizes, mix = np.linalg.svd(cols.probes, full_matrices=False)
-        left = np.linalg.qr(rows.probes)[0] @ mix.T
-        free = max(self.n_observed - self._spent(), 1)
-        share = sizes**2 * free / (self.energy or np.inf)  # of the thresholded residual's energy
-        lengths = np.sqrt(rows.n_lines - rows.freedom) + np.sqrt(cols.n_lines - cols.freedom)
-        chance = (_NOISE_MARGIN * lengths) ** 2 / self.n_observed
-        # In a tiny matrix nothing could beat chance, hence the caps.
+        found = probed_directions(rows, cols, self.energy)
         if self.rank_given:
-            useful = share > min(chance, 0.2)
+            useful = found.share > min(found.chance, 0.2)
         else:
-            # Weak directions wait until the errors are out, for what is left of those looks like one. A direction must
-            # also outweigh the noise's long tails, and count for more the fewer cells it covers.
-            cover = 1 / np.prod([side.n_lines * np.sum(v**4, 0) for side, v in ((rows, left), (cols, right))], 0)
-            needed = max(min(chance, 0.8), 2 * (self.shoulder - _NORMAL_SHOULDER) if self.rank else 0)
-            useful = (share > needed) & (share * cover.clip(max=0.1) > 1e-3)
-            useful &= (settled or share[0] > 0.2) and self._spent() < self.n_observed / 2
-        useful &= sizes > 0.6 * sizes[0]  # weaker ones may be mere echoes of the threshold
+            # A direction must outweigh the noise's long tails. Weak ones wait until the errors are out, for what is
+            # left of those looks like one.
+            useful = found.stand_out(rows, cols, 2 * (self.shoulder - _NORMAL_SHOULDER) if self.rank else 0)
+            useful &= (settled or found.share[0] > 0.2) and parameters(rows, cols) < self.n_observed / 2
+        useful &= found.sizes > 0.6 * found.sizes[0]  # weaker ones may be mere echoes of the threshold
         useful &= np.cumsum(useful) <= self.ceiling - self.rank
         if not useful.any():
             return False
-        for side, vectors in ((rows, left * sizes * self.level), (cols, right)):
+        for side, vectors in ((rows, found.left * found.sizes * self.level), (cols, found.right)):
             weight = side.spread * side.balance * np.sqrt(self.n_observed)
-            side.factor = np.hstack([side.factor, vectors[:, useful] * weight[:, None]])
-        self._begin_stage(right[:, ~useful])
+            side.factor = np.vstack([side.factor.T, vectors.T[useful] * weight]).T
+        self._begin_stage(found.right[:, ~useful])
         return True
-
-    def _spent(self) -> float:
-        """The parameters of the fit, net of the priors."""
-        rows, cols = self.rows, self.cols
-        return rows.freedom * rows.n_lines + cols.freedom * cols.n_lines - rows.freedom * cols.freedom
 
     def _normal_limit(self) -> Array:
         """Per column, the deviations that normal noise stays within, given that a median of its cells measured them."""
