@@ -29,9 +29,20 @@ _ROWS_TO_SHOW_A_CODE = 48
 class Piece(NamedTuple):
     lines: Array
     """Where each row is in the file, from 1."""
-    numbers: Callable[[Array], tuple[Array, Array]]
+    numbers: Callable[[Array], tuple[Array, ...]]
     """The values of these columns, and which of their cells hold text."""
     column: Callable[[int], pl.Series]
+    fields: pl.Series | None = None
+    """From a text file: every field as typed, row after row."""
+
+    def part(self, start: int, stop: int) -> "Piece":
+        rows, width = slice(start, stop), 0 if self.fields is None else len(self.fields) // len(self.lines)
+        return Piece(
+            self.lines[rows],
+            lambda columns: tuple(cells[rows] for cells in self.numbers(columns)),
+            lambda at: self.column(at)[rows],
+            None if self.fields is None else self.fields[start * width : stop * width],
+        )
 
 
 class TableStream:
@@ -40,11 +51,11 @@ class TableStream:
     def __init__(self, path: PathLike, options: ReadOptions) -> None:
         self.options, self.unit = options, "row"
         self.dialect: Dialect | None = None
-        self.name, self.names, self.has_header = str(path), list[str](), True
+        self.names, self.has_header = list[str](), True
         source = None if binary.is_folder(path) else Source(path)
-        self.name = source.name if source else self.name
+        self.name = source.name if source else str(path)
         if source is None or source.format == Format.PARQUET:
-            pieces = self._parquet(binary.scan_parquet(source or path))
+            pieces = self._parquet(binary.scan_parquet(source or path)[0])
         elif source.format == Format.TEXT:
             pieces = self._text(TextReader(source, options))
         elif source.format == Format.NUMPY and source.is_plain_file:
@@ -70,8 +81,8 @@ class TableStream:
             sorted((left | dict.fromkeys(find_columns(self.name, self.names, ignore, IGNORED), IGNORED)).items())
         )
 
-    def measured(self, columns: Array, from_line: int) -> Iterator[tuple[Piece, slice, Array]]:
-        """Each piece, its usable rows, and their values. The rows before a bad cell come before its error does."""
+    def measured(self, columns: Array, from_line: int) -> Iterator[tuple[Piece, Array]]:
+        """Each piece, and its values in these columns. The rows before a bad cell come before its error does."""
         for piece in self._pieces:
             if (start := int(np.searchsorted(piece.lines, from_line))) == len(piece.lines):
                 continue
@@ -81,7 +92,7 @@ class TableStream:
             if count >= _ROWS_TO_SHOW_A_CODE or piece is self._first:
                 self._refuse_codes(values[:count], piece.lines[start:], columns)
             if count:
-                yield piece, slice(start, start + count), values[:count]
+                yield piece.part(start, start + count), values[:count]
             if count < len(values):
                 at = int(columns[column])
                 text = str(piece.column(at)[start + count])[:40]
@@ -99,7 +110,7 @@ class TableStream:
 
     def _opening(self) -> tuple[Array, Array, Array]:
         width = len(self.names)
-        if self.dialect is None or self.unit == "row":
+        if self.dialect is None:
             values, is_text = (part[:OPENING_ROWS] for part in self._first.numbers(np.arange(width)))
             return values, is_text, np.zeros(width, bool)
         found = parse_numbers(self._opening_cells, width, self.options, separator=self.dialect.separator)
@@ -115,7 +126,7 @@ class TableStream:
                 found = reader.numbers(rows, None if np.array_equal(columns, np.arange(rows.width)) else columns)
                 return found.values, found.is_text
 
-            return Piece(rows.lines, numbers, lambda at: rows.cells([at]))
+            return Piece(rows.lines, numbers, lambda at: rows.cells([at]), rows.fields)
 
         batches, held, error = reader.batches(), list[Rows](), None
         try:
@@ -136,7 +147,7 @@ class TableStream:
         before, step = 0, max(OPENING_ROWS, _PIECE_CELLS // max(1, scan.collect_schema().len()))
         with damage_reported(self.name, Format.PARQUET):
             for frame in scan.collect_batches(chunk_size=step):
-                yield self._whole(FrameGrid(self.name, frame.lazy(), self.options), before)
+                yield self._whole(FrameGrid(self.name, frame.lazy(), {}, self.options), before)
                 before += len(frame)
 
     def _npy(self, source: Source) -> Iterator[Piece]:

@@ -30,6 +30,20 @@ WARM_UP = 32
 _BLOCK_CELLS = 1 << 22
 
 
+class Oversized(InputError):
+    """A cell too large for a float32 block."""
+
+    def __init__(self, row: int, column: int, value: float) -> None:
+        super().__init__(row, column, value)
+        self.row, self.column = row, column
+        self.complaint = (
+            f"is {value:g}, over {LARGEST:g} times the first row's size. Correct it, or mark it as missing."
+        )
+
+    def __str__(self) -> str:
+        return f"X[{self.row}, {self.column}] {self.complaint}"
+
+
 class Tracker:
     def __init__(
         self, n_columns: int, *, rank: int | None = None, half_life: float | None = None, standardize: bool = False
@@ -125,10 +139,7 @@ class Tracker:
             column = int(np.nanargmax(np.abs(rows[bad])))
             if np.isinf(rows[bad, column]):
                 raise infinity_error("X", start + bad, column)
-            raise InputError(
-                f"X[{start + bad}, {column}] is {rows[bad, column]:g}, over {LARGEST:g} times the size of the first "
-                "row. Correct it, or mark it as missing."
-            )
+            raise Oversized(start + bad, column, rows[bad, column])
         self.n_rows += len(rows)
         if not self.waiting:
             self._commit()

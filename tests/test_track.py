@@ -1,0 +1,177 @@
+import io
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import rankfold as rf
+from rankfold.io import pieces, streams
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch, tmp_path):
+    monkeypatch.setattr(streams, "FIRST_BYTES", 500)
+    monkeypatch.setattr(streams, "BLOCK_BYTES", 5000)
+    monkeypatch.setattr(pieces, "_PIECE_CELLS", 700)
+    monkeypatch.chdir(tmp_path)
+
+
+NAMES = list("abcdef")
+_random = np.random.default_rng(0)
+CLEAN = _random.standard_normal((300, 2)) @ _random.standard_normal((2, 6)) + 5
+VALUES = (CLEAN + 0.02 * _random.standard_normal(CLEAN.shape)).round(3)
+VALUES[_random.random(VALUES.shape) < 0.1] = np.nan
+VALUES[250, 2] += 3
+TABLE = pd.DataFrame(VALUES, columns=NAMES).assign(note="a, b")
+TABLE.insert(0, "id", [f"{row:04}" for row in range(300)])
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return rf.StreamingPCA(standardize=True).follow(VALUES)
+
+
+def lines():
+    return TABLE.to_csv(index=False).splitlines(keepends=True)
+
+
+def read(path, **settings):
+    return pd.read_csv(path, dtype={"id": str}, **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "save", "settings"),
+    [
+        ("in.csv", lambda path: TABLE.to_csv(path, index=False), {}),
+        ("in.csv.gz", lambda path: TABLE.to_csv(path, index=False), {}),
+        ("in.tsv", lambda path: TABLE.to_csv(path, index=False, sep="\t"), {}),
+        ("in.csv", lambda path: TABLE.to_csv(path, index=False, sep=";", decimal=","), {"sep": ";", "decimal": ","}),
+        ("in.csv", lambda path: TABLE.to_csv(path, index=False, encoding="utf-16"), {"encoding": "utf-16"}),
+        ("in.parquet", TABLE.to_parquet, {}),
+        ("in.xlsx", lambda path: TABLE.to_excel(path, index=False, engine="xlsxwriter"), {}),
+    ],
+)
+def test_each_format_gives_the_estimator_s_answer(cli, expected, name, save, settings):
+    save(name)
+    run = cli("track", name, "-o", "out.csv")
+    out = read("out.csv", **settings)
+    assert run.status == 0
+    assert list(out) == [*TABLE, "score"]
+    assert out[["id", "note"]].equals(TABLE[["id", "note"]])
+    assert out[NAMES].to_numpy() == pytest.approx(expected[1], rel=1e-8)
+    assert out["score"].to_numpy() == pytest.approx(expected[0], rel=1e-3)
+    assert f"Gaps filled: {np.isnan(VALUES).sum()}." in run.err
+
+
+def test_fills_are_close_and_the_anomaly_is_named(cli, tmp_path):
+    (tmp_path / "in.csv").write_text("".join(lines()))
+    run = cli("track", "in.csv", "--components", "axes.csv")
+    errors = (read(io.StringIO(run.out))[NAMES].to_numpy() - CLEAN)[100:250][np.isnan(VALUES[100:250])]
+    assert np.median(np.abs(errors)) < 0.02
+    assert "at line 252." in run.err
+    axes = read("axes.csv", index_col="column")
+    assert axes["mean"].to_numpy() == pytest.approx(CLEAN.mean(0), abs=0.02)
+    assert rf.rho((CLEAN - 5).T, axes.filter(like="component").mul(axes["scale"], axis=0)) > 0.999
+
+
+def test_observed_cells_stay_as_typed(cli, tmp_path):
+    (tmp_path / "in.csv").write_bytes(b'x,y,z,\r\n1.50,3,"7",\r\n2.50,5,9e0,\r\n4.50,NA,13,\r\n3.50,7,11,\r\n')
+    cli("track", "in.csv", "-o", "out.csv")
+    rows = [line.split(b",") for line in (tmp_path / "out.csv").read_bytes().split(b"\r\n")]
+    assert [row[:3] for row in rows[:3]] == [[b"x", b"y", b"z"], [b"1.50", b"3", b'"7"'], [b"2.50", b"5", b"9e0"]]
+    assert 5 < float(rows[3][1]) < 10
+
+
+@pytest.mark.parametrize(("name", "save"), [("in.npy", np.save), ("in.txt", np.savetxt)])
+def test_bare_arrays_and_scores_only(cli, expected, name, save):
+    save(name, np.nan_to_num(VALUES, nan=-999))
+    assert "--missing=-999" in cli("track", name).err
+    out = np.loadtxt(io.StringIO(cli("track", name, "--missing=-999").out.replace(",", " ")))
+    assert out == pytest.approx(np.c_[expected[1], expected[0]], rel=1e-3)
+    scores = read(io.StringIO(cli("track", name, "--missing=-999", "--scores-only").out), sep=None, engine="python")
+    assert scores.to_numpy() == pytest.approx(np.c_[1:301, expected[0]], rel=1e-3)
+
+
+@pytest.mark.parametrize("line", [45, 200])
+@pytest.mark.parametrize("bad", ["x,1,2\n", "x,1,2,oops,4,5,6,y\n", "x,1,2,inf,4,5,6,y\n"])
+def test_a_malformed_line_is_named_and_the_run_can_go_on(cli, tmp_path, expected, line, bad):
+    text = [row.replace('"a, b"', "y") for row in lines()]
+    (tmp_path / "in.csv").write_text("".join([*text[: line - 1], bad, *text[line:]]))
+    run = cli("track", "in.csv", "-o", "first.csv", "--state", "state.npz")
+    assert run.status == 1
+    assert f"Error: in.csv, line {line}" in run.err
+    assert f"--from-line {line} " in run.err
+    assert len(read("first.csv")) == rf.StreamingPCA.load("state.npz").n_samples_seen_ == line - 2
+    (tmp_path / "in.csv").write_text("".join(text))
+    assert cli("track", "in.csv", "-o", "rest.csv", "--state", "state.npz", "--from-line", line).status == 0
+    assert pd.concat(map(read, ["first.csv", "rest.csv"]))["score"].to_numpy() == pytest.approx(expected[0], rel=1e-3)
+
+
+def test_an_oversized_cell_is_named(cli):
+    TABLE.assign(b=np.where(np.arange(300) == 200, 1e200, VALUES[:, 1])).to_csv("in.csv", index=False)
+    assert "line 202, column 'b' is 1e+200" in cli("track", "in.csv").err
+
+
+def test_a_state_finds_its_columns_by_name_and_keeps_its_settings(cli, expected):
+    rf.StreamingPCA(standardize=True).fit(TABLE[NAMES][:297]).save("state.npz")
+    TABLE.iloc[297:, ::-1].assign(extra=1.5).to_csv("in.csv", index=False)
+    assert "begun with --rank 2" in cli("track", "in.csv", "--state", "state.npz", "--rank", 3).err
+    out = read(io.StringIO(cli("track", "in.csv", "--state", "state.npz").out))
+    assert out["score"].to_numpy() == pytest.approx(expected[0][297:], rel=1e-3)
+    TABLE.drop(columns="c").to_csv("in.csv", index=False)
+    assert "no column 'c'" in cli("track", "in.csv", "--state", "state.npz").err
+
+
+def test_without_a_header_a_state_finds_its_columns_by_place(cli, expected):
+    rows = np.c_[1:301, VALUES]  # three rows are too few to show that the first column counts
+    for part in (rows[:297], rows[297:]):
+        np.savetxt("in.txt", part)
+        out = cli("track", "in.txt", "--state", "state.npz").out
+    assert np.loadtxt(io.StringIO(out))[:, -1] == pytest.approx(expected[0][297:], rel=1e-3)
+
+
+def test_a_column_may_start_late_or_never(cli):
+    TABLE.assign(a=TABLE["a"].where(TABLE.index >= 100), g=np.nan).to_csv("in.csv", index=False)
+    run = cli("track", "in.csv")
+    assert read(io.StringIO(run.out))["a"][200:].notna().all()
+    assert "having had no value: g." in run.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["-o", "in.csv"], "also an input"),
+        (["--state", "in.csv"], "also an input"),
+        (["-o", "x.csv", "--components", "x.csv"], "of their own"),
+        (["-o", "x.parquet"], "text file"),
+        (["--state", "other.csv"], "not saved by rankfold"),
+        (["--rank", 7], "only 6 columns"),
+        (["--ignore", "a,b,c,d,e"], "two or more"),
+        (["--from-line", 999, "-o", "other.csv"], "no row from line 999"),
+    ],
+)
+def test_bad_requests_change_nothing(cli, tmp_path, arguments, message):
+    for name in ("in.csv", "other.csv"):
+        (tmp_path / name).write_text("".join(lines()))
+    run = cli("track", "in.csv", *arguments)
+    assert (run.status, run.out) == (1, "")
+    assert message in run.err
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["".join(lines())] * 2
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGTERM")
+def test_a_live_pipe_is_answered_row_by_row_and_a_signal_keeps_the_state(expected):
+    command = [sys.executable, "-m", "rankfold", "track", "--state", "state.npz"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as process:
+        process.stdin.write("".join(lines()[:70]))
+        answers = [process.stdout.readline() for _ in range(70)]
+        for line in lines()[70:80]:
+            process.stdin.write(line)
+            answers.append(process.stdout.readline())
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(120) != 0
+    assert read(io.StringIO("".join(answers)))["score"].to_numpy() == pytest.approx(expected[0][:79], rel=1e-3)
+    assert rf.StreamingPCA.load("state.npz").n_samples_seen_ == 79
