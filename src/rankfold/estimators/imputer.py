@@ -85,6 +85,7 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             **self._order(table, times, groups),
             time_series=self.time_series,
             bounds=self._bounds(table),
+            log_scale=self.log_scale,
             max_iter=self.max_iter,
             callback=self.callback,
             random_state=self.random_state,

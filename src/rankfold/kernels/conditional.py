@@ -25,7 +25,7 @@ def condition(
     """Solve J x = `pull` in place, and fill `variance`; both list the missing cells in reading order.
 
     Standard normal `noise`, unless empty, turns the mean into a draw. The covariances within every window of full depth
-    are added to the upper triangle of `scatter`.
+    are added to the upper triangle of `scatter`, unless that is empty.
     """
     n, p = missing.shape
     lags = len(precisions) - 1
@@ -61,7 +61,7 @@ def condition(
                     band[_at(offset[u - base] + v - base)] += term
         _factor(band, count, first, end, offset, weights, pull, base)
         _invert(band, count, end, offset, weights, pull, noise, variance, base)
-        for t in range(top + lags, bottom):
+        for t in range(top + lags, bottom if len(scatter) else 0):
             corner, low, high = (t - lags) * p, start[t - lags], start[t + 1]
             for u in range(low, high):
                 for v in range(u, high):

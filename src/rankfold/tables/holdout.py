@@ -1,12 +1,59 @@
-"""Choosing observed cells to hide, in gaps like the table's own, so that their errors speak for the real gaps."""
+"""Choosing the rows to learn from, and cells to hide in gaps like the table's own, whose errors speak for those."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from rankfold.arrays import Array
 
-_SHARE, _MOST_SHARE, _ENOUGH_CELLS = 0.06, 0.15, 1500
+N_FOLDS = 4
+_SHARE, _MOST_SHARE, _ENOUGH_GAPS = 0.06, 0.12, 1000
 _MOST_COMPARED = 512  # columns, beyond which their patterns are not compared
 _ROUNDS = 6
+_STRETCH = 128  # rows that are sampled together
+_ENOUGH_ROWS, _ENOUGH_ROWS_PER_COLUMN = 30_000, 300
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+class HeldOut(NamedTuple):
+    """A table of scores with some of its cells hidden."""
+
+    given: Array
+    truth: Array
+    cells: Array
+    """The places of the hidden cells among the missing cells of `given`."""
+    rows: Array
+    cols: Array
+
+    @classmethod
+    def of(cls, scores: Array, hidden: Array) -> "HeldOut":
+        given, flat = np.where(hidden, np.nan, scores), np.flatnonzero(hidden)
+        cells = np.flatnonzero(hidden.take(np.flatnonzero(np.isnan(given))))
+        return cls(given, scores.take(flat), cells, *np.divmod(flat, scores.shape[1]))
+
+    @property
+    def folds(self) -> Array:
+        """Neighbouring cells err alike, so they share a fold."""
+        return (self.rows // min(64, 1 + len(self.given) // 16) + self.cols) % N_FOLDS
+
+    def error(self, predictions: Array) -> float:
+        """Of predictions for the hidden cells; that of the column means if there are none."""
+        return float(np.sqrt(np.mean((predictions - self.truth) ** 2))) if len(self.truth) else 1.0
+
+    def judge(self, fills: Array) -> float:
+        """The error of fills for all the missing cells."""
+        return self.error(fills[self.cells])
+
+
+def sample_rows(missing: Array) -> Array:
+    """The rows to learn from: in a long table, evenly spread stretches in which each column has values enough."""
+    n, p = missing.shape
+    enough = max(_ENOUGH_ROWS, _ENOUGH_ROWS_PER_COLUMN * p)
+    if n < 1.5 * enough:
+        return np.arange(n)
+    counts = np.add.reduceat(~missing, np.arange(0, n, _STRETCH), dtype=np.int32)
+    wanted = ((counts > 0) * (enough / counts.sum(0))).max(1)
+    return np.flatnonzero(np.repeat(np.arange(len(counts)) * _GOLDEN % 1 < wanted, _STRETCH)[:n])
 
 
 def hold_out(missing: Array, rng: np.random.Generator) -> Array:
@@ -16,9 +63,10 @@ def hold_out(missing: Array, rng: np.random.Generator) -> Array:
     """
     n, p = missing.shape
     counts = n - missing.sum(0)
-    share = np.clip(_ENOUGH_CELLS / max(counts.sum(), 1), _SHARE, _MOST_SHARE)
     cols, edges = np.nonzero(np.diff(missing.T, prepend=False, append=False))
     cols, starts, lengths = cols[::2], edges[::2], np.diff(edges)[::2]
+    usual_length = lengths.mean() if len(lengths) else 1
+    share = np.clip(_ENOUGH_GAPS * usual_length / counts.sum(), _SHARE, _MOST_SHARE)
     lengths = np.minimum(lengths, np.ceil(share * counts[cols] / 2).astype(int))
     gap_cells = np.bincount(cols, lengths, p)
     copies = share * n / gap_cells.clip(1)
@@ -32,7 +80,7 @@ def hold_out(missing: Array, rng: np.random.Generator) -> Array:
         np.add.at(steps, (cols[chosen], moved), 1)
         np.add.at(steps, (cols[chosen], moved + lengths[chosen]), -1)
     hidden = (steps.cumsum(1, dtype=np.int8) > 0).reshape(p, 2, n).any(1).T
-    short = np.flatnonzero(copies > _ROUNDS)
+    short = np.flatnonzero((copies > _ROUNDS) | (gap_cells == 0))
     hidden[:, short] |= rng.random((n, len(short))) < np.where(gap_cells[short] > 0, share / 4, share)
     hidden &= ~missing
     return np.ascontiguousarray(hidden & (counts - hidden.sum(0) >= np.maximum(2, counts / 2)))

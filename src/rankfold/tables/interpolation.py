@@ -21,18 +21,24 @@ class Neighbours(NamedTuple):
     until: Array
 
     @classmethod
-    def of(cls, missing: Array, order: RowOrder) -> "Neighbours":
-        n = len(missing)
+    def of(cls, missing: Array, order: RowOrder, cells: tuple[Array, Array] | None = None) -> "Neighbours":
+        """Of all the missing cells, or of those at the rows and columns `cells`."""
+        n, p = missing.shape
         index = np.arange(n, dtype=np.int32)[:, None]
-        rows, cols = np.nonzero(missing)
-        before = np.maximum.accumulate(np.where(missing, 0, index))[missing]
-        after = np.minimum.accumulate(np.where(missing, n - 1, index)[::-1])[::-1][missing]
+        rows, cols = cells or np.divmod(np.flatnonzero(missing), p)
+        before = np.maximum.accumulate(index * ~missing)[rows, cols]
+        after = n - 1 - np.maximum.accumulate(index * ~missing[::-1])[n - 1 - rows, cols]
 
         def wait(other: Array) -> Array:
             found = ~missing[other, cols] & (order.series[other] == order.series[rows])
             return np.where(found, np.abs(order.clock[other] - order.clock[rows]) + 1e-9, np.inf)
 
         return cls(cols, before, after, wait(before), wait(after))
+
+    @property
+    def distance(self) -> Array:
+        """How far a random walk could have strayed, as a variance in steps: a half for a single cell."""
+        return 1 / np.maximum(1 / self.since + 1 / self.until, 1e-12)
 
     def combine(self, table: Array, back: Array, ahead: Array) -> Array:
         """The weighted sum of each cell's two neighbours in `table`."""
@@ -41,5 +47,4 @@ class Neighbours(NamedTuple):
 
     def interpolate(self, scores: Array) -> Array:
         """Linear in time, level beyond the ends of a series, and zero in a series that never has the column."""
-        back, ahead = 1 / self.since, 1 / self.until
-        return self.combine(scores, back, ahead) / np.maximum(back + ahead, np.finfo(float).tiny)
+        return self.combine(scores, 1 / self.since, 1 / self.until) * self.distance

@@ -1,21 +1,46 @@
 """`fit_table`, and the model that it returns."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rankfold.arrays import Array
 from rankfold.errors import InputError, check_count, check_level
-from rankfold.kernels.threads import using_threads
-from rankfold.solvers.loop import Callback, Limits, iterate
-from rankfold.tables.columns import Bounds, Columns, Scale
-from rankfold.tables.gaussian import Gaussian, GaussianSolver
-from rankfold.tables.holdout import hold_out
-from rankfold.tables.interpolation import Neighbours
-from rankfold.tables.order import row_order
-from rankfold.tables.validation import Errors, Validation
+from rankfold.kernels.threads import slices, using_threads
+from rankfold.solvers.loop import Callback, Limits, StopReason, iterate
+from rankfold.tables.calibration import Calibration
+from rankfold.tables.columns import Bounds, Columns, Scale, as_table
+from rankfold.tables.holdout import sample_rows
+from rankfold.tables.order import RowOrder, row_order
+from rankfold.tables.predictor import Predictor
+from rankfold.tables.search import Search
+from rankfold.tables.validation import Validation, checked, unchecked
+
+MAX_ITER = 1000
+_CHUNK_CELLS = 2**20
+
+Seed = int | np.random.Generator | None
+
+
+class Learned(NamedTuple):
+    """About the columns that vary."""
+
+    scale: Scale
+    predictor: Predictor
+    calibration: Calibration
+
+
+class _Gaps(NamedTuple):
+    """Some rows in standard scores, and for each of their gaps: its column, mean and calibrated deviation."""
+
+    scores: Array
+    order: RowOrder | None
+    cols: Array
+    mean: Array
+    deviation: Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,39 +50,112 @@ class TableModel:
     validation: Validation
     columns: Columns
     limits: tuple[Array, Array]
-    scale: Scale
-    predictor: Gaussian
-    reach: Array
+    learned: Learned | None
+    step: float | None
+    n_threads: int | None
 
     def fill(self, values: ArrayLike, *, times: ArrayLike | None = None, groups: ArrayLike | None = None) -> Array:
         """A float64 copy with no NaN."""
-        return self._shifted(values, times, groups, [0.0])[0]
+        return self._completed(values, times, groups, [_expected], [self._fallback])[0]
 
     def interval(
         self, values: ArrayLike, *, level: float = 0.9, times: ArrayLike | None = None, groups: ArrayLike | None = None
     ) -> tuple[Array, Array]:
-        """(low, high), each shaped like the table. At an observed cell both are its value."""
+        """(low, high), each shaped like the table. At an observed cell both are its value.
+
+        In a column that had fewer than two values they are its bounds, which may be infinite.
+        """
         check_level(level)
-        reach = float(np.quantile(self.reach, level))
-        low, high = self._shifted(values, times, groups, [-reach, reach])
+
+        def end(sign: int) -> _Rule:
+            def rule(learned: Learned, gaps: _Gaps) -> Array:
+                reach = sign * learned.calibration.reach(level) * gaps.deviation
+                ends = learned.scale.values(gaps.mean + reach, gaps.cols)
+                # On a log scale the mean may lie above a narrow interval.
+                return np.maximum(ends, _expected(learned, gaps)) if sign > 0 else ends
+
+            return rule
+
+        fallbacks = [np.where(self.columns.counts < 2, limit, self._fallback) for limit in self.limits]
+        low, high = self._completed(values, times, groups, [end(-1), end(1)], fallbacks)
         return low, high
 
-    def _shifted(
-        self, values: ArrayLike, times: ArrayLike | None, groups: ArrayLike | None, shifts: list[float]
+    def sample(
+        self,
+        values: ArrayLike,
+        n_imputations: int = 5,
+        *,
+        times: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        random_state: Seed = 0,
     ) -> list[Array]:
-        table, varying = np.asarray(values, float), self.columns.varying
-        order = row_order(len(table), times, groups)
-        scores = order.spread(self.scale.scores(table[:, varying]))
-        missing = np.isnan(scores)
-        with using_threads():
-            mean, variance = self.predictor.predict(scores, order.run)
-        results = []
-        for shift in shifts:
-            scores[missing] = self.scale.values(mean + shift * np.sqrt(variance), np.nonzero(missing)[1])
-            fills = np.tile(np.nan_to_num(self.columns.least), (len(table), 1))
-            fills[:, varying] = scores[order.slots]
-            results.append(np.where(np.isnan(table), fills.clip(*self.limits), table))
-        return results
+        """Copies with the gaps drawn jointly at random, doubt about the model included."""
+        check_count("n_imputations", n_imputations)
+        seeds = np.random.default_rng(random_state).integers(2**63, size=n_imputations)
+
+        def draw(seed: int) -> _Rule:
+            def rule(learned: Learned, gaps: _Gaps) -> Array:
+                errors = learned.predictor.scatter(gaps.scores, gaps.order, np.random.default_rng(seed))
+                return learned.scale.values(gaps.mean + errors * gaps.deviation, gaps.cols)
+
+            return rule
+
+        rules = [draw(seed) for seed in seeds]  # in one piece, so that all the rows of a copy share a drawn model
+        return self._completed(values, times, groups, rules, [self._fallback] * n_imputations, in_chunks=False)
+
+    @property
+    def _fallback(self) -> Array:
+        return np.where(self.columns.counts > 0, self.columns.least, 0).clip(*self.limits)
+
+    def _completed(
+        self,
+        values: ArrayLike,
+        times: ArrayLike | None,
+        groups: ArrayLike | None,
+        rules: list["_Rule"],
+        fallbacks: list[Array],
+        in_chunks: bool = True,
+    ) -> list[Array]:
+        """A copy of the table for each rule, which gives the gaps of varying columns; the others get its fallback."""
+        table, varying = as_table(values, len(self.columns.counts)), self.columns.varying
+        copies, modelled = [table.copy() for _ in rules], np.flatnonzero(varying)
+        if not varying.all():
+            for copy, fallback in zip(copies, fallbacks, strict=True):
+                np.copyto(copy, fallback, where=np.isnan(table) & ~varying)
+        if not (learned := self.learned):
+            return copies
+        with using_threads(self.n_threads):
+            for rows, order in self._pieces(table, times, groups, in_chunks):
+                scores = learned.scale.scores(_part(table, rows, modelled))
+                places, cols = np.divmod(np.flatnonzero(np.isnan(scores)), len(modelled))
+                mean, variance = learned.predictor.predict(scores, order)
+                gaps = _Gaps(scores, order, cols, mean, np.sqrt(variance) * learned.calibration.widths[cols])
+                cols = modelled[cols]
+                cells, limits = rows[places] * table.shape[1] + cols, [limit[cols] for limit in self.limits]
+                for copy, rule in zip(copies, rules, strict=True):
+                    copy.reshape(-1)[cells] = rule(learned, gaps).clip(*limits)
+        return copies
+
+    def _pieces(
+        self, table: Array, times: ArrayLike | None, groups: ArrayLike | None, in_chunks: bool
+    ) -> Iterator[tuple[Array, RowOrder | None]]:
+        if self.validation.uses_row_order:
+            order = row_order(len(table), times, groups, self.step)
+            yield order.rows, order
+        elif len(rows := np.flatnonzero(np.isnan(table).any(1))):
+            for chunk in slices(len(rows), 1 + _CHUNK_CELLS // table.shape[1] if in_chunks else len(rows)):
+                yield rows[chunk], None
+
+
+_Rule = Callable[[Learned, _Gaps], Array]
+
+
+def _expected(learned: Learned, gaps: _Gaps) -> Array:
+    return learned.scale.values(gaps.mean, gaps.cols, gaps.deviation**2)
+
+
+def _part(table: Array, rows: Array, cols: Array) -> Array:
+    return table.take(rows, 0) if len(cols) == table.shape[1] else table.take(rows, 0).take(cols, 1)
 
 
 def fit_table(
@@ -67,60 +165,43 @@ def fit_table(
     times: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     bounds: Bounds | None = None,
+    log_scale: bool = True,
     max_iter: int | None = None,
     callback: Callback | None = None,
-    random_state: int | np.random.Generator | None = 0,
+    random_state: Seed = 0,
     n_threads: int | None = None,
 ) -> TableModel:
     """Learn how the columns of `values`, a 2-D array of measurements with NaN for its gaps, predict one another.
 
-    `time_series=True` also uses the rows before and after, and "auto" does so if that validates better. `times` (numbers
-    or datetime64, none missing) gives the rows' order and spacing, and `groups` (any labels) keeps series apart; pass
-    the same to `fill` and `interval`. `bounds` is (low, high), each None, a number or one per column, with NaN for
-    "as the data show". `callback` is called after every sweep; their number is not known in advance.
+    `time_series=True` also uses the rows before and after, and "auto" does so if that validates better. `times`
+    (numbers or datetime64, none missing) gives the rows' order and spacing, and `groups` (any labels) keeps series
+    apart; pass the same to the model's methods. `bounds` is (low, high), each None, a number or one per column, with
+    NaN for "as the data show". `callback` is called after every sweep; their number is not known in advance.
     """
-    check_count("max_iter", max_iter)
-    table = np.asarray(values, float)
-    columns, p = Columns.of(table), table.shape[1]
+    if time_series not in (True, False, "auto"):
+        raise InputError(f"time_series must be True, False or 'auto'; got {time_series!r}.")
+    budget = Limits(max_iter=MAX_ITER if max_iter is None else max_iter, callback=callback)
+    table = as_table(values)
+    columns = Columns.of(table)
     if not columns.counts.any():
         raise InputError("The table has no observed value, so there is nothing to fill it from.")
-    varying = np.flatnonzero(columns.varying)
-    order, scale = row_order(len(table), times, groups), Scale.of(table[:, varying])
-    scores = order.spread(scale.scores(table[:, varying]))
-    hidden = hold_out(np.isnan(scores), np.random.default_rng(random_state))
-    given, truth, cols = np.where(hidden, np.nan, scores), scores[hidden], varying[np.nonzero(hidden)[1]]
-    judged = hidden[np.isnan(given)]
-    trials = []
+    limits, order = columns.limits(table, bounds), row_order(len(table), times, groups)
+    modelled = np.flatnonzero(columns.varying)
+    missing = np.isnan(table).take(modelled, 1)
+    validation, learned = unchecked(columns, np.flatnonzero(missing.all(1))), None
     with using_threads(n_threads):
-        for lags in (0, 2) if time_series == "auto" else (2 * bool(time_series),):
-            solver = GaussianSolver(given, order.run, lags, lambda x: Errors.of(x[judged] - truth, cols, p).overall)
-            trials.append((solver, *iterate(solver, Limits(max_iter=max_iter or 100, callback=callback))))
-        solver, reason, history = min(trials, key=lambda trial: trial[0].error)
-        mean, variance = solver.best.predict(given, order.run)
-    misses = mean[judged] - truth
-    reach = np.abs(misses) / np.sqrt(variance[judged])
-    spectrum = np.linalg.svd(solver.estimate().left, compute_uv=False)
-    deviations = np.zeros(p)
-    deviations[varying] = scale.spread
-    lines = Neighbours.of(np.isnan(given), order).interpolate(given)
-    validation = Validation(
-        model=Errors.of(misses, cols, p),
-        column_mean=Errors.of(truth, cols, p),
-        interpolation=Errors.of(lines[judged] - truth, cols, p),
-        held_out=np.bincount(cols, minlength=p),
-        deviations=deviations,
-        coverage={q: float(np.mean(reach[::2] <= np.quantile(reach[1::2], q))) for q in (0.5, 0.8, 0.9, 0.95)},
-        uses_row_order=solver.best.lags > 0,
-        rank=int(np.sum(spectrum > solver.error * (np.sqrt(len(table)) + np.sqrt(p)))),
-        spectrum=spectrum,
-        stop_reason=reason,
-        history=history,
-        log_columns=varying[scale.logged],
-        empty_columns=np.flatnonzero(columns.counts == 0),
-        constant_columns=np.flatnonzero(columns.least == columns.most),
-        empty_rows=np.flatnonzero(np.isnan(table[:, varying]).all(1)),
-    )
-    limits = columns.limits(table, bounds)
+        if len(modelled):
+            order = order.subset(sample_rows(missing.take(order.rows, 0)))
+            sample, rng = _part(table, order.rows, modelled), np.random.default_rng(random_state)
+            scale = Scale.of(sample, columns.least[modelled], columns.most[modelled])
+            search = Search(sample, scale, order, time_series=time_series, log_scale=log_scale, rng=rng)
+            reason, history = iterate(search, budget)
+            if reason is StopReason.INTERRUPTED:
+                raise KeyboardInterrupt
+            outcome = search.outcome()
+            learned = Learned(outcome.scale, outcome.predictor, outcome.calibration)
+            validation = replace(validation, stop_reason=reason, history=history)
+            validation = checked(validation, outcome, order, modelled, limits, len(table))
     return TableModel(
-        validation=validation, columns=columns, limits=limits, scale=scale, predictor=solver.best, reach=reach
+        validation=validation, columns=columns, limits=limits, learned=learned, step=order.step, n_threads=n_threads
     )

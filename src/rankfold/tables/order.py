@@ -1,6 +1,8 @@
-"""Which rows follow which: the series of a table, laid one after another on a regular grid of time."""
+"""Which rows follow which: the series of a table, sorted, and laid one after another on a regular grid of time."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,24 +13,43 @@ from rankfold.errors import InputError
 _LONGEST_SKIP = 4  # in usual steps; after a longer one the model starts afresh instead of stepping through blank rows
 
 
-@dataclass(frozen=True)
-class RowOrder:
+class Grid(NamedTuple):
     slots: Array
-    """Each row's place on the grid. Skipped times leave places empty."""
-    clock: Array
-    """The time of each place, in usual steps."""
-    series: Array
-    """The series that each place belongs to, counted from 0."""
+    """Each sorted row's place. Skipped times leave places empty."""
     run: Array
     """How many places lead up to each one without a break."""
-    step: float
-    """The usual time between rows."""
 
-    def spread(self, table: Array, blank: object = np.nan) -> Array:
-        """The table on the grid. Indexing by `slots` undoes this."""
-        grid = np.full((len(self.clock), *table.shape[1:]), blank, table.dtype)
+    def spread(self, table: Array, blank: object) -> Array:
+        if len(self.run) == len(table):
+            return table
+        grid = np.full((len(self.run), table.shape[1]), blank, table.dtype)
         grid[self.slots] = table
         return grid
+
+
+@dataclass(frozen=True)
+class RowOrder:
+    rows: Array
+    """The table's rows, by series and then by time."""
+    clock: Array
+    """The time of each of these, in usual steps."""
+    series: Array
+    step: float | None = None
+    """The usual time between rows, if they have times."""
+
+    @cached_property
+    def grid(self) -> Grid:
+        waits = np.rint(np.diff(self.clock, prepend=0))
+        joined = (np.diff(self.series, prepend=-1) == 0) & (waits <= _LONGEST_SKIP)
+        slots = np.cumsum(np.where(joined, waits.clip(1), 1).astype(int)) - 1
+        breaks = np.zeros(slots[-1] + 1, int)
+        breaks[slots[~joined]] = slots[~joined]
+        return Grid(slots, np.arange(len(breaks)) - np.maximum.accumulate(breaks))
+
+    def subset(self, kept: Array) -> "RowOrder":
+        """These places in the order. Each unbroken stretch of them is a series of its own."""
+        starts = (np.diff(kept, prepend=-1) != 1) | (np.diff(self.series[kept], prepend=-1) != 0)
+        return RowOrder(self.rows[kept], self.clock[kept], np.cumsum(starts), self.step)
 
 
 def row_order(
@@ -36,24 +57,16 @@ def row_order(
 ) -> RowOrder:
     """Sort by group, then time. Rows at the same time stay in the order given."""
     series = np.zeros(n_rows, int) if groups is None else _series(_per_row("groups", groups, n_rows))
-    moments = np.arange(n_rows, dtype=float) if times is None else _moments(_per_row("times", times, n_rows))
-    order = np.lexsort((moments, series))
-    series = series[order]
-    continues = np.diff(series, prepend=-1) == 0
-    waits = np.ones(n_rows) if times is None else np.diff(moments[order], prepend=0)
-    if step is None or times is None:
-        usual = waits[continues & (waits > 0)]
-        step = float(np.quantile(usual, 0.5, method="lower")) if len(usual) else 1.0
-    waits = np.where(continues, waits / step, 1)
-    joined = continues & (np.rint(waits) <= _LONGEST_SKIP)
-    places = np.cumsum(np.where(joined, np.rint(waits).clip(1), 1).astype(int)) - 1
-    grid = np.arange(places[-1] + 1)
-    breaks = np.zeros(len(grid), int)
-    breaks[places[~joined]] = places[~joined]
-    slots = np.empty(n_rows, int)
-    slots[order] = places
-    clock = np.interp(grid, places, np.cumsum(waits))
-    return RowOrder(slots, clock, series[np.searchsorted(places, grid)], grid - np.maximum.accumulate(breaks), step)
+    if times is None:
+        rows = np.argsort(series, kind="stable")
+        return RowOrder(rows, np.arange(n_rows, dtype=float), series[rows])
+    moments = _moments(_per_row("times", times, n_rows))
+    rows = np.lexsort((moments, series))
+    moments, series = moments[rows], series[rows]
+    if step is None:
+        waits = np.diff(moments)[np.diff(series) == 0]
+        step = float(np.quantile(waits[waits > 0], 0.5, method="lower")) if waits.any() else 1.0
+    return RowOrder(rows, (moments - moments.min()) / step, series, step)
 
 
 def _per_row(name: str, given: ArrayLike, n_rows: int) -> Array:

@@ -1,11 +1,18 @@
 """How far a table's fills can be trusted, measured on observed cells that were hidden from a trial fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from rankfold.arrays import Array
-from rankfold.solvers.loop import StopReason
+from rankfold.solvers.loop import HISTORY, StopReason
+from rankfold.tables.calibration import LEVELS, crossed_coverage
+from rankfold.tables.columns import Columns
+from rankfold.tables.interpolation import Neighbours
+from rankfold.tables.order import RowOrder
+from rankfold.tables.search import Outcome
+
+_FAINTEST = 1e-3  # in standard deviations, the weakest direction that counts towards the rank
 
 
 @dataclass(frozen=True)
@@ -40,10 +47,10 @@ class Validation:
     rank: int
     """The directions in the standardised table that stand above its noise."""
     spectrum: Array
-    """The singular values of the filled, standardised table, largest first."""
+    """The singular values of the standardised table, as the model has them, largest first."""
     stop_reason: StopReason
     history: Array
-    """A record per sweep, as in `Fit.history`."""
+    """A record per sweep, as in `Fit.history`; the residual is the least held-out error so far."""
     log_columns: Array
     """The columns modelled on a log scale."""
     empty_columns: Array
@@ -52,3 +59,55 @@ class Validation:
     """The columns with one distinct value, which are filled with it."""
     empty_rows: Array
     """The rows with no value to go by: filled from their neighbours if `uses_row_order`, else with column means."""
+
+
+def unchecked(columns: Columns, empty_rows: Array) -> Validation:
+    """What is known before any fit, which is all for a table in which no column varies."""
+    p, none = len(columns.counts), np.empty(0, int)
+    no_errors = Errors.of(np.empty(0), none, p)
+    return Validation(
+        model=no_errors,
+        column_mean=no_errors,
+        interpolation=no_errors,
+        held_out=np.zeros(p, int),
+        deviations=np.zeros(p),
+        coverage=dict.fromkeys(LEVELS, np.nan),
+        uses_row_order=False,
+        rank=0,
+        spectrum=np.empty(0),
+        stop_reason=StopReason.CONVERGED,
+        history=np.empty(0, HISTORY),
+        log_columns=none,
+        empty_columns=np.flatnonzero(columns.counts == 0),
+        constant_columns=np.flatnonzero(columns.least == columns.most),
+        empty_rows=empty_rows,
+    )
+
+
+def checked(
+    known: Validation, outcome: Outcome, order: RowOrder, modelled: Array, limits: tuple[Array, Array], n_rows: int
+) -> Validation:
+    """`known`, with the findings of a search on the columns `modelled`."""
+    (plain, held, _), (mean, variance), p = outcome.plain, outcome.belief, len(known.held_out)
+    cols, deviations = modelled[held.cols], np.zeros(p)
+    deviations[modelled] = plain.spread
+    fills = outcome.scale.values(mean, held.cols, variance * outcome.calibration.widths[held.cols] ** 2)
+    fills = (fills.clip(limits[0][cols], limits[1][cols]) - plain.centre[held.cols]) / plain.spread[held.cols]
+    model = Errors.of(fills - held.truth, cols, p)
+    lines = Neighbours.of(np.isnan(held.given), order, (held.rows, held.cols)).interpolate(held.given)
+    errors = (outcome.held.truth - mean) / np.sqrt(variance)
+    axes = outcome.rows.deviations()[:n_rows]
+    noise = outcome.held.error(mean) if outcome.predictor is outcome.rows else outcome.plain.trial.error
+    return replace(
+        known,
+        model=model,
+        column_mean=Errors.of(held.truth, cols, p),
+        interpolation=Errors.of(lines - held.truth, cols, p),
+        held_out=np.bincount(cols, minlength=p),
+        deviations=deviations,
+        coverage=crossed_coverage(errors, held.cols, len(modelled), held.folds % 2 == 0),
+        uses_row_order=outcome.predictor is not outcome.rows,
+        rank=int(np.sum(axes > max(noise * (1 + np.sqrt(len(modelled) / n_rows)), _FAINTEST))),
+        spectrum=axes * np.sqrt(n_rows),
+        log_columns=modelled[outcome.scale.logged],
+    )

@@ -1,0 +1,156 @@
+"""A factor model of a row, with a noise level per column, for tables too wide or too empty for a free covariance.
+
+It is fitted by the solver of `rankfold.complete`, whose sweeps cost the same for a table and for its transpose.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import lapack
+
+from rankfold.arrays import Array
+from rankfold.kernels.products import paired_dots
+from rankfold.kernels.threads import map_blocks, slices
+from rankfold.problems.held import LocalEntries
+from rankfold.problems.triplets import as_triplets
+from rankfold.solvers.learned_damping import LearnedDamping
+from rankfold.solvers.loop import Estimate
+from rankfold.tables.order import RowOrder
+from rankfold.tables.predictor import Belief
+
+_MAX_RANK = 120
+_ROUND = 6  # sweeps before the noise levels are measured again, and between checks of the error
+_SETTLED = 0.004  # the relative gain in a round
+_PRIOR_CELLS = 4  # the weight of the common noise level in each column's own
+_LEAST_NOISE = 1e-6
+
+
+@dataclass(frozen=True)
+class Factors:
+    """A row is `mean + noise × (loadings @ z + e)`, with z and e standard normal."""
+
+    mean: Array
+    noise: Array
+    loadings: Array
+    blur: Array
+    """The variance of a loading in each direction, given the data."""
+
+    @classmethod
+    def of(cls, estimate: Estimate, weights: Array, count: float) -> "Factors":
+        """From a fit to columns that were divided by `weights`, and had `count` values each."""
+        assert estimate.priors is not None
+        (rows, cols), noise = estimate.priors, max(estimate.noise, _LEAST_NOISE)
+        variances, axes = np.linalg.eigh(rows.covariance)
+        root = axes * np.sqrt(variances.clip(0))
+        gram = count * estimate.left.T @ estimate.left / len(estimate.left) / noise**2
+        doubt = root.T @ np.linalg.solve(np.eye(len(gram)) + cols.covariance @ gram, cols.covariance) @ root
+        blur, rotation = np.linalg.eigh(doubt / noise**2)
+        loadings = estimate.right @ (root @ rotation) / noise
+        return cls(weights * (estimate.right @ rows.mean), weights * noise, loadings, blur.clip(0))
+
+    def predict(self, scores: Array, order: RowOrder | None) -> Belief:
+        means, variances = [], []
+        for gaps, factor, root in self._factors(scores):
+            loadings = self.loadings[gaps]
+            spread = loadings @ root
+            means.append(self.mean[gaps] + self.noise[gaps] * (loadings @ factor))
+            variances.append(
+                self.noise[gaps] ** 2 * (1 + self.blur @ factor**2 + np.einsum("ij,ij->i", spread, spread))
+            )
+        return Belief(np.concatenate([[], *means]), np.concatenate([[], *variances]))
+
+    def scatter(self, scores: Array, order: RowOrder | None, rng: np.random.Generator) -> Array:
+        slips, errors = np.sqrt(self.blur) * rng.standard_normal(self.loadings.shape), []
+        for gaps, factor, root in self._factors(scores):
+            error = self.loadings[gaps] @ (root @ rng.standard_normal(len(root))) + slips[gaps] @ factor
+            errors.append(self.noise[gaps] * (error + rng.standard_normal(len(gaps))))
+        return np.concatenate([[], *errors]) / np.sqrt(self.predict(scores, order).variance)
+
+    def residuals(self, filled: Array) -> Array:
+        centred = (filled - self.mean) / self.noise
+        precision = self.loadings.T @ self.loadings + np.diag(1 + len(self.mean) * self.blur)
+        return (centred - centred @ self.loadings @ np.linalg.solve(precision, self.loadings.T)) * self.noise
+
+    def deviations(self) -> Array:
+        return np.linalg.svd(self.loadings * self.noise[:, None], compute_uv=False)
+
+    def _factors(self, scores: Array) -> Iterator[tuple[Array, Array, Array]]:
+        """For each row with gaps: where they are, the mean of its z, and a root of z's covariance."""
+        missing, gram = np.isnan(scores), self.loadings.T @ self.loadings
+        pulls = np.where(missing, 0, (scores - self.mean) / self.noise) @ self.loadings
+        for row in np.flatnonzero(missing.any(1)):
+            gaps = np.flatnonzero(missing[row])
+            seen = len(self.mean) - len(gaps)
+            fewer = self.loadings[gaps if len(gaps) < seen else ~missing[row]]
+            precision = gram - fewer.T @ fewer if len(gaps) < seen else fewer.T @ fewer
+            precision.flat[:: len(gram) + 1] += 1 + seen * self.blur + 1e-14 * gram.trace()
+            root = lapack.dtrtri(np.linalg.cholesky(precision).T)[0]
+            yield gaps, root @ (pulls[row] @ root), root
+
+
+class FactorTrial:
+    """Alternates rounds of sweeps with rescaling each column by its own noise, until `judge` sees no more gain."""
+
+    def __init__(self, scores: Array, judge: Callable[[Array], float], cells: tuple[Array, Array], seed: int) -> None:
+        """`judge` is given the predictions at `cells`."""
+        self._scores, self._judge, self._cells, self._seed = scores, judge, cells, seed
+        self._weights, self.error = np.ones(scores.shape[1]), np.inf
+        self._solver = self._start(None)
+
+    @property
+    def model(self) -> Factors:
+        count = np.count_nonzero(~np.isnan(self._scores)) / self._scores.shape[1]
+        return Factors.of(self._estimate(), self._weights, count)
+
+    @property
+    def belief(self) -> Belief:
+        return self.model.predict(self._scores, None)
+
+    def sweeps(self) -> Iterator[None]:
+        rescalings = 2
+        while True:
+            for sweep in range(_ROUND):
+                settled = self._solver.step().verdict
+                if not sweep and np.isinf(self.error):
+                    self.error = self._error()
+                yield
+            before, self.error = self.error, self._error()
+            if rescalings:
+                rescalings -= 1
+                self._rescale()
+            elif settled or self.error >= (1 - _SETTLED) * before:
+                return
+
+    def refit(self, scores: Array) -> Iterator[None]:
+        self._scores = scores
+        self._solver = self._start(self._estimate())
+        for _ in range(3):
+            self._solver.step()
+            yield
+
+    def _start(self, start: Estimate | None) -> LearnedDamping:
+        entries = LocalEntries.from_triplets(as_triplets((self._scores / self._weights).astype(np.float32)))
+        return LearnedDamping(entries, max_rank=_MAX_RANK, seed=self._seed, start=start)
+
+    def _estimate(self) -> Estimate:
+        return self._solver.estimate()
+
+    def _error(self) -> float:
+        estimate = self._estimate()
+        return self._judge(paired_dots(estimate.left, estimate.right, *self._cells) * self._weights[self._cells[1]])
+
+    def _rescale(self) -> None:
+        estimate = self._estimate()
+        right = estimate.right * self._weights[:, None]
+
+        def squares(rows: slice) -> Array:
+            return np.nansum((self._scores[rows] - estimate.left[rows] @ right.T) ** 2, 0)
+
+        n, p = self._scores.shape
+        totals, counts = np.sum(map_blocks(squares, slices(n, 1 + 2**18 // p)), 0), n - np.isnan(self._scores).sum(0)
+        common = np.median(totals / counts) + _LEAST_NOISE**2
+        weights = np.sqrt((totals / common + _PRIOR_CELLS) / (counts + _PRIOR_CELLS))
+        noise = estimate.noise * np.sqrt(np.mean((self._weights / weights) ** 2))
+        self._weights = weights
+        self._solver = self._start(Estimate(estimate.left, right / weights[:, None], noise))

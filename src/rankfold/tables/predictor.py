@@ -1,0 +1,38 @@
+"""What every model of a table offers. Models see standard scores, and list the missing cells in reading order."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from rankfold.arrays import Array
+from rankfold.tables.order import RowOrder
+
+
+class Belief(NamedTuple):
+    """About each missing cell."""
+
+    mean: Array
+    variance: Array
+
+
+class Predictor(Protocol):
+    """Models of single rows need no `order`."""
+
+    def predict(self, scores: Array, order: RowOrder | None) -> Belief: ...
+
+    def scatter(self, scores: Array, order: RowOrder | None, rng: np.random.Generator) -> Array:
+        """A joint draw of the errors of the predictions, each in units of its standard deviation."""
+
+
+class RowModel(Predictor, Protocol):
+    def residuals(self, filled: Array) -> Array:
+        """What the other cells of its row leave unexplained of each cell."""
+
+    def deviations(self) -> Array:
+        """The spread of rows along each principal axis, largest first."""
+
+
+def with_fills(scores: Array, fills: Array) -> Array:
+    filled = scores.copy()
+    filled.reshape(-1)[np.flatnonzero(np.isnan(scores))] = fills
+    return filled

@@ -1,0 +1,199 @@
+"""The trial fits that choose a table's model, its scale and its use of row order, as one run of the shared loop."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from rankfold.arrays import Array
+from rankfold.solvers.loop import Estimate, Step, StopReason
+from rankfold.tables.blend import Blend
+from rankfold.tables.calibration import Calibration
+from rankfold.tables.columns import Scale
+from rankfold.tables.factors import FactorTrial
+from rankfold.tables.gaussian import GaussianTrial
+from rankfold.tables.holdout import HeldOut, hold_out
+from rankfold.tables.order import RowOrder
+from rankfold.tables.predictor import Belief, Predictor, RowModel, with_fills
+
+# The work of a Gaussian sweep, in multiply-adds: what is cheap for each cell, and what is bearable in all.
+_CHEAP, _BEARABLE = 2000, 5e9
+_NARROW = 200  # columns, up to which their covariance is learned however few the rows
+_WINDOW_CELLS, _MOST_LAGS = 52, 32
+_WINDOWS_PER_CELL = 4
+_ORDER_GAIN, _LEAST_JUDGED = 0.97, 20  # what "auto" asks before it believes in row order
+
+
+class Scaled(NamedTuple):
+    """The table on one scale, and the best trial of a row model on that."""
+
+    scale: Scale
+    held: HeldOut
+    trial: GaussianTrial | FactorTrial
+
+
+class Outcome(NamedTuple):
+    scale: Scale
+    held: HeldOut
+    predictor: Predictor
+    rows: RowModel
+    belief: Belief
+    """About the hidden cells, from a model that had not seen them."""
+    calibration: Calibration
+    plain: Scaled
+    """The first trial, on the scale without logarithms, in which errors are reported."""
+
+
+class Search:
+    """A `Solver`, whose residual is the held-out error. `outcome` is usable after any sweep."""
+
+    def __init__(
+        self,
+        values: Array,
+        scale: Scale,
+        order: RowOrder,
+        *,
+        time_series: bool | Literal["auto"],
+        log_scale: bool,
+        rng: np.random.Generator,
+    ) -> None:
+        self._values, self._order, self._time_series, self._log_scale = values, order, time_series, log_scale
+        self._hidden, self._seed = hold_out(np.isnan(values), rng), int(rng.integers(2**31))
+        held = HeldOut.of(scale.scores(values), self._hidden)
+        self._kinds = _row_models(np.isnan(held.given))
+        self._plain = self._best = Scaled(scale, held, self._start(self._kinds[0], held))
+        self._window: GaussianTrial | None = None
+        self._choice: tuple[Blend | None, Belief] | None = None
+        self._sweeps = self._stages()
+
+    def step(self) -> Step:
+        verdict = next(self._sweeps)
+        error = min(trial.error for trial in (self._best.trial, self._window) if trial)
+        return Step(error, min(self._values.shape), verdict)
+
+    def estimate(self) -> Estimate:
+        """The standardised table, as the row model fills it."""
+        filled = with_fills(self._best.held.given, self._best.trial.model.predict(self._best.held.given, None).mean)
+        n, p = filled.shape
+        return Estimate(filled, np.eye(p)) if p <= n else Estimate(np.eye(n), filled.T)
+
+    def outcome(self) -> Outcome:
+        (scale, held, trial), (blend, belief) = self._best, self._choice or self._choose()
+        rows = trial.model
+        predictor = replace(blend, rows=rows, window=self._window.model if self._window else None) if blend else rows
+        # Refitting narrows a model's variances by more than its errors, so it is the final ones that are calibrated.
+        belief = Belief(belief.mean, predictor.predict(held.given, self._order).variance[held.cells])
+        errors = (held.truth - belief.mean) / np.sqrt(belief.variance)
+        calibration = Calibration.of(errors, held.cols, len(scale.spread))
+        return Outcome(scale, held, predictor, rows, belief, calibration, self._plain)
+
+    def _stages(self) -> Iterator[StopReason | None]:
+        yield from self._best.trial.sweeps()
+        for kind in self._kinds[1:]:
+            rival = self._start(kind, self._best.held)
+            yield from rival.sweeps()
+            if rival.error < self._best.trial.error:
+                self._best = self._best._replace(trial=rival)
+        if self._log_scale and len(self._best.held.truth) and (scale := self._best.scale.with_logs(self._values)):
+            yield from self._try_logs(scale)
+        if self._time_series == "auto" and not _is_serial(self._best.held.given):
+            self._time_series = False
+        if self._time_series:
+            yield from self._try_window()
+        self._choice = self._choose()
+        scores = self._best.scale.scores(self._values)
+        if self._window and self._choice[0]:
+            yield from self._window.refit(scores)
+        yield from self._best.trial.refit(scores)
+        yield StopReason.NOISE_FLOOR
+
+    def _start(self, kind: type, held: HeldOut) -> GaussianTrial | FactorTrial:
+        if kind is GaussianTrial:
+            return GaussianTrial(held.given, self._order, held.judge)
+        return FactorTrial(held.given, held.error, (held.rows, held.cols), self._seed)
+
+    def _try_logs(self, scale: Scale) -> Iterator[None]:
+        plain, held = self._best, HeldOut.of(scale.scores(self._values), self._hidden)
+        if isinstance(plain.trial, GaussianTrial):
+            fills = np.where(scale.logged[np.nonzero(np.isnan(held.given))[1]], 0, plain.trial.belief.mean)
+            trial = GaussianTrial(held.given, self._order, held.judge, fills=fills, damping=0.1 * plain.trial.error**2)
+        else:
+            trial = self._start(FactorTrial, held)
+        yield from trial.sweeps()
+        logged = Scaled(scale, held, trial)
+        misses = [self._misses(rival) / plain.scale.spread[held.cols] for rival in (plain, logged)]
+        # Squared errors in a long tail rest on a few cells, so absolute errors have an equal say.
+        before, after = (np.abs(miss).sum() * np.linalg.norm(miss) for miss in misses)
+        if after < before:
+            self._best = logged
+
+    def _misses(self, scaled: Scaled) -> Array:
+        """On the hidden cells, in the table's units."""
+        held, (mean, variance) = scaled.held, _at(scaled.trial.belief, scaled.held)
+        variance = variance * np.mean((mean - held.truth) ** 2) / variance.mean()
+        fills = scaled.scale.values(mean, held.cols, variance).clip(
+            np.where(scaled.scale.least > 0, 0, -np.inf)[held.cols]
+        )
+        return fills - self._values[held.rows, held.cols]
+
+    def _try_window(self) -> Iterator[None]:
+        held, trial = self._best.held, self._best.trial
+        if lags := _lags(np.isnan(held.given), self._order):
+            by_row = trial.belief
+            blend = Blend.untrained(trial.model, held.given, by_row.mean, self._order)
+            fills = blend.sources(held.given, self._order, by_row, None).default.mean
+            damping = 0.1 * held.judge(fills) ** 2 + 1e-8
+            self._window = GaussianTrial(held.given, self._order, held.judge, lags=lags, fills=fills, damping=damping)
+            yield from self._window.sweeps()
+
+    def _choose(self) -> tuple[Blend | None, Belief]:
+        """The blend, if row order is to be used; and the belief about the hidden cells."""
+        _, held, trial = self._best
+        by_row = trial.belief
+        alone = None, _at(by_row, held)
+        if not self._time_series:
+            return alone
+        blend = Blend.untrained(trial.model, held.given, by_row.mean, self._order)
+        sources = blend.sources(held.given, self._order, by_row, self._window.belief if self._window else None)
+        blend, belief = blend.trained(sources, held)
+        helps = len(held.truth) >= _LEAST_JUDGED and held.error(belief.mean) < _ORDER_GAIN * held.judge(by_row.mean)
+        return (blend, belief) if helps or self._time_series != "auto" else alone
+
+
+def _at(belief: Belief, held: HeldOut) -> Belief:
+    return Belief(belief.mean[held.cells], belief.variance[held.cells])
+
+
+def _work(missing: Array, lags: int) -> float:
+    """Of one Gaussian sweep."""
+    size, gaps = (lags + 1) * missing.shape[1], missing.sum(1, dtype=float)
+    return size**3 + len(missing) * size**2 + (2 * lags + 1) ** 2 * float(np.sum(gaps**3))
+
+
+def _row_models(missing: Array) -> list[type]:
+    """A free covariance is the more accurate where there are rows to learn it from; near the border, both are tried."""
+    (n, p), work = missing.shape, _work(missing, 0)
+    if p > max(n, _NARROW) or work > max(_CHEAP * missing.size, _BEARABLE):
+        return [FactorTrial]
+    doubtful = p >= 50 and (work > _CHEAP * missing.size or n < 3 * p or missing.mean() > 0.5)
+    return [GaussianTrial, FactorTrial] if doubtful else [GaussianTrial]
+
+
+def _lags(missing: Array, order: RowOrder) -> int:
+    """The longest window that the series have rows enough for, and that is affordable; narrow tables get long ones."""
+    p = missing.shape[1]
+    on_grid = order.grid.spread(missing, True)
+    for lags in range(min(max(2, _WINDOW_CELLS // p - 1), _MOST_LAGS), 0, -1):
+        windows = np.count_nonzero(order.grid.run[order.grid.slots] >= lags)
+        enough = windows >= max(_WINDOWS_PER_CELL * (lags + 1) * p, len(missing) / 3)
+        if enough and _work(on_grid, lags) <= max(2 * _CHEAP * missing.size, _BEARABLE / 5):
+            return lags
+    return 0
+
+
+def _is_serial(scores: Array) -> bool:
+    """Whether some column resembles itself a row later by more than chance."""
+    known = np.nan_to_num(scores)
+    products = known[1:] * known[:-1]
+    return bool((np.abs(products.sum(0)) > 2.5 * np.sqrt(np.einsum("ij,ij->j", products, products))).any())
