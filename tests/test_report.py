@@ -177,7 +177,8 @@ def test_the_commands_write_their_pages(cli, table, ratings, tmp_path):
 
 # Each page is laid out in a frame of this one, since the pages themselves forbid scripts.
 _MEASURE = """<meta charset="utf-8"><body>FRAMES<pre></pre><script>
-onload = () => document.querySelector("pre").textContent = JSON.stringify([...document.querySelectorAll("iframe")].map(frame => {
+onload = () => document.querySelector("pre").textContent = JSON.stringify(
+[...document.querySelectorAll("iframe")].map(frame => {
   const page = frame.contentDocument, all = selector => [...page.querySelectorAll(selector)];
   return {
     title: page.querySelector("h1").innerText,

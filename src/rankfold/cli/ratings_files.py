@@ -9,7 +9,7 @@ from typer import Argument, Option
 if TYPE_CHECKING:
     import polars as pl
 
-    from rankfold.io.text import Dialect
+    from rankfold.io.dialect import Dialect
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="A file from `rankfold fit`.")]
 Output = Annotated[

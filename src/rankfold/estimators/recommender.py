@@ -20,7 +20,7 @@ from rankfold.problems.triplets import as_triplets
 from rankfold.ratings.ids import UNKNOWN, Ids, distinct
 from rankfold.ratings.log import Log
 from rankfold.ratings.model import CAUTION, Neighbours, RatingsModel, Recommendations, Shortlist
-from rankfold.ratings.training import extend, train
+from rankfold.ratings.training import train
 from rankfold.solvers.loop import Callback
 
 _BYTES_PER_LISTED = 82  # six columns, held twice while their blocks are joined
@@ -76,7 +76,7 @@ class Recommender(RegressorMixin, BaseEstimator):
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Add ratings, of known or new ids, and refit from the present factors. A repeated pair takes the new one."""
         log, start = _read_log(X, y), getattr(self, "model_", None)
-        return self._train(extend(start, log) if start else log, start)
+        return self._train(start.log().followed_by(log) if start else log, start)
 
     def predict(self, X: Any, *, return_known: bool = False) -> Any:
         """The rating of each (user, item) row. An unseen user or item is taken to be an average one.

@@ -12,6 +12,8 @@ from rankfold.arrays import Array
 from rankfold.errors import InputError
 
 UNKNOWN = -1
+_FEW = 256  # below this, finding the distinct ids first costs more than it saves
+_PLAIN = frozenset({str, int, np.str_, np.int32, np.int64})
 
 
 class Ids:
@@ -36,11 +38,16 @@ class Ids:
 
     def find(self, raw: Any, name: str) -> Array:
         """The code of each raw id, or `UNKNOWN`."""
+        if isinstance(raw, list) and len(raw) <= _FEW and _PLAIN.issuperset(map(type, raw)):
+            return self._codes_of_labels(raw)
         asked, positions = distinct(raw, name)
         return self.codes_of(asked)[positions]
 
     def codes_of(self, other: "Ids") -> Array:
-        return np.fromiter(map(self._codes.get, map(str, other.labels.tolist()), repeat(UNKNOWN)), np.int32, len(other))
+        return self._codes_of_labels(other.labels.tolist())
+
+    def _codes_of_labels(self, labels: list[Any]) -> Array:
+        return np.fromiter(map(self._codes.get, map(str, labels), repeat(UNKNOWN)), np.int32, len(labels))
 
     def joined(self, other: "Ids") -> tuple["Ids", Array]:
         """These ids followed by those of `other` that are new, and the codes of `other` among them."""
@@ -72,16 +79,22 @@ class Ids:
 
     @classmethod
     def from_array(cls, stored: Array) -> "Ids":
-        if stored.dtype == np.int64 and stored.ndim == 1:
-            return cls(stored)
-        texts = json.loads(stored.tobytes())
-        if not isinstance(texts, list) or set(map(type, texts)) - {str}:
+        is_text = stored.dtype != np.int64 or stored.ndim != 1
+        labels = json.loads(stored.tobytes()) if is_text else stored.tolist()
+        if is_text and (not isinstance(labels, list) or set(map(type, labels)) - {str}):
             raise ValueError("its ids are neither integers nor text")
-        return cls.of_text(texts)
+        if len(set(labels)) < len(labels):
+            raise ValueError("an id is repeated")
+        if is_text:
+            "".join(labels).encode()  # JSON can spell half a character, which no output could hold
+        return cls.of_text(labels) if is_text else cls(stored)
 
 
 def distinct(raw: Any, name: str) -> tuple[Ids, Array]:
     """The distinct ids in a list, an array or a pandas or polars series, and the code of each element."""
+    if grouped := _grouped_by_library(raw):
+        ids, codes = distinct(grouped[0], name)
+        return ids, codes[grouped[1]]
     values = np.asarray(raw) if hasattr(raw, "dtype") else np.fromiter(raw, object)
     if values.ndim != 1:
         raise InputError(f"The {name} ids must form a flat list; got shape {values.shape}.")
@@ -107,6 +120,23 @@ def distinct(raw: Any, name: str) -> tuple[Ids, Array]:
     if all((type(element) is int or isinstance(element, np.integer)) and abs(int(element)) < 2**63 for element in seen):
         return Ids(np.array(list(seen), np.int64)), positions
     return Ids.of_text(codes), positions
+
+
+def _grouped_by_library(raw: Any) -> tuple[list[str], Array] | None:
+    """For a long series of text with no gap: its distinct values and codes, with no Python object made per row."""
+    if not hasattr(raw, "dtype") or len(raw) <= _FEW:
+        return None
+    if hasattr(raw, "factorize") and str(raw.dtype).startswith(("str", "large_string", "category")):
+        codes, found = raw.factorize()
+        return (found.tolist(), codes) if codes.min() >= 0 and isinstance(found[0], str) else None
+    if type(raw).__module__.startswith("polars.") and not raw.has_nulls():
+        import polars as pl
+
+        if raw.dtype in (pl.String, pl.Categorical, pl.Enum):
+            texts = raw.cast(pl.String)
+            found = texts.unique()
+            return found.to_list(), texts.cast(pl.Enum(found)).to_physical().to_numpy()
+    return None
 
 
 def _distinct_integers(values: Array) -> tuple[Ids, Array]:

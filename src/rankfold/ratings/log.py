@@ -1,6 +1,8 @@
 """A log of ratings in coded form: two lists of ids, and one value for each (user, item) pair."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ from rankfold.arrays import Array
 from rankfold.errors import InputError
 from rankfold.kernels.repeats import group_latest
 from rankfold.ratings.ids import Ids, distinct
+
+LARGEST_RATING = 1e100  # variances must stay finite
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +40,12 @@ class Log:
     @classmethod
     def of_codes(cls, users: Ids, items: Ids, rows: Array, cols: Array, values: Array) -> "Log":
         """From finite values at positions in the two lists. Neither their order nor the rows' affects the result."""
+        if max(-float(values.min()), float(values.max())) > LARGEST_RATING:
+            at = np.abs(values).argmax()
+            raise InputError(
+                f"The rating of {str(items.labels[cols[at]])!r} by {str(users.labels[rows[at]])!r} is {values[at]:g}, "
+                f"beyond the limit of {LARGEST_RATING:g}. Correct it, or use larger units."
+            )
         (users, user_codes), (items, item_codes) = users.ordered(), items.ordered()
         ratings = _latest(user_codes[rows], item_codes[cols], values, (len(users), len(items)))
         return cls(users, items, ratings, len(values) - ratings.nnz)
@@ -48,6 +58,20 @@ class Log:
         rows, cols, values = map(np.concatenate, parts)
         ratings = _latest(rows, cols, values, (len(users), len(items)))
         return Log(users, items, ratings, later.repeats + len(values) - ratings.nnz)
+
+    @contextmanager
+    def hiding(self, places: Array) -> Iterator["Log"]:
+        """The log without the ratings at these sorted places. It borrows this one's memory until the block ends."""
+        whole, size = self.ratings, self.ratings.nnz - len(places)
+        hidden = [(array, array[places]) for array in (whole.data, whole.indices)]
+        for array, _ in hidden:
+            array[:size] = np.delete(array, places)
+        try:
+            offsets = whole.indptr - np.searchsorted(places, whole.indptr)
+            yield replace(self, ratings=compressed(whole.data[:size], whole.indices[:size], offsets, whole.shape))
+        finally:
+            for array, taken in hidden:
+                array[:] = np.insert(array[:size], places - np.arange(len(places)), taken)
 
 
 def as_ratings(values: Any) -> Array:

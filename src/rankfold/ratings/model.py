@@ -1,6 +1,6 @@
 """A fit with ids on its rows and columns: predictions, intervals, top-N lists, similar items and new users."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,13 +13,16 @@ from rankfold.arrays import Array
 from rankfold.atomic import PathLike
 from rankfold.errors import InputError, check_amount, check_count
 from rankfold.fit import Fit
+from rankfold.kernels.products import paired_dots
 from rankfold.kernels.threads import slices, using_threads
+from rankfold.problems.grouped import COLS, ROWS
 from rankfold.ratings.ids import UNKNOWN, Ids
-from rankfold.ratings.log import as_ratings
+from rankfold.ratings.log import Log, as_ratings
 from rankfold.ratings.ranking import NO_ITEM, Ranker
+from rankfold.ratings.storage import bounds_from_array, check_fit, ratings_from_arrays, ratings_to_arrays
 
 CAUTION = 1.0
-_LISTED_PER_BLOCK = 1 << 19
+_LISTED_PER_BLOCK = 1 << 18
 
 
 class Recommendations(NamedTuple):
@@ -68,6 +71,12 @@ class RatingsModel:
         if self.fit.shape != (len(self.users), len(self.items)) or np.iscomplexobj(self.fit.left):
             raise ValueError("the fit must be real, with a row for each user and a column for each item")
 
+    def log(self) -> Log:
+        """The ratings that were fitted."""
+        if self.ratings is None:
+            raise InputError("This model was saved without its ratings, so none can be added. Fit all of them afresh.")
+        return Log(self.users, self.items, self.ratings, 0)
+
     def locate(self, users: Any, items: Any) -> tuple[Array, Array]:
         """The codes of pairs of raw ids, `UNKNOWN` where unseen."""
         rows, cols = self.users.find(users, "user"), self.items.find(items, "item")
@@ -86,11 +95,12 @@ class RatingsModel:
 
     def predict(self, rows: Array, cols: Array) -> Array:
         """An `UNKNOWN` user or item is taken to be an average one."""
-        return self._open_fit.predict(*self._open_positions(rows, cols)).clip(*self.bounds)
+        return self._ask(Fit.predict, rows, cols).clip(*self.bounds)
 
     def interval(self, rows: Array, cols: Array, level: float) -> tuple[Array, Array]:
-        low, high = self._open_fit.interval(*self._open_positions(rows, cols), level=level)
-        return low.clip(*self.bounds), high.clip(*self.bounds)
+        ends = self._ask(lambda fit, i, j: np.array(fit.interval(i, j, level=level)), rows, cols)
+        low, high = ends.clip(*self.bounds, out=ends)
+        return low, high
 
     def recommend(
         self, users: Ids | None, n: int, *, caution: float = CAUTION, include_rated: bool = False
@@ -109,7 +119,7 @@ class RatingsModel:
                 f"{self.users.examples()}; ids compare as text. A new user needs a few ratings to be served."
             )
         labels, rated = (self.users if users is None else users).labels, None if include_rated else self.ratings
-        blocks = slices(len(rows), -(-_LISTED_PER_BLOCK // n))
+        blocks = slices(len(rows), -(-_LISTED_PER_BLOCK // max(n, 10)))
         return (self._lists(labels[block], rows[block], n, caution, rated) for block in blocks)
 
     def recommend_new(self, ratings: Mapping[Any, float], n: int, *, caution: float = CAUTION) -> Shortlist:
@@ -126,7 +136,7 @@ class RatingsModel:
 
     def predict_new(self, ratings: Mapping[Any, float], cols: Array) -> Array:
         """What a user who is not in the fit, with these ratings, would give these items."""
-        return (self._open_fit.right[cols] @ self._fold_in(ratings)[0]).clip(*self.bounds)
+        return (_factor_rows(self.fit, COLS, cols) @ self._fold_in(ratings)[0]).clip(*self.bounds)
 
     def similar_items(self, item: Any, n: int) -> Neighbours:
         """By how users' predicted ratings of two items go together, shrunk toward 0 where either is in doubt."""
@@ -144,29 +154,29 @@ class RatingsModel:
         """Write a `.npz` with no pickle (docs/ratings.md lists its members)."""
         arrays = self.fit.to_arrays() | {"user_ids": self.users.to_array(), "item_ids": self.items.to_array()}
         arrays["bounds"] = np.array(self.bounds, float)
-        if self.ratings is not None:
-            arrays |= {f"ratings_{part}": getattr(self.ratings, part) for part in _CSR_PARTS}
-        write_archive(path, "recommender", arrays)
+        write_archive(path, "recommender", arrays | ratings_to_arrays(self.ratings))
 
     @classmethod
     def load(cls, path: PathLike) -> "RatingsModel":
         with read_archive(path, "recommender") as arrays:
-            fit, ratings = Fit.from_arrays(arrays), None
-            if "ratings_data" in arrays:
-                ratings = scipy.sparse.csr_array(tuple(arrays[f"ratings_{part}"] for part in _CSR_PARTS), fit.shape)
-                ratings.check_format()  # kernels index without checks
-            low, high = map(float, arrays["bounds"])
+            check_fit(fit := Fit.from_arrays(arrays))
             users, items = Ids.from_array(arrays["user_ids"]), Ids.from_array(arrays["item_ids"])
-            return cls(fit=fit, users=users, items=items, bounds=(low, high), ratings=ratings)
+            bounds, ratings = bounds_from_array(arrays["bounds"]), ratings_from_arrays(arrays, fit.shape)
+            return cls(fit=fit, users=users, items=items, bounds=bounds, ratings=ratings)
+
+    def _ask(self, question: Callable[[Fit, Array, Array], Array], rows: Array, cols: Array) -> Array:
+        """The answers for pairs, along the last axis. Only a pair with an `UNKNOWN` needs the copy of the factors."""
+        if not (unseen := np.minimum(rows, cols) == UNKNOWN).any():
+            return question(self.fit, rows, cols)
+        answers, (n_users, n_items) = question(self.fit, rows.clip(0), cols.clip(0)), self.fit.shape
+        answers[..., unseen] = question(self._open_fit, rows[unseen] % (n_users + 1), cols[unseen] % (n_items + 1))
+        return answers
 
     @cached_property
     def _open_fit(self) -> Fit:
         """The fit with one more user and one more item, of whom nothing is known."""
         n_users, n_items = self.fit.shape
         return rearranged(self.fit, np.r_[:n_users, UNKNOWN], np.r_[:n_items, UNKNOWN])
-
-    def _open_positions(self, rows: Array, cols: Array) -> tuple[Array, Array]:
-        return np.where(rows == UNKNOWN, len(self.users), rows), np.where(cols == UNKNOWN, len(self.items), cols)
 
     @cached_property
     def _doubt(self) -> Array:
@@ -202,8 +212,10 @@ class RatingsModel:
     def _lists(
         self, labels: Array, rows: Array, n: int, caution: float, rated: scipy.sparse.csr_array | None
     ) -> Recommendations:
-        chosen = self._ranker(caution).best(self._open_fit.left[rows], n, rated, rows)
-        predictions = self._open_fit.predict(*self._open_positions(rows[:, None], chosen))
+        factors = _factor_rows(self.fit, ROWS, rows)
+        chosen = self._ranker(caution).best(factors, n, rated, rows)
+        owners = np.arange(len(rows)).repeat(n).reshape(chosen.shape)
+        predictions = paired_dots(factors, self.fit.right, owners, np.maximum(chosen, 0))
         scores = np.where(chosen == NO_ITEM, -np.inf, predictions - caution * self._doubt[chosen])
         order = np.argsort(-scores, axis=1, kind="stable")
         who, place = np.nonzero(np.arange(n) < (chosen != NO_ITEM).sum(1, keepdims=True))
@@ -232,12 +244,17 @@ class RatingsModel:
         return self.fit.posterior.rows.fold_in(cols[used], values[used])[0], cols[used], unknown
 
 
-_CSR_PARTS = ("data", "indices", "indptr")
-
-
 def rearranged(fit: Fit, rows: Array, cols: Array) -> Fit:
     """These rows and columns of a fit. One that is `UNKNOWN` gets the prior's mean, and no entries."""
-    sides = (fit.left, fit.posterior.rows, rows), (fit.right, fit.posterior.cols, cols)
-    left, right = (np.where(at[:, None] == UNKNOWN, side.mean, factor[at]) for factor, side, at in sides)
-    row_counts, col_counts = (np.where(at == UNKNOWN, 0, side.counts[at]) for _, side, at in sides)
+    counts = fit.counts or (fit.posterior.rows.counts, fit.posterior.cols.counts)
+    row_counts, col_counts = (np.where(at == UNKNOWN, 0, n[at]) for n, at in zip(counts, (rows, cols), strict=True))
+    left, right = _factor_rows(fit, ROWS, rows), _factor_rows(fit, COLS, cols)
     return replace(fit, left=left, right=right, counts=(row_counts, col_counts))
+
+
+def _factor_rows(fit: Fit, side: int, at: Array) -> Array:
+    factor = (fit.left, fit.right)[side]
+    chosen = factor[at]
+    if (unseen := at == UNKNOWN).any():
+        chosen[unseen] = fit.priors[side].mean if fit.priors else factor.mean(0)
+    return chosen

@@ -10,8 +10,10 @@ from rankfold.arrays import Array
 from rankfold.completion import complete
 from rankfold.errors import InputError
 from rankfold.fit import Fit
-from rankfold.ratings.log import Log, compressed
+from rankfold.kernels.threads import slices
+from rankfold.ratings.log import Log
 from rankfold.ratings.model import RatingsModel, rearranged
+from rankfold.solvers.loop import StopReason
 
 LEVELS = (0.5, 0.8, 0.9, 0.95)
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 100_000
@@ -23,22 +25,15 @@ _MOST_STEPS = 21  # so few distinct values are a rating scale
 def train(log: Log, start: RatingsModel | None = None, **settings: Any) -> RatingsModel:
     """Fit with the `settings` of `complete`. Ids that `start` knows begin where it left them."""
     fit = complete(log.ratings, init=_start_for(log, start) if start else None, **settings)
+    if fit.stop_reason is StopReason.DIVERGED:
+        raise InputError("The fit broke down, so there is no model. Check the largest and smallest ratings.")
     bounds = evident_bounds(log.ratings.data)
     return RatingsModel(fit=fit, users=log.users, items=log.items, bounds=bounds, ratings=log.ratings)
 
 
-def extend(model: RatingsModel, later: Log) -> Log:
-    """The ratings that a model was fitted on, followed by these."""
-    return Log(model.users, model.items, _stored_ratings(model), 0).followed_by(later)
-
-
-def _stored_ratings(model: RatingsModel) -> scipy.sparse.csr_array:
-    if model.ratings is None:
-        raise InputError("This model was saved without its ratings, so none can be added. Fit all of them afresh.")
-    return model.ratings
-
-
 def _start_for(log: Log, model: RatingsModel) -> Fit:
+    if log.users is model.users and log.items is model.items:
+        return model.fit
     return rearranged(model.fit, model.users.codes_of(log.users), model.items.codes_of(log.items))
 
 
@@ -94,34 +89,50 @@ def try_out(log: Log, *, random_state: Any = 0, **settings: Any) -> tuple[Rating
     if (count := min(round(_HELD_OUT_SHARE * ratings.nnz), _MOST_HELD_OUT)) < _FEWEST_HELD_OUT:
         return None, None
     hidden = np.sort(np.random.default_rng(random_state).choice(ratings.nnz, count, replace=False))
-    offsets = ratings.indptr - np.searchsorted(hidden, ratings.indptr)
-    rest = compressed(np.delete(ratings.data, hidden), np.delete(ratings.indices, hidden), offsets, ratings.shape)
-    model = train(replace(log, ratings=rest), random_state=random_state, **settings)
-    return replace(model, ratings=None), _judge(model, rest, ratings, hidden)
+    entries = _entries_at(ratings, hidden)
+    with log.hiding(hidden) as rest:
+        model = replace(train(rest, random_state=random_state, **settings), ratings=None)
+        means = _means(rest.ratings)
+    # The copy of the fit takes with it the large arrays that intervals leave behind.
+    return model, judge(replace(model, fit=replace(model.fit)), *entries, *means)
 
 
 def try_on_new(model: RatingsModel, log: Log) -> Trial | None:
-    """How `model` does on the pairs that `extend` added to its own. Nothing, if there are too few."""
-    old = _stored_ratings(model).copy()
+    """How `model` does on the pairs by which `log` continues its own. Nothing, if there are too few."""
+    old = model.log().ratings.copy()
     old.resize(log.ratings.shape)
     old_cells, cells = (np.ravel_multi_index(ratings.tocoo().coords, old.shape) for ratings in (old, log.ratings))
     new = np.delete(np.arange(len(cells)), np.searchsorted(cells, old_cells))
     if len(new) < _FEWEST_HELD_OUT:
         return None
-    widened = replace(model, fit=_start_for(log, model), users=log.users, items=log.items)
-    return _judge(widened, old, log.ratings, new[:: -(-len(new) // _MOST_HELD_OUT)])
+    widened = replace(model, fit=replace(_start_for(log, model)), users=log.users, items=log.items)
+    return judge(widened, *_entries_at(log.ratings, new[:: -(-len(new) // _MOST_HELD_OUT)]), *_means(old))
 
 
-def _judge(model: RatingsModel, seen: scipy.sparse.csr_array, ratings: scipy.sparse.csr_array, hidden: Array) -> Trial:
-    """`hidden` holds the places, in `ratings`, of entries that are not in `seen`."""
-    rows, cols = np.searchsorted(ratings.indptr, hidden, "right") - 1, ratings.indices[hidden]
-    sums, counts = np.ones(seen.shape[0]) @ seen, model.fit.posterior.cols.counts[cols]
-    mean = np.full(len(hidden), sums.sum() / seen.nnz)
-    item_means = np.where(counts > 0, sums[cols] / counts.clip(1), mean)
+def judge(model: RatingsModel, rows: Array, cols: Array, truth: Array, mean: float, item_means: Array) -> Trial:
+    """From ratings that `model` has not seen, and the means of those that it has."""
     return Trial(
         rows=rows,
         cols=cols,
-        truth=ratings.data[hidden].astype(float),
-        predictions={"model": model.predict(rows, cols), "mean": mean, "item mean": item_means},
+        truth=truth.astype(float),
+        predictions={
+            "model": model.predict(rows, cols),
+            "mean": np.full(len(rows), mean),
+            "item mean": item_means[cols],
+        },
         intervals={level: model.interval(rows, cols, level) for level in LEVELS},
     )
+
+
+def _entries_at(ratings: scipy.sparse.csr_array, places: Array) -> tuple[Array, Array, Array]:
+    return np.searchsorted(ratings.indptr, places, "right") - 1, ratings.indices[places], ratings.data[places]
+
+
+def _means(ratings: scipy.sparse.csr_array) -> tuple[float, Array]:
+    """Of all the ratings, and of each item's; an item with none gets the first."""
+    sums, counts = np.zeros((2, n_items := ratings.shape[1]))
+    for part in slices(ratings.nnz, max(1 << 18, n_items)):
+        sums += np.bincount(ratings.indices[part], ratings.data[part], n_items)
+        counts += np.bincount(ratings.indices[part], minlength=n_items)
+    mean = sums.sum() / ratings.nnz
+    return mean, np.where(counts > 0, sums / counts.clip(1), mean)

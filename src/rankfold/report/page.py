@@ -10,7 +10,6 @@ import scipy.sparse
 from scipy.sparse.csgraph import connected_components
 
 from rankfold.arrays import Array
-from rankfold.atomic import PathLike, replacing
 from rankfold.report import charts
 from rankfold.report.charts import Trace, chart
 from rankfold.solvers.loop import StopReason
@@ -103,11 +102,6 @@ def render(template: str, *, spectrum: Array, rank: int, history: Array, **parts
         charts=charts,
         **parts,
     )
-
-
-def write_page(path: PathLike, page: str) -> None:
-    with replacing(path) as scratch:
-        scratch.write_text(page, encoding="utf-8", errors="replace")  # a file's name may hold undecodable bytes
 
 
 def _spans_decades(values: Sequence[float] | Array) -> bool:

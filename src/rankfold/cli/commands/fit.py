@@ -1,12 +1,14 @@
 """`rankfold fit`: from a file of ratings to a saved model."""
 
 import warnings
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from rankfold.atomic import replacing
 from rankfold.cli import file_flags as flags
 from rankfold.cli.console import check_output, progress, say
 from rankfold.cli.ratings_files import ItemColumn, Threads, UserColumn
@@ -53,7 +55,7 @@ def command(
 
     from rankfold.kernels.threads import using_threads
     from rankfold.ratings.model import RatingsModel
-    from rankfold.ratings.training import extend, train, try_on_new, try_out
+    from rankfold.ratings.training import train, try_on_new, try_out
 
     settings = {"rank": rank, "max_rank": max_rank, "max_iter": max_iter, "random_state": seed}
     with using_threads(threads):
@@ -61,7 +63,7 @@ def command(
         with progress("Reading"):
             log, read, notes = _read(ratings, options, user, item, value)
         if start:
-            log = extend(start, log)
+            log = start.log().followed_by(log)
             trial = try_on_new(start, log)
         else:
             with progress("Trial fit") as advance, warnings.catch_warnings():
@@ -71,14 +73,13 @@ def command(
             model = train(log, start, callback=advance, **settings)
         if log.repeats:
             notes.append(f"Ratings replaced by a later one for the same user and item: {log.repeats:,}.")
-        if report:
-            from rankfold.report.page import write_page
-            from rankfold.report.ratings import ratings_page
+        with ExitStack() as files:  # both appear, or neither
+            if report:
+                from rankfold.report.ratings import ratings_page
 
-            page = ratings_page(model, trial, title=ratings.name, notes=notes)
-        (model if store_ratings else replace(model, ratings=None)).save(output)
-        if report:
-            write_page(report, page)
+                page = ratings_page(model, trial, title=ratings.name, notes=notes)
+                files.enter_context(replacing(report)).write_text(page, "utf-8", "replace")
+            (model if store_ratings else replace(model, ratings=None)).save(output)
         fit = model.fit
         say(
             read,

@@ -7,8 +7,10 @@ from typer import Argument, Option
 
 from rankfold.cli import file_flags as flags
 from rankfold.cli.console import check_output, say
-from rankfold.cli.ratings_files import ItemColumn, Model, Output, Threads, UserColumn
+from rankfold.cli.ratings_files import ItemColumn, Model, Output, Threads, UserColumn, write_blocks
 from rankfold.errors import check_level
+
+_BLOCK = 1 << 18
 
 
 def command(
@@ -37,31 +39,37 @@ def command(
     import numpy as np
     import polars as pl
 
-    from rankfold.io.frames import write_frame
+    from rankfold.io.numbering import Numbering
     from rankfold.io.ratings import RatingsReader
-    from rankfold.kernels.threads import using_threads
+    from rankfold.kernels.threads import slices, using_threads
     from rankfold.ratings.ids import UNKNOWN, Ids
     from rankfold.ratings.model import RatingsModel
 
-    def codes(asked: pl.Series, ids: Ids) -> np.ndarray:
-        known = pl.Series(ids.labels.tolist()).cast(pl.String)
-        return asked.replace_strict(known, np.arange(len(ids), dtype=np.int32), default=UNKNOWN).to_numpy()
-
     fitted = RatingsModel.load(model)
     reader = RatingsReader(pairs, options, user=user, item=item, pairs=True)
-    table = pl.concat(reader.batches())
-    rows, cols = codes(table["user"], fitted.users), codes(table["item"], fitted.items)
-    fitted.check_any_known(rows, cols)
-    with using_threads(threads):
-        table = table.with_columns(prediction=fitted.predict(rows, cols))
+    # The pairs are held as numbers, and checked to the end before any output.
+    numberings = Numbering(), Numbering()
+    for batch in reader.raw_batches():
+        for numbering, role in zip(numberings, ("user", "item"), strict=True):
+            numbering.add(batch[role])
+    (users, who), (items, what) = (numbering.finish() for numbering in numberings)
+    user_codes = fitted.users.codes_of(Ids.of_text(users.to_list()))
+    item_codes = fitted.items.codes_of(Ids.of_text(items.to_list()))
+    fitted.check_any_known(user_codes, item_codes)
+
+    def answers(block: slice) -> pl.DataFrame:
+        rows, cols = user_codes[who[block]], item_codes[what[block]]
+        columns = {"user": users[who[block]], "item": items[what[block]], "prediction": fitted.predict(rows, cols)}
         if interval is not None:
-            low, high = fitted.interval(rows, cols, interval)
-            table = table.with_columns(low=low, high=high)
-    write_frame(table.with_columns(known_user=rows != UNKNOWN, known_item=cols != UNKNOWN), output, reader.dialect)
-    say(f"Predicted {len(table):,} pairs ({reader.describe()}).")
-    for role, unseen in (("user", rows == UNKNOWN), ("item", cols == UNKNOWN)):
-        if unseen.any():
+            columns["low"], columns["high"] = fitted.interval(rows, cols, interval)
+        return pl.DataFrame(columns | {"known_user": rows != UNKNOWN, "known_item": cols != UNKNOWN})
+
+    with using_threads(threads):
+        write_blocks(map(answers, slices(len(who), _BLOCK)), output, reader.dialect)
+    say(f"Predicted {len(who):,} pairs ({reader.describe()}).")
+    for role, ids, codes, asked in (("user", users, user_codes, who), ("item", items, item_codes, what)):
+        if (unseen := (codes == UNKNOWN)[asked]).any():
             say(
-                f"Pairs with an unseen {role}, such as {table[role][int(unseen.argmax())]!r}: {unseen.sum():,}. "
-                f"They are predicted as for an average {role}, and marked in known_{role}."
+                f"Pairs with an unseen {role}, such as {ids[int(asked[unseen.argmax()])]!r}: "
+                f"{np.count_nonzero(unseen):,}. They are predicted as for an average {role}, and marked in known_{role}."
             )

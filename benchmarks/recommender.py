@@ -1,0 +1,155 @@
+"""`Recommender` and the ratings commands on planted ratings, beside pandas, Surprise and implicit.
+
+python benchmarks/recommender.py [--full]
+"""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import scipy.sparse
+import surprise
+from harness import options, process_cost, table, timed
+from implicit.cpu.als import AlternatingLeastSquares
+from threadpoolctl import threadpool_limits
+
+import rankfold as rf
+from rankfold import planted
+from rankfold.ratings.ids import Ids, distinct
+from rankfold.ratings.model import RatingsModel
+from rankfold.ratings.training import try_out
+from rankfold.report.ratings import ratings_page
+
+SIZES = {"tiny": (300, 200, 14_000), "usual": (10_000, 4_000, 1_220_000), "ten times": (100_000, 10_000, 11_100_000)}
+MOST_FOR_SURPRISE = 2_000_000  # it needs minutes and gigabytes beyond this
+PAIRS = 1_000_000
+
+SURPRISE_FIT = """
+import sys, surprise
+reader = surprise.Reader(line_format="user item rating", sep=",", skip_lines=1)
+ratings = surprise.Dataset.load_from_file(sys.argv[1], reader).build_full_trainset()
+surprise.dump.dump(sys.argv[2], algo=surprise.SVD(random_state=0).fit(ratings))
+"""
+SURPRISE_PREDICT = """
+import csv, sys, surprise
+model = surprise.dump.load(sys.argv[1])[1]
+with open(sys.argv[2]) as pairs, open(sys.argv[3], "w") as out:
+    csv.writer(out).writerows((user, item, model.predict(user, item).est) for user, item in csv.reader(pairs))
+"""
+
+
+def write_ratings(size, folder):
+    """Half stars, with text ids, which cost more than numbers."""
+    rng = np.random.default_rng(1)
+    ratings = planted.ratings(*SIZES[size], rng)
+    users, items = (pl.Series([f"{rng.integers(2**48):012x}" for _ in range(n)]) for n in ratings.shape)
+    stars = (2 * ratings.data).round().clip(1, 10) / 2
+    frame = pl.DataFrame({"user": users[ratings.row], "item": items[ratings.col], "rating": stars})
+    frame.write_csv(folder / "ratings.csv")
+    frame[:PAIRS, :2].write_csv(folder / "pairs.csv")
+    return len(frame)
+
+
+def commands(n_ratings, folder):
+    row = table("Command", "Seconds", "Peak MB", "Bytes a rating", "Surprise s", "Surprise MB", "Speed-up")
+    ratings, pairs, model, out, dump = (folder / name for name in ("ratings.csv", "pairs.csv", "m.npz", "o.csv", "s"))
+
+    def run(name, arguments, *peer):
+        seconds, peak = process_cost("-m", "rankfold", *arguments)
+        theirs = "", "", ""
+        if peer and n_ratings <= MOST_FOR_SURPRISE:
+            peer_seconds, peer_peak = process_cost("-c", *peer)
+            theirs = peer_seconds, peer_peak // 10**6, peer_seconds / seconds
+        row(name, seconds, peak // 10**6, peak // n_ratings, *theirs)
+
+    run("fit", ["fit", ratings, "-o", model], SURPRISE_FIT, ratings, dump)
+    run("fit --report", ["fit", ratings, "-o", model, "--report", folder / "page.html"])
+    run("predict", ["predict", model, pairs, "-o", out], SURPRISE_PREDICT, dump, pairs, out)
+    run("predict --interval", ["predict", model, pairs, "-o", out, "--interval", 0.9])
+    run("recommend", ["recommend", model, "-o", out])
+
+
+def implicit_twin(model):
+    """implicit's model with the same factors, and the ratings in the form that it takes."""
+    twin = AlternatingLeastSquares(factors=model.fit.left.shape[1])
+    twin.user_factors, twin.item_factors = (np.ascontiguousarray(f, "f4") for f in (model.fit.left, model.fit.right))
+    return twin, scipy.sparse.csr_matrix(model.ratings, dtype="f4")
+
+
+def calls(folder):
+    """Of the model that `commands` left in the folder."""
+    row = table("Call", "Milliseconds", "Peer", "Its milliseconds", "Speed-up")
+
+    def race(name, ours, peer=None, theirs=None, repeats=3):
+        seconds = timed(ours, repeats)[0]
+        peer_seconds = theirs and timed(theirs, repeats)[0]
+        row(name, 1e3 * seconds, *((peer, 1e3 * peer_seconds, peer_seconds / seconds) if theirs else ("", "", "")))
+
+    recommender = rf.Recommender.load(folder / "m.npz")
+    model, pairs = recommender.model_, pd.read_csv(folder / "pairs.csv", dtype=str)
+    twin, rated = implicit_twin(model)
+    user, item = pairs.iloc[0]
+    numbers = pd.Series(model.users.find(pairs["user"], "user") * np.int64(7))
+    for kind, ids in (("text", pairs["user"]), ("integer", numbers)):
+        race(f"map {len(ids):,} {kind} ids", lambda ids=ids: distinct(ids, "user"), "pandas", ids.factorize)
+    svd = surprise.dump.load(str(folder / "s"))[1] if (folder / "s").exists() else None
+    theirs = svd and (lambda: list(map(svd.predict, pairs["user"].tolist(), pairs["item"].tolist())))
+    race(f"predict {len(pairs):,}", lambda: recommender.predict(pairs), "Surprise", theirs, 1 + (len(pairs) < 1e5))
+    theirs = svd and (lambda: svd.predict(user, item))
+    race("predict one", lambda: recommender.predict([(user, item)]), "Surprise", theirs, 200)
+    race(f"interval {len(pairs):,}", lambda: recommender.interval(pairs))
+
+    race("top 10 of one user", lambda: recommender.recommend(user), "implicit", lambda: twin.recommend(0, rated[0]), 200)
+    few = scipy.sparse.csr_matrix(([5, 1] * 5, range(10), [0, 10]), (1, rated.shape[1]), "f4")
+    given = dict(zip(recommender.items_[:10], few.data.tolist(), strict=True))
+    theirs = lambda: twin.recommend(0, few, recalculate_user=True)  # noqa: E731
+    race("top 10 of a new user", lambda: recommender.recommend_new(given), "implicit", theirs, 200)
+    race("similar items", lambda: recommender.similar_items(item), "implicit", lambda: twin.similar_items(0), 200)
+
+    def save_twin():
+        twin.save(folder / "twin.npz")
+        scipy.sparse.save_npz(folder / "rated.npz", rated, compressed=False)
+
+    def load_twin():
+        return twin.load(folder / "twin.npz"), scipy.sparse.load_npz(folder / "rated.npz")
+
+    race("save", lambda: recommender.save(folder / "copy.npz"), "implicit", save_twin)
+    race("load", lambda: rf.Recommender.load(folder / "copy.npz"), "implicit", load_twin)
+    trial = try_out(model.log(), max_iter=2, callback=lambda _: True)[1]
+    race("report", lambda: ratings_page(model, trial, title="", notes=[]))
+
+
+def top_ten(folder):
+    """Every user's list, from the fitted factors and from random ones, which leave the search nothing to skip."""
+    row = table("Top 10 for all", "Width", "Seconds", "implicit s", "Speed-up", "Same items")
+    fitted, rng = RatingsModel.load(folder / "m.npz"), np.random.default_rng(0)
+    left, right = (rng.standard_normal((length, 64)) for length in fitted.fit.shape)
+    random = replace(fitted, fit=replace(fitted.fit, left=left, right=right, priors=None))
+    for name, model in (("fitted", fitted), ("random", random)):
+        model = replace(model, items=Ids(np.arange(len(model.items))))
+        twin, rated = implicit_twin(model)
+        everyone = np.arange(len(model.users))
+        seconds, lists = timed(lambda model=model: list(replace(model).recommend(None, 10, caution=0)), 2)
+        peer_seconds, (theirs, _) = timed(lambda: twin.recommend(everyone, rated), 1)  # noqa: B023
+        places = np.concatenate([block.rank for block in lists]) - 1
+        same = np.concatenate([block.item for block in lists]) == theirs[np.cumsum(places == 0) - 1, places]
+        shape = "{:,} × {:,}".format(*model.fit.shape)
+        row(f"{shape}, {name}", model.fit.left.shape[1], seconds, peer_seconds, peer_seconds / seconds, same.mean())
+
+
+def measure(n_ratings, folder):
+    commands(n_ratings, folder)
+    with threadpool_limits(1, "blas"):  # as implicit asks: it has threads of its own
+        calls(folder)
+        top_ten(folder)
+
+
+if __name__ == "__main__":
+    for size in list(SIZES)[: None if options(__doc__).full else -1]:
+        with tempfile.TemporaryDirectory() as scratch:
+            n_ratings = write_ratings(size, Path(scratch))
+            print(f"\n## {size}: {n_ratings:,} ratings")
+            measure(n_ratings, Path(scratch))

@@ -1,0 +1,36 @@
+"""Top-N on a GPU, where scoring every item for a block of users is one matrix product."""
+
+import numpy as np
+import scipy.sparse
+import torch
+
+from rankfold.arrays import Array
+from rankfold.kernels.gpu.runtime import download, upload
+from rankfold.kernels.ranking import NO_ITEM
+from rankfold.kernels.threads import slices
+
+_SCORES_PER_BLOCK = 1 << 26
+
+
+class GpuRanker:
+    """As `Ranker`. Scores are float64, which no setting of PyTorch rounds to TF32."""
+
+    def __init__(self, items: Array, bonus: Array) -> None:
+        self._items, self._bonus = upload(items, np.float64), upload(bonus, np.float64)
+
+    def best(self, users: Array, n: int, rated: scipy.sparse.csr_array | None, rows: Array) -> Array:
+        chosen = []
+        for block in slices(len(users), max(_SCORES_PER_BLOCK // len(self._items), 1)):
+            scores = torch.addmm(self._bonus, upload(users[block], np.float64), self._items.T)
+            if rated is not None and (known := np.flatnonzero(rows[block] >= 0)).size:
+                lists = rated[rows[block][known]]
+                who = upload(known).repeat_interleave(upload(np.diff(lists.indptr), np.int64), output_size=lists.nnz)
+                scores[who, upload(lists.indices)] = -torch.inf
+            top, items = scores.topk(n)
+            chosen.append(items.int().masked_fill_(top == -torch.inf, NO_ITEM))
+        return download(torch.cat(chosen))
+
+    def best_for_one(self, user: Array, n: int, rated: Array) -> Array:
+        lists = scipy.sparse.csr_array((np.ones(len(rated)), rated, [0, len(rated)]), (1, len(self._items)))
+        chosen = self.best(user[None], n, lists, np.zeros(1, int))[0]
+        return chosen[chosen != NO_ITEM]
