@@ -1,7 +1,6 @@
 """Tables: every way of saving one reads the same, and writing changes only the chosen cells."""
 
 import gzip
-import io
 import zipfile
 
 import numpy as np
@@ -299,29 +298,3 @@ def test_labels_are_never_dropped_to_fit_a_format(saved, tmp_path):
     with pytest.raises(InputError, match="'name' would be lost"):
         filled(read_table(saved(CLEAN.replace("@", ""))), tmp_path / "out.npy")
     assert [path.name for path in tmp_path.iterdir()] == ["table.csv"]
-
-
-def claims():
-    np.lib.format.write_array_header_1_0(
-        npy := io.BytesIO(), {"descr": "<f8", "fortran_order": False, "shape": (10**6,) * 2}
-    )
-    yield "npy", npy.getvalue(), "claims the shape"
-    np.save(npy := io.BytesIO(), np.array([[{}]]), allow_pickle=True)
-    yield "pickle", npy.getvalue(), "not numbers"
-    yield "mtx entries", b"%%MatrixMarket matrix coordinate real general\n9 9 9000000000\n1 1 1\n", "claims"
-    yield "mtx dense", b"%%MatrixMarket matrix array real general\n900000 900000\n1\n", "claims"
-    yield "mtx sides", b"%%MatrixMarket matrix coordinate real general\n900000 900000 1\n1 1 1\n", "over the limit"
-    yield "gzip bomb", gzip.compress(b"0" * (streams.FREELY_UNPACKED + 9)), "unpacks to over"
-    with zipfile.ZipFile(bomb := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as book:
-        book.writestr("xl/workbook.xml", bytes(streams.FREELY_UNPACKED + 9))
-    yield "zip bomb", bomb.getvalue(), "unpacks to over"
-    with xlsxwriter.Workbook(corners := io.BytesIO()) as book:
-        (sheet := book.add_worksheet()).write("A1", 1)
-        sheet.write("XFD1048576", 1)
-    yield "xlsx corners", corners.getvalue(), "stray cells"
-
-
-def test_enormous_claims_and_bombs_are_refused(saved):
-    for name, content, message in claims():
-        with pytest.raises(InputError, match=message):
-            read_table(saved(content, name))

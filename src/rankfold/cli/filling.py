@@ -1,10 +1,11 @@
 """The work of `rankfold fill`, apart from its flags so that `--help` need not import it."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
@@ -71,61 +72,71 @@ def fill(
     outputs: Outputs,
     *,
     time_series: bool | None,
+    bounds: tuple[Array, Array] | None,
     level: float,
+    max_iter: int | None,
     seed: int,
-    **settings: Any,
 ) -> None:
-    order = {"times": timeline.times, "groups": timeline.groups}
+    order: dict[str, Any] = {"times": timeline.times, "groups": timeline.groups}
+    settings = order | {"bounds": bounds, "max_iter": max_iter, "random_state": seed}
     # A row of bare separators is a missed reading in a series of nothing but numbers, and otherwise just spacing.
     spaced = table.with_spacers() if set(table.left.values()) <= {EMPTY} and time_series is not False else table
     model = None
-    if np.isnan(spaced.values).any() or outputs.report:
-        settings |= order | {"time_series": "auto" if time_series is None else time_series, "random_state": seed}
-        model = _fit(table.values, settings)
+    if len(spaced.rows) > len(table.rows) or np.isnan(table.values).any() or outputs.report:
+        model = _fit(table.values, "auto" if time_series is None else time_series, settings)
         if len(spaced.rows) > len(table.rows) and model.validation.uses_row_order:
-            table, model = spaced, _fit(spaced.values, settings | {"time_series": True})
-    filled = model.fill(table.values, **order) if model else table.values
-    if model and not np.isfinite(filled).all():
-        raise InputError(f"The fit of {table.grid.name} broke down, and nothing was written. Check its largest values.")
-    _write(table, filled, model, order, outputs, level)
+            table, model = spaced, _fit(spaced.values, True, settings)
+    filled = _finished(table, model.fill(table.values, **order), bounds) if model else table.values
+
+    with ExitStack() as files:  # every file is written out before the first takes its place
+
+        def save(path: Path, dump: Callable[[BinaryIO], object]) -> None:
+            dump(file := files.enter_context(writing(path)))
+            file.flush()
+
+        if outputs.mask:
+            save(outputs.mask, _beside_labels(table, outputs.mask, np.isnan(table.values).astype(np.int8), table.names))
+        if outputs.intervals:
+            ends = model.interval(table.values, level=level, **order) if model else (filled, filled)
+            pairs = np.stack([_finished(table, end, bounds) for end in ends], axis=2)
+            names = [f"{name}_{end}" for name in table.names for end in ("low", "high")]
+            save(outputs.intervals, _beside_labels(table, outputs.intervals, pairs, names))
+        if outputs.report and model:
+            from rankfold.report.table import table_page
+
+            page = table_page(model, table.values, title=Path(table.grid.name).name, names=table.names, **order)
+            save(outputs.report, lambda file: file.write(page.encode(errors="replace")))
+        save(outputs.table, partial(table.dump, outputs.table, values=filled))
+
     say(*table.describe(), *_summary(table, model, timeline), _written(outputs))
     if model and not model.validation.stop_reason.converged:
         advice = model.validation.stop_reason.advice.replace("max_iter", "--max-iter")
         warnings.warn(advice, ConvergenceWarning, stacklevel=1)
 
 
-def _fit(values: Array, settings: dict[str, Any]) -> "TableModel":
+def _fit(values: Array, time_series: bool | Literal["auto"], settings: dict[str, Any]) -> "TableModel":
     from rankfold.tables.model import fit_table
 
     with progress("Fitting") as advance:
-        return fit_table(values, callback=advance, **settings)
+        return fit_table(values, time_series=time_series, callback=advance, **settings)
 
 
-def _write(
-    table: Table, filled: Array, model: "TableModel | None", order: dict[str, Any], outputs: Outputs, level: float
-) -> None:
-    """Every file appears, or none does."""
-    with ExitStack() as files:
+def _finished(table: Table, estimate: Array, bounds: tuple[Array, Array] | None) -> Array:
+    """The table with the estimate in its gaps: rounded, but never past a bound."""
+    if not np.isfinite(estimate).all():
+        raise InputError(f"The fit of {table.grid.name} broke down, and nothing was written. Check its largest values.")
+    rounded = table.rounded(estimate)
+    if bounds:
+        rounded = np.fmin(np.fmax(rounded, bounds[0]), bounds[1])
+    np.copyto(rounded, table.values, where=~np.isnan(table.values))
+    return rounded
 
-        def beside_labels(path: Path, values: Array, names: list[str]) -> None:
-            frame = table.result(values, names)
-            frame = frame[:, -len(names) :] if holds_only_numbers(path) else frame
-            dump_frame(frame, path, files.enter_context(writing(path)), table.dialect)
 
-        if outputs.mask:
-            beside_labels(outputs.mask, np.isnan(table.values).astype(np.int8), table.names)
-        if outputs.intervals:
-            ends = model.interval(table.values, level=level, **order) if model else (filled, filled)
-            rounded = np.stack([table.rounded(end) for end in ends], axis=2)
-            beside_labels(
-                outputs.intervals, rounded, [f"{name}_{end}" for name in table.names for end in ("low", "high")]
-            )
-        if outputs.report and model:
-            from rankfold.report.table import table_page
-
-            page = table_page(model, table.values, title=Path(table.grid.name).name, names=table.names, **order)
-            files.enter_context(writing(outputs.report)).write(page.encode(errors="replace"))
-        table.dump(outputs.table, files.enter_context(writing(outputs.table)), table.rounded(filled))
+def _beside_labels(table: Table, path: Path, values: Array, names: list[str]) -> Callable[[BinaryIO], None]:
+    frame = table.result(values, names)
+    return partial(
+        dump_frame, frame[:, -len(names) :] if holds_only_numbers(path) else frame, path, dialect=table.dialect
+    )
 
 
 def _summary(table: Table, model: "TableModel | None", timeline: Timeline) -> list[str]:

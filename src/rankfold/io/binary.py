@@ -3,7 +3,7 @@
 import io
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -11,7 +11,7 @@ import polars as pl
 from rankfold.arrays import Array, check_memory
 from rankfold.atomic import PathLike
 from rankfold.errors import InputError
-from rankfold.io.streams import Format, Source, damage_reported
+from rankfold.io.streams import Format, Source, check_packing, damage_reported
 
 MAX_CELLS = 500_000_000
 _BYTES_PER_CELL = 128  # a table's text and numbers, its filled copy, and the solver's work
@@ -43,16 +43,52 @@ def scan_parquet(source: Source | PathLike) -> tuple[pl.LazyFrame, dict[str, str
         metadata = {}
         if isinstance(source, Source):
             file = source.path.resolve() if source.is_plain_file else source.whole()
-            frame, metadata = pl.scan_parquet(file, glob=False), pl.read_parquet_metadata(file)
+            frame, metadata = _scan_file(source.name, file), pl.read_parquet_metadata(file)
         else:
-            parts = []
-            for path in parquet_files(source):
-                keys = dict(part.split("=", 1) for part in path.relative_to(source).parts[:-1] if "=" in part)
-                part = pl.scan_parquet(path.resolve(), glob=False, hive_partitioning=False)
-                parts.append(part.with_columns(**{name: pl.lit(value) for name, value in keys.items()}))
-            frame = pl.concat(parts, how="diagonal_relaxed")
+            frame = pl.concat((_scan_member(path, source) for path in parquet_files(source)), how="diagonal_relaxed")
         frame.collect_schema()
     return frame, metadata
+
+
+def count_rows(scan: pl.LazyFrame) -> int:
+    return int(scan.select(pl.len()).collect().item())
+
+
+def _scan_file(name: str, file: Path | bytes) -> pl.LazyFrame:
+    scan = pl.scan_parquet(file, glob=False, hive_partitioning=False)
+    size = file.stat().st_size if isinstance(file, Path) else len(file)
+    check_packing(name, size, count_rows(scan) * len(scan.collect_schema()))  # at a byte for each cell
+    return scan
+
+
+def _scan_member(path: Path, root: PathLike) -> pl.LazyFrame:
+    keys = dict(part.split("=", 1) for part in path.relative_to(root).parts[:-1] if "=" in part)
+    frame = _scan_file(str(path), path.resolve())
+    return frame.with_columns(**{name: pl.lit(value) for name, value in keys.items()})
+
+
+class ParquetPart(NamedTuple):
+    """Consecutive rows of one file, which is `root` itself or lies in that folder."""
+
+    root: Path
+    file: Path
+    first: int
+    length: int
+
+    def scan(self) -> pl.LazyFrame:
+        with damage_reported(str(self.file), Format.PARQUET):
+            frame = _scan_member(self.file, self.root).slice(self.first, self.length)
+            frame.collect_schema()
+        return frame
+
+
+def parquet_parts(path: PathLike) -> list[ParquetPart]:
+    """Each file of a Parquet folder, or a lone file, whole. Only the footers are read."""
+    parts = []
+    for file in parquet_files(path) if is_folder(path) else [Path(path)]:
+        with damage_reported(str(file), Format.PARQUET):
+            parts.append(ParquetPart(Path(path), file, 0, count_rows(_scan_member(file, path))))
+    return parts
 
 
 def as_text(column: pl.Series) -> pl.Series:

@@ -1,7 +1,7 @@
 """Numbers that stand for "missing", such as -200 or 9999, and must not be fitted as data."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -14,8 +14,13 @@ _CUSTOMARY = re.compile(r"-9|-?99+(\.9+)?|-999\.25|-(777|888)\d?|-?3276[78]|6553
 _REPEATS = 3
 
 
-def refuse_codes(values: Array, options: ReadOptions, place: Callable[[int, int], str]) -> None:
-    """Stop at a value that is plainly a code. `place(row, column)` words where a cell is."""
+def refuse_codes(
+    values: Array, options: ReadOptions, place: Callable[[int, int], str], extremes: Mapping[float, int] | None = None
+) -> None:
+    """Stop at a value that is plainly a code. `place(row, column)` words where a cell is.
+
+    If `values` are a sample, `extremes` says how often the whole has its lowest and its highest value.
+    """
     kept, found = as_codes(options.keep), {}
     for ends in (np.fmin.reduce(values), np.fmax.reduce(values)):
         counts = (values == ends).sum(0)
@@ -26,7 +31,7 @@ def refuse_codes(values: Array, options: ReadOptions, place: Callable[[int, int]
                 found[ends[column]] = column
     if found:
         code, column = next(iter(found.items()))
-        count = int(np.sum(values == code))
+        count = extremes[float(code)] if extremes else int(np.sum(values == code))
         missing, keep = (" ".join(f"--{flag}={_text(code)}" for code in found) for flag in ("missing", "keep"))
         raise InputError(
             f"{place(int(np.argmax(values[:, column] == code)), column)} holds {_text(code)}, which looks like a code "

@@ -1,5 +1,7 @@
 """Dates and times of day as people write them, read as seconds."""
 
+from contextlib import suppress
+
 import numpy as np
 import polars as pl
 
@@ -11,6 +13,7 @@ _CLOCK = (
     r"\s*(?:Z|UTC|GMT)?(?:(?P<sign>[+-])(?P<zh>[0-9]{2}):?(?P<zm>[0-9]{2})?)?"
 )
 _DATE = r"(?:[0-9]{1,4}|[A-Z]{3,9})(?:[-/., ]+(?:[0-9]{1,4}|[A-Z]{3,9})){1,2}?|[0-9]{8}"
+_ISO = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}"
 _N, _WORD = "[0-9]{1,2}", "[A-Z]+"
 # The shape of a date, once its marks are hyphens, and its readings: day first, then month first.
 _FORMATS = {
@@ -30,6 +33,9 @@ _FORMATS = {
 def read_dates(cells: pl.Series) -> list[Array]:
     """Seconds since 1970, NaN where a cell is no date: two arrays if the day may come first or second, none if the
     first cell is no date."""
+    if cells.head(1).str.contains(_ISO)[0]:  # the usual case, which polars reads four times sooner
+        with suppress(pl.exceptions.PolarsError):
+            return [cells.str.to_datetime(time_unit="us", time_zone="UTC").dt.epoch("us").to_numpy() / 1e6]
     cells, pattern = cells.str.to_uppercase(), f"^(?P<date>{_DATE})(?:(?:T|,? +){_CLOCK})?$"
     if not cells.filter(cells != "").head(1).str.contains(pattern).any():
         return []

@@ -2,9 +2,10 @@
 
 import io
 import posixpath
+import re
 import zipfile
 from bisect import bisect
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, BinaryIO
@@ -43,7 +44,9 @@ class SheetReader(RowReader):
             workbook = fastexcel.read_excel(self.data)
             for sheet in [*self.members, next(iter(self.members))]:  # back to the first, if none has a table
                 self.sheet = sheet
-                _check_extent(source.name, book.read(self.members[self.sheet]))
+                xml = book.read(self.members[sheet])
+                _check_extent(source.name, xml)
+                check_packing(source.name, len(self.data), _shared_text_size(book, xml))
                 texts, floats = (
                     workbook.load_sheet(self.sheet, header_row=None, skip_rows=0, dtypes=kind)
                     for kind in ("string", "float")
@@ -89,8 +92,8 @@ def write_sheet(frame: pl.DataFrame, file: BinaryIO, *, header: bool) -> None:
             f"A table of {frame.height:,} × {frame.width:,} does not fit a worksheet, which holds {MAX_ROWS:,} × "
             f"{MAX_COLUMNS:,} cells of {MAX_TEXT:,} characters. Write a .csv or .parquet file."
         )
-    settings = {"constant_memory": True, "default_date_format": "yyyy-mm-dd hh:mm:ss", "remove_timezone": True}
-    with xlsxwriter.Workbook(file, settings | {"nan_inf_to_errors": True}) as book:
+    settings = {"in_memory": True, "default_date_format": "yyyy-mm-dd hh:mm:ss", "remove_timezone": True}
+    with xlsxwriter.Workbook(buffer := io.BytesIO(), settings | {"nan_inf_to_errors": True}) as book:
         sheet = book.add_worksheet()
         sheet.add_write_handler(str, lambda sheet, *cell: sheet.write_string(*cell))
         # A worksheet's numbers have 15 digits, so longer ids go in as text.
@@ -99,6 +102,7 @@ def write_sheet(frame: pl.DataFrame, file: BinaryIO, *, header: bool) -> None:
             sheet.write_row(0, 0, frame.columns)
         for at, row in enumerate(frame.iter_rows(), header):
             sheet.write_row(at, 0, row)
+    file.write(buffer.getbuffer())
 
 
 def _parse(xml: bytes) -> Any:
@@ -155,6 +159,14 @@ def _check_extent(name: str, xml: bytes) -> None:
             "Delete the stray cells beyond the table."
         )
     check_cells(name, n_rows, n_columns)
+
+
+def _shared_text_size(book: zipfile.ZipFile, xml: bytes) -> int:
+    """A text is stored once, and the reader copies it into every cell that uses it."""
+    texts = b"".join(book.read(name) for name in book.namelist() if name.lower().endswith("sharedstrings.xml"))
+    sizes = dict(enumerate(map(len, re.split(rb"<(?:\w+:)?si\b", texts)[1:])))
+    uses = Counter(re.findall(rb"""t=["']s["'][^<>]{0,200}>\s*<(?:\w+:)?v>\s*([0-9]+)""", xml))
+    return sum(count * sizes.get(int(index), 0) for index, count in uses.items())
 
 
 def _row_of(reference: str) -> int:

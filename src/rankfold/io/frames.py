@@ -41,7 +41,7 @@ def dump_frame(
         return
     frame = frame.with_columns(cs.float().fill_nan(None))
     if kind == Format.PARQUET:
-        frame.write_parquet(file)
+        dump_parquet(frame, file)
         return
     if nested := frame.select(cs.nested() | cs.binary()).columns:
         raise InputError(f"Cannot write {path}: it has no place for the column {nested[0]!r}. Write a .parquet file.")
@@ -54,6 +54,11 @@ def dump_frame(
     dialect, step = dialect_for(path, dialect), max(1, _BATCH_CELLS // max(1, frame.width))
     for start in range(0, max(1, frame.height), step):
         file.write(frame_bytes(frame.slice(start, step), dialect, first=start == 0, header=header))
+
+
+def dump_parquet(frame: pl.DataFrame, file: BinaryIO, metadata: dict[str, str] | None = None) -> None:
+    frame.write_parquet(buffer := io.BytesIO(), metadata=metadata)  # polars would disguise a full disk as its own error
+    file.write(buffer.getbuffer())
 
 
 def dump_array(array: np.ndarray, kind: Format, file: BinaryIO) -> None:

@@ -14,7 +14,7 @@ from rankfold.errors import InputError
 from rankfold.io import binary
 from rankfold.io.dialect import Dialect
 from rankfold.io.fields import joiner, trimmed
-from rankfold.io.frames import dump_array
+from rankfold.io.frames import dump_array, dump_parquet
 from rankfold.io.numbers import Numbers, as_codes
 from rankfold.io.options import SPACES, ReadOptions
 from rankfold.io.rows import Records, RowReader
@@ -177,7 +177,7 @@ class FrameGrid(Grid):
         self.metadata = metadata
         with damage_reported(name, Format.PARQUET):
             self.name, self.names = name, scan.collect_schema().names()
-            binary.check_cells(name, scan.select(pl.len()).collect().item(), len(self.names))
+            binary.check_cells(name, binary.count_rows(scan), len(self.names))
             self.frame = scan.collect()
         if self.frame.is_empty():
             raise InputError(f"{name} has no rows of data. Check that it was saved in full.")
@@ -201,7 +201,7 @@ class FrameGrid(Grid):
         frame = self.frame.with_columns(changed)
         # The metadata names a pandas index, but also states each type, so it must not outlive a change of type.
         same = frame.schema == self.frame.schema and not frame.select(cs.nested() | cs.time() | cs.decimal()).width
-        frame.write_parquet(file, metadata=self.metadata if same else None)
+        dump_parquet(frame, file, self.metadata if same else None)
 
 
 class ArrayGrid(Grid):

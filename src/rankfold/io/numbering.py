@@ -8,6 +8,7 @@ import polars as pl
 from rankfold.arrays import Array
 
 _TABLE_SIZE = 1 << 24
+_CHUNK = 1 << 18
 
 
 class Numbering:
@@ -16,33 +17,39 @@ class Numbering:
     def __init__(self) -> None:
         self._categories = pl.Categorical(pl.Categories.random())
         self._codes = array("i")  # grows in place, where joining parts would briefly need twice the memory
-        self._spans: dict[bool, list[slice]] = {False: [], True: []}  # by whether the codes are hashed
+        self._present = np.zeros(0, bool)  # by provisional code
         self._witness: pl.Series | None = None  # polars forgets the categories once no series uses them
 
     def add(self, ids: pl.Series) -> None:
         """Integers or text, none of them null."""
-        codes = numbers = _as_small_numbers(ids)
-        if codes is None:
+        self._codes.frombytes(self.provisional(ids).tobytes())
+
+    def provisional(self, ids: pl.Series) -> Array:
+        """As `add`, for a caller that keeps the int32 codes itself: even for small numbers, and odd if hashed."""
+        if (numbers := _as_small_numbers(ids)) is None:
             self._witness = ids.cast(pl.String).cast(self._categories)
-            codes = self._witness.to_physical()
-        self._spans[numbers is None].append(slice(len(self._codes), len(self._codes) + len(ids)))
-        self._codes.frombytes(codes.to_numpy().tobytes())
+            codes = 2 * self._witness.to_physical().to_numpy().view(np.int32) + 1
+        else:
+            codes = 2 * numbers.to_numpy().view(np.int32)
+        if (needed := int(codes.max(initial=-1)) + 1) > len(self._present):
+            self._present = np.pad(self._present, (0, needed))
+        self._present[codes] = True
+        return codes
+
+    def places(self) -> tuple[pl.Series, Array]:
+        """The distinct ids, sorted as text, and the int32 place among them of each provisional code."""
+        numbers, hashed = (pl.Series(np.flatnonzero(self._present[odd::2]), dtype=pl.UInt32) for odd in (0, 1))
+        found = numbers.cast(pl.String), hashed.cat.to(self._categories).cast(pl.String)
+        ids, places = pl.concat(found).unique().sort(), np.zeros(len(self._present), np.int32)
+        for odd, texts in enumerate(found):
+            places[odd::2][self._present[odd::2]] = ids.search_sorted(texts).to_numpy()
+        return ids, places
 
     def finish(self) -> tuple[pl.Series, Array]:
         """The distinct ids, sorted as text, and the int32 place among them of every id that was added."""
-        codes, found = np.frombuffer(self._codes, np.int32), []
-        for hashed, spans in self._spans.items():
-            present = np.zeros(max((codes[span].max(initial=0) for span in spans), default=0) + 1, bool)
-            for span in spans:
-                present[codes[span]] = True
-            distinct = pl.Series(np.flatnonzero(present), dtype=pl.UInt32)
-            found.append((spans, present, (distinct.cat.to(self._categories) if hashed else distinct).cast(pl.String)))
-        ids = pl.concat(texts for *_, texts in found).unique().sort()
-        for spans, present, texts in found:
-            places = np.zeros(len(present), np.int32)
-            places[present] = ids.search_sorted(texts).to_numpy()
-            for span in spans:
-                codes[span] = places.take(codes[span])
+        (ids, places), codes = self.places(), np.frombuffer(self._codes, np.int32)
+        for chunk in np.array_split(codes, 1 + len(codes) // _CHUNK):
+            chunk[:] = places.take(chunk)
         return ids, codes
 
 

@@ -1,6 +1,14 @@
 """Ratings and pairs: rows of user, item and value, with ids kept as text.
 
-`RatingsReader.batches` streams a file of any size. `read_ratings` holds it in 12 to 16 bytes a rating.
+    ratings = read_ratings("log.csv")  # the whole file, with its ids numbered, in 12 to 16 bytes a rating
+
+    reader = RatingsReader("log/")  # a file of any size, or a Parquet folder; opening it reads only its start
+    for frame in reader.batches():  # polars frames of user, item (String) and value (Float64), in constant memory
+        ...
+
+To share the reading of Parquet, give each process a `part=` from `binary.parquet_parts`, or a range of its rows.
+Batches are checked cell by cell. Codes such as -999 show only against the other values, so a caller that never holds
+them all should give a sample to `codes.refuse_codes`.
 """
 
 import re
@@ -11,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from rankfold.arrays import Array
+from rankfold.arrays import Array, check_memory
 from rankfold.atomic import PathLike
 from rankfold.errors import InputError
 from rankfold.io import binary
@@ -24,8 +32,10 @@ from rankfold.io.options import ReadOptions
 from rankfold.io.rows import RowReader
 from rankfold.io.streams import Format, Source, damage_reported
 from rankfold.io.text import Parsed, TextReader
+from rankfold.kernels.threads import map_blocks
 
 _BATCH_ROWS, _SAMPLE_BYTES = 1 << 18, 1 << 24
+_BYTES_PER_RATING = 32  # the least that a fit in memory needs
 _ID = "(?:id|ids|idx|index|name|key|no|number|code)?"
 # For each role, the names that say it outright, and then those that merely suggest it.
 _NAMES = {
@@ -59,7 +69,8 @@ class RatingsReader:
     """Opens text (gzipped or not, or `-`), xlsx, Parquet (a file or a folder), `.npy` or Matrix Market.
 
     `user`, `item` and `value` name a column, or give its number from 1. Otherwise columns are found by their names,
-    and without a header they come in that order. With `pairs`, only user and item are read.
+    and without a header they come in that order. With `pairs`, only user and item are read. A `part` stands in
+    for the Parquet file or folder at `path`, and may hold no rating.
     """
 
     def __init__(
@@ -71,18 +82,21 @@ class RatingsReader:
         item: str | None = None,
         value: str | None = None,
         pairs: bool = False,
+        part: binary.ParquetPart | None = None,
     ) -> None:
-        self.options, self.n_blank = options or ReadOptions(), 0
+        self.options, self.n_blank, self._part = options or ReadOptions(), 0, part
         flags = {"user": user, "item": item} | ({} if pairs else {"value": value})
         self._input: RowReader | pl.LazyFrame
-        source = None if binary.is_folder(path) else Source(path)
+        source = None if part or binary.is_folder(path) else Source(path)
         self.name, self.format = (source.name, source.format) if source else (str(path), Format.PARQUET)
 
         def is_name(cell: str) -> bool:
             known = (pattern for patterns in _NAMES.values() for pattern in patterns)
             return cell in flags.values() or any(re.fullmatch(pattern, _plain(cell)) for pattern in known if cell[2:])
 
-        if source is None or source.format == Format.PARQUET:
+        if part:
+            self.name, self._input = str(part.file), part.scan()
+        elif source is None or source.format == Format.PARQUET:
             self._input, _ = binary.scan_parquet(source or path)
         elif source.format == Format.TEXT:
             self._input = TextReader(source, self.options, is_name, sample=_SAMPLE_BYTES)
@@ -130,7 +144,7 @@ class RatingsReader:
                     frame, self.n_blank = frame.filter(pl.col("value").is_not_nan()), self.n_blank + blank
             count += len(frame)
             yield frame
-        if not count:
+        if not count and not self._part:
             what = "ratings" if "value" in self.columns else "pairs"
             raise InputError(f"{self.name} has no {what} ({self.describe()}). Check that it was exported in full.")
 
@@ -150,6 +164,7 @@ class RatingsReader:
 
     def _typed_batches(self, scan: pl.LazyFrame) -> Iterator[tuple[pl.DataFrame, Array]]:
         chosen, first = scan.select(**{role: pl.nth(at) for role, at in self.columns.items()}), 1
+        first += self._part.first if self._part else 0
         with damage_reported(self.name, self.format):
             for frame in chosen.collect_batches(chunk_size=_BATCH_ROWS):
                 lines, first = np.arange(first, first + len(frame)), first + len(frame)
@@ -197,8 +212,8 @@ def read_ratings(
     reader = RatingsReader(path, options, user=user, item=item, value=value)
     users, items, held = Numbering(), Numbering(), array("f")
     for frame in reader.raw_batches():
-        users.add(frame["user"])
-        items.add(frame["item"])
+        check_memory(_BYTES_PER_RATING * len(held), f"Fitting {reader.name}", "Fit a part of it.")
+        map_blocks(lambda side: side[0].add(side[1]), [(users, frame["user"]), (items, frame["item"])])
         if held.typecode == "f" and not frame["value"].cast(pl.Float32).cast(pl.Float64).equals(frame["value"]):
             held = array("d", np.asarray(held, np.float64).tobytes())
         held.frombytes(frame["value"].to_numpy().astype(held.typecode).tobytes())

@@ -153,8 +153,9 @@ def damage_reported(name: str, kind: Format) -> Iterator[None]:
 def writing(path: PathLike) -> Iterator[BinaryIO]:
     """A file that appears whole or not at all, gzipped if its name ends in `.gz`; or standard output for `-`."""
     if is_standard(path):
-        yield sys.stdout.buffer
-        sys.stdout.buffer.flush()
+        # Under PYTHONUNBUFFERED, sys.stdout.buffer may write part of what it is given, and raise nothing.
+        with open(sys.stdout.fileno(), "wb", closefd=False) as output:
+            yield output
         return
     with replacing(path) as scratch, scratch.open("wb") as file:
         if Path(path).suffix.lower() != ".gz":

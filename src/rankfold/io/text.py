@@ -6,7 +6,7 @@ for rows in reader.batches():  # constant memory; a pipe's rows come as they arr
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +21,10 @@ from rankfold.io.numbers import as_codes
 from rankfold.io.options import SPACES, ReadOptions
 from rankfold.io.rows import Records, RowReader, Rows
 from rankfold.io.streams import Source
+from rankfold.kernels.threads import map_blocks
 
 MAX_QUOTED, MAX_COLUMNS = 1 << 20, 2_000_000
+_STRETCHES = 4  # parsed at a time
 
 
 class Parsed(NamedTuple):
@@ -58,14 +60,16 @@ class TextReader(RowReader):
         """As `batches`, except that a stretch with nothing odd in it comes parsed by polars, five times sooner."""
         for block in self.head:
             yield from self._data(block)
-        for text in self._texts:
-            careful = self._held or self._line < self.first_line
-            if careful or (frame := self._parse_plain(text, texts, numbers)) is None:
-                for block in self._split(text):
-                    yield from self._data(block)
-            else:
-                self._line += len(frame)
-                yield Parsed(frame, np.arange(self._line - len(frame), self._line))
+        while stretches := list(islice(self._texts, _STRETCHES)):
+            decimal = self.dialect.decimal
+            frames = map_blocks(lambda text: self._parse_plain(text, texts, numbers), stretches)
+            for text, frame in zip(stretches, frames, strict=True):
+                if frame is None or self._held or self._line < self.first_line or decimal != self.dialect.decimal:
+                    for block in self._split(text):
+                        yield from self._data(block)
+                else:
+                    self._line += len(frame)
+                    yield Parsed(frame, np.arange(self._line - len(frame), self._line))
         self._check_closed()
 
     def _parse_plain(self, text: str, texts: Sequence[int], numbers: Sequence[int]) -> pl.DataFrame | None:
