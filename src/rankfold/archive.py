@@ -3,9 +3,10 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,9 +19,26 @@ FORMAT_VERSION = 1
 _DAMAGE = (KeyError, ValueError, TypeError, IndexError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
-def write_archive(path: PathLike, kind: str, arrays: Mapping[str, ArrayLike]) -> None:
-    with replacing(path) as scratch, scratch.open("wb") as file:
-        np.savez(file, allow_pickle=False, kind=kind, format_version=FORMAT_VERSION, **arrays)
+class Streamed(NamedTuple):
+    """A flat array that is written a block at a time, and is never whole in memory."""
+
+    dtype: np.dtype[Any]
+    length: int
+    blocks: Iterable[Array]
+
+
+def write_archive(path: PathLike, kind: str, arrays: Mapping[str, ArrayLike | Streamed]) -> None:
+    """What `np.savez` writes."""
+    with replacing(path) as scratch, scratch.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in {"kind": kind, "format_version": FORMAT_VERSION, **arrays}.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                if isinstance(array, Streamed):
+                    header = {"descr": array.dtype.str, "fortran_order": False, "shape": (array.length,)}
+                    np.lib.format.write_array_header_1_0(member, header)
+                    for block in array.blocks:
+                        member.write(np.ascontiguousarray(block, array.dtype).data)
+                else:
+                    np.lib.format.write_array(member, np.asanyarray(array), allow_pickle=False)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import json
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, fields, is_dataclass, replace
 from numbers import Integral
 from pathlib import Path
@@ -93,7 +94,8 @@ def solve_resumably(
         return limits.callback and limits.callback(replace(progress, n_iter=len(history), seconds=history[-1][2]))
 
     past = np.array(history, HISTORY)
-    fit = solve(solver, replace(limits, max_iter=limits.max_iter - len(past), callback=after_sweep), "auto")
+    with closing(solver):
+        fit = solve(solver, replace(limits, max_iter=limits.max_iter - len(past), callback=after_sweep), "auto")
     fit.history["seconds"] += spent
     fit = replace(fit, history=np.concatenate([past, fit.history]), counts=solver.counts)
     if fit.stop_reason in _UNFINISHED:

@@ -1,12 +1,14 @@
 """`rankfold.complete`: a low-rank matrix from some of its entries."""
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rankfold import trust
 from rankfold.atomic import PathLike
 from rankfold.checkpoint import Checkpoint, as_checkpoint, solve_resumably
 from rankfold.devices import on_gpu, using_device
@@ -18,7 +20,6 @@ from rankfold.problems.held import HeldEntries, LocalEntries
 from rankfold.problems.sharded import ShardedMatrix
 from rankfold.problems.triplets import Triplets, as_triplets
 from rankfold.solvers.automatic import Automatic
-from rankfold.solvers.factors import degrees_of_freedom
 from rankfold.solvers.loop import Callback, Estimate, Limits, StopReason
 from rankfold.solvers.named import NAMED_METHODS, named_solver
 from rankfold.solvers.scaled_sgd import scaled_sgd_solver
@@ -87,7 +88,10 @@ def complete(
                 raise InputError(
                     f"{given[0]} belongs to the published methods. Name one with method=, or leave it out."
                 )
-            fit = _automatic(triplets, rank, max_rank, init, limits, rng, as_checkpoint(checkpoint, random_state))
+            automatic = partial(_automatic, triplets, rank, max_rank, rng=rng)
+            fit = automatic(init, limits, checkpoint=as_checkpoint(checkpoint, random_state))
+            if fit.converged and fit.n_iter < limits.max_iter and trust.needs_second_opinion(fit, triplets):
+                fit = _cross_checked(fit, partial(automatic, None, checkpoint=None), limits)
         elif checkpoint is not None or isinstance(triplets, ShardedMatrix):
             raise InputError(f"method={method!r} runs in memory, with no checkpoint. Use method='auto'.")
         else:
@@ -101,7 +105,7 @@ def complete(
                 else named_solver(method, problem, **published)
             )
             fit = solve(solver, limits, method, problem.counts)
-        if fit.stop_reason is StopReason.CONVERGED and _is_underdetermined(fit, psd):
+        if fit.stop_reason is StopReason.CONVERGED and trust.has_too_few_entries(fit, psd):
             fit = replace(fit, stop_reason=StopReason.UNDERDETERMINED)
     return delivered(fit)
 
@@ -151,14 +155,18 @@ def _automatic(
     )
     if checkpoint:
         return solve_resumably(build, limits, checkpoint, triplets, {"rank": rank, "max_rank": max_rank})
-    return solve(solver := build(), limits, "auto", solver.counts)
+    with closing(build()) as solver:
+        return solve(solver, limits, "auto", solver.counts)
 
 
-def _is_underdetermined(fit: Fit, psd: bool) -> bool:
-    """A zero residual proves nothing about a row with fewer entries than the rank, nor with too few entries in all."""
-    assert fit.counts is not None
-    rows, cols = fit.counts
-    if rows.sum() == len(rows) * len(cols):
-        return False
-    thinnest = (rows + cols).min() if psd else min(rows.min(), cols.min())
-    return bool(thinnest < fit.rank or rows.sum() < degrees_of_freedom(fit.shape, fit.rank, psd=psd))
+def _cross_checked(fit: Fit, refit: Callable[[Limits], Fit], limits: Limits) -> Fit:
+    """Fit again from another start. If the two differ where there are no entries, the entries do not decide."""
+    other = refit(replace(limits, max_iter=limits.max_iter - fit.n_iter, callback=None))
+    other.history["seconds"] += fit.history["seconds"][-1]
+    history = np.concatenate([fit.history, other.history])
+    if other.stop_reason is StopReason.INTERRUPTED:
+        return replace(fit, history=history, stop_reason=StopReason.INTERRUPTED)
+    if other.converged and other.noise < fit.noise / 2 and fit.stop_reason is not StopReason.CONVERGED:
+        fit, other = other, fit
+    reason = StopReason.UNDERDETERMINED if trust.disagree(fit, other, limits.tol) else fit.stop_reason
+    return replace(fit, history=history, stop_reason=reason)

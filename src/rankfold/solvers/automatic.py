@@ -14,7 +14,7 @@ import numpy as np
 from rankfold.problems.held import HeldEntries
 from rankfold.problems.protocol import LeastSquares
 from rankfold.solvers.factors import degrees_of_freedom
-from rankfold.solvers.learned_damping import LearnedDamping
+from rankfold.solvers.learned_damping import CERTAIN, LearnedDamping
 from rankfold.solvers.loop import Estimate, Step, StopReason
 from rankfold.solvers.rank_growth import RankGrowth
 from rankfold.solvers.starts import Factors
@@ -24,6 +24,7 @@ _FAINT = 1e-5  # the noise deviation, likewise, below which float32 would add to
 _LEAST_GAIN = 0.3  # a spectrum that decays more slowly than this belongs to learned damping
 _MOST_ATTEMPT_STEPS = 2000
 _SCARCE = 2.5  # samples per degree of freedom
+_HOPELESS = 1.1
 _SEARCH_RANK = 10  # the highest rank worth a blind search when learned damping has found little
 _SEARCH_ENTRIES = 200_000
 
@@ -60,6 +61,10 @@ class Automatic:
 
     def step(self) -> Step:
         return next(self._steps)
+
+    def close(self) -> None:
+        """End the steps, whose generator refers to this solver and so keeps its entries until a garbage collection."""
+        self._steps.close()
 
     def estimate(self) -> Estimate:
         if self._fallback is not None:
@@ -143,7 +148,7 @@ class Automatic:
             yield step
 
     def _highest_rank(self, oversampling: float) -> int:
-        """The highest rank, within the user's limit, at which samples exceed this multiple of the degrees of freedom."""
+        """The highest rank, within the user's limit, that has more than this many samples per degree of freedom."""
         shape = int(np.count_nonzero(self.counts[0])), int(np.count_nonzero(self.counts[1]))
         ranks = range(1, min(self._max_rank, *shape) + 1)
         return bisect_left(ranks, self._n_entries / oversampling, key=lambda rank: degrees_of_freedom(shape, rank))
@@ -151,11 +156,10 @@ class Automatic:
     def _search_rank(self) -> int:
         """How far to search from scratch for an exact answer that learned damping is too short of samples to see."""
         assert isinstance(self.stage, LearnedDamping)
-        thinnest = min(np.partition(counts, len(counts) // 100)[len(counts) // 100] for counts in self.counts)
-        rank = min(self._highest_rank(1.0), int(thinnest))
+        thin = min(np.quantile(counts[counts > 0], 0.05, method="lower") for counts in self.counts)
+        rank = min(self._highest_rank(_HOPELESS), int(thin))
         if self._rank_known:
             return rank if rank == self._max_rank > self._highest_rank(_SCARCE) else 0
-        found = int(np.sum(self.stage.schedule.strengths > 1))
-        reach = found + 3 if self.stage.schedule.noise < _PROMISING else _SEARCH_RANK
-        scarce = self._highest_rank(_SCARCE) < min(rank, reach)
+        found = int(np.sum(self.stage.schedule.strengths > CERTAIN))
+        scarce = self._highest_rank(_SCARCE) < min(rank + 1, found + 2 if found else _SEARCH_RANK)
         return rank if scarce and self._n_entries <= _SEARCH_ENTRIES else 0
