@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rankfold.arrays import Array
+from rankfold.devices import on_gpu, using_device
 from rankfold.errors import InputError, check_amount, check_choice, check_count
 from rankfold.fit import Fit, delivered, solve
 from rankfold.kernels.threads import using_threads
@@ -68,6 +69,7 @@ def sense(
     callback: Callback | None = None,
     random_state: int | np.random.Generator | None = 0,
     n_threads: int | None = None,
+    device: Any = None,
 ) -> Fit:
     """The low-rank matrix M whose measurements A(M) are y. It needs no setting; docs/sensing.md is the guide.
 
@@ -82,6 +84,7 @@ def sense(
     step, damping: η and λ of a named method. `gain` is the g in E[A*A] = g I that they assume; measured if left out.
     decay, optimal_loss, outlier_share: ScaledSM's q, its least loss (for Polyak's step), and what its start discards.
     callback: gets a `Progress` after each sweep, and stops the fit by returning true.
+    device: "cpu", "cuda" or "cuda:1" (docs/gpu.md). By default a GPU if A is a CUDA tensor or CuPy array.
     """
     settings = {"step": step, "damping": damping, "init_scale": init_scale, "gain": gain, "decay": decay}
     settings |= {"optimal_loss": optimal_loss, "outlier_share": outlier_share}
@@ -93,7 +96,11 @@ def sense(
         callback=callback,
     )
     rng = np.random.default_rng(random_state)
-    with using_threads(n_threads):
+    with using_threads(n_threads), using_device(device, A, y):
+        if on_gpu():
+            from rankfold.problems.gpu.operators import as_gpu_operator, on_host
+
+            A, y = as_gpu_operator(A, shape), on_host(y)
         operator, y = as_operator(A, shape), _as_measurements(y)
         fixed_steps = method != "auto" and loss == "squared"
         problem = pose(operator, y, rng, psd=psd, real=real, gain=settings.pop("gain", None), exact_gain=fixed_steps)
@@ -202,7 +209,8 @@ def _judged(fit: Fit, problem: MeasuredProblem, max_rank: int | None, loss: str,
     trusted = free < 1 or complete
     if fit.stop_reason is StopReason.NOISE_FLOOR and not complete and unexplained > 1e-6 * np.linalg.norm(s):
         wider = problem.free_share(len(s) + (len(s) != max_rank))
-        trusted = wider <= _MOST_FREE_SHARE and unexplained**2 * wider / (1 - wider) < _MOST_DOUBT**2 * (s @ s)
+        absorbed = unexplained**2 * wider * problem.chance_gain / 2  # what the fit may have made of noise
+        trusted = wider <= _MOST_FREE_SHARE and absorbed < (1 - wider) * _MOST_DOUBT**2 * (s @ s)
     if trusted and (not s.size or is_determined(problem, u, vh.conj().T, rng)):
         return fit
     return replace(fit, stop_reason=StopReason.UNDERDETERMINED)

@@ -9,7 +9,7 @@ from rankfold.arrays import Array
 from rankfold.kernels.jit import kernel
 from rankfold.kernels.threads import map_blocks, slices
 
-_BLOCK_CELLS = 1 << 19
+_BLOCK_CELLS = 1 << 20
 _MOST_BLOCKS = 16  # each needs a back-projection of its own
 
 
@@ -57,7 +57,7 @@ def _combine(rows: Array, weights: Array) -> Array:
 
 @kernel
 def _residual(rows: Array, flat: Array, target: Array, residual: Array, total: Array) -> None:
-    last = len(rows) - 1
+    last, dots = len(rows) - 1, np.empty(4)
     for i in range(0, len(rows), 4):
         a, b, c, d = rows[i], rows[min(i + 1, last)], rows[min(i + 2, last)], rows[min(i + 3, last)]
         ra = rb = rc = rd = 0.0
@@ -66,12 +66,10 @@ def _residual(rows: Array, flat: Array, target: Array, residual: Array, total: A
             rb += b[j] * flat[j]
             rc += c[j] * flat[j]
             rd += d[j] * flat[j]
-        dots = np.array((ra, rb, rc, rd))
-        for row in range(4):
+        for row, dot in enumerate((ra, rb, rc, rd)):
+            dots[row] = 0  # past the end, the last row is repeated only to fill the group
             if i + row <= last:
-                dots[row] = residual[i + row] = dots[row] - target[i + row]
-            else:  # a repeat of the last row, there only to fill the group
-                dots[row] = 0
+                dots[row] = residual[i + row] = dot - target[i + row]
         ra, rb, rc, rd = dots[0], dots[1], dots[2], dots[3]
         for j in range(len(flat)):
             total[j] += ra * a[j] + rb * b[j] + rc * c[j] + rd * d[j]

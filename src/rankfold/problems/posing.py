@@ -3,6 +3,7 @@
 import numpy as np
 
 from rankfold.arrays import Array
+from rankfold.devices import on_gpu
 from rankfold.errors import InputError
 from rankfold.problems.hankel import HankelProblem
 from rankfold.problems.measurements import MeasuredProblem, Setting
@@ -38,8 +39,10 @@ def pose(
         check_adjoint(operator, dtype, rng)
 
     count = min(-(-_PROBED_VALUES // len(y)), _MOST_PROBES) if exact_gain and gain is None else 1
+    # Some operators magnify the trace. Fixed steps must allow for that; an error, mostly traceless, must not be hidden.
+    signs = np.array([1, 1, 1, 1] if exact_gain else [1, -1, 1, -1]) if psd else None
     with np.errstate(all="ignore"):
-        probes = np.array([_probe(operator, dtype, psd, rng) for _ in range(count)])
+        probes = np.array([_probe(operator, dtype, rng, signs) for _ in range(count)])
         probed_gain = float(np.sum(np.abs(probes) ** 2)) / count
     if not _GAINS[0] < probed_gain < _GAINS[1]:
         if isinstance(operator, Stack):
@@ -53,11 +56,16 @@ def pose(
     setting = Setting(operator, dtype, psd, gain or probed_gain, int(n_observed))
     if isinstance(operator, Hankel):
         return HankelProblem(setting, y)
+    if on_gpu() and not is_complex:
+        from rankfold.problems.gpu.operators import GpuStack, GpuStackProblem
+
+        if isinstance(operator, GpuStack):
+            return GpuStackProblem(setting, y)
     return (StackProblem if isinstance(operator, Stack) and not is_complex else MeasuredProblem)(setting, y)
 
 
-def _probe(operator: Operator, dtype: np.dtype, psd: bool, rng: np.random.Generator) -> Array:
-    """The measurements of a random matrix of norm 1 and of the kind sought."""
+def _probe(operator: Operator, dtype: np.dtype, rng: np.random.Generator, signs: Array | None) -> Array:
+    """The measurements of a random matrix of norm 1; Hermitian if its four terms are given `signs`."""
     left, right = (random_array((length, 4), dtype, rng) for length in operator.matrix_shape)
-    right = left if psd else right
+    right = right if signs is None else left * signs
     return operator.measure(left, right) / np.sqrt(np.vdot(left.conj().T @ left, right.conj().T @ right).real)

@@ -6,13 +6,13 @@ precision, which can only slow convergence: residuals and gradients always come 
 """
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import partial
 
 import numpy as np
 
-from rankfold.arrays import Array, machine_memory
-from rankfold.kernels.panels import as_panels, panel_products
+from rankfold.arrays import Array
 from rankfold.kernels.stack import row_blocks, stack_residual
+from rankfold.kernels.thin_products import thin_products
 from rankfold.kernels.threads import map_blocks
 from rankfold.problems.measurements import Curvature, MeasuredProblem
 from rankfold.problems.operators.stack import Stack
@@ -29,24 +29,18 @@ class StackProblem(MeasuredProblem):
         return float(np.linalg.norm(residual) / np.sqrt(self.gain)), projected.reshape(self.shape) / self.gain
 
     def curvature(self, u: Array, v: Array) -> Curvature:
-        if 3 * self.operator.rows.nbytes > machine_memory():
-            return super().curvature(u, v)
         if not (self._products and _same_space(self._products[0], u) and _same_space(self._products[1], v)):
             self._products = None  # freed before its successor is made
-            self._products = u, v, panel_products(self._panels, u, v)
+            self._products = u, v, thin_products(self.operator.matrices, u, v, self.gain**-0.5)
         old_u, old_v, products = self._products
         to_old_v, to_old_u, n1, normal = v.T @ old_v, u.T @ old_u, len(u), _normal_product(products)
 
         def times(tangent: Array) -> Array:
-            turned = np.concatenate([tangent[:n1] @ to_old_v, tangent[n1:] @ to_old_u], dtype=np.float32)
-            result = normal(turned.ravel()).reshape(tangent.shape)
+            turned = np.concatenate([tangent[:n1] @ to_old_v, tangent[n1:] @ to_old_u], dtype=np.float32).T
+            result = normal(turned.ravel()).reshape(turned.shape).T
             return np.concatenate([result[:n1] @ to_old_v.T, result[n1:] @ to_old_u.T])
 
         return Curvature(times, reads_data=False)
-
-    @cached_property
-    def _panels(self) -> Array:
-        return as_panels(self.operator.matrices, self.gain**-0.5)
 
 
 def _same_space(old: Array, new: Array) -> bool:
@@ -54,13 +48,11 @@ def _same_space(old: Array, new: Array) -> bool:
 
 
 def _normal_product(products: Array) -> Callable[[Array], Array]:
-    """x ↦ products @ (x @ products), on threads if it is large enough to gain by them."""
-    blocks = row_blocks(products)
-    if len(blocks) <= 2:
-        return lambda flat: products.dot(flat.dot(products))
+    """x ↦ (products @ x) @ products, on threads if it is large enough to gain by them."""
 
-    def times(flat: Array) -> Array:
-        measured = np.sum(map_blocks(lambda block: flat[block].dot(products[block]), blocks), axis=0)
-        return np.concatenate(map_blocks(lambda block: products[block].dot(measured), blocks))
+    def part(flat: Array, block: slice = slice(None)) -> Array:
+        return products[block].dot(flat).dot(products[block])
 
-    return times
+    if len(blocks := row_blocks(products)) <= 2:
+        return part
+    return lambda flat: np.sum(map_blocks(partial(part, flat), blocks), axis=0)

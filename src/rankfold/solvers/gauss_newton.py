@@ -22,7 +22,8 @@ from rankfold.solvers.tangent import TangentSpace
 
 _LEVEL = 0.02  # a step that lowers the residual by less than this share ends the work on a rank
 _SETTLED = 1e-5  # and on the chosen rank, this
-_QUICK = 0.2  # after a step that leaves less than this share, no direction is missing yet
+_QUICK = 0.2  # after a step that leaves less than this share, a direction is missing only if
+_STATIONARY = 0.5  # the gradient at this rank is below this share of the residual
 _PATIENCE = 2  # ranks tried beyond the best one
 _MOST_ADDED = 8
 _MOST_INNER = 300
@@ -90,7 +91,8 @@ class GaussNewton:
         """Step until the goal, or until a step gains less than `level`."""
         ratio = 1.0
         while point.residual > self.goal:
-            if grow and ratio > _QUICK and (not point.s.size or point.s[-1] > 0):
+            may_widen = grow and (not point.s.size or point.s[-1] > 0)
+            if may_widen and (ratio > _QUICK or _unfitted(point) < _STATIONARY * point.residual):
                 point = self._widened(point, force=not point.s.size)
             if not point.s.size:
                 break
@@ -140,8 +142,7 @@ class GaussNewton:
         )
         one_more = problem.free_share(rank + 1) - problem.free_share(rank)
         noise = residual * np.sqrt(problem.chance_gain * one_more)
-        unfitted = np.linalg.norm(np.vstack(times_factors(z, u, v)))
-        count = max(int(np.sum(strengths > max(noise, 0.5 * unfitted, 0.6 * strengths[0]))), int(force))
+        count = max(int(np.sum(strengths > max(noise, 0.5 * _unfitted(point), 0.6 * strengths[0]))), int(force))
         if not count or strengths[0] <= 0:
             return point
         u = np.hstack([u, _completing(u, left[:, :count])])
@@ -170,6 +171,11 @@ class GaussNewton:
         """Whether the weakest direction is small enough to be noise, or what the tolerance left over."""
         spare = max(1 - self.problem.free_share(len(point.s)), 0.01)
         return bool(point.s[-1] < 3 * max(point.residual, self.goal) / spare)
+
+
+def _unfitted(point: _Point) -> float:
+    """The size of the part of Z that steps at this rank can reach."""
+    return float(np.linalg.norm(np.vstack(times_factors(point.z, point.u, point.v))))
 
 
 def _outside(z: Any, u: Array, v: Array) -> Any:
