@@ -4,7 +4,7 @@ Values are in *units*, each column divided by its own robust deviation, so no re
 scaled. A cell's noise is taken to be level × its row's spread × its column's spread; spreads are about 1.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -65,6 +65,11 @@ class Folded(NamedTuple):
     spread: Array
     """How many times noisier than a typical row each row is; at least 1."""
 
+    @property
+    def excuse(self) -> Array:
+        """What each row's limits are multiplied by."""
+        return self.spread.clip(max=_EXCUSED_SPREAD)
+
 
 @dataclass(frozen=True, eq=False)
 class RowModel:
@@ -80,6 +85,16 @@ class RowModel:
     """Of the rows of the left factor."""
     counts: Array
     cells_per_row: float
+
+    @property
+    def loadings(self) -> Array:
+        """The column factor, in the data's own units."""
+        return self.right * self.unit[:, None]
+
+    def of_columns(self, kept: Array) -> "RowModel":
+        """The model of rows that have these columns alone."""
+        parts = {name: getattr(self, name)[kept] for name in ("right", "unit", "noise", "limit", "counts")}
+        return replace(self, **parts, cells_per_row=self.cells_per_row * len(kept) / len(self.right))
 
     def fold_in(self, cells: Cells, dtype: type[np.floating] = np.float64) -> Folded:
         """Regress each row on the columns, with windows that close from the data's own spread down to the noise."""
@@ -99,5 +114,4 @@ class RowModel:
         return Folded(left, lag.clip(1))
 
     def outliers(self, cells: Cells, rows: Folded) -> scipy.sparse.csr_array:
-        factors = rows.left, self.right * self.unit[:, None]
-        return cells.outliers(factors, (rows.spread.clip(max=_EXCUSED_SPREAD), self.limit * self.unit))
+        return cells.outliers((rows.left, self.loadings), (rows.excuse, self.limit * self.unit))

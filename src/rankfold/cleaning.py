@@ -1,0 +1,73 @@
+"""Robust PCA of a table of measurements: which cells are suspect, and what to put in their place."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from rankfold.arrays import Array
+from rankfold.kernels.products import paired_dots
+from rankfold.problems.passes import Cells
+from rankfold.robust import Split
+from rankfold.solvers.line_model import Folded, RowModel
+
+_LEAST_REPEATS = 3  # of a flag's rarer value
+
+
+class Suspects(NamedTuple):
+    """Cells in row order."""
+
+    rows: Array
+    cols: Array
+    expected: Array
+    deviations: Array
+    """Value minus fit, in deviations of the column's noise."""
+
+
+@dataclass(frozen=True)
+class Cleaner:
+    """A `RowModel`, with what the table shows of each column's kind."""
+
+    model: RowModel
+    is_flag: Array
+    """Columns of two values, such as 0 and 1. They inform the fit, but the rarer value is no error."""
+    lowest: Array
+    """0 for a column with no negative value outside its outliers, and otherwise −∞."""
+
+    @classmethod
+    def learn(
+        cls, values: Array | scipy.sparse.sparray, cells: Cells, result: Split, threshold: float = 1
+    ) -> "Cleaner":
+        is_flag = _flags(values)
+        model = replace(result.model, limit=np.where(is_flag, np.inf, threshold * result.model.limit))
+        excused = model.outliers(cells, result.rows).tocoo()
+        wrongly_negative = np.bincount(excused.col, _at(values, *excused.coords) < 0, cells.shape[1])
+        return cls(model, is_flag, np.where((values < 0).sum(0) > wrongly_negative, -np.inf, 0))
+
+    def suspects(self, cells: Cells, rows: Folded) -> Suspects:
+        model, found = self.model, self.model.outliers(cells, rows).tocoo()
+        expected = paired_dots(rows.left, model.loadings, found.row, found.col)
+        deviations = found.data / (model.noise * model.unit)[found.col]
+        return Suspects(found.row, found.col, np.maximum(expected, self.lowest[found.col]), deviations)
+
+
+def _at(values: Array | scipy.sparse.sparray, rows: Array, cols: Array) -> Array:
+    return values[rows, cols] if len(rows) else np.zeros(0)  # SciPy answers an empty index with a sparse array
+
+
+def _flags(values: Array | scipy.sparse.sparray) -> Array:
+    if scipy.sparse.issparse(values):
+        by_column = values.tocsc()
+        columns = np.split(by_column.data, by_column.indptr[1:-1])
+        return np.array([_is_flag(column) for column in columns])
+    # Nearly every other column shows a third value in its first few rows.
+    head = np.sort(values[:16], axis=0)
+    is_flag = (head[1:] > head[:-1]).sum(0) < 2
+    is_flag[is_flag] = [_is_flag(values[:, at]) for at in np.flatnonzero(is_flag)]
+    return is_flag
+
+
+def _is_flag(column: Array) -> bool:
+    repeats = np.unique(column[column == column], return_counts=True)[1]
+    return len(repeats) == 2 and repeats.min() >= _LEAST_REPEATS
