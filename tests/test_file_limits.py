@@ -56,7 +56,7 @@ def claims():
     yield "entries.mtx", MATRIX + b"coordinate real general\n9 9 9000000000\n1 1 1\n", ["claims"] * 2
     yield "dense.mtx", MATRIX + b"array real general\n900000 900000\n1\n", ["claims"] * 2
     yield "sparse.mtx", MATRIX + b"coordinate real general\n900000 900000 1\n1 1 1\n", ["over the limit", "was read"]
-    yield "rows.gz", gzip.compress(b"1,1,1\n" * 10**6) * 1000, ["unpacks to over"] * 2
+    yield "rows.gz", gzip.compress(b"1,1,1\n" * 10**6) * 999, ["unpacks to over"] * 2
     yield "line.gz", gzip.compress(bytes(10**7)) * 1000, ["unpacks to over"] * 2
     yield "blank.gz", gzip.compress(b"1,2,3\n4,5,6\n") + gzip.compress(b"\n" * 10**7) * 1000, ["unpacks to over"] * 2
     yield "fields.csv", b"," * 10**7 + b"\n1,2,3\n", ["over 2,000,000 fields"] * 2
@@ -66,7 +66,7 @@ def claims():
         book.writestr("xl/workbook.xml", bytes(FREELY_UNPACKED + 9))
     yield "zip.xlsx", bomb.getvalue(), ["unpacks to over"] * 2
     yield "corners.xlsx", workbook([("A1", 1), ("XFD1048576", 1)]), ["stray cells"] * 2
-    yield "shared.xlsx", workbook((row, 0, "x" * 32_000) for row in range(30_000)), ["unpacks to over"] * 2
+    yield "shared.xlsx", workbook((row, 0, "x" * 32_000) for row in range(20_000)), ["unpacks to over"] * 2
     nothing = pl.select(pl.repeat(None, 2 * 10**7, dtype=pl.Boolean).alias(name) for name in ("user", "item", "value"))
     nothing.write_parquet(parquet := io.BytesIO(), row_group_size=10**7)
     yield "rows.parquet", parquet.getvalue(), ["unpacks to over"] * 2

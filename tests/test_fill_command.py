@@ -118,7 +118,7 @@ def test_tiny_and_constant_tables(content, cli, tmp_path):
 
 
 def test_a_code_for_missing_stops_it_until_the_flag_is_given(cli):
-    whole, gaps = planted()
+    planted()
     pd.read_csv("t.csv", dtype=str).fillna(dict.fromkeys(NAMES, "-200")).to_csv("coded.csv", index=False)
     run = cli("fill", "coded.csv")
     assert (run.status, left_behind()) == (1, ["coded.csv", "t.csv"])
@@ -192,12 +192,12 @@ def test_ctrl_c_in_mid_write_leaves_nothing(cli, monkeypatch):
 def test_pipes_and_a_reader_that_leaves(tmp_path):
     planted(5000)
     command = [sys.executable, "-u", "-X", "importtime", "-m", "rankfold", "fill", "-", "--mask", "mask.csv"]
-    with (tmp_path / "log").open("wb") as log:
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log) as child:
-            child.stdin.write((tmp_path / "t.csv").read_bytes())
-            child.stdin.close()
-            assert child.stdout.readline().startswith(b"id,a,b")
-            child.stdout.close()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (tmp_path / "log").open("wb") as log, subprocess.Popen(command, stderr=log, **pipes) as child:
+        child.stdin.write((tmp_path / "t.csv").read_bytes())
+        child.stdin.close()
+        assert child.stdout.readline().startswith(b"id,a,b")
+        child.stdout.close()
     lines = (tmp_path / "log").read_text().splitlines()
     assert (child.returncode, left_behind()) == (1, ["log", "t.csv"])
     assert all(line.startswith("import time:") for line in lines)

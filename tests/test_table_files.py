@@ -254,11 +254,12 @@ def test_parquet_keeps_its_types_and_its_index(tmp_path):
             "big": pd.array([1, None, 9000], "Int64"),
         },
         index=pd.Index(["x", "y", "z"], name="name"),
-    ).assign(day=pd.to_datetime(["2024-01-01"] * 3))
+    ).assign(day=pd.to_datetime(["2024-01-01"] * 3), month=pd.period_range("2024-01", periods=3, freq="M"))
     frame.to_parquet(tmp_path / "t.parquet")
     result = pd.read_parquet(filled(read_table(tmp_path / "t.parquet"), tmp_path / "out.parquet"))
     assert result.index.equals(frame.index)
-    assert result["day"].equals(frame["day"])
+    assert result[["day", "month"]].equals(frame[["day", "month"]])
+    assert read_table(tmp_path / "t.parquet").label(3).dtype == pl.Int64
     assert (result["a"].dtype, result["big"].dtype.kind) == (np.float32, "i")
     assert result.loc[["y", "z"], ["a", "big"]].to_numpy().tolist() == [[12.75, 13], [2, 9000]]
 

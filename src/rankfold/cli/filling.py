@@ -87,6 +87,8 @@ def fill(
         if len(spaced.rows) > len(table.rows) and model.validation.uses_row_order:
             table, model = spaced, _fit(spaced.values, True, settings)
     filled = _finished(table, model.fill(table.values, **order), bounds) if model else table.values
+    if not np.isfinite(filled).all():
+        raise InputError(f"The fit of {table.grid.name} broke down, and nothing was written. Check its largest values.")
 
     with ExitStack() as files:  # every file is written out before the first takes its place
 
@@ -123,8 +125,6 @@ def _fit(values: Array, time_series: bool | Literal["auto"], settings: dict[str,
 
 def _finished(table: Table, estimate: Array, bounds: tuple[Array, Array] | None) -> Array:
     """The table with the estimate in its gaps: rounded, but never past a bound."""
-    if not np.isfinite(estimate).all():
-        raise InputError(f"The fit of {table.grid.name} broke down, and nothing was written. Check its largest values.")
     rounded = table.rounded(estimate)
     if bounds:
         rounded = np.fmin(np.fmax(rounded, bounds[0]), bounds[1])

@@ -33,7 +33,7 @@ class Dialect:
         return opening * first + encoder.encode(text, final=True)
 
     def __str__(self) -> str:
-        parts = [f"{SEPARATOR_NAMES.get(self.separator, repr(self.separator))}-separated"]
+        parts = [f"{SEPARATOR_NAMES.get(self.separator, repr(self.separator)).removesuffix('s')}-separated"]
         return ", ".join(
             parts + ["decimal comma"] * (self.decimal == ",") + [self.encoding] * (self.encoding != "utf-8")
         )

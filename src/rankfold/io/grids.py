@@ -189,7 +189,7 @@ class FrameGrid(Grid):
         self.numbers.is_text[:, ~numeric] = True
 
     def column(self, at: int) -> pl.Series:
-        return self.frame.to_series(at)
+        return self.frame.to_series(at).ext.storage()  # pandas' periods and intervals are extension types
 
     def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array) -> None:
         order, changed = np.argsort(columns, kind="stable"), []

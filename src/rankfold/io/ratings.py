@@ -34,7 +34,7 @@ from rankfold.io.streams import Format, Source, damage_reported
 from rankfold.io.text import Parsed, TextReader
 from rankfold.kernels.threads import map_blocks
 
-_BATCH_ROWS, _SAMPLE_BYTES = 1 << 18, 1 << 24
+_BATCH_ROWS, _SAMPLE_BYTES = 1 << 18, 20 << 20
 _BYTES_PER_RATING = 32  # the least that a fit in memory needs
 _ID = "(?:id|ids|idx|index|name|key|no|number|code)?"
 # For each role, the names that say it outright, and then those that merely suggest it.
@@ -116,6 +116,10 @@ class RatingsReader:
     def dialect(self) -> Dialect | None:
         """For answering in kind: pass it to `write_frame`."""
         return self._input.dialect if isinstance(self._input, TextReader) else None
+
+    @property
+    def value_place(self) -> str:
+        return f"{self.name}, column {self.names[self.columns['value']]!r}"
 
     def describe(self) -> str:
         found = self._input.describe() if isinstance(self._input, RowReader) else self.format.value
@@ -212,15 +216,13 @@ def read_ratings(
     reader = RatingsReader(path, options, user=user, item=item, value=value)
     users, items, held = Numbering(), Numbering(), array("f")
     for frame in reader.raw_batches():
-        check_memory(_BYTES_PER_RATING * len(held), f"Fitting {reader.name}", "Fit a part of it.")
+        check_memory(_BYTES_PER_RATING * len(held), f"Fitting {reader.name}", "Give --memory, to keep them on disk.")
         map_blocks(lambda side: side[0].add(side[1]), [(users, frame["user"]), (items, frame["item"])])
         if held.typecode == "f" and not frame["value"].cast(pl.Float32).cast(pl.Float64).equals(frame["value"]):
             held = array("d", np.asarray(held, np.float64).tobytes())
         held.frombytes(frame["value"].to_numpy().astype(held.typecode).tobytes())
     values = np.asarray(held)
-    refuse_codes(
-        values[:, None], reader.options, lambda *_: f"{reader.name}, column {reader.names[reader.columns['value']]!r}"
-    )
+    refuse_codes(values[:, None], reader.options, lambda *_: reader.value_place)
     (user_ids, rows), (item_ids, cols) = users.finish(), items.finish()
     return Ratings(user_ids, item_ids, rows, cols, values, reader.n_blank, reader.describe())
 

@@ -15,10 +15,10 @@ from rankfold.arrays import check_memory
 from rankfold.atomic import PathLike, replacing
 from rankfold.errors import InputError
 
-FIRST_BYTES, BLOCK_BYTES = 1 << 18, 1 << 22
+FIRST_BYTES, BLOCK_BYTES = 1 << 18, 1 << 21
 # Real tables pack 3 to 30 times, and nearly empty ones a few hundred; deflate cannot do better than 1,032.
 MAX_PACKING = 500
-FREELY_UNPACKED = 1 << 25
+FREELY_UNPACKED = 1 << 24
 
 
 class Format(Enum):

@@ -24,7 +24,7 @@ from rankfold.io.streams import Source
 from rankfold.kernels.threads import map_blocks
 
 MAX_QUOTED, MAX_COLUMNS = 1 << 20, 2_000_000
-_STRETCHES = 4  # parsed at a time
+_STRETCHES = 8  # parsed at a time
 
 
 class Parsed(NamedTuple):
@@ -81,10 +81,14 @@ class TextReader(RowReader):
         pointed = numbers and "." in text and (self.dialect.decimal or {";": ","}.get(separator)) == ","
         if pointed or (padded and (separator == " " or '"' in text)):
             return None
+        marks = np.frombuffer(data := text.encode(), np.uint8)
+        n_lines, n_separators = (np.count_nonzero(marks == ord(mark)) for mark in ("\n", separator))
+        if n_separators != n_lines * (width - 1) or ('"' in text and text.count('"') % 2):
+            return None
         schema = {str(at): pl.Float64 if at in numbers else pl.String for at in range(width)}
         try:
             frame = pl.read_csv(
-                data := text.encode(),
+                data,
                 has_header=False,
                 separator=separator,
                 schema=schema,
@@ -93,15 +97,11 @@ class TextReader(RowReader):
             )
         except pl.exceptions.PolarsError:
             return None
-        marks = np.frombuffer(data, np.uint8)
-        n_lines, n_separators = (np.count_nonzero(marks == ord(mark)) for mark in ("\n", separator))
-        if len(frame) != n_lines or n_separators != n_lines * (width - 1) or any(frame.null_count().row(0)):
-            return None
-        if '"' in text and np.count_nonzero(marks == ord('"')) % 2:
+        if len(frame) != n_lines or any(frame.null_count().row(0)):
             return None
         if padded:
             frame = frame.with_columns(pl.col(pl.String).str.strip_chars())
-        if len(codes := as_codes(self.options.missing)):
+        if self.options.missing and len(codes := as_codes(self.options.missing)):
             frame = frame.with_columns(pl.col(pl.Float64).replace(np.unique(codes).tolist(), np.nan))
         return frame
 
