@@ -125,12 +125,12 @@ def _fingerprint(data: Triplets | ShardedMatrix) -> str:
 
 def _check_origin(path: Path, arrays: Mapping[str, Array], origin: Mapping[str, str]) -> None:
     way_out = "To start afresh, delete it or name another file."
-    if str(arrays["data"]) != origin["data"]:
-        raise InputError(f"The checkpoint {path} was made from other data. {way_out}")
     saved = json.loads(str(arrays["settings"]))
     for name, value in json.loads(origin["settings"]).items():
         if saved[name] != value:
             raise InputError(f"The checkpoint {path} was made with {name}={saved[name]}, not {value}. {way_out}")
+    if str(arrays["data"]) != origin["data"]:
+        raise InputError(f"The checkpoint {path} was made from other data. {way_out}")
 
 
 def _damping(solver: Automatic) -> LearnedDamping:

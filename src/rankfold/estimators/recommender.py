@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from rankfold.arrays import Array, check_memory
 from rankfold.atomic import PathLike
+from rankfold.devices import using_device
 from rankfold.errors import InputError
 from rankfold.kernels.threads import using_threads
 from rankfold.problems.triplets import as_triplets
@@ -32,12 +33,13 @@ class Recommender(RegressorMixin, BaseEstimator):
     `X` has a row per rating: user, item and, unless it is given as `y`, the value. It may be a pandas or polars frame,
     whose columns are found by their usual names or else by order, an array, a list of rows, or a sparse matrix, whose
     positions serve as ids. Ids compare as text. Of several rows for one pair the last counts, with a warning.
+    A Dask DataFrame is fitted on the current client's cluster (docs/scale.md).
 
     Parameters
     ----------
     caution : float
         How many standard deviations of doubt about an item to take off its score in top-N lists.
-    rank, max_rank, max_iter, tol, callback, random_state, n_threads
+    rank, max_rank, max_iter, tol, callback, random_state, n_threads, device, checkpoint
         As in `rankfold.complete`.
 
     Attributes
@@ -60,6 +62,8 @@ class Recommender(RegressorMixin, BaseEstimator):
         callback: Callback | None = None,
         random_state: int | np.random.Generator | None = 0,
         n_threads: int | None = None,
+        device: Any = None,
+        checkpoint: PathLike | None = None,
     ) -> None:
         self.caution = caution
         self.rank = rank
@@ -69,6 +73,8 @@ class Recommender(RegressorMixin, BaseEstimator):
         self.callback = callback
         self.random_state = random_state
         self.n_threads = n_threads
+        self.device = device
+        self.checkpoint = checkpoint
 
     def fit(self, X: Any, y: Any = None) -> Self:
         return self._train(_read_log(X, y), None)
@@ -85,14 +91,14 @@ class Recommender(RegressorMixin, BaseEstimator):
         and item (column 1) were seen.
         """
         rows, cols = self._locate(X, warn=not return_known)
-        with using_threads(self.n_threads):
+        with using_threads(self.n_threads), using_device(self.device):
             predictions = self.model_.predict(rows, cols)
         return (predictions, np.column_stack([rows, cols]) != UNKNOWN) if return_known else predictions
 
     def interval(self, X: Any, *, level: float = 0.9) -> tuple[Array, Array]:
         """(low, high) for the rating of each (user, item) row; wider where less is known."""
         rows, cols = self._locate(X, warn=True)
-        with using_threads(self.n_threads):
+        with using_threads(self.n_threads), using_device(self.device):
             return self.model_.interval(rows, cols, level)
 
     def recommend(self, users: Any = None, *, n: int = 10, include_rated: bool = False) -> Recommendations:
@@ -103,7 +109,7 @@ class Recommender(RegressorMixin, BaseEstimator):
             is_one = isinstance(users, str | bytes) or not isinstance(users, Iterable)
             ids, positions = distinct([users] if is_one else users, "user")
             asked = Ids(ids.labels[positions])
-        with using_threads(self.n_threads):
+        with using_threads(self.n_threads), using_device(self.device):
             blocks = self.model_.recommend(asked, n, caution=self.caution, include_rated=include_rated)
             listed = len(self.users_ if asked is None else asked) * min(n, len(self.items_))
             check_memory(_BYTES_PER_LISTED * listed, f"{listed:,} recommendations", "Ask for fewer users at a time.")
@@ -112,7 +118,8 @@ class Recommender(RegressorMixin, BaseEstimator):
     def recommend_new(self, ratings: Mapping[Any, float], *, n: int = 10) -> Shortlist:
         """The best `n` other items for someone who gave these `{item: rating}`. The model does not change."""
         check_is_fitted(self)
-        return self.model_.recommend_new(ratings, n, caution=self.caution)
+        with using_device(self.device):
+            return self.model_.recommend_new(ratings, n, caution=self.caution)
 
     def predict_new(self, ratings: Mapping[Any, float], items: Any) -> Array:
         """What someone who gave these `{item: rating}` would give each of `items`. The model does not change."""
@@ -171,10 +178,15 @@ def _warn_of_unseen(unseen: Array, what: str, stacklevel: int) -> None:
 
 
 def _read_log(X: Any, y: Any) -> Log:
-    if y is None:
-        return Log.of_raw(*_columns(X, ("user", "item", "value")))
-    users, items = _columns(X, ("user", "item"))
-    return Log.of_raw(users, items, y)
+    if hasattr(X, "npartitions"):
+        from rankfold.scale import cluster, connection
+
+        return cluster.read_partitions(connection.current_client(), _rating_columns, *([X] if y is None else [X, y]))
+    return Log.of_raw(*_rating_columns(X, y))
+
+
+def _rating_columns(X: Any, y: Any = None) -> list[Any]:
+    return _columns(X, ("user", "item", "value")) if y is None else [*_columns(X, ("user", "item")), y]
 
 
 def _columns(X: Any, roles: tuple[str, ...]) -> list[Any]:

@@ -20,6 +20,7 @@ from rankfold.problems.triplets import Triplets
 Result = TypeVar("Result")
 
 _SAMPLE = 100_000  # values, over all shards
+_BLOCK_ENTRIES = 1 << 22
 _ALIKE = 3  # copies of an extreme value that show it to be shared
 
 
@@ -106,20 +107,17 @@ class ShardedMatrix:
         counts, units = self.survey.counts, self.survey.units
         return SplitEntries(self.store.seat(self.long, self.cuts, units), self.long, counts, units)
 
-    def take_out(self, places: Array) -> tuple["ShardedMatrix", Triplets]:
-        """The matrix without the entries at these rising places of its CSR order, and those entries."""
-        rows = np.searchsorted(self.indptr, places, "right") - 1
-        ranks = places - self.indptr[rows]  # within the row, less what earlier shards have of it
-        local, owners = [], []
-        for starts, ends in self.store.map(_row_spans, dict.fromkeys(range(len(self.cuts) - 1), rows)):
-            owners.append(np.flatnonzero((ranks >= 0) & (ranks < ends - starts)))
-            local.append((starts + ranks)[owners[-1]])
-            ranks -= ends - starts
+    def without(self, places: Array) -> "ShardedMatrix":
+        """Less the entries at these rising places of the whole matrix's CSR order."""
+        return ShardedMatrix(self.store.without(self._locate(places)[1]), self.shape, self.dtype, self.long, self.cuts)
+
+    def entries_at(self, places: Array) -> tuple[Array, Array]:
+        """The columns and values at these rising places of the whole matrix's CSR order."""
+        owned, local = self._locate(places)
         cols, values = np.empty(len(places), np.int32), np.empty(len(places), self.dtype)
-        for owned, found in zip(owners, self.store.map(_entries_at, dict(enumerate(local))), strict=True):
-            cols[owned], values[owned] = found
-        rest = ShardedMatrix(self.store.without(local), self.shape, self.dtype, self.long, self.cuts)
-        return rest, Triplets(rows, cols, values, self.shape)
+        for chosen, found in zip(owned, self.store.map(_entries_at, dict(enumerate(local))), strict=True):
+            cols[chosen], values[chosen] = found
+        return cols, values
 
     def __getitem__(self, rows: slice) -> scipy.sparse.csr_array:
         """Bring consecutive rows to this process."""
@@ -143,8 +141,25 @@ class ShardedMatrix:
         """A copy cannot rely on this process's files or cluster, so it is a plain CSR array."""
         return scipy.sparse.csr_array, (self.tocsr(),)
 
+    def _locate(self, places: Array) -> tuple[list[Array], list[Array]]:
+        """For each shard, which of the places it has, and where among its own entries."""
+        rows = np.searchsorted(self.indptr, places, "right") - 1
+        ranks = places - self.indptr[rows]  # within the row, less what earlier shards have of it
+        owned, local = [], []
+        for starts, ends in self.store.map(_row_spans, dict.fromkeys(range(len(self.cuts) - 1), rows)):
+            owned.append(np.flatnonzero((ranks >= 0) & (ranks < ends - starts)))
+            local.append((starts + ranks)[owned[-1]])
+            ranks -= ends - starts
+        return owned, local
+
     def _span(self, number: int, side: int) -> slice:
         return slice(*self.cuts[number : number + 2]) if side == self.long else slice(0, self.shape[side])
+
+
+def row_blocks(matrix: scipy.sparse.csr_array | ShardedMatrix) -> list[slice]:
+    """Consecutive rows, with few enough entries to handle at once."""
+    n_blocks = 1 + matrix.nnz // max(_BLOCK_ENTRIES, matrix.shape[COLS])
+    return Grouped(matrix.indptr.astype(np.int64), np.empty(0)).blocks(n_blocks, 0)
 
 
 def _survey(shard: Shard, sample_size: int) -> Survey:

@@ -11,6 +11,7 @@ import scipy.sparse
 from rankfold.arrays import Array
 from rankfold.errors import InputError
 from rankfold.kernels.repeats import group_latest
+from rankfold.problems.sharded import ShardedMatrix
 from rankfold.ratings.ids import Ids, distinct
 
 LARGEST_RATING = 1e100  # variances must stay finite
@@ -20,7 +21,7 @@ LARGEST_RATING = 1e100  # variances must stay finite
 class Log:
     users: Ids
     items: Ids
-    ratings: scipy.sparse.csr_array
+    ratings: scipy.sparse.csr_array | ShardedMatrix
     repeats: int
     """The rows that a later row for the same pair replaced."""
 
@@ -47,22 +48,25 @@ class Log:
                 f"beyond the limit of {LARGEST_RATING:g}. Correct it, or use larger units."
             )
         (users, user_codes), (items, item_codes) = users.ordered(), items.ordered()
-        ratings = _latest(user_codes[rows], item_codes[cols], values, (len(users), len(items)))
+        ratings = latest(user_codes[rows], item_codes[cols], values, (len(users), len(items)))
         return cls(users, items, ratings, len(values) - ratings.nnz)
 
     def followed_by(self, later: "Log") -> "Log":
         """Both logs. This one's codes stay valid, and a pair in both takes its later value."""
         (users, user_codes), (items, item_codes) = self.users.joined(later.users), self.items.joined(later.items)
-        old, new = self.ratings.tocoo(copy=False), later.ratings.tocoo(copy=False)
+        old, new = (log.ratings.tocsr().tocoo(copy=False) for log in (self, later))
         parts = (old.row, user_codes[new.row]), (old.col, item_codes[new.col]), (old.data, new.data)
         rows, cols, values = map(np.concatenate, parts)
-        ratings = _latest(rows, cols, values, (len(users), len(items)))
+        ratings = latest(rows, cols, values, (len(users), len(items)))
         return Log(users, items, ratings, later.repeats + len(values) - ratings.nnz)
 
     @contextmanager
     def hiding(self, places: Array) -> Iterator["Log"]:
         """The log without the ratings at these sorted places. It borrows this one's memory until the block ends."""
         whole, size = self.ratings, self.ratings.nnz - len(places)
+        if isinstance(whole, ShardedMatrix):
+            yield replace(self, ratings=whole.without(places))
+            return
         hidden = [(array, array[places]) for array in (whole.data, whole.indices)]
         for array, _ in hidden:
             array[:size] = np.delete(array, places)
@@ -100,7 +104,7 @@ def _is_number(value: Any) -> bool:
         return False
 
 
-def _latest(rows: Array, cols: Array, values: Array, shape: tuple[int, int]) -> scipy.sparse.csr_array:
+def latest(rows: Array, cols: Array, values: Array, shape: tuple[int, int]) -> scipy.sparse.csr_array:
     """Grouped by item first, since SciPy's transposition then leaves each user's items sorted."""
     offsets, slots = np.zeros(shape[1] + 1, np.int64), np.full(shape[0], -1, np.int64)
     index, kept = np.empty(len(values), np.int32), np.empty(len(values), values.dtype)

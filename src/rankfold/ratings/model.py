@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -11,15 +11,20 @@ import scipy.sparse
 from rankfold.archive import read_archive, write_archive
 from rankfold.arrays import Array
 from rankfold.atomic import PathLike
+from rankfold.devices import on_gpu
 from rankfold.errors import InputError, check_amount, check_count
 from rankfold.fit import Fit
 from rankfold.kernels.products import paired_dots
 from rankfold.kernels.threads import slices, using_threads
 from rankfold.problems.grouped import COLS, ROWS
+from rankfold.problems.sharded import ShardedMatrix
 from rankfold.ratings.ids import UNKNOWN, Ids
 from rankfold.ratings.log import Log, as_ratings
 from rankfold.ratings.ranking import NO_ITEM, Ranker
 from rankfold.ratings.storage import bounds_from_array, check_fit, ratings_from_arrays, ratings_to_arrays
+
+if TYPE_CHECKING:
+    from rankfold.ratings.gpu_ranking import GpuRanker
 
 CAUTION = 1.0
 _LISTED_PER_BLOCK = 1 << 18
@@ -64,7 +69,7 @@ class RatingsModel:
     items: Ids
     bounds: tuple[float, float] = (-np.inf, np.inf)
     """The ends of the rating scale, to which predictions and intervals are clipped."""
-    ratings: scipy.sparse.csr_array | None = None
+    ratings: scipy.sparse.csr_array | ShardedMatrix | None = None
     """What was fitted. Without it, lists cannot leave out rated items, and there is no refit."""
 
     def __post_init__(self) -> None:
@@ -118,7 +123,8 @@ class RatingsModel:
                 f"The model knows none of these users, such as {users and users.examples()}. Its users look like "
                 f"{self.users.examples()}; ids compare as text. A new user needs a few ratings to be served."
             )
-        labels, rated = (self.users if users is None else users).labels, None if include_rated else self.ratings
+        labels = (self.users if users is None else users).labels
+        rated = None if include_rated or self.ratings is None else self.ratings.tocsr()
         blocks = slices(len(rows), -(-_LISTED_PER_BLOCK // max(n, 10)))
         return (self._lists(labels[block], rows[block], n, caution, rated) for block in blocks)
 
@@ -196,7 +202,11 @@ class RatingsModel:
     def _rankers(self) -> dict[float, Ranker]:
         return {}
 
-    def _ranker(self, caution: float) -> Ranker:
+    def _ranker(self, caution: float) -> "Ranker | GpuRanker":
+        if on_gpu():
+            from rankfold.ratings.gpu_ranking import GpuRanker
+
+            return GpuRanker(self.fit.right, -caution * self._doubt)
         if (ranker := self._rankers.get(caution)) is None:
             with using_threads():
                 ranker = Ranker(self.fit.left, self.fit.right, -caution * self._doubt)

@@ -5,15 +5,24 @@ from collections.abc import Mapping
 import numpy as np
 import scipy.sparse
 
+from rankfold.archive import Streamed
 from rankfold.arrays import Array
 from rankfold.fit import Fit
+from rankfold.problems.sharded import ShardedMatrix, row_blocks
 from rankfold.ratings.log import LARGEST_RATING, compressed
 
 _CSR_PARTS = ("data", "indices", "indptr")
 _LARGEST_FACTOR = 1e60  # room above the root of the largest rating; a product's square is still finite
 
 
-def ratings_to_arrays(ratings: scipy.sparse.csr_array | None) -> dict[str, Array]:
+def ratings_to_arrays(ratings: scipy.sparse.csr_array | ShardedMatrix | None) -> dict[str, Array | Streamed]:
+    if isinstance(ratings, ShardedMatrix):
+        index, blocks = np.dtype(scipy.sparse.get_index_dtype(maxval=ratings.nnz)), row_blocks(ratings)
+        return {
+            "ratings_data": Streamed(ratings.dtype, ratings.nnz, (ratings[rows].data for rows in blocks)),
+            "ratings_indices": Streamed(index, ratings.nnz, (ratings[rows].indices for rows in blocks)),
+            "ratings_indptr": ratings.indptr.astype(index),
+        }
     return {} if ratings is None else {f"ratings_{part}": getattr(ratings, part) for part in _CSR_PARTS}
 
 

@@ -11,6 +11,7 @@ from rankfold.completion import complete
 from rankfold.errors import InputError
 from rankfold.fit import Fit
 from rankfold.kernels.threads import slices
+from rankfold.problems.sharded import ShardedMatrix
 from rankfold.ratings.log import Log
 from rankfold.ratings.model import RatingsModel, rearranged
 from rankfold.solvers.loop import StopReason
@@ -27,7 +28,7 @@ def train(log: Log, start: RatingsModel | None = None, **settings: Any) -> Ratin
     fit = complete(log.ratings, init=_start_for(log, start) if start else None, **settings)
     if fit.stop_reason is StopReason.DIVERGED:
         raise InputError("The fit broke down, so there is no model. Check the largest and smallest ratings.")
-    bounds = evident_bounds(log.ratings.data)
+    bounds = evident_bounds(log.ratings.survey.sample if isinstance(log.ratings, ShardedMatrix) else log.ratings.data)
     return RatingsModel(fit=fit, users=log.users, items=log.items, bounds=bounds, ratings=log.ratings)
 
 
@@ -99,9 +100,11 @@ def try_out(log: Log, *, random_state: Any = 0, **settings: Any) -> tuple[Rating
 
 def try_on_new(model: RatingsModel, log: Log) -> Trial | None:
     """How `model` does on the pairs by which `log` continues its own. Nothing, if there are too few."""
-    old = model.log().ratings.copy()
+    old = model.log().ratings.tocsr().copy()
     old.resize(log.ratings.shape)
-    old_cells, cells = (np.ravel_multi_index(ratings.tocoo().coords, old.shape) for ratings in (old, log.ratings))
+    old_cells, cells = (
+        np.ravel_multi_index(ratings.tocsr().tocoo().coords, old.shape) for ratings in (old, log.ratings)
+    )
     new = np.delete(np.arange(len(cells)), np.searchsorted(cells, old_cells))
     if len(new) < _FEWEST_HELD_OUT:
         return None
@@ -124,15 +127,21 @@ def judge(model: RatingsModel, rows: Array, cols: Array, truth: Array, mean: flo
     )
 
 
-def _entries_at(ratings: scipy.sparse.csr_array, places: Array) -> tuple[Array, Array, Array]:
-    return np.searchsorted(ratings.indptr, places, "right") - 1, ratings.indices[places], ratings.data[places]
+def _entries_at(ratings: scipy.sparse.csr_array | ShardedMatrix, places: Array) -> tuple[Array, Array, Array]:
+    rows = np.searchsorted(ratings.indptr, places, "right") - 1
+    if isinstance(ratings, ShardedMatrix):
+        return rows, *ratings.entries_at(places)
+    return rows, ratings.indices[places], ratings.data[places]
 
 
-def _means(ratings: scipy.sparse.csr_array) -> tuple[float, Array]:
+def _means(ratings: scipy.sparse.csr_array | ShardedMatrix) -> tuple[float, Array]:
     """Of all the ratings, and of each item's; an item with none gets the first."""
-    sums, counts = np.zeros((2, n_items := ratings.shape[1]))
-    for part in slices(ratings.nnz, max(1 << 18, n_items)):
-        sums += np.bincount(ratings.indices[part], ratings.data[part], n_items)
-        counts += np.bincount(ratings.indices[part], minlength=n_items)
+    if isinstance(ratings, ShardedMatrix):
+        sums, counts = ratings.survey.col_sums, ratings.survey.counts[1]
+    else:
+        sums, counts = np.zeros((2, n_items := ratings.shape[1]))
+        for part in slices(ratings.nnz, max(1 << 18, n_items)):
+            sums += np.bincount(ratings.indices[part], ratings.data[part], n_items)
+            counts += np.bincount(ratings.indices[part], minlength=n_items)
     mean = sums.sum() / ratings.nnz
     return mean, np.where(counts > 0, sums / counts.clip(1), mean)

@@ -10,6 +10,7 @@ import scipy.sparse
 from scipy.sparse.csgraph import connected_components
 
 from rankfold.arrays import Array
+from rankfold.problems.sharded import ShardedMatrix, row_blocks
 from rankfold.report import charts
 from rankfold.report.charts import Trace, chart
 from rankfold.solvers.loop import StopReason
@@ -39,18 +40,22 @@ def shortfall(positions: Array, what: str, name: Callable[[int], object]) -> Sho
     return Shortfall(len(positions), what, [str(name(int(at))) for at in positions[:_NAMED]])
 
 
-def stray_blocks(observed: scipy.sparse.csr_array) -> tuple[Array, Array]:
+def stray_blocks(observed: scipy.sparse.csr_array | ShardedMatrix) -> tuple[Array, Array]:
     """The block of each row and of each column, where blocks share no observed cell.
 
     They are numbered from 0 by falling number of cells, and a row or column with no cell gets -1.
     """
     n_rows, n_cols = observed.shape
-    offsets = np.pad(observed.indptr, (n_cols, 0))  # columns are the first nodes, and need no edges of their own
-    links = scipy.sparse.csr_array((np.ones(observed.nnz), observed.indices, offsets), shape=(n_rows + n_cols,) * 2)
-    count, labels = connected_components(links, directed=False)
-    cells = np.bincount(labels[n_cols:], np.diff(observed.indptr), count)
+    labels, first_cols, sizes = np.arange(n_cols), np.zeros(n_rows, np.intp), np.diff(observed.indptr)
+    for rows in row_blocks(observed):  # a few rows at a time join up the columns' blocks
+        part, filled = observed[rows], sizes[rows] > 0
+        first_cols[rows][filled] = part.indices[part.indptr[:-1][filled]]
+        offsets = np.pad(part.indptr, (n_cols, 0))  # columns are the first nodes, and need no edges of their own
+        links = scipy.sparse.csr_array((np.ones(part.nnz), labels[part.indices], offsets), (len(offsets) - 1,) * 2)
+        labels = connected_components(links, directed=False)[1][labels]
+    cells = np.bincount(labels[first_cols], sizes, n_cols)
     numbers = np.where(cells > 0, np.argsort(np.argsort(-cells, kind="stable")), -1)[labels]
-    return numbers[n_cols:], numbers[:n_cols]
+    return np.where(sizes > 0, numbers[first_cols], -1), numbers
 
 
 def block_shortfall(

@@ -7,6 +7,7 @@ import scipy.sparse
 
 from rankfold.arrays import Array
 from rankfold.kernels.threads import slices
+from rankfold.problems.sharded import ShardedMatrix
 from rankfold.ratings.model import RatingsModel
 from rankfold.ratings.training import Trial
 from rankfold.report.charts import Chart, Grid, Trace, bin_edges, chart, grid
@@ -81,7 +82,7 @@ def _tastes(model: RatingsModel) -> Array:
     return spectrum[spectrum >= 1e-3 * spectrum.max(initial=0)]
 
 
-def _density(ratings: scipy.sparse.csr_array, user_counts: Array, item_counts: Array) -> Grid:
+def _density(ratings: scipy.sparse.csr_array | ShardedMatrix, user_counts: Array, item_counts: Array) -> Grid:
     """The share of pairs rated, on a log scale, with the busiest users and items first."""
     bins, sizes = [], []
     for counts, most in ((user_counts, 50), (item_counts, 120)):

@@ -10,13 +10,14 @@ from typer import Argument, Option
 
 from rankfold.atomic import replacing
 from rankfold.cli import file_flags as flags
-from rankfold.cli.console import check_output, progress, say
+from rankfold.cli import scale_flags
+from rankfold.cli.console import Device, check_output, progress, say
 from rankfold.cli.ratings_files import ItemColumn, Threads, UserColumn
+from rankfold.devices import using_device
 from rankfold.errors import ConvergenceWarning, InputError
 
 if TYPE_CHECKING:
     from rankfold.io.options import ReadOptions
-    from rankfold.ratings.log import Log
     from rankfold.ratings.training import Trial
 
 
@@ -40,6 +41,12 @@ def command(
     max_iter: Annotated[int | None, Option(min=1, metavar="N", help="A limit on sweeps over the data.")] = None,
     seed: Annotated[int, Option(min=0, metavar="N", help="Of the random start and the held-out ratings.")] = 0,
     threads: Threads = None,
+    device: Device = "cpu",
+    memory: scale_flags.Memory = None,
+    scratch: scale_flags.Scratch = None,
+    scheduler: scale_flags.Scheduler = None,
+    workers: scale_flags.Workers = None,
+    checkpoint: scale_flags.CheckpointFile = None,
     separator: flags.Separator = None,
     decimal: flags.Decimal = None,
     encoding: flags.Encoding = None,
@@ -51,6 +58,9 @@ def command(
 ) -> None:
     """Learn a model from ratings, for `predict` and `recommend`."""
     _check_outputs(output, report, [ratings, add_to] if add_to else [ratings])
+    scale_flags.check_checkpoint(checkpoint, ratings, output, report, add_to)
+    in_memory_for = "--add-to" if add_to else "--device" if device != "cpu" else None
+    placement = scale_flags.Placement(memory, scratch or output.resolve().parent, scheduler, workers, in_memory_for)
     options = flags.read_options(separator, decimal, encoding, header, skip, sheet, missing, keep)
 
     from rankfold.kernels.threads import using_threads
@@ -58,19 +68,29 @@ def command(
     from rankfold.ratings.training import train, try_on_new, try_out
 
     settings = {"rank": rank, "max_rank": max_rank, "max_iter": max_iter, "random_state": seed}
-    with using_threads(threads):
+    # Only the final fit's stop matters, and it is told below in terms of flags.
+    with (
+        using_threads(threads),
+        using_device(device),
+        warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+        scale_flags.checkpoints(checkpoint) as (first, second),
+        ExitStack() as cluster,
+    ):
         start = RatingsModel.load(add_to) if add_to else None
         with progress("Reading"):
-            log, read, notes = _read(ratings, options, user, item, value)
+            columns = {"user": user, "item": item, "value": value}
+            found = placement.read(cluster, ratings, options, **columns) or _read(ratings, options, **columns)
+            log, (read, notes) = found.log, _account(found)
+            del found
         if start:
             log = start.log().followed_by(log)
             trial = try_on_new(start, log)
         else:
-            with progress("Trial fit") as advance, warnings.catch_warnings():
-                warnings.simplefilter("ignore", ConvergenceWarning)  # the final fit speaks for itself
-                start, trial = try_out(log, callback=advance, **settings)
+            with progress("Trial fit") as advance:
+                start, trial = try_out(log, callback=advance, checkpoint=first, **settings)
+                first = second if trial else first
         with progress("Fitting") as advance:
-            model = train(log, start, callback=advance, **settings)
+            model = train(log, start, callback=advance, checkpoint=first, **settings)
         if log.repeats:
             notes.append(f"Ratings replaced by a later one for the same user and item: {log.repeats:,}.")
         with ExitStack() as files:  # both appear, or neither
@@ -80,11 +100,12 @@ def command(
                 page = ratings_page(model, trial, title=ratings.name, notes=notes)
                 files.enter_context(replacing(report)).write_text(page, "utf-8", "replace")
             (model if store_ratings else replace(model, ratings=None)).save(output)
-        fit = model.fit
+        fit, advice = model.fit, model.fit.stop_reason.advice.replace("max_iter", "--max-iter")
         say(
             read,
             *notes,
-            f"Fitted {log.ratings.nnz:,} ratings at rank {fit.rank} in {fit.n_iter} sweeps. {fit.stop_reason.advice}",
+            f"Fitted {log.ratings.nnz:,} ratings at rank {fit.rank} in {fit.n_iter} sweeps.",
+            advice if fit.converged else f"Warning: {advice}",
             _judgement(trial, "new ratings, before the refit" if add_to else "held-out ratings"),
             f"Wrote {output}{', which includes the ratings' * store_ratings}{f'; and {report}' if report else ''}.",
         )
@@ -101,20 +122,26 @@ def _check_outputs(output: Path, report: Path | None, inputs: list[Path]) -> Non
 
 def _read(
     path: Path, options: "ReadOptions", user: str | None, item: str | None, value: str | None
-) -> tuple["Log", str, list[str]]:
-    """The log, a line on what was read, and notes. The rows as they came are freed on return."""
+) -> scale_flags.Found:
+    """Into memory. The rows as they came are freed on return."""
     from rankfold.io.ratings import read_ratings
     from rankfold.ratings.ids import Ids
     from rankfold.ratings.log import Log
 
     found = read_ratings(path, options, user=user, item=item, value=value)
     users, items = Ids.of_text(found.users.to_list()), Ids.of_text(found.items.to_list())
+    log = Log.of_codes(users, items, found.rows, found.cols, found.values)
+    return scale_flags.Found(log, (found.values.min(), found.values.max()), found.n_blank, found.description)
+
+
+def _account(found: scale_flags.Found) -> tuple[str, list[str]]:
+    """A line on what was read, and notes."""
+    log, (low, high), n_blank, description = found
     read = (
-        f"Read {len(found.values):,} ratings, from {found.values.min():g} to {found.values.max():g}, "
-        f"by {len(users):,} users of {len(items):,} items ({found.description})."
+        f"Read {log.ratings.nnz + log.repeats:,} ratings, from {low:g} to {high:g}, "
+        f"by {len(log.users):,} users of {len(log.items):,} items ({description})."
     )
-    notes = [f"Rows with no rating, left out: {found.n_blank:,}."] if found.n_blank else []
-    return Log.of_codes(users, items, found.rows, found.cols, found.values), read, notes
+    return read, [f"Rows with no rating, left out: {n_blank:,}."] if n_blank else []
 
 
 def _judgement(trial: "Trial | None", what: str) -> str:

@@ -1,0 +1,120 @@
+"""The flags of `fit` that say where the ratings are held and where its state is kept (docs/scale.md)."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+from typer import Option
+
+from rankfold.cli.console import check_output
+from rankfold.errors import InputError
+
+if TYPE_CHECKING:
+    from rankfold.checkpoint import Checkpoint
+    from rankfold.io.options import ReadOptions
+    from rankfold.ratings.log import Log
+
+Memory = Annotated[
+    str | None, Option(metavar="SIZE", help="Stay within this, such as 2GB, by keeping the ratings on disk if need be.")
+]
+Scratch = Annotated[
+    Path | None, Option(metavar="FOLDER", help="For ratings that are kept on disk; by default, the model's folder.")
+]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Fit on the Dask cluster of this scheduler.")]
+Workers = Annotated[int | None, Option(min=1, metavar="N", help="Fit on a Dask cluster started on this machine.")]
+CheckpointFile = Annotated[
+    Path | None, Option(metavar="FILE", help="Keep the state here, so that the same command resumes a killed fit.")
+]
+
+
+class Found(NamedTuple):
+    log: "Log"
+    ends: tuple[float, float]
+    """The lowest and the highest rating."""
+    n_blank: int
+    description: str
+
+
+@dataclass(frozen=True)
+class Placement:
+    memory: str | None
+    scratch: Path
+    scheduler: str | None
+    workers: int | None
+    in_memory_for: str | None
+    """A flag that was given, and that needs the ratings in memory."""
+
+    def __post_init__(self) -> None:
+        flags = {"--memory": self.memory, "--scheduler": self.scheduler, "--workers": self.workers}
+        given = [flag for flag, value in flags.items() if value is not None]
+        if len(given := [self.in_memory_for, *given] if self.in_memory_for else given) > 1:
+            raise InputError(
+                f"{given[0]} and {given[1]} cannot be combined: the ratings are either in memory (as --add-to and a "
+                "GPU need), on disk or on one cluster. Give one of them."
+            )
+
+    def read(self, resources: ExitStack, path: Path, options: "ReadOptions", **columns: str | None) -> Found | None:
+        """The ratings in shards, or None if they belong in memory. A cluster stays until `resources` is closed."""
+        if self.in_memory_for:
+            return None
+        if self.scheduler is not None or self.workers:
+            from rankfold.scale import cluster, connection
+
+            start = (
+                connection.local_cluster(self.workers) if self.workers else connection.connected(str(self.scheduler))
+            )
+            log, n_blank, description = cluster.read_files(resources.enter_context(start), path, options, **columns)
+            return Found(log, _ends(log), n_blank, description)
+
+        from rankfold.scale import budget
+
+        memory = budget.default_memory() if self.memory is None else budget.parse_size(self.memory)
+        if self.memory:
+            budget.check_floor(memory)
+        n_ratings = budget.estimate_ratings(path)
+        if (self.memory is None) if n_ratings is None else budget.fits_in_memory(n_ratings, memory):
+            return None
+        budget.check_disk(self.scratch, n_ratings or 0)
+
+        from rankfold.io.ratings import RatingsReader
+        from rankfold.scale.out_of_core import Workshop, read_out_of_core
+
+        reader = RatingsReader(path, options, **columns)  # type: ignore[arg-type]
+        log = read_out_of_core(reader, Workshop.within(memory, self.scratch), memory)
+        description = f"{reader.describe()}; kept on disk, to stay within {budget.readable(memory)}"
+        return Found(log, _ends(log), reader.n_blank, description)
+
+
+def _ends(log: "Log") -> tuple[float, float]:
+    return min(log.ratings.survey.extremes), max(log.ratings.survey.extremes)
+
+
+def check_checkpoint(path: Path | None, *others: Path | None) -> None:
+    if path is not None:
+        check_output(path)
+        if {path.resolve(), _second(path).resolve()} & {other.resolve() for other in others if other}:
+            raise InputError(
+                f"The checkpoint {path} is removed at the end, so it needs a file of its own. Name another."
+            )
+
+
+def _second(path: Path) -> Path:
+    return path.parent / f"{path.name}.final"
+
+
+@contextmanager
+def checkpoints(path: Path | None) -> Iterator[tuple["Checkpoint | None", "Checkpoint | None"]]:
+    """One for the first solve and one for the second. Both are removed if the block ends well."""
+    if path is None:
+        yield None, None
+        return
+    from rankfold.checkpoint import Checkpoint
+
+    second = _second(path)
+    if not path.exists():  # deleting the file that the user named starts afresh
+        second.unlink(missing_ok=True)
+    yield Checkpoint(path, keep=True), Checkpoint(second, keep=True)
+    for file in (second, path):
+        file.unlink(missing_ok=True)

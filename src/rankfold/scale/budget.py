@@ -1,0 +1,79 @@
+"""How much memory and disk a fit takes, and how much there is. The figures per rating and per id are measured peaks."""
+
+import re
+import shutil
+import zlib
+from pathlib import Path
+
+from rankfold.arrays import machine_memory
+from rankfold.errors import InputError
+from rankfold.io import binary
+from rankfold.io.streams import Format, Source, is_standard
+
+PROGRAM_BYTES = 400e6  # Python, the libraries and the reader's buffers
+BYTES_IN_MEMORY = 48  # per rating: the log, its copy for the trial fit, and both groupings
+BYTES_PER_ID = 800  # the copies of a factor at the solver's first width, and the id itself
+BYTES_ON_DISK = 32  # per rating
+
+_CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_SHARE = 0.75  # of the machine's memory, by default
+_SAMPLE_BYTES = 1 << 20
+_BYTES_PER_ROW = 16  # of a worksheet or an array file, which is read whole in any case
+
+
+def parse_size(text: str) -> float:
+    """Bytes, from "2GB", "1.5 GiB" or "500M"."""
+    if not (found := re.fullmatch(r"(\d+\.?\d*|\.\d+) *([kmgt])(i?)b?", text.strip().lower())) or not float(found[1]):
+        raise InputError(f"--memory needs a size with its unit, such as 2GB or 500MB; got {text!r}.")
+    return float(found[1]) * (1024 if found[3] else 1000) ** ("kmgt".index(found[2]) + 1)
+
+
+def default_memory() -> float:
+    """Most of the machine's memory, or of its container's."""
+    limits = (path.read_text().strip() for path in _CONTAINER_LIMITS if path.is_file())
+    return _SHARE * min([machine_memory(), *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def estimate_ratings(path: Path) -> int | None:
+    """The rows in a file or folder, from Parquet's footers or from the first lines of text. A pipe does not tell."""
+    if not binary.is_folder(path) and (is_standard(path) or not path.is_file()):
+        return None
+    source = None if binary.is_folder(path) else Source(path)
+    if source is None or (source.format == Format.PARQUET and source.is_plain_file):
+        return sum(part.length for part in binary.parquet_parts(path))
+    if source.format not in (Format.TEXT, Format.MATRIX_MARKET):
+        return path.stat().st_size // _BYTES_PER_ROW
+    with path.open("rb") as file:
+        text = head = file.read(_SAMPLE_BYTES)
+    used = len(head)
+    if source.packed:
+        text = (unpacker := zlib.decompressobj(wbits=31)).decompress(head[: _SAMPLE_BYTES // 64], _SAMPLE_BYTES)
+        used = min(used, _SAMPLE_BYTES // 64) - len(unpacker.unconsumed_tail) - len(unpacker.unused_data)
+    return max(text.count(b"\n"), text.count(b"\r")) * path.stat().st_size // used
+
+
+def fits_in_memory(n_ratings: int, memory: float) -> bool:
+    return PROGRAM_BYTES + BYTES_IN_MEMORY * n_ratings <= memory
+
+
+def check_floor(memory: float, n_users: int = 0, n_items: int = 0) -> None:
+    """Refuse a limit that the program and the factors would break by themselves."""
+    if (needed := PROGRAM_BYTES + BYTES_PER_ID * (n_users + n_items)) > memory:
+        what = f"the factors of {n_users:,} users and {n_items:,} items need" if n_users else "rankfold itself needs"
+        raise InputError(
+            f"The memory limit is {readable(memory)}, and {what} about {readable(needed)}. Raise it with --memory."
+        )
+
+
+def check_disk(folder: Path, n_ratings: int) -> None:
+    if not folder.is_dir():
+        raise InputError(f"There is no folder {folder} for scratch files. Create it, or name another with --scratch.")
+    if (needed := BYTES_ON_DISK * n_ratings) > (free := shutil.disk_usage(folder).free):
+        raise InputError(
+            f"Fitting about {n_ratings:,} ratings out of core needs {readable(needed)} of scratch space, and {folder} "
+            f"has {readable(free)} free. Make room, or name a folder on another disk with --scratch."
+        )
+
+
+def readable(n_bytes: float) -> str:
+    return f"{n_bytes / 1e9:,.1f} GB" if n_bytes >= 1e9 else f"{n_bytes / 1e6:.3g} MB"

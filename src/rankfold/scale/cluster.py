@@ -1,0 +1,244 @@
+"""Reading and shuffling ratings on Dask workers. The client sees the ids and counts, and no rating.
+
+Every shard is the result of tasks that go back to the files, so Dask rebuilds whatever a lost worker held.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from rankfold.arrays import Array
+from rankfold.errors import InputError
+from rankfold.io import binary
+from rankfold.io.numbering import Numbering
+from rankfold.io.options import ReadOptions
+from rankfold.io.ratings import RatingsReader
+from rankfold.io.streams import Format, Source, is_standard
+from rankfold.problems.grouped import Units
+from rankfold.problems.sharded import Shard, ShardedMatrix
+from rankfold.ratings.ids import UNKNOWN, Ids
+from rankfold.ratings.log import Log, as_ratings
+from rankfold.scale import sharding
+from rankfold.scale.budget import readable
+from rankfold.scale.connection import Client, Future, check_installed, check_open, gathered, workers_of
+from rankfold.scale.crew import Crew, shares
+from rankfold.scale.sharding import SHARD_ENTRIES, Layout, Piece
+
+Result = TypeVar("Result")
+Sides = tuple[Ids, Ids]
+
+_SHARDS_PER_WORKER = 2  # at least, so that a worker which joins can be given some
+_MERGED_AT_ONCE = 8
+_GATHERED_AT_ONCE = 64
+_WORKER_BYTES = 40  # per rating: its shard, that shard's copy for the trial fit, and both groupings
+
+
+class Notes(NamedTuple):
+    """What the client is told of a reading."""
+
+    n_read: int
+    dtype: np.dtype[np.floating]
+    n_blank: int = 0
+    description: str = ""
+    value_place: str = ""
+
+
+class Reading(NamedTuple):
+    """Part of the log, coded by the ids that occur in it."""
+
+    piece: Piece | None
+    ids: Sides
+    notes: Notes
+
+
+@dataclass(frozen=True)
+class ClusterStore:
+    """A `Store`."""
+
+    client: Client
+    shards: Sequence[Future]
+
+    def map(self, function: Callable[[Shard, Any], Result], arguments: Mapping[int, Any]) -> Iterator[Result]:
+        futures = self._submit(function, arguments)
+        while futures:
+            yield from gathered(self.client, futures[:_GATHERED_AT_ONCE])
+            del futures[:_GATHERED_AT_ONCE]
+
+    def without(self, places: Sequence[Array]) -> "ClusterStore":
+        return ClusterStore(self.client, self._submit(Shard.without, dict(enumerate(places))))
+
+    def seat(self, long: int, cuts: Array, units: Units) -> Crew:
+        return Crew(self.client, self.shards, long, cuts, units)
+
+    def _submit(self, function: Callable[..., Any], arguments: Mapping[int, Any]) -> list[Future]:
+        check_open(self.client)
+        return [self.client.submit(function, self.shards[at], value, pure=False) for at, value in arguments.items()]
+
+
+def read_files(client: Client, path: Path, options: ReadOptions, **columns: str | None) -> tuple[Log, int, str]:
+    """The log, the rows that had no rating, and what was read. Only Parquet is read by several workers."""
+    if is_standard(path):
+        raise InputError("Workers read the ratings themselves, and cannot read standard input. Name a file or folder.")
+    check_installed(client)
+    path = path.absolute()
+    try:
+        (parts,) = gathered(client, [client.submit(_list_parts, path, pure=False)])
+        tasks: Sequence[Sequence[binary.ParquetPart | None]] = [[None]]
+        if parts and (n_rows := sum(part.length for part in parts)):
+            _check_room(client, n_rows)
+            tasks = _packed(parts, math.ceil(n_rows / _share_count(n_rows, sum(workers_of(client).values()))))
+        readings = [client.submit(_read_parts, path, task, options, columns, pure=False) for task in tasks]
+        log, notes = _shuffled(client, readings, str(path))
+    except OSError as error:
+        if not error.filename:
+            raise
+        raise InputError(
+            f"A worker cannot read {error.filename}: {error.strerror}. Every worker must see the ratings at this path."
+        ) from None
+    sharding.check_values(log.ratings, options, notes.value_place)
+    return log, notes.n_blank, notes.description
+
+
+def read_partitions(client: Client, columns: Callable[..., Sequence[Any]], *frames: Any) -> Log:
+    """From Dask collections, of whose partitions `columns` makes raw users, items and values."""
+    from dask import delayed
+
+    if len({getattr(frame, "npartitions", None) for frame in frames}) > 1:
+        raise InputError("X and y must be partitioned alike. Take both from one Dask DataFrame.")
+    check_installed(client)
+    partitions = enumerate(zip(*(frame.to_delayed() for frame in frames), strict=True))
+    readings = [delayed(_read_partition, pure=False)(number, columns, *parts) for number, parts in partitions]
+    return _shuffled(client, client.compute(readings), "X")[0]
+
+
+def _shuffled(client: Client, readings: list[Future], name: str) -> tuple[Log, Notes]:
+    """Empties `readings`, so that workers can drop each once it is dealt."""
+    notes = gathered(client, client.map(operator.attrgetter("notes"), readings, pure=False))
+    if not (n_read := sum(note.n_read for note in notes)):
+        raise InputError(f"{name} has no ratings. Check that it was exported in full.")
+    readings[:] = [reading for reading, note in zip(readings, notes, strict=True) if note.n_read]
+    ids = _all_ids(client, readings)
+    ((users, items),) = gathered(client, [ids])
+    tables = client.map(_tables, readings, all_ids=ids, pure=False)
+
+    shape, workers = (len(users), len(items)), workers_of(client)
+    long, n_shards = sharding.longer_side(shape), _share_count(n_read, _SHARDS_PER_WORKER * len(workers))
+    samples = client.map(_sample, readings, tables, long=long, shard_entries=n_read / n_shards, pure=False)
+    cuts = sharding.cuts_between(gathered(client, samples), n_shards, shape[long])
+    layout = Layout(shape, np.result_type(*{note.dtype for note in notes if note.n_read}), long, cuts)
+
+    dealt, shards = client.map(_deal, readings, tables, layout=layout, pure=False), []
+    for address, share in shares(len(cuts) - 1, workers).items():
+        for number in share:
+            hands = client.map(operator.itemgetter(number), dealt, pure=False)
+            placement = {"workers": [address], "allow_other_workers": True}
+            shards.append(client.submit(sharding.assemble, hands, layout, number, pure=False, **placement))
+    del readings[:], tables, dealt, hands
+    matrix = ShardedMatrix(ClusterStore(client, shards), *layout)
+    overall = next(note for note in notes if note.n_read)._replace(n_blank=sum(note.n_blank for note in notes))
+    return Log(users, items, matrix, n_read - matrix.nnz), overall
+
+
+def _share_count(n_ratings: int, multiple: int) -> int:
+    """The least multiple that cuts the ratings into shares of a shard's size or less."""
+    return multiple * math.ceil(n_ratings / (multiple * SHARD_ENTRIES))
+
+
+def _check_room(client: Client, n_ratings: int) -> None:
+    limits = [worker["memory_limit"] for worker in client.scheduler_info(n_workers=-1)["workers"].values()]
+    if limits and all(limits) and _WORKER_BYTES * n_ratings > sum(limits):
+        raise InputError(
+            f"{n_ratings:,} ratings need {readable(_WORKER_BYTES * n_ratings)} on the workers, which have "
+            f"{readable(sum(limits))} in all. Add workers, or fit out of core on one machine with --memory."
+        )
+
+
+def _packed(parts: Sequence[binary.ParquetPart], size: int) -> list[list[binary.ParquetPart]]:
+    """Tasks of `size` rows, in order: small files are put together and large ones cut."""
+    tasks: list[list[binary.ParquetPart]] = []
+    room = 0
+    for part in parts:
+        while part.length:
+            if not room:
+                tasks.append([])
+                room = size
+            taken = min(part.length, room)
+            tasks[-1].append(part._replace(length=taken))
+            part, room = part._replace(first=part.first + taken, length=part.length - taken), room - taken
+    return tasks
+
+
+def _all_ids(client: Client, readings: Sequence[Future]) -> Future:
+    level = client.map(operator.attrgetter("ids"), readings, pure=False)
+    while len(level) > 1:
+        groups = [level[first : first + _MERGED_AT_ONCE] for first in range(0, len(level), _MERGED_AT_ONCE)]
+        level = [client.submit(_merged, *group, pure=False) for group in groups]
+    return client.submit(_ordered, level[0], pure=False)
+
+
+# What follows runs on the workers.
+
+
+def _list_parts(path: Path) -> list[binary.ParquetPart] | None:
+    if binary.is_folder(path) or ((source := Source(path)).format == Format.PARQUET and source.is_plain_file):
+        return binary.parquet_parts(path)
+    return None
+
+
+def _read_parts(
+    path: Path, parts: Sequence[binary.ParquetPart | None], options: ReadOptions, columns: Mapping[str, Any]
+) -> Reading:
+    readers = [RatingsReader(path, options, part=part, **columns) for part in parts]
+    numberings = Numbering(), Numbering()
+    piece = next(sharding.read_pieces(readers, *numberings, math.inf), None)
+    (users, user_places), (items, item_places) = (numbering.places() for numbering in numberings)
+    if piece:
+        piece = Piece(user_places[piece.rows], item_places[piece.cols], piece.values)
+    found = sum(reader.n_blank for reader in readers), readers[0].describe(), readers[0].value_place
+    notes = Notes(len(piece.values), piece.values.dtype, *found) if piece else Notes(0, np.dtype(float), *found)
+    return Reading(piece, (Ids.of_text(users.to_list()), Ids.of_text(items.to_list())), notes)
+
+
+def _read_partition(number: int, columns: Callable[..., Sequence[Any]], *partitions: Any) -> Reading:
+    try:
+        users, items, values = columns(*partitions)
+        if np.isnan(as_ratings(values)).all():
+            return Reading(None, (Ids.of_text([]), Ids.of_text([])), Notes(0, np.dtype(float)))
+        log = Log.of_raw(users, items, values)
+    except InputError as error:
+        raise InputError(f"Partition {number}: {error}") from None
+    piece = Piece(*Shard(log.ratings, (0, 0)).triplets()[:3])
+    return Reading(piece, (log.users, log.items), Notes(log.ratings.nnz + log.repeats, piece.values.dtype))
+
+
+def _merged(*parts: Sides) -> Sides:
+    users, items = (Ids(ids.labels) for ids in parts[0])
+    for more_users, more_items in parts[1:]:
+        users, items = users.joined(more_users)[0], items.joined(more_items)[0]
+    return Ids(users.labels), Ids(items.labels)  # without the look-up tables, which would travel too
+
+
+def _ordered(ids: Sides) -> Sides:
+    return ids[0].ordered()[0], ids[1].ordered()[0]
+
+
+def _tables(reading: Reading, all_ids: Sides) -> list[Array]:
+    tables = [whole.codes_of(own) for whole, own in zip(all_ids, reading.ids, strict=True)]
+    if any(UNKNOWN in table for table in tables):
+        raise InputError("The ratings changed while they were being fitted. Fit a copy that nothing writes to.")
+    return tables
+
+
+def _sample(reading: Reading, tables: Sequence[Array], long: int, shard_entries: float) -> Array:
+    assert reading.piece
+    return sharding.sample_codes(reading.piece, tables, long, shard_entries)
+
+
+def _deal(reading: Reading, tables: Sequence[Array], layout: Layout) -> list[Piece]:
+    assert reading.piece
+    return sharding.deal(reading.piece, tables, layout)

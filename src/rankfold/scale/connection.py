@@ -1,0 +1,138 @@
+"""Reaching a Dask cluster, or starting one, and waiting on it in a way that cannot hang."""
+
+import logging
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from rankfold.errors import InputError
+from rankfold.kernels.threads import thread_count
+
+try:
+    import dask
+    import distributed
+    from distributed import Client, Future
+except ImportError as error:
+    raise InputError("A cluster is used through Dask. Install it with pip install 'rankfold[cluster]'.") from error
+
+POLL_SECONDS = 1.0
+CONNECT_SECONDS = 5
+WORKER_WAIT_SECONDS = 60  # long enough for a nanny or an autoscaler to bring one back
+_LOOPBACK = "127.0.0.1"
+_NO_WEB_PAGES = {"distributed.scheduler.http.routes": [], "distributed.worker.http.routes": []}
+
+
+@contextmanager
+def connected(address: str) -> Iterator[Client]:
+    """Sweeps go straight to the workers, unless Dask's `direct-to-workers` setting says that they cannot."""
+    direct = dask.config.get("distributed.client.direct-to-workers", None) is not False
+    try:
+        client = Client(address, timeout=CONNECT_SECONDS, direct_to_workers=direct)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"No Dask scheduler answers at {address} ({error.__cause__ or error}). "
+            "Give the address that `dask scheduler` prints, such as tcp://HOST:8786."
+        ) from None
+    with client:
+        yield client
+
+
+@contextmanager
+def local_cluster(n_workers: int) -> Iterator[Client]:
+    """Worker processes that share this process's threads, listen on loopback only and serve no dashboard."""
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rankfold-", ignore_cleanup_errors=True))
+        stack.enter_context(dask.config.set({"temporary-directory": folder, **_NO_WEB_PAGES}))
+        cluster = distributed.LocalCluster(
+            n_workers=n_workers,
+            threads_per_worker=max(thread_count() // n_workers, 1),
+            host=_LOOPBACK,
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard_address": f"{_LOOPBACK}:0"},  # its empty web server would take port 8787
+            silence_logs=logging.CRITICAL,
+        )
+        yield stack.enter_context(Client(stack.enter_context(cluster), direct_to_workers=True))
+
+
+def current_client() -> Client:
+    try:
+        return distributed.get_client()
+    except ValueError:
+        raise InputError(
+            "A Dask DataFrame is fitted on a cluster, and there is no client. Create a dask.distributed.Client first, "
+            "or pass X.compute() if it fits in memory."
+        ) from None
+
+
+def workers_of(client: Client) -> dict[str, int]:
+    """The threads of each worker, by address. With no worker, waits a while for one."""
+    deadline = time.monotonic() + WORKER_WAIT_SECONDS
+    while True:
+        check_open(client)
+        if workers := client.nthreads():
+            return dict(sorted(workers.items()))
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"The scheduler at {client.scheduler.address} has had no worker for {WORKER_WAIT_SECONDS} s. "
+                "Start some with `dask worker ADDRESS`."
+            )
+        time.sleep(POLL_SECONDS / 10)
+
+
+def check_open(client: Client) -> None:
+    if client.status != "running":
+        raise InputError(
+            "The cluster that held the ratings is gone: its scheduler stopped, or the client was closed. "
+            "Start it and fit again; with a checkpoint, the fit goes on from where it was."
+        )
+
+
+def check_installed(client: Client) -> None:
+    """Otherwise the first task would fail with a traceback about pickles."""
+
+    def installed() -> str:  # local, so that it is sent by value
+        try:
+            return version("rankfold")
+        except PackageNotFoundError:
+            return "none"
+
+    workers_of(client)
+    for address, found in {
+        "the scheduler": client.run_on_scheduler(installed),
+        **client.run(installed, on_error="ignore"),
+    }.items():
+        if found != installed():
+            raise InputError(
+                f"This is rankfold {installed()}, and {address} has {found}. "
+                "Install the same rankfold[cluster] on the scheduler and on every worker."
+            )
+
+
+def finish(client: Client, futures: Sequence[Future]) -> None:
+    """Wait for tasks, and raise what the first to fail raised. Dask itself repeats those that a lost worker had."""
+    while not all(future.done() for future in futures):
+        try:
+            distributed.wait(futures, timeout=POLL_SECONDS)
+        except TimeoutError:
+            workers_of(client)
+        if failed := next((future for future in futures if future.status == "error"), None):
+            _raise(failed.exception())
+    check_open(client)
+    if failed := next((future for future in futures if future.status == "error"), None):
+        _raise(failed.exception())
+
+
+def gathered(client: Client, futures: Sequence[Future]) -> list[Any]:
+    finish(client, futures)
+    return list(client.gather(list(futures)))
+
+
+def _raise(error: BaseException) -> None:
+    if isinstance(error, distributed.KilledWorker):
+        raise InputError(
+            "Several workers in turn died on the same task, most likely for want of memory. Add workers, or memory."
+        ) from error
+    raise error

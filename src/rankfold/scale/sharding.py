@@ -1,0 +1,101 @@
+"""From pieces of a log, in the order read, to shards that each hold all the ratings of some users, or of some items."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from rankfold.arrays import Array
+from rankfold.errors import InputError
+from rankfold.io.codes import refuse_codes
+from rankfold.io.numbering import Numbering
+from rankfold.io.options import ReadOptions
+from rankfold.io.ratings import RatingsReader
+from rankfold.kernels.dealing import deal_entries
+from rankfold.problems.grouped import COLS, ROWS
+from rankfold.problems.sharded import Shard, ShardedMatrix
+from rankfold.ratings.log import LARGEST_RATING, latest
+
+SHARD_ENTRIES = 1 << 23
+_SAMPLES_PER_SHARD = 2000  # shards then differ in size by about 2%
+
+
+class Piece(NamedTuple):
+    """Ratings in the log's order: int32 codes, and float32 or float64 values."""
+
+    rows: Array
+    cols: Array
+    values: Array
+
+
+class Layout(NamedTuple):
+    """How the whole matrix is cut; the fields are those of `ShardedMatrix`."""
+
+    shape: tuple[int, int]
+    dtype: np.dtype[np.floating]
+    long: int
+    cuts: Array
+
+
+def read_pieces(readers: Iterable[RatingsReader], users: Numbering, items: Numbering, size: float) -> Iterator[Piece]:
+    """Pieces of about `size` ratings, with provisional codes."""
+    batches: list[Piece] = []
+    held = 0
+    for reader in readers:
+        for frame in reader.raw_batches():
+            values = frame["value"].to_numpy()
+            with np.errstate(over="ignore"):
+                values = short if np.array_equal(short := values.astype(np.float32), values) else values
+            batches.append(Piece(users.provisional(frame["user"]), items.provisional(frame["item"]), values))
+            if (held := held + len(frame)) >= size:
+                yield joined(batches)
+                batches, held = [], 0
+    if held:
+        yield joined(batches)
+
+
+def joined(pieces: Sequence[Piece], dtype: DTypeLike | None = None) -> Piece:
+    rows, cols, values = zip(*pieces, strict=True)
+    return Piece(np.concatenate(rows), np.concatenate(cols), np.concatenate(values, dtype=dtype))
+
+
+def longer_side(shape: tuple[int, int]) -> int:
+    return ROWS if shape[ROWS] >= shape[COLS] else COLS
+
+
+def sample_codes(piece: Piece, tables: Sequence[Array], long: int, shard_entries: float) -> Array:
+    """The final codes, on the longer side, of a random few ratings: enough to place the cuts."""
+    count = int(np.ceil(len(piece.values) * min(_SAMPLES_PER_SHARD / shard_entries, 1)))
+    return tables[long][piece[long][np.sort(np.random.default_rng(0).integers(len(piece.values), size=count))]]
+
+
+def cuts_between(samples: Sequence[Array], n_shards: int, length: int) -> Array:
+    """The ends of at most `n_shards` ranges of codes with about as many ratings each."""
+    codes = np.sort(np.concatenate(samples))
+    return np.unique(np.r_[0, codes[len(codes) * np.arange(1, n_shards) // n_shards], length])
+
+
+def deal(piece: Piece, tables: Sequence[Array], layout: Layout) -> list[Piece]:
+    """The ratings of a piece that belong to each shard, with their codes put through `tables`."""
+    shard_of = (np.searchsorted(layout.cuts, tables[layout.long], "right") - 1).astype(np.int32)
+    dealt, ends = tuple(map(np.empty_like, piece)), np.zeros(len(layout.cuts) - 1, np.int64)
+    deal_entries(tuple(piece), tuple(tables), layout.long, shard_of, dealt, ends)
+    return [Piece(*(column[start:end] for column in dealt)) for start, end in pairwise([0, *ends])]
+
+
+def assemble(hands: Sequence[Piece], layout: Layout, number: int) -> Shard:
+    """A shard from what each piece dealt it. Of several ratings for one pair, the last counts."""
+    whole, (first, last) = joined(hands, layout.dtype), layout.cuts[number : number + 2].tolist()
+    np.subtract(whole[layout.long], first, out=whole[layout.long])
+    if layout.long == ROWS:
+        return Shard(latest(*whole, (last - first, layout.shape[COLS])), (first, 0))
+    return Shard(latest(*whole, (layout.shape[ROWS], last - first)), (0, first))
+
+
+def check_values(matrix: ShardedMatrix, options: ReadOptions, place: str) -> None:
+    """Refuse what a read into memory does: a vast rating, or a code for "missing" such as -999."""
+    if abs(largest := max(matrix.survey.extremes, key=abs)) > LARGEST_RATING:
+        raise InputError(f"{place} holds {largest:g}, beyond the limit of {LARGEST_RATING:g}. Correct it.")
+    refuse_codes(matrix.survey.sample[:, None], options, lambda *_: place, matrix.survey.extremes)
