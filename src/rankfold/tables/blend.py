@@ -12,13 +12,13 @@ import numpy as np
 
 from rankfold.arrays import Array
 from rankfold.tables.gaussian import Gaussian
-from rankfold.tables.holdout import N_FOLDS, HeldOut
+from rankfold.tables.holdout import HeldOut
 from rankfold.tables.interpolation import Neighbours
 from rankfold.tables.order import RowOrder
 from rankfold.tables.predictor import Belief, RowModel, with_fills
 
 _REACHES = (0.75, 2.0, 8.0)  # the edges of the classes of `Neighbours.distance`
-_N_REACHES = len(_REACHES) + 1
+_N_REACHES, _N_FOLDS = len(_REACHES) + 1, 4
 _DEFAULT_GAPS, _POOLED_GAPS = 10, 30  # the evidence, in gaps, that defaults and pooled weights count for
 
 
@@ -67,17 +67,17 @@ class Blend:
 
     def trained(self, sources: Sources, held: HeldOut) -> tuple["Blend", Belief]:
         """With weights learned on the hidden cells; and the belief about those, from weights that did not see them."""
-        hidden = sources.at(held.cells)
+        hidden, folds = sources.at(held.cells), held.gaps % _N_FOLDS
         misses = held.truth - hidden.default.mean
-        sums = _regression_sums(hidden, misses, held.folds, len(self.persistence))
+        sums = _regression_sums(hidden, misses, folds, len(self.persistence))
         whole = [part.sum(0) for part in sums]
         crossed = np.stack(
             [
                 _weights(*(total - part[fold] for total, part in zip(whole, sums, strict=True)))
-                for fold in range(N_FOLDS)
+                for fold in range(_N_FOLDS)
             ]
         )
-        moves = np.einsum("ij,ij->i", hidden.shifts, crossed[held.folds, hidden.reach, hidden.cols])
+        moves = np.einsum("ij,ij->i", hidden.shifts, crossed[folds, hidden.reach, hidden.cols])
         sizes = hidden.evidence * np.abs(misses - moves) / np.sqrt(hidden.default.variance)
         usual = (sizes.sum() + 1e-12) / (hidden.evidence.sum() + 1e-12)
         totals, evidence = (np.bincount(hidden.reach, part, _N_REACHES) for part in (sizes, hidden.evidence))
@@ -114,7 +114,7 @@ class Blend:
 
 def _regression_sums(hidden: Sources, misses: Array, folds: Array, p: int) -> tuple[Array, Array, Array]:
     """XᵀX, Xᵀy and the evidence, by fold, reach and column."""
-    shape, width = (N_FOLDS, _N_REACHES, p), hidden.shifts.shape[1]
+    shape, width = (_N_FOLDS, _N_REACHES, p), hidden.shifts.shape[1]
     group = np.ravel_multi_index((folds, hidden.reach, hidden.cols), shape)
 
     def total(values: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from rankfold.arrays import Array
 
 LEVELS = (0.5, 0.8, 0.9, 0.95)
-_PRIOR_CELLS = 30  # the weight of the table's width in a column's own
+_PRIOR_GAPS = 20  # the weight of the table's width in a column's own
 _TRUSTED_CELLS = 8  # the weight of the model's own word, which decides in a table too small to hide much
 _KNOTS = np.linspace(0, 5, 51)
 _SHARES = np.array([2 * NormalDist().cdf(knot) - 1 for knot in _KNOTS])
@@ -25,13 +25,15 @@ class Calibration:
     """The error, in corrected standard deviations, that is as rare as each of `_KNOTS` is for a normal variable."""
 
     @classmethod
-    def of(cls, errors: Array, cols: Array, n_cols: int) -> "Calibration":
+    def of(cls, errors: Array, cols: Array, gaps: Array, n_cols: int) -> "Calibration":
         """`errors` are in the model's standard deviations. Widths go by their mean size, which outliers sway less."""
-        sizes = np.abs(errors)
+        sizes, weights = np.abs(errors), np.bincount(gaps)[gaps] ** -0.75
         usual = (sizes.sum() + _NORMAL.sum()) / (len(sizes) + len(_NORMAL))
-        totals, counts = np.bincount(cols, sizes, n_cols), np.bincount(cols, minlength=n_cols) + _PRIOR_CELLS
-        totals = totals + _PRIOR_CELLS * usual
-        others = (totals[cols] - sizes) / (counts[cols] - 1)  # a cell must not widen its own interval
+        totals = np.bincount(cols, weights * sizes, n_cols) + _PRIOR_GAPS * usual
+        counts = np.bincount(cols, weights, n_cols) + _PRIOR_GAPS
+        # A gap must not widen its own interval.
+        others = totals[cols] - np.bincount(gaps, weights * sizes)[gaps]
+        others /= counts[cols] - np.bincount(gaps, weights)[gaps]
         sizes = np.sort(np.r_[sizes / others, _NORMAL / _NORMAL.mean()])
         unit = np.sqrt(np.mean(sizes.clip(max=10) ** 2))
         ranks = _SHARES * (len(sizes) + 1)
@@ -46,11 +48,11 @@ class Calibration:
         return float(np.interp(normal, _KNOTS, self.reaches)) * max(1, normal / _KNOTS[-1])
 
 
-def crossed_coverage(errors: Array, cols: Array, n_cols: int, half: Array) -> dict[float, float]:
-    """By level, the share of cells inside intervals that were calibrated on the other `half`."""
+def crossed_coverage(errors: Array, cols: Array, gaps: Array, n_cols: int) -> dict[float, float]:
+    """By level, the share of cells inside intervals that were calibrated on the other half of the gaps."""
     inside = dict.fromkeys(LEVELS, 0)
-    for side in (half, ~half):
-        other = Calibration.of(errors[~side], cols[~side], n_cols)
+    for side in (gaps % 2 == 0, gaps % 2 == 1):
+        other = Calibration.of(errors[~side], cols[~side], gaps[~side], n_cols)
         sizes = np.abs(errors[side]) / other.widths[cols[side]]
         for level in inside:
             inside[level] += int(np.count_nonzero(sizes <= other.reach(level)))

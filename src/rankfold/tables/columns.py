@@ -1,7 +1,7 @@
 """Each column's units: the map to and from the standard scores that the models see, and the bounds on its fills."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,8 @@ Bounds = tuple[ArrayLike | None, ArrayLike | None]
 
 _PILE_CELLS, _PILE_SHARE = 5, 0.02  # so many cells at a column's extreme show that the scale ends there
 _SKEWED, _VERY_SKEWED = 1.0, 2.0
-_LOG_HEADROOM = 1.0  # how far above the largest logarithm seen a fill may go
+_ZERO_OFFSET = 0.25  # of its mean, added to a column with zeros before a logarithm
+_MEAN_HEADROOM, _TAIL_HEADROOM = 1.0, 3.0  # how far above the largest logarithm seen a fill, or an interval, may go
 
 
 @dataclass(frozen=True)
@@ -55,30 +56,34 @@ class Columns:
 
 @dataclass(frozen=True)
 class Scale:
-    """Standard scores of columns that vary, taken after a logarithm in the `logged` ones."""
+    """Standard scores of columns that vary, taken after log(value + offset) in the `logged` ones."""
 
     least: Array
     most: Array
     logged: Array
+    offset: Array
     centre: Array
     spread: Array
 
     @classmethod
-    def of(cls, values: Array, least: Array, most: Array, logged: Array | None = None) -> "Scale":
+    def of(cls, values: Array, least: Array, most: Array) -> "Scale":
         """From `values`, which may be a sample of the columns that range from `least` to `most`."""
-        logged = np.zeros(len(least), bool) if logged is None else logged
-        low, high = _log(np.stack([least, most]), logged, least)
-        middle, size = low / 2 + high / 2, high / 2 - low / 2  # so that squares neither overflow nor vanish
-        scores = (_log(values, logged, least) - middle) / size
-        missing = np.isnan(scores)
-        counts = len(scores) - missing.sum(0)
-        centre = np.where(missing, 0, scores).sum(0) / counts
-        scores = np.where(missing, 0, scores - centre)
-        spread = np.sqrt(np.einsum("ij,ij->j", scores, scores) / counts)
-        return cls(least, most, logged, middle + centre * size, np.where(spread > 1e-9, spread, 1) * size)
+        zeros = np.zeros(len(least))
+        return cls(least, most, zeros > 0, zeros, zeros, zeros)._standardising(values)
+
+    def with_logs(self, values: Array) -> "Scale | None":
+        """The scale worth a trial, if some column with no negative value has a long right tail."""
+        wide = np.flatnonzero((self.least >= 0) & (self.least < self.most / 2))  # else a logarithm is nearly straight
+        scores = (values.take(wide, 1) - self.centre[wide]) / self.spread[wide]
+        skew = np.zeros(len(self.least))
+        skew[wide] = _mean(scores * scores * scores)
+        if not (skew > _VERY_SKEWED).any():
+            return None
+        offset = np.where(self.least == 0, _ZERO_OFFSET * np.maximum(self.centre, 1e-9 * self.most), 0)
+        return replace(self, logged=skew > _SKEWED, offset=offset)._standardising(values)
 
     def scores(self, values: Array) -> Array:
-        scores = np.subtract(_log(values, self.logged, self.least), self.centre, order="C")
+        scores = np.subtract(self._bent(values), self.centre, order="C")
         scores /= self.spread
         return scores
 
@@ -87,19 +92,35 @@ class Scale:
         values = self.centre[cols] + self.spread[cols] * scores
         if self.logged.any():
             logged = np.flatnonzero(self.logged[cols])
-            cols = cols[logged]
-            lift = 0 if variance is None else variance[logged] * self.spread[cols] ** 2 / 2
-            values[logged] = np.exp(np.minimum(values[logged] + lift, np.log(self.most[cols]) + _LOG_HEADROOM))
+            cols, logs = cols[logged], values[logged]
+            top = np.log(self.most[cols] + self.offset[cols])
+            if variance is None:
+                logs = np.minimum(logs, top + _TAIL_HEADROOM)
+            else:
+                logs = np.minimum(logs + variance[logged] * self.spread[cols] ** 2 / 2, top + _MEAN_HEADROOM)
+            values[logged] = np.exp(logs) - self.offset[cols]
         return values
 
-    def with_logs(self, values: Array) -> "Scale | None":
-        """The scale worth a trial, if some positive column has a long right tail."""
-        positive = np.flatnonzero(self.least > 0)
-        scores = np.nan_to_num((values[:, positive] - self.centre[positive]) / self.spread[positive])
-        skew = np.zeros(len(self.least))
-        skew[positive] = np.einsum("ij,ij,ij->j", scores, scores, scores) / (~np.isnan(values[:, positive])).sum(0)
-        skew[self.most / 2 < self.least] = 0  # over so short a range a logarithm is nearly straight
-        return Scale.of(values, self.least, self.most, skew > _SKEWED) if (skew > _VERY_SKEWED).any() else None
+    def _bent(self, values: Array) -> Array:
+        if not self.logged.any():
+            return values
+        values, offset = values.copy(), self.offset[self.logged]
+        floor = (self.least[self.logged] + offset) / 2  # new rows may hold a zero, or less
+        values[:, self.logged] = np.log(np.maximum(values[:, self.logged] + offset, floor))
+        return values
+
+    def _standardising(self, values: Array) -> "Scale":
+        low, high = self._bent(np.stack([self.least, self.most]))
+        middle, size = low / 2 + high / 2, np.maximum(high / 2 - low / 2, np.finfo(float).smallest_subnormal)
+        scores = (self._bent(values) - middle) / size  # so that squares neither overflow nor vanish
+        centre = _mean(scores)
+        spread = np.sqrt(_mean((scores - centre) ** 2))
+        return replace(self, centre=middle + centre * size, spread=np.where(spread > 1e-9, spread, 1) * size)
+
+
+def _mean(values: Array) -> Array:
+    seen = ~np.isnan(values)
+    return np.where(seen, values, 0).sum(0) / seen.sum(0)
 
 
 def as_table(values: ArrayLike, n_cols: int | None = None) -> Array:
@@ -116,11 +137,3 @@ def refuse_infinity(values: Array, names: Sequence[Any]) -> None:
         raise InputError(
             f"Row {row}, column {names[col]!r} holds infinity. Correct it, or make it NaN to have it filled."
         )
-
-
-def _log(values: Array, logged: Array, least: Array) -> Array:
-    if not logged.any():
-        return values
-    values = values.copy()
-    values[:, logged] = np.log(np.maximum(values[:, logged], least[logged] / 2))  # new rows may hold a zero
-    return values

@@ -6,7 +6,6 @@ import numpy as np
 
 from rankfold.arrays import Array
 
-N_FOLDS = 4
 _SHARE, _MOST_SHARE, _ENOUGH_GAPS = 0.06, 0.12, 1000
 _MOST_COMPARED = 512  # columns, beyond which their patterns are not compared
 _ROUNDS = 6
@@ -24,17 +23,17 @@ class HeldOut(NamedTuple):
     """The places of the hidden cells among the missing cells of `given`."""
     rows: Array
     cols: Array
+    gaps: Array
+    """A number for each run of hidden cells down a column. Its cells err alike, so they are judged together."""
 
     @classmethod
     def of(cls, scores: Array, hidden: Array) -> "HeldOut":
         given, flat = np.where(hidden, np.nan, scores), np.flatnonzero(hidden)
         cells = np.flatnonzero(hidden.take(np.flatnonzero(np.isnan(given))))
-        return cls(given, scores.take(flat), cells, *np.divmod(flat, scores.shape[1]))
-
-    @property
-    def folds(self) -> Array:
-        """Neighbouring cells err alike, so they share a fold."""
-        return (self.rows // min(64, 1 + len(self.given) // 16) + self.cols) % N_FOLDS
+        rows, cols = np.divmod(flat, scores.shape[1])
+        downwards, gaps = np.argsort(places := cols * (len(scores) + 1) + rows), np.empty(len(flat), int)
+        gaps[downwards] = np.cumsum(np.diff(places[downwards], prepend=-2) > 1) - 1
+        return cls(given, scores.take(flat), cells, rows, cols, gaps)
 
     def error(self, predictions: Array) -> float:
         """Of predictions for the hidden cells; that of the column means if there are none."""

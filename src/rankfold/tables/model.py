@@ -71,8 +71,8 @@ class TableModel:
             def rule(learned: Learned, gaps: _Gaps) -> Array:
                 reach = sign * learned.calibration.reach(level) * gaps.deviation
                 ends = learned.scale.values(gaps.mean + reach, gaps.cols)
-                # On a log scale the mean may lie above a narrow interval.
-                return np.maximum(ends, _expected(learned, gaps)) if sign > 0 else ends
+                # On a log scale the mean may lie outside an interval around the median.
+                return sign * np.maximum(sign * ends, sign * _expected(learned, gaps))
 
             return rule
 

@@ -85,7 +85,7 @@ class Search:
         # Refitting narrows a model's variances by more than its errors, so it is the final ones that are calibrated.
         belief = Belief(belief.mean, predictor.predict(held.given, self._order).variance[held.cells])
         errors = (held.truth - belief.mean) / np.sqrt(belief.variance)
-        calibration = Calibration.of(errors, held.cols, len(scale.spread))
+        calibration = Calibration.of(errors, held.cols, held.gaps, len(scale.spread))
         return Outcome(scale, held, predictor, rows, belief, calibration, self._plain)
 
     def _stages(self) -> Iterator[StopReason | None]:
@@ -123,8 +123,8 @@ class Search:
         yield from trial.sweeps()
         logged = Scaled(scale, held, trial)
         misses = [self._misses(rival) / plain.scale.spread[held.cols] for rival in (plain, logged)]
-        # Squared errors in a long tail rest on a few cells, so absolute errors have an equal say.
-        before, after = (np.abs(miss).sum() * np.linalg.norm(miss) for miss in misses)
+        # Squared errors in a long tail rest on a few cells, so absolute errors have a say too.
+        before, after = (np.abs(miss).sum() * (miss @ miss) for miss in misses)
         if after < before:
             self._best = logged
 
@@ -133,7 +133,7 @@ class Search:
         held, (mean, variance) = scaled.held, _at(scaled.trial.belief, scaled.held)
         variance = variance * np.mean((mean - held.truth) ** 2) / variance.mean()
         fills = scaled.scale.values(mean, held.cols, variance).clip(
-            np.where(scaled.scale.least > 0, 0, -np.inf)[held.cols]
+            np.where(scaled.scale.least >= 0, 0, -np.inf)[held.cols]
         )
         return fills - self._values[held.rows, held.cols]
 

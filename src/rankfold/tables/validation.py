@@ -105,7 +105,7 @@ def checked(
         interpolation=Errors.of(lines - held.truth, cols, p),
         held_out=np.bincount(cols, minlength=p),
         deviations=deviations,
-        coverage=crossed_coverage(errors, held.cols, len(modelled), held.folds % 2 == 0),
+        coverage=crossed_coverage(errors, held.cols, held.gaps, len(modelled)),
         uses_row_order=outcome.predictor is not outcome.rows,
         rank=int(np.sum(axes > max(noise * (1 + np.sqrt(len(modelled) / n_rows)), _FAINTEST))),
         spectrum=axes * np.sqrt(n_rows),

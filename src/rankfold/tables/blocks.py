@@ -1,0 +1,80 @@
+"""Cutting a table into blocks of rows, which threads solve apart and which keep memory in proportion to the table."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rankfold.arrays import Array
+from rankfold.tables.order import RowOrder
+
+_BLOCK_CELLS = 40_000
+_LEAST_STRETCH, _OVERLAP = 2048, 128  # rows; a long series is cut into stretches, each of which sees a little beyond
+
+
+class Block(NamedTuple):
+    """Consecutive rows that are solved together."""
+
+    scores: Array
+    missing: Array
+    depth: Array
+    """How many earlier rows are in each row's window."""
+    lags: int
+    cells: Array
+    """The flat positions of the missing cells."""
+    cols: Array
+    span: slice
+    """Where these are among all the blocks' missing cells."""
+    own: slice
+    """Those of `cells` that are not in an overlap with another block."""
+
+    def windows(self, mean: Array, offsets: Array | float) -> Array:
+        """Each row less the mean, after the `lags` rows before it, with these values in the gaps."""
+        n, p = self.scores.shape
+        padded = np.zeros((self.lags + n, p))
+        np.subtract(self.scores, mean, out=padded[self.lags :]).reshape(-1)[self.cells] = offsets
+        return np.hstack([padded[lag : lag + n] for lag in range(self.lags + 1)]) if self.lags else padded
+
+
+class Blocks:
+    """With lags, the rows are first laid on the grid of time, where blank rows stand for skipped times."""
+
+    def __init__(self, scores: Array, order: RowOrder | None, lags: int) -> None:
+        self._real: Array | slice = slice(None)
+        if order and lags:
+            spread = order.grid.spread(scores, np.nan)
+            if spread is not scores:
+                self._real = order.grid.spread(np.isnan(scores), False)[np.isnan(spread)]
+            self.parts = _cut(spread, order.grid.run, lags)
+        else:
+            self.parts = _cut(scores, np.zeros(len(scores), int), 0)
+        self.n_missing = self.parts[-1].span.stop
+
+    def split(self, values: Array | float) -> list[Array]:
+        """From a value for each missing cell of the table to those of each block, with 0 in blank rows."""
+        spread = np.zeros(self.n_missing)
+        spread[self._real] = values
+        return [spread[block.span] for block in self.parts]
+
+    def join(self, values: Sequence[Array]) -> Array:
+        return np.concatenate([part[block.own] for block, part in zip(self.parts, values, strict=True)])[self._real]
+
+
+def _cut(scores: Array, run: Array, lags: int) -> list[Block]:
+    """A series is cut at places counted from its own start, so that its fills do not depend on other series."""
+    (n, p), missing = scores.shape, np.isnan(scores)
+    length = max(_BLOCK_CELLS // p, 3 * (lags + 1) * p, _LEAST_STRETCH * bool(lags))
+    starts = [0]
+    if n > length:
+        places = np.flatnonzero(run % length == 0)
+        starts = places[(np.diff(places // length, prepend=-1) > 0) | (run[places] > 0)].tolist()
+    blocks, passed = [], 0
+    for start, end in zip(starts, [*starts[1:], n], strict=True):
+        rows = slice(start - _OVERLAP * bool(run[start]), end + _OVERLAP * bool(end < n and run[end]))
+        cells = np.flatnonzero(missing[rows])
+        low, high = cells.searchsorted([(start - rows.start) * p, (end - rows.start) * p]).tolist()
+        depth = np.minimum(np.minimum(run[rows], lags), np.arange(len(run[rows])))
+        span = slice(passed - low, passed - low + len(cells))
+        blocks.append(Block(scores[rows], missing[rows], depth, lags, cells, cells % p, span, slice(low, high)))
+        passed += high - low
+    return blocks
