@@ -79,6 +79,8 @@ def complete(
     with using_threads(n_threads), using_device(device, X):
         if method == "scaled_sgd" and on_gpu():
             raise InputError("method='scaled_sgd' takes one entry at a time, so it needs device='cpu'. Or use 'auto'.")
+        if isinstance(X, ShardedMatrix) and on_gpu():
+            raise InputError("Shards are fitted by CPUs. Use the device 'cpu', or read the entries into memory.")
         triplets = X if isinstance(X, ShardedMatrix) else _passes().read(X)
         if tol is None:
             tol = 1e-7 if (X.dtype if isinstance(X, ShardedMatrix) else triplets.values).itemsize == 4 else 1e-12
@@ -139,7 +141,9 @@ def _automatic(
     if isinstance(init, str):
         raise InputError(f"init={init!r} belongs to the published methods. Give a Fit or factors, or leave it out.")
     if init is not None:
-        start = Estimate(*given_start(triplets.shape, np.dtype(float), init), noise=getattr(init, "noise", np.inf))
+        start = Estimate(
+            *given_start(triplets.shape, np.dtype(float), init, copy=False), noise=getattr(init, "noise", np.inf)
+        )
     passes, sharded = _passes(), triplets if isinstance(triplets, ShardedMatrix) else None
     if sharded and on_gpu():
         raise InputError("Ratings on disk or on a cluster are fitted by CPUs. Leave the device out.")

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from rankfold.arrays import check_memory
+from rankfold.devices import on_gpu, using_device
 from rankfold.errors import InputError, check_amount, check_choice, check_count
 from rankfold.fit import Fit, delivered, solve
 from rankfold.kernels.threads import using_threads
@@ -37,6 +38,7 @@ def robust_pca(
     callback: Callback | None = None,
     random_state: int | np.random.Generator | None = 0,
     n_threads: int | None = None,
+    device: Any = None,
 ) -> Fit:
     """Split `Y` into a low-rank `Fit` and its `outliers`, a sparse array of data minus fit at the gross errors.
 
@@ -53,9 +55,12 @@ def robust_pca(
         max_iter: The most sweeps over the data.
         init: An earlier fit to go on from.
         callback: Given a `Progress` after each sweep; a true result stops the fit.
+        device: "cpu", "cuda" or "cuda:1" (docs/gpu.md). By default a GPU if Y is a CUDA tensor or CuPy array.
     """
     check_choice("method", method, METHODS)
-    with using_threads(n_threads):
+    with using_threads(n_threads), using_device(device, Y):
+        if method != "auto" and on_gpu():
+            raise InputError(f"method={method!r} sorts every row and column, and needs device='cpu'. Or use 'auto'.")
         cells, rng = as_cells(Y), np.random.default_rng(random_state)
         if method == "auto":
             for name, value in {"outlier_share": outlier_share, "step": step}.items():

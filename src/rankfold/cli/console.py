@@ -4,10 +4,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
 from rankfold.errors import InputError
+
+Device = Annotated[str, typer.Option(metavar="NAME", help="cpu, or cuda for a GPU; cuda:1 chooses among several.")]
 
 
 def say(*lines: str) -> None:

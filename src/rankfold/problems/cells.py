@@ -9,12 +9,13 @@ import numpy as np
 import scipy.sparse
 
 from rankfold.arrays import Array
+from rankfold.devices import on_gpu
 from rankfold.errors import InputError
 from rankfold.kernels import staging
 from rankfold.kernels.lanes import LINE_BYTES, aligned_zeros, padded_width
 from rankfold.kernels.reweighting import N_SUMS, UNROLL, refit_tiles
 from rankfold.kernels.threads import map_blocks, slices
-from rankfold.problems.passes import Columns, Refit, Regression
+from rankfold.problems.passes import Cells, Columns, Refit, Regression
 from rankfold.problems.triplets import as_dense, as_triplets, infinity_error
 
 COLUMN_SAMPLES = 64  # evenly spaced values, for a column's median and spread
@@ -244,8 +245,12 @@ class SparseCells(HostCells):
         return Tiles(cells, spans, lanes, local)
 
 
-def as_cells(Y: Any, name: str = "Y") -> HostCells:
+def as_cells(Y: Any, name: str = "Y") -> Cells:
     """The cells of an array with NaN, a masked array or a sparse matrix, whose stored zeros count."""
+    if on_gpu():
+        from rankfold.problems.gpu.cells import as_gpu_cells
+
+        return as_gpu_cells(Y, name)
     if scipy.sparse.issparse(Y):
         return SparseCells(Y, name)
     if isinstance(Y, np.ndarray) and Y.dtype.kind in "fiub" and Y.ndim == 2 and Y.size and not np.ma.isMaskedArray(Y):

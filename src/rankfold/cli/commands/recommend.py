@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from rankfold.cli.console import check_output, progress, say
+from rankfold.cli.console import Device, check_output, progress, say
 from rankfold.cli.ratings_files import Model, Output, Threads, frame_of, write_blocks
+from rankfold.devices import using_device
 from rankfold.errors import InputError
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def command(
         float, Option(min=0, metavar="X", help="Standard deviations of doubt about an item to take off its score.")
     ] = 1.0,
     threads: Threads = None,
+    device: Device = "cpu",
 ) -> None:
     """List the best items that each user has not rated."""
     check_output(output, model)
@@ -43,7 +45,7 @@ def command(
     from rankfold.ratings.model import RatingsModel
 
     fitted = RatingsModel.load(model)
-    with using_threads(threads):
+    with using_threads(threads), using_device(device):
         if similar_to is not None:
             _write_list(fitted.similar_items(similar_to, top)._asdict(), output)
         elif new_ratings:

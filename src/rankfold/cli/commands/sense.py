@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from rankfold.cli import file_flags as flags
-from rankfold.cli.console import check_output, progress, say
+from rankfold.cli.console import Device, check_output, progress, say
 from rankfold.errors import InputError
 
 
@@ -28,6 +28,7 @@ def command(
     tol: Annotated[float | None, Option(metavar="SHARE", help="The relative residual that counts as exact.")] = None,
     max_iter: Annotated[int | None, Option(min=1, metavar="N", help="The most sweeps over the data.")] = None,
     seed: Annotated[int, Option(min=0, metavar="N", help="For random starts and probes.")] = 0,
+    device: Device = "cpu",
     ignore: Annotated[list[str] | None, Option(metavar="COLUMN", help="A column of Y to leave out.")] = None,
     separator: flags.Separator = None,
     decimal: flags.Decimal = None,
@@ -53,7 +54,7 @@ def command(
     with progress("Sweeps") as advance:
         fit = sense(
             A, y, lengths, rank=rank, psd=psd, real=real, method=method, loss=loss, tol=tol, max_iter=max_iter,
-            random_state=seed, callback=advance,
+            random_state=seed, callback=advance, device=device,
         )  # fmt: skip
     if fit.stop_reason is StopReason.DIVERGED:
         raise Exit(1)

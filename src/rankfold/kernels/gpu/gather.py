@@ -7,7 +7,6 @@ waits for one. The precision is that of the factors.
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -34,28 +33,28 @@ def chunk_pulls(entries: Chunked, own: Tensor, other: Tensor) -> tuple[Tensor, T
     """By slot, for a row z with entries y at the rows F of `other`: Fᵀ(y − F z) and ‖y − F z‖²."""
     count = len(entries.chunks)
     pulls, squares = empty(count, own.shape[1], dtype=own.dtype), empty(count, dtype=own.dtype)
-    _launch_chunks(_pull, entries, own, other, entries.values, pulls, squares)
+    launch_chunks(_pull, entries, own, other, entries.values, pulls, squares)
     return pulls, squares
 
 
 def chunk_curvatures(entries: Chunked, direction: Tensor, other: Tensor) -> Tensor:
     """By slot: ‖F d‖²."""
     curvatures = empty(len(entries.chunks), dtype=direction.dtype)
-    _launch_chunks(_curvature, entries, direction, other, curvatures)
+    launch_chunks(_curvature, entries, direction, other, curvatures)
     return curvatures
 
 
 def residuals(entries: Chunked, own: Tensor, other: Tensor) -> Tensor:
     """By entry: y − F z."""
-    out = torch.empty_like(entries.values)
-    _launch_chunks(_residual, entries, own, other, entries.values, out)
+    out = empty(len(entries.values), dtype=own.dtype)
+    launch_chunks(_residual, entries, own, other, entries.values, out)
     return out
 
 
 def line_sums(entries: Chunked, own: Tensor, other: Tensor, d_own: Tensor, d_other: Tensor) -> Tensor:
     """The coefficients of ‖y − (own + t d_own)(other + t d_other)ᵀ‖² at the entries, t⁰ first."""
     sums = empty(len(entries.chunks), 5, dtype=own.dtype)
-    _launch_chunks(_line, entries, own, other, entries.values, d_own, d_other, sums, tiles=4)
+    launch_chunks(_line, entries, own, other, entries.values, d_own, d_other, sums, tiles=4)
     return sums.sum(0)
 
 
@@ -75,9 +74,7 @@ def launch_rows(function: Any, factor: Tensor, *arguments: Any) -> None:
     launch(function, (triton.cdiv(n_rows, block),), factor, *arguments, n_rows, width, lanes, block)
 
 
-def _launch_chunks(
-    function: Any, entries: Chunked, own: Tensor, other: Tensor, *arguments: Tensor, tiles: int = 1
-) -> None:
+def launch_chunks(function: Any, entries: Chunked, own: Tensor, other: Tensor, *arguments: Any, tiles: int = 1) -> None:
     count, width = len(entries.chunks), own.shape[1]
     lanes = triton.next_power_of_2(width)
     room = per_tile(tiles * max(lanes, 8), own.itemsize)
@@ -102,7 +99,7 @@ def add_slots(
 
 
 @helper
-def _chunks(chunks: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+def read_chunks(chunks: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's chunks: first entry, length (0 past the last chunk), row and slot."""
     numbers = block_range(0, BLOCK)
     at, live = chunks + 4 * numbers, numbers < count
@@ -115,7 +112,7 @@ def _chunks(chunks: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tuple[t
 
 
 @helper
-def _read(
+def read_entries(
     array: tl.tensor, first: tl.tensor, length: tl.tensor, done: tl.tensor, beyond: tl.constexpr, STEP: tl.constexpr
 ) -> tl.tensor:
     """BLOCK × STEP: the next entries' indices or values, and `beyond` past the end of a chunk."""
@@ -124,7 +121,7 @@ def _read(
 
 
 @helper
-def _gather(other: tl.tensor, targets: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+def gather_rows(other: tl.tensor, targets: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
     """BLOCK × STEP × LANES: these rows of a factor, and zeros for row −1."""
     rows, lanes = targets[:, :, None], tl.arange(0, LANES)[None, None, :]
     return tl.load(other + rows.to(tl.int64) * WIDTH + lanes, (rows >= 0) & (lanes < WIDTH), 0.0)
@@ -145,14 +142,14 @@ def _pull(
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    first, length, rows, slots = _chunks(chunks, count, BLOCK)
+    first, length, rows, slots = read_chunks(chunks, count, BLOCK)
     z = load_rows(own, rows, length > 0, WIDTH, LANES)[:, None, :]
     pull, square = tl.zeros((BLOCK, LANES), z.dtype), tl.zeros((BLOCK, STEP), z.dtype)
-    ahead = _read(index, first, length, 0, -1, STEP)
+    ahead = read_entries(index, first, length, 0, -1, STEP)
     for done in range(0, tl.max(length), STEP):
-        targets, ahead = ahead, _read(index, first, length, done + STEP, -1, STEP)
-        gathered = _gather(other, targets, WIDTH, LANES)
-        residual = _read(values, first, length, done, 0.0, STEP) - tl.sum(gathered * z, 2)
+        targets, ahead = ahead, read_entries(index, first, length, done + STEP, -1, STEP)
+        gathered = gather_rows(other, targets, WIDTH, LANES)
+        residual = read_entries(values, first, length, done, 0.0, STEP) - tl.sum(gathered * z, 2)
         pull += tl.sum(residual[:, :, None] * gathered, 1)
         square += residual * residual
     store_rows(pulls, slots, length > 0, pull, WIDTH, LANES)
@@ -172,13 +169,13 @@ def _curvature(
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    first, length, rows, slots = _chunks(chunks, count, BLOCK)
+    first, length, rows, slots = read_chunks(chunks, count, BLOCK)
     d = load_rows(direction, rows, length > 0, WIDTH, LANES)[:, None, :]
     square = tl.zeros((BLOCK, STEP), d.dtype)
-    ahead = _read(index, first, length, 0, -1, STEP)
+    ahead = read_entries(index, first, length, 0, -1, STEP)
     for done in range(0, tl.max(length), STEP):
-        targets, ahead = ahead, _read(index, first, length, done + STEP, -1, STEP)
-        change = tl.sum(_gather(other, targets, WIDTH, LANES) * d, 2)
+        targets, ahead = ahead, read_entries(index, first, length, done + STEP, -1, STEP)
+        change = tl.sum(gather_rows(other, targets, WIDTH, LANES) * d, 2)
         square += change * change
     tl.store(curvatures + slots, tl.sum(square, 1), length > 0)
 
@@ -197,14 +194,14 @@ def _residual(
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    first, length, rows, _ = _chunks(chunks, count, BLOCK)
+    first, length, rows, _ = read_chunks(chunks, count, BLOCK)
     z = load_rows(own, rows, length > 0, WIDTH, LANES)[:, None, :]
-    ahead = _read(index, first, length, 0, -1, STEP)
+    ahead = read_entries(index, first, length, 0, -1, STEP)
     for done in range(0, tl.max(length), STEP):
-        targets, ahead = ahead, _read(index, first, length, done + STEP, -1, STEP)
-        fitted = tl.sum(_gather(other, targets, WIDTH, LANES) * z, 2)
+        targets, ahead = ahead, read_entries(index, first, length, done + STEP, -1, STEP)
+        fitted = tl.sum(gather_rows(other, targets, WIDTH, LANES) * z, 2)
         steps = done + tl.arange(0, STEP)[None, :]
-        residual = _read(values, first, length, done, 0.0, STEP) - fitted
+        residual = read_entries(values, first, length, done, 0.0, STEP) - fitted
         tl.store(out + first[:, None] + steps, residual, steps < length[:, None])
 
 
@@ -224,16 +221,16 @@ def _line(
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    first, length, rows, slots = _chunks(chunks, count, BLOCK)
+    first, length, rows, slots = read_chunks(chunks, count, BLOCK)
     z = load_rows(own, rows, length > 0, WIDTH, LANES)[:, None, :]
     dz = load_rows(d_own, rows, length > 0, WIDTH, LANES)[:, None, :]
     c0 = tl.zeros((BLOCK, STEP), z.dtype)
     c1, c2, c3, c4 = c0, c0, c0, c0
-    ahead = _read(index, first, length, 0, -1, STEP)
+    ahead = read_entries(index, first, length, 0, -1, STEP)
     for done in range(0, tl.max(length), STEP):
-        targets, ahead = ahead, _read(index, first, length, done + STEP, -1, STEP)
-        f, df = _gather(other, targets, WIDTH, LANES), _gather(d_other, targets, WIDTH, LANES)
-        e = _read(values, first, length, done, 0.0, STEP) - tl.sum(f * z, 2)
+        targets, ahead = ahead, read_entries(index, first, length, done + STEP, -1, STEP)
+        f, df = gather_rows(other, targets, WIDTH, LANES), gather_rows(d_other, targets, WIDTH, LANES)
+        e = read_entries(values, first, length, done, 0.0, STEP) - tl.sum(f * z, 2)
         b, c = tl.sum(f * dz + df * z, 2), tl.sum(df * dz, 2)  # the residual is e − b t − c t²
         c0, c1, c2, c3, c4 = c0 + e * e, c1 - 2 * e * b, c2 + b * b - 2 * e * c, c3 + 2 * b * c, c4 + c * c
     coefficients = c0, c1, c2, c3, c4

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 from rankfold.arrays import Array
+from rankfold.devices import is_gpu_array
 from rankfold.errors import InputError
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
@@ -80,6 +81,11 @@ def download(tensor: Tensor) -> Array:
     return tensor.resolve_conj().cpu().numpy()
 
 
+def is_tensor_like(data: Any) -> bool:
+    """A tensor on any device, or another library's array on a GPU."""
+    return isinstance(data, Tensor) or is_gpu_array(data)
+
+
 def as_tensor(array: Any) -> Tensor:
     """A dense tensor or CuPy array, shared if it is on the GPU in use; or a copy of a NumPy array."""
     if isinstance(array, np.ndarray):
@@ -88,6 +94,11 @@ def as_tensor(array: Any) -> Tensor:
         # PyTorch cannot take negative strides, and CuPy's copy has none.
         array = torch.from_dlpack(array.copy() if min(array.strides, default=0) < 0 else array)
     return array.detach().to(gpu()).resolve_conj().resolve_neg()
+
+
+def compiled_width(width: int) -> int:
+    """What to pad a factor to. Each width is compiled by itself, so there are only a few."""
+    return 16 * -(-width // 16) if width > 16 else 1 << max(width - 1, 1).bit_length()
 
 
 def empty(*shape: int, dtype: torch.dtype) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rankfold.arrays import Array
 from rankfold.kernels.gpu.gather import Chunked, chunk_pulls, line_sums, residuals, row_sums
-from rankfold.kernels.gpu.runtime import download, upload, zeros
+from rankfold.kernels.gpu.runtime import compiled_width, download, upload, zeros
 from rankfold.problems.gpu.grouped import group
 from rankfold.problems.gpu.triplets import GpuTriplets
 from rankfold.problems.grouped import COLS, ROWS, Units
@@ -82,7 +82,8 @@ class GpuSparse(LinearOperator):
 
 
 def held_factor(factor: Array) -> Tensor:
-    """In float64, with zero columns added to make one of a few widths, since each width is compiled by itself."""
-    width = factor.shape[1]
-    size = 16 * -(-width // 16) if width > 16 else 1 << max(width - 1, 1).bit_length()
-    return torch.nn.functional.pad(upload(factor, np.float64), (0, size - width))
+    """On the GPU in float64, padded with zero columns."""
+    n_rows, width = factor.shape
+    held = zeros(n_rows, compiled_width(width), dtype=torch.float64)
+    held[:, :width] = upload(factor, np.float64)
+    return held

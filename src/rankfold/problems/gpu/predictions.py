@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rankfold.devices import is_gpu_array
 from rankfold.errors import InputError
 from rankfold.kernels.gpu.products import paired_dots
-from rankfold.kernels.gpu.runtime import as_tensor, download, gpu
+from rankfold.kernels.gpu.runtime import as_tensor, download, gpu, is_tensor_like
 from rankfold.problems.gpu.entries import held_factor
 
 _copies: WeakKeyDictionary[Any, list[Tensor]] = WeakKeyDictionary()
@@ -27,15 +26,11 @@ def predict(fit: Any, rows: Any, cols: Any) -> Any:
     pairs = i.contiguous().view(-1), j.contiguous().view(-1)
     parts = [paired_dots(left, right, *pairs).view(i.shape) for left in lefts]
     entries = torch.complex(*parts) if len(parts) == 2 else parts[0]
-    return entries if _is_held(rows) or _is_held(cols) else download(entries)
-
-
-def _is_held(positions: Any) -> bool:
-    return isinstance(positions, Tensor) or is_gpu_array(positions)
+    return entries if is_tensor_like(rows) or is_tensor_like(cols) else download(entries)
 
 
 def _positions(name: str, given: Any, length: int) -> Tensor:
-    given = as_tensor(given) if _is_held(given) else np.asarray(given)
+    given = as_tensor(given) if is_tensor_like(given) else np.asarray(given)
     if 0 in given.shape:
         return torch.empty(given.shape, dtype=torch.int64, device=gpu())
     if "int" not in str(given.dtype):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rankfold.devices import is_gpu_array
 from rankfold.errors import InputError
-from rankfold.kernels.gpu.runtime import as_tensor, check_gpu_memory, empty, gpu
+from rankfold.kernels.gpu.runtime import as_tensor, check_gpu_memory, empty, gpu, is_tensor_like
 from rankfold.kernels.threads import slices
 from rankfold.problems.triplets import as_triplets, check_shape, infinity_error, no_entries_error
 
@@ -27,18 +27,23 @@ class GpuTriplets(NamedTuple):
 
 def as_gpu_triplets(X: Any, name: str = "X") -> GpuTriplets:
     """What is on the GPU already does not pass through the host. Compressed indices are expanded on the GPU."""
-    if isinstance(X, Tensor) and X.layout != torch.strided:
+    if is_sparse(X) and isinstance(X, Tensor):
         return _from_stored(*_stored_in_tensor(X.detach(), name), tuple(X.shape), name)
-    if is_gpu_array(X) and hasattr(X, "tocoo") and X.format not in _FORMATS:
+    if is_sparse(X) and is_gpu_array(X) and X.format not in _FORMATS:
         raise InputError(f"{name} is in {X.format.upper()} format, which a GPU cannot read. Build it as COO or CSR.")
-    if hasattr(X, "tocoo") and X.format in _FORMATS and (is_gpu_array(X) or X.dtype in (np.float32, np.float64)):
+    if is_sparse(X) and X.format in _FORMATS and (is_gpu_array(X) or X.dtype in (np.float32, np.float64)):
         check_shape(X.shape, name)
         parts = (X.row, X.col, X.data) if X.format == "coo" else (X.indptr, X.indices[: X.nnz], X.data[: X.nnz])
         return _from_stored(X.format, parts, X.shape, name)
-    if isinstance(X, Tensor) or is_gpu_array(X):
+    if is_tensor_like(X):
         return _from_dense(as_tensor(X), name)
     *parts_on_host, shape = as_triplets(X, name)
     return _from_stored("coo", tuple(parts_on_host), shape, name)
+
+
+def is_sparse(X: Any) -> bool:
+    """A SciPy or CuPy sparse matrix, or a sparse tensor."""
+    return X.layout != torch.strided if isinstance(X, Tensor) else hasattr(type(X), "tocoo")
 
 
 def as_real(values: Tensor, name: str) -> Tensor:
