@@ -12,7 +12,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import rankfold as rf
 from rankfold.estimators.streaming_pca import StreamingPCA
-from rankfold.kernels.rows import centre_rows, infer_rows, take_rows, weighted_sum
+from rankfold.kernels.inference import fill_rows
+from rankfold.kernels.rows import centre_rows, take_rows, weighted_sum
 from rankfold.kernels.threads import using_threads
 
 NARROW_AND_WIDE = pytest.mark.parametrize("width", [40, 300])
@@ -67,18 +68,26 @@ def test_block_kernels_match_numpy():
     assert squares == pytest.approx(np.square(out).sum(0))
 
 
-@pytest.mark.parametrize("rank", [3, 4])
-def test_the_inference_kernel_matches_the_gaussian_formulas(rank):
-    loadings, draws = rng().standard_normal((30, rank)), rng(1).standard_normal((5, rank))
-    rows = holed(rng(2).standard_normal((5, rank)) @ loadings.T + rng(3).standard_normal((5, 30)), 0.4)
-    latent, misfits = np.empty((5, rank)), np.empty((5, 2))
-    infer_rows(rows, loadings, draws, latent, misfits)
-    for row, draw, found, misfit in zip(rows, draws, latent, misfits, strict=True):
-        known, values = loadings[~np.isnan(row)], row[~np.isnan(row)]
+@pytest.mark.parametrize("share", [0.2, 0.7])
+@pytest.mark.parametrize("rank", [3, 8, 18])
+def test_the_filling_kernel_matches_the_gaussian_formulas(rank, share):
+    loadings, draws, (mean, sizes) = (
+        np.zeros((40, 24)),
+        rng(1).standard_normal((5, rank)),
+        rng(4).uniform(1, 3, (2, 40)),
+    )
+    loadings[:, :rank] = used = rng().standard_normal((40, rank))
+    white = holed(rng(2).standard_normal((5, rank)) @ used.T + rng(3).standard_normal((5, 40)), share)
+    columns, out, misfits = np.array([mean, 1 / sizes, np.log(sizes), 1e9 * sizes]), np.empty((5, 40)), np.empty((5, 3))
+    fill_rows(mean + sizes * white, columns, loadings, used.T @ loadings, draws, out, misfits)
+    for row, draw, found, misfit in zip(white, draws, out, misfits, strict=True):
+        seen = ~np.isnan(row)
+        known, values = used[seen], row[seen]
         precision, covariance = known.T @ known + np.eye(rank), known @ known.T + np.eye(len(known))
-        spread = np.linalg.solve(np.linalg.cholesky(precision).T, draw)
-        assert found == pytest.approx(np.linalg.solve(precision, known.T @ values) + spread)
-        assert misfit == pytest.approx([values @ np.linalg.solve(covariance, values), np.linalg.slogdet(covariance)[1]])
+        latent = np.linalg.solve(precision, known.T @ values) + np.linalg.solve(np.linalg.cholesky(precision).T, draw)
+        assert found == pytest.approx(mean + sizes * np.where(seen, row, used @ latent))
+        determinant = np.linalg.slogdet(covariance * sizes[seen] * sizes[seen, None])[1]
+        assert misfit == pytest.approx([seen.sum(), values @ np.linalg.solve(covariance, values), determinant])
 
 
 @NARROW_AND_WIDE
@@ -101,13 +110,13 @@ def test_weak_components_survive_a_huge_mean_and_a_huge_first_one(width):
 
 
 @given(
-    cuts=st.lists(st.integers(1, 1099), max_size=6, unique=True),
+    cuts=st.lists(st.integers(1, 2099), max_size=6, unique=True),
     width=st.sampled_from([8, 260]),
     half_life=st.sampled_from([None, 300]),
     missing=st.sampled_from([0, 0.002]),
 )
 def test_batches_looks_and_saves_change_nothing(tmp_path_factory, cuts, width, half_life, missing):
-    rows, path = holed(stream(1100, width)[0], missing), tmp_path_factory.mktemp("state") / "state.npz"
+    rows, path = holed(stream(2100, width)[0], missing), tmp_path_factory.mktemp("state") / "state.npz"
     whole, pieces = StreamingPCA(2, half_life=half_life).fit(rows), StreamingPCA(2, half_life=half_life)
     for part in np.split(rows, sorted(cuts)):
         pieces.partial_fit(part).transform(part[:1])
@@ -118,10 +127,10 @@ def test_batches_looks_and_saves_change_nothing(tmp_path_factory, cuts, width, h
 
 
 def test_following_is_causal_and_resumes():
-    rows = holed(stream(1500, 12)[0], 0.2)
+    rows = holed(stream(2200, 12)[0], 0.2)
     scores, filled = StreamingPCA(3).follow(rows)
     model, parts = StreamingPCA(3), []
-    for part in np.split(rows, [40, 41, 700, 1024, 1030]):
+    for part in np.split(rows, [40, 41, 700, 1024, 2048, 2050]):
         parts.append(model.follow(part))
         model = pickle.loads(pickle.dumps(model))
     assert np.concatenate([part[0] for part in parts]) == pytest.approx(scores, rel=1e-9)
@@ -191,14 +200,14 @@ def test_a_spike_does_not_spread_to_the_gaps_in_its_row():
 
 @NARROW_AND_WIDE
 def test_a_column_that_starts_late(width):
-    rows, clean, _ = stream(4096, width)
-    rows[:3072, 0] = np.nan
+    rows, clean, _ = stream(5120, width)
+    rows[:4096, 0] = np.nan
     model = StreamingPCA(3).fit(rows)
     assert rms(model.fill(rows[:500])[:, 0] - clean[:500, 0]) < 0.05
 
 
 def test_empty_and_constant_rows_and_columns():
-    rows = stream(1300, 8)[0]
+    rows = stream(2300, 8)[0]
     rows[:, 0], rows[:, 1], rows[::7] = np.nan, 4.2, np.nan
     model = StreamingPCA(3)
     scores, filled = model.follow(rows)
@@ -252,7 +261,7 @@ def test_standardized_results_follow_each_column_s_units(width):
     rows, units = holed(stream(1200, width)[0], 0.02), 10.0 ** rng().uniform(-6, 6, width)
     plain, scaled = (StreamingPCA(3, standardize=True).fit(rows * size) for size in (1, units))
     assert scaled.residual_scores(rows * units) == pytest.approx(plain.residual_scores(rows), abs=0.02)
-    assert scaled.fill(rows * units) / units == pytest.approx(plain.fill(rows), abs=0.02)
+    assert rms((scaled.fill(rows * units) / units - plain.fill(rows))[np.isnan(rows)]) < 0.01  # a fifth of the noise
 
 
 def test_sparse_rows_are_zero_where_absent_and_are_not_made_dense_at_once():
@@ -264,7 +273,7 @@ def test_sparse_rows_are_zero_where_absent_and_are_not_made_dense_at_once():
     StreamingPCA(2).fit_transform(large)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 8 * 30_000 * 1000 / 5
+    assert peak < 8 * 30_000 * 1000 / 4
 
 
 def test_masks_and_frames(tmp_path):

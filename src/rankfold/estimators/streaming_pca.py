@@ -84,7 +84,7 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             return np.concatenate([subspace.assess(part)[1] for part in dense_blocks(rows)], dtype=rows.dtype)
 
     def residual_scores(self, X: Any) -> Array:
-        """Each row's distance from the subspace over its observed cells: about 1 for a usual row, NaN for an empty one."""
+        """Each row's distance from the subspace over its observed cells: about 1 if usual, NaN if it has none."""
         subspace, rows = self._subspace, self._rows(X)
         with using_threads():
             return np.concatenate([subspace.assess(part)[0] for part in dense_blocks(rows)])

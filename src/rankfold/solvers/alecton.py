@@ -142,7 +142,7 @@ class Angular:
 
 
 class Alecton:
-    """Both phases, `width` components at a time. A step is a stage. With no `n_samples`, it runs to the stream's end."""
+    """Both phases, `width` components at a time. A step is a stage. With no `n_samples`, it uses the whole stream."""
 
     def __init__(
         self,

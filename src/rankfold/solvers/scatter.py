@@ -4,9 +4,9 @@ Narrow rows are cheapest to sum whole, which is exact in any order. For wide row
 old axes stacked on a block of new rows, one step of subspace iteration from the old axes Ω gives Q = orth(Z Ωᵀ), and
 the new axes as the SVD of QᵀZ: two thin products with the block, where an incremental SVD decomposes all of Z.
 
-Two things keep sorted rows from misleading that sketch. Ω includes random mixtures of the new rows, and the step
-repeats while it still gains, so a direction that appears suddenly is caught in its first block. And half the places go
-to the directions that are strongest lately, so that a late one can build up instead of being cut from every block.
+Two things keep sorted rows from misleading that sketch. Ω includes `rank` random mixtures of the new rows, and
+the step repeats while it still gains, so directions that appear suddenly are caught in their first block. And half the
+places go to the directions that are strongest lately, so that a late one can build up instead of being cut each time.
 
 Where a method takes `gains`, the axes are the leading ones once the columns have been multiplied by them.
 """
@@ -15,15 +15,13 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
 
 from rankfold.arrays import Array
 from rankfold.kernels.threads import map_blocks, slices
 
-MAX_BLOCK = 1024
-_PROBES = 4
+MAX_BLOCK = 2048
 _MAX_STEPS = 4
-_SETTLED = 1.15  # the most that one step may raise a wanted eigenvalue, for no other step to follow
+_SETTLED = 1.05  # the most that one step may raise a wanted eigenvalue, for no other step to follow
 _NEGLIGIBLE = 1e-14  # an eigenvalue, as a share of the largest, that is rounding error
 _THREAD_CELLS = 1 << 18  # of a block, for each piece of a product that a thread takes
 
@@ -37,12 +35,9 @@ class WholeScatter(NamedTuple):
     matrix: Array
 
     def axes(self, rank: int, gains: Array | None) -> Array:
-        n = len(self.matrix)
         scaled = self.matrix if gains is None else self.matrix * gains * gains[:, None]
-        energies, vectors = scipy.linalg.eigh(
-            scaled, subset_by_index=(max(n - axis_count(rank), 0), n - 1), driver="evx"
-        )
-        kept = _significant(energies)
+        energies, vectors = np.linalg.eigh(scaled)
+        kept = _significant(energies)[: axis_count(rank)]
         axes = np.sqrt(energies[kept, None]) * vectors.T[kept]
         return axes if gains is None else axes * inverse(gains)
 
@@ -87,7 +82,7 @@ Scatter = WholeScatter | SketchedScatter
 def _survives_float32(scatter: Array, rank: int) -> bool:
     """Whether its leading eigenvalues stand clear of rounding. Those of some of its columns bound them from below."""
     squares = scatter.diagonal()
-    if not (1e-20 < squares.min(initial=1, where=squares > 0) and squares.max() < 1e36):
+    if not (squares.min(initial=1, where=squares > 0) > 1e-20 and squares.max() < 1e36):
         return False
     some = slice(None, None, max(1, len(scatter) // axis_count(rank)))
     gains = inverse(np.sqrt(squares[some]))
@@ -102,7 +97,7 @@ def _updated_axes(axes: Array, block: Array, rank: int) -> Array:
     guess = axes
     for _ in range(_MAX_STEPS):
         directions = _unit_rows(guess)
-        probes = _times(_mixtures(count + _PROBES)[len(guess) :, : len(block)], block)
+        probes = _times(_mixtures(count + rank)[len(guess) :, : len(block)], block)
         directions = np.vstack([directions, _unit_rows(probes - (probes @ directions.T) @ directions)])
         scores = np.vstack([axes @ directions.T, _times(directions, block.T).T])
         gram = scores.T @ scores

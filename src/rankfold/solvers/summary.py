@@ -1,8 +1,8 @@
 """What is remembered of a stream's rows, and how a block of new rows joins it.
 
-A summary is a Gaussian: its covariance is that of the scatter's leading axes, plus, on the diagonal, whatever of each column's
-variance they leave out. Gaps in a block are filled from it and the block is added, in turns (online EM). The fills are
-drawn from their posterior, since posterior means would make the stream look less varied than it is.
+A summary is a Gaussian: its covariance is that of the scatter's leading axes, plus, on the diagonal, whatever of each
+column's variance they leave out. Gaps in a block are filled from it and the block is added, in turns (online EM). The
+fills are drawn from their posterior, since posterior means would make the stream look less varied than it is.
 """
 
 from dataclasses import dataclass, replace
@@ -12,7 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from rankfold.arrays import Array
-from rankfold.kernels.rows import centre_rows, infer_rows, weighted_sum
+from rankfold.kernels.inference import fill_rows
+from rankfold.kernels.lanes import aligned_zeros, padded_width
+from rankfold.kernels.rows import centre_rows, weighted_sum
 from rankfold.kernels.threads import map_blocks, slices
 from rankfold.solvers.scatter import Scatter, SketchedScatter, WholeScatter, inverse
 
@@ -77,29 +79,27 @@ class Summary:
         left_out = self.squares - np.einsum("ij,ij->j", self.axes, self.axes)
         return np.maximum(left_out, LEAST_NOISE * self.squares) / (self.weight or 1)
 
+    @cached_property
+    def _whitened(self) -> tuple[Array, Array, Array]:
+        """The model as `fill_rows` takes it."""
+        gains, root, count = inverse(np.sqrt(self.noise)), np.sqrt(self.weight or 1), len(self.axes)
+        logs = -np.log(gains, out=np.zeros(len(gains)), where=gains > 0)
+        loadings = aligned_zeros((len(gains), padded_width(count + 1, float)), float)
+        loadings[:, :count] = (self.axes * (gains / root)).T
+        columns = np.array([self.mean, gains, logs, _WILD / root * np.sqrt(self.squares)])
+        return columns, loadings, (loadings.T @ loadings)[:count]
+
     def fill(self, rows: Array, rng: np.random.Generator | None = None) -> Filling:
         """Put the posterior mean in each gap or, with `rng`, a draw of the part that lies along the axes."""
-        gains, deviations = inverse(np.sqrt(self.noise)), rows - self.mean
-        loadings = self.axes.T * ((gains > 0) / np.sqrt(self.weight or 1))[:, None]
-        seen = ~np.isnan(rows)
-        used = seen & (gains > 0)
-        wild = used & (np.abs(deviations) > _WILD * np.sqrt(self.squares / (self.weight or 1)))
-        if wild.any():  # a spike must not spread to the row's gaps, but a row that is large all over is no spike
-            used &= ~wild | (wild.sum(1) > np.maximum(used.sum(1) / 2, 2))[:, None]
-        white_rows = np.where(used, deviations * gains, np.nan)
-        white_loadings = np.ascontiguousarray(loadings * gains[:, None])
-        shape = len(rows), len(self.axes)
-        draws = rng.standard_normal(shape) if rng else np.zeros(shape)
-        latent, misfits = np.empty(shape), np.empty((len(rows), 2))
+        model, shape = self._whitened, (len(rows), len(self.axes))
+        rows, draws = np.ascontiguousarray(rows, float), rng.standard_normal(shape) if rng else np.zeros(shape)
+        filled, misfits = np.empty(rows.shape), np.empty((len(rows), 3))
         map_blocks(
-            lambda part: infer_rows(white_rows[part], white_loadings, draws[part], latent[part], misfits[part]),
-            slices(len(rows), max(8, 16384 // rows.shape[1])),
+            lambda part: fill_rows(rows[part], *model, draws[part], filled[part], misfits[part]),
+            slices(len(rows), max(8, 32768 // rows.shape[1])),
         )
-        counts = used.sum(0)[gains > 0]
-        cells = max(counts.sum(), 1)
-        deviance = (misfits.sum() - 2 * counts @ np.log(gains[gains > 0])) / cells
-        filled = np.where(seen, rows, self.mean + latent @ loadings.T)
-        return Filling(filled, misfits[:, 0].sum() / cells, deviance)
+        cells, quadratic, rest = misfits.sum(0)
+        return Filling(filled, quadratic / max(cells, 1), (quadratic + rest) / max(cells, 1))
 
     def absorb(self, block: Array, gaps: Array, seed: int) -> "Summary":
         """The summary with these float32 rows added, of which row i has `gaps[i]` NaN. `self` is not changed."""
