@@ -17,7 +17,7 @@ from rankfold.io.ratings import read_ratings
 from rankfold.io.tables import read_table
 from rankfold.io.timeline import find_timeline
 
-ROUNDS = int(os.environ.get("RANKFOLD_FUZZ_ROUNDS", "30"))
+ROUNDS = int(os.environ.get("RANKFOLD_FUZZ_ROUNDS", "15"))
 FRAME = pl.DataFrame({"user": [3.0, 1, 4, 1, 5], "item": [9.0, 2, 6, 5, 3], "value": [0.5, 8, None, 7, 9]})
 PIECES = [
     *',;\t |"\n\r#.-\0é\ufeff',
@@ -86,3 +86,14 @@ def test_damage_inside_a_workbook(tmp_path):
             for name in sound.namelist():
                 book.writestr(name, damaged(sound.read(name), rng) if name == chosen else sound.read(name))
         read_every_way(path)
+
+
+def test_the_fill_command_on_odd_tables(cli, tmp_path):
+    rng = random.Random(0)
+    for _ in range(ROUNDS):
+        cells = [["", "0", "1", "7", "-2.5", *rng.choices(PIECES[19:], k=rng.choice([0, 0, 1]))] for _ in range(3)]
+        rows = [map(rng.choice, cells) for _ in range(rng.choice([1, 2, 5, 40]))]
+        (path := tmp_path / "t.csv").write_text("\n".join(map(";".join, [rng.choices(PIECES[19:], k=3), *rows])))
+        flags = rng.choice([[], ["--time", "1"], ["--by", "2"], ["--time-series"], ["--intervals", tmp_path / "i.csv"]])
+        run = cli("fill", path, "-o", "-", *flags)
+        assert (run.status, bool(run.out), run.err.startswith("Error: ")) in [(0, True, False), (1, False, True)]

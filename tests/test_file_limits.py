@@ -56,10 +56,10 @@ def claims():
     yield "entries.mtx", MATRIX + b"coordinate real general\n9 9 9000000000\n1 1 1\n", ["claims"] * 2
     yield "dense.mtx", MATRIX + b"array real general\n900000 900000\n1\n", ["claims"] * 2
     yield "sparse.mtx", MATRIX + b"coordinate real general\n900000 900000 1\n1 1 1\n", ["over the limit", "was read"]
-    yield "rows.gz", gzip.compress(b"1,1,1\n" * 10**6) * 999, ["unpacks to over"] * 2
+    yield "rows.gz", gzip.compress(b"1,1,1\n" * 10**6) * 1000, ["unpacks to over"] * 2
     yield "line.gz", gzip.compress(bytes(10**7)) * 1000, ["unpacks to over"] * 2
     yield "blank.gz", gzip.compress(b"1,2,3\n4,5,6\n") + gzip.compress(b"\n" * 10**7) * 1000, ["unpacks to over"] * 2
-    yield "fields.csv", b"," * 10**7 + b"\n1,2,3\n", ["over 2,000,000 fields"] * 2
+    yield "fields.csv", b"," * 3_000_000 + b"\n1,2,3\n", ["over 2,000,000 fields"] * 2
     wide = (b"user,item,rating" + b"," * 2000 + b"\n") + (b"1,2,3" + b"," * 2000 + b"\n") * 64
     yield "padding.csv", wide + b"1,2,3\n" * 30_000, ["unpacks to over"] * 2
     with zipfile.ZipFile(bomb := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as book:

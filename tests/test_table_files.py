@@ -2,6 +2,7 @@
 
 import gzip
 import zipfile
+from datetime import time
 
 import numpy as np
 import pandas as pd
@@ -262,6 +263,15 @@ def test_parquet_keeps_its_types_and_its_index(tmp_path):
     assert read_table(tmp_path / "t.parquet").label(3).dtype == pl.Int64
     assert (result["a"].dtype, result["big"].dtype.kind) == (np.float32, "i")
     assert result.loc[["y", "z"], ["a", "big"]].to_numpy().tolist() == [[12.75, 13], [2, 9000]]
+
+
+def test_times_in_parquet_keep_their_units(tmp_path):
+    frame = pd.DataFrame(
+        {"x": [1.5, None], "wait": pd.to_timedelta([1, 2], "s").as_unit("s"), "at": [time(9), time(5)]}
+    )
+    frame.to_parquet(tmp_path / "t.parquet")
+    result = pd.read_parquet(filled(read_table(tmp_path / "t.parquet"), tmp_path / "out.parquet"))
+    assert (result[["wait", "at"]] == frame[["wait", "at"]]).all(axis=None)
 
 
 def test_whole_numbers_in_parquet_widen_where_a_fill_needs_decimals(tmp_path):

@@ -3,11 +3,11 @@
 import io
 import math
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 import polars as pl
-import polars.selectors as cs
 
 from rankfold.arrays import Array
 from rankfold.errors import InputError
@@ -199,9 +199,14 @@ class FrameGrid(Grid):
                 column = column.cast(pl.Float64)
             changed.append(column.scatter(rows[chosen], new.cast(column.dtype)))
         frame = self.frame.with_columns(changed)
-        # The metadata names a pandas index, but also states each type, so it must not outlive a change of type.
-        same = frame.schema == self.frame.schema and not frame.select(cs.nested() | cs.time() | cs.decimal()).width
-        dump_parquet(frame, file, self.metadata if same else None)
+        if "pandas" in self.metadata and frame.schema == self.frame.schema:
+            # The metadata names the index. It also states each type, and polars stores a few in other units.
+            dump_parquet(frame, described := io.BytesIO(), self.metadata)
+            with suppress(pl.exceptions.PolarsError):
+                if pl.read_parquet(described.getvalue()).equals(frame):
+                    file.write(described.getbuffer())
+                    return
+        dump_parquet(frame, file)
 
 
 class ArrayGrid(Grid):
