@@ -1,5 +1,6 @@
 """`rankfold fit`, `predict` and `recommend`."""
 
+import errno
 import io
 import re
 import subprocess
@@ -116,6 +117,12 @@ def test_recommend_lists_unrated_items_for_everyone(cli, log, model, tmp_path, s
     assert table.merge(log, on=["user", "item"]).empty
 
 
+def test_long_predictions_are_written_in_blocks(cli, model, monkeypatch):
+    whole = cli("predict", model, model.with_name("log.csv")).out
+    monkeypatch.setattr("rankfold.cli.commands.predict._BLOCK", 700)
+    assert cli("predict", model, model.with_name("log.csv")).out == whole
+
+
 def test_long_output_is_written_in_blocks_under_one_header(cli, model, monkeypatch):
     whole = cli("recommend", model).out
     monkeypatch.setattr("rankfold.ratings.model._LISTED_PER_BLOCK", 70)
@@ -146,6 +153,7 @@ def test_a_model_can_leave_the_ratings_out(cli, model, tmp_path):
     ("arguments", "message"),
     [
         (["fit", "bad.csv", "-o", "out"], "line 3"),
+        (["fit", "bad.csv", "-o", "out", "--missing", "good"], "line 5"),
         (["fit", "absent.csv", "-o", "out"], "No such file"),
         (["fit", "bad.csv", "-o", "bad.csv"], "also an input"),
         (["fit", "bad.csv", "-o", "out", "--report", "bad.csv"], "also an input"),
@@ -163,11 +171,64 @@ def test_a_model_can_leave_the_ratings_out(cli, model, tmp_path):
 )
 def test_mistakes_get_one_message_and_write_nothing(cli, model, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "bad.csv").write_text("user,item,rating\na,x,1\nb,y,good\nc,z,2\n")
+    (tmp_path / "bad.csv").write_text("user,item,rating\na,x,1\nb,y,good\nc,z,2\nd,z,inf\n")
     run = cli(*(model if argument == "MODEL" else argument for argument in arguments))
     assert (run.status, run.out) == (1, "")
     assert message in run.err
     assert [path.name for path in tmp_path.iterdir()] == ["bad.csv"]
+
+
+def test_integer_ids_in_parquet_are_their_text_and_results_follow_the_units(cli, log, model, tmp_path):
+    log.astype({"item": int}).assign(rating=20 * log.rating).to_parquet(tmp_path / "log.parquet")
+    cli("fit", tmp_path / "log.parquet", "-o", tmp_path / "scaled.npz")
+    given, scaled = (
+        read(io.StringIO(cli("predict", *files).out))
+        for files in [(model, tmp_path / "log.parquet"), (tmp_path / "scaled.npz", model.with_name("log.csv"))]
+    )
+    assert scaled[["user", "item"]].equals(log[["user", "item"]])
+    assert given[["user", "item"]].equals(log[["user", "item"]])
+    np.testing.assert_allclose(scaled.prediction / 20, given.prediction, atol=1e-3)
+    assert 10 <= scaled.prediction.min() < scaled.prediction.max() <= 100
+
+
+@pytest.mark.parametrize("value", [0, 3])
+@pytest.mark.parametrize("count", [1, 200])
+def test_one_rating_or_one_value_works(cli, log, tmp_path, value, count):
+    log[:count].assign(rating=value).to_csv(tmp_path / "log.csv", index=False)
+    assert cli("fit", tmp_path / "log.csv", "-o", tmp_path / "m.npz", "--report", tmp_path / "page.html").status == 0
+    table = read(io.StringIO(cli("predict", tmp_path / "m.npz", tmp_path / "log.csv", "--interval", 0.9).out))
+    np.testing.assert_allclose(table[["prediction", "low", "high"]], value)
+    assert cli("recommend", tmp_path / "m.npz").status == 0
+
+
+def test_an_unfinished_fit_says_so_and_a_high_rank_does_no_harm(cli, model, tmp_path):
+    usual, short, high = (
+        cli("fit", model.with_name("log.csv"), "-o", tmp_path / "model.npz", *flags).err
+        for flags in ([], ["--max-iter", 1], ["--rank", 500])
+    )
+    assert "Warning" not in usual
+    assert re.search("Warning: .* Raise --max-iter", short)
+    assert next(errors(high)) < 1.01 * next(errors(usual))
+
+
+def test_a_failed_save_leaves_the_old_model_and_no_report(cli, model, tmp_path, monkeypatch):
+    def fill_the_disk(file, *_, **__):
+        file.write(b"PK")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "model.npz").write_text("old")
+    monkeypatch.setattr(np.lib.format, "write_array", fill_the_disk)
+    run = cli("fit", model.with_name("log.csv"), "-o", tmp_path / "model.npz", "--report", tmp_path / "page.html")
+    assert (run.status, run.err) == (1, "Error: No space left on device.\n")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_closed_pipe_ends_the_lists_quietly(model):
+    command = [sys.executable, "-m", "rankfold", "recommend", model, "-n", "60"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
+        assert run.stdout.readline().startswith(b"user,rank,item")
+        run.stdout.close()
+        assert run.stderr.read() == b""
 
 
 def test_fit_reads_a_pipe_and_never_imports_scikit_learn(model, tmp_path):

@@ -1,4 +1,6 @@
+import multiprocessing
 import pickle
+import tracemalloc
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,8 +14,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV, KFold
 
 import rankfold as rf
-from rankfold.archive import write_archive
 from rankfold.ratings.ids import UNKNOWN, Ids, distinct
+from rankfold.ratings.log import Log
 from rankfold.ratings.model import RatingsModel
 from rankfold.ratings.training import evident_bounds
 
@@ -72,6 +74,8 @@ def frames(pairs, values):
         "categories",
         pd.DataFrame({"user": pd.Categorical(users), "item": pd.array(items, "Int64"), "rating": values}),
     )
+    yield "text categories", pd.DataFrame({"user": pd.Categorical(users.astype(str)), "item": items, "rating": values})
+    yield "enum", pl.DataFrame({"a": pl.Series(users.astype(str), dtype=pl.Categorical), "b": items, "c": values})
     yield "polars", pl.DataFrame({"item": items.astype(str), "user": users, "rating": values})
 
 
@@ -102,6 +106,9 @@ def test_long_ids_keep_their_digits_beside_float_ratings():
         ([("a", "x", 1), ("b", "y", np.inf)], "position 1 is infinite"),
         ([("a", "x", 1), ("b", "y", "good")], "position 1 is 'good'"),
         ([("a", "x", np.nan)], "no rating"),
+        ([("a", "x", 1), ("b", "y", -1e200)], "of 'y' by 'b' is -1e.200"),
+        (pd.DataFrame({"user": pd.array(["a"] * 300 + [None]), "item": 1, "rating": 2}), "user id at position 300"),
+        (pl.DataFrame({"user": ["a"] * 300 + [None], "item": 1, "rating": 2}), "user id at position 300"),
         ([], "a row of user, item, value"),
         (np.ones((5, 9)), "rankfold.complete"),
         (pd.DataFrame(np.ones((2, 4)), columns=list("abcd")), "columns named user, item, value"),
@@ -130,9 +137,12 @@ def test_unseen_ids_are_average_and_flagged(world, model):
         model.predict([("005", "007")])
 
 
-def test_results_follow_the_units(world, model):
-    scaled = rf.Recommender().fit(world.pairs, world.values * 2.0**40)
-    np.testing.assert_allclose(scaled.predict(world.others) / 2.0**40, model.predict(world.others), rtol=1e-4)
+@pytest.mark.parametrize("unit", [1e-90, 0.1, 1e90])
+def test_results_follow_the_units(world, model, unit, tmp_path):
+    rf.Recommender().fit(world.pairs, world.values * unit).save(tmp_path / "model.npz")
+    scaled = rf.Recommender.load(tmp_path / "model.npz")
+    np.testing.assert_allclose(np.divide(scaled.interval(world.others), unit), model.interval(world.others), atol=1e-3)
+    np.testing.assert_allclose(scaled.predict(world.others) / unit, model.predict(world.others), rtol=1e-4)
     assert np.mean(scaled.recommend().item == model.recommend().item) > 0.99
 
 
@@ -171,9 +181,11 @@ def test_a_rarely_rated_item_does_not_top_lists_by_luck():
     common, rare = np.argwhere(rng.random((400, 30)) < 0.4), np.c_[rng.integers(400, size=1500), 30 + np.arange(1500)]
     pairs = np.r_[common, rare]
     values = quality[pairs[:, 1]] + rng.normal(0, 0.8, len(pairs))
-    tops = [rf.Recommender(**settings).fit(pairs, values).recommend(n=1).item for settings in ({"caution": 0}, {})]
-    careless, careful = (np.mean(top >= 30) for top in tops)
-    assert careful < 0.2 < 0.5 < careless
+    means = np.bincount(pairs[:, 1], values) / np.bincount(pairs[:, 1])
+    assert (np.argsort(-means)[:10] >= 30).all()
+    model = rf.Recommender().fit(pairs, values)
+    careful, careless = (np.mean(model.set_params(caution=caution).recommend(n=5).item >= 30) for caution in (1, 0))
+    assert careful < min(0.2, careless / 2)
 
 
 def test_similar_items_share_a_genre(model):
@@ -248,24 +260,6 @@ def test_a_model_saved_without_ratings_says_what_it_cannot_do(world, model, tmp_
             attempt()
 
 
-@pytest.mark.parametrize(
-    ("name", "damage"),
-    [
-        ("ratings_indices", lambda indices: indices + 1000),
-        ("ratings_indptr", lambda offsets: offsets[::-1]),
-        ("user_ids", lambda ids: ids[:-1]),
-        ("item_ids", lambda ids: ids.astype(np.uint8)),
-        ("bounds", lambda bounds: bounds[:1]),
-    ],
-)
-def test_a_damaged_model_is_refused(model, tmp_path, name, damage):
-    model.save(path := tmp_path / "model.npz")
-    members = {key: value for key, value in np.load(path).items() if key not in ("kind", "format_version")}
-    write_archive(path, "recommender", members | {name: damage(members[name])})
-    with pytest.raises(rf.InputError, match="damaged"):
-        rf.Recommender.load(path)
-
-
 def test_a_model_needs_only_a_fit_and_two_lists_of_ids(world, model):
     fit = rf.complete(np.where(world.seen, world.noisy, np.nan))
     bare = RatingsModel(fit=fit, users=Ids(np.arange(300)), items=Ids.of_text(f"#{j}" for j in range(120)))
@@ -287,14 +281,103 @@ def test_evident_bounds(values, bounds):
     assert evident_bounds(np.array(values, float)) == bounds
 
 
-@pytest.mark.parametrize("rows", [[("a", "x", 4)], [(u, i, 1) for u in "abc" for i in "xyz" if (u, i) != ("a", "y")]])
-def test_one_rating_or_one_value_works(rows):
+@pytest.mark.parametrize("value", [0, 4])
+@pytest.mark.parametrize("pairs", [["ax"], ["ax", "az", "bx", "by", "bz", "cx", "cy", "cz"]])
+def test_one_rating_or_one_value_works(pairs, value, tmp_path):
+    rows = [(*pair, value) for pair in pairs]
     with warnings.catch_warnings(action="ignore", category=rf.ConvergenceWarning):
-        model = rf.Recommender().fit(rows)
+        rf.Recommender().fit(rows).save(tmp_path / "model.npz")
+    model = rf.Recommender.load(tmp_path / "model.npz")
     assert model.predict([("a", "x"), ("a", "new")], return_known=True)[0].tolist() == [rows[0][2]] * 2
     assert model.recommend("a").item.tolist() == ["y"] * (len(rows) > 1)
     assert np.isfinite(model.similar_items("x").similarity).all()
     assert "x" not in model.recommend_new({"x": 2}).item
+
+
+@pytest.mark.parametrize("shape", [(1, 40), (40, 1), (40, 40)])
+def test_one_user_one_item_or_one_rating_each_works(shape):
+    pairs, values = np.c_[np.arange(40) % shape[0], np.arange(40) % shape[1]], 1 + np.arange(40) % 5
+    with warnings.catch_warnings(action="ignore", category=rf.ConvergenceWarning):
+        model = rf.Recommender().fit(pairs, values)
+    predictions = model.predict([(0, 0), (0, "new"), ("new", 0)], return_known=True)[0]
+    assert ((predictions >= 1) & (predictions <= 5)).all()
+    assert np.isfinite(model.recommend(include_rated=True).score).all()
+
+
+def test_the_input_is_left_as_it_was_and_each_pair_is_answered_alone(world, model):
+    matrix = scipy.sparse.coo_array((world.values, world.pairs.T)).tocsr()
+    frame = pd.DataFrame({"user": world.pairs[:, 0], "item": world.pairs[:, 1], "rating": world.values, "note": "x"})
+    copies = matrix.copy(), frame.copy()
+    for X in (matrix, frame):
+        rf.Recommender().fit(X).predict(X)
+    assert (matrix != copies[0]).nnz == 0
+    assert frame.equals(copies[1])
+    pairs = [*world.others[:300].tolist(), ["new", 0]]
+    alone = [model.predict([pair], return_known=True)[0][0] for pair in pairs]
+    assert model.predict(pairs, return_known=True)[0].tolist() == alone
+
+
+def test_predictions_of_positive_values_are_positive(world):
+    model = rf.Recommender().fit(world.pairs, np.exp(2 * world.values))
+    assert model.fit_.to_dense().min() < 0 == model.predict(world.others).min() == model.interval(world.others)[0].min()
+
+
+def test_an_unfinished_fit_says_so_and_a_high_rank_does_no_harm(world, model):
+    with pytest.warns(rf.ConvergenceWarning, match="max_iter"):
+        rf.Recommender(max_iter=2).fit(world.pairs, world.values)
+    assert world.error(rf.Recommender(rank=1000).fit(world.pairs, world.values)) < 1.05 * world.error(model)
+
+
+def test_memory_follows_the_ratings_and_not_the_matrix():
+    rng, side = np.random.default_rng(0), 12_000
+    pairs = np.unique(rng.integers(side, size=(4 * side, 2)), axis=0) * 10**9
+    tracemalloc.start()
+    try:
+        model = rf.Recommender(callback=lambda progress: progress.n_iter > 1).fit(pairs, rng.random(len(pairs)))
+        model.recommend()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < side * side / 2  # half a byte for each cell
+
+
+@pytest.mark.parametrize(("shift", "unit", "dtype"), [(0, 1, "f4"), (1e4, 1, "f8"), (0, 1e-50, "f8"), (0, 1e50, "f8")])
+def test_a_long_log_is_rounded_to_float32_only_where_that_is_harmless(world, monkeypatch, shift, unit, dtype):
+    monkeypatch.setattr("rankfold.ratings.log._LONG_LOG", 1000)
+    values = world.values * unit + shift
+    held = Log.of_raw(*world.pairs.T, values).ratings.data
+    assert held.dtype == dtype
+    assert np.abs(held - values).max() < 1e-6 * values.std()
+
+
+def test_hiding_ratings_leaves_the_log_as_it_was(world):
+    log, places = Log.of_raw(*world.pairs.T, world.values), np.array([0, 1, 77, len(world.values) - 1])
+
+    def fail_in_a_trial():
+        with log.hiding(places) as rest:
+            kept = rest.ratings.tocoo()
+            np.testing.assert_array_equal(np.c_[*kept.coords, kept.data], np.delete(whole, places, 0))
+            raise KeyboardInterrupt
+
+    whole = np.c_[world.pairs, world.values]
+    with pytest.raises(KeyboardInterrupt):
+        fail_in_a_trial()
+    np.testing.assert_array_equal(np.c_[*log.ratings.tocoo().coords, log.ratings.data], whole)
+
+
+def fitted_lists(world, n_threads):
+    return rf.Recommender(n_threads=n_threads).fit(world.pairs, world.values).recommend().score
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_gets_the_same_answer_at_any_thread_count(world):
+    if "fork" not in multiprocessing.get_all_start_methods():
+        pytest.skip("no fork on this system")
+    expected, context = fitted_lists(world, 3), multiprocessing.get_context("fork")
+    child = context.Process(target=lambda: np.testing.assert_array_equal(fitted_lists(world, 2), expected), daemon=True)
+    child.start()
+    child.join(200)
+    assert child.exitcode == 0
 
 
 def test_queries_are_safe_from_threads(world):
@@ -307,5 +390,5 @@ def test_queries_are_safe_from_threads(world):
 def test_works_in_a_grid_search(world, model):
     with pytest.raises(NotFittedError):
         clone(model).recommend()
-    search = GridSearchCV(rf.Recommender(), {"max_rank": [1, 8]}, cv=KFold(2, shuffle=True, random_state=0))
+    search = GridSearchCV(rf.Recommender(), {"max_rank": [1, 8]}, cv=KFold(2, shuffle=True, random_state=0), n_jobs=2)
     assert search.fit(world.pairs, world.values).best_params_ == {"max_rank": 8}

@@ -131,9 +131,10 @@ def test_samples_stay_within_one_series_in_order_of_time(table):
     shuffled = np.random.default_rng(0).permutation(400)
     pages = [page_of_table(table[at], times=times[at], groups=groups[at]) for at in (np.arange(400), shuffled)]
     assert re.search(r"c\d, (north|south)", words(pages[0], "samples"))
-    assert re.findall('class="line observed" d="(.*)"', pages[0]) == re.findall(
-        'class="line observed" d="(.*)"', pages[1]
-    )
+    # Which columns are sampled follows their held-out errors, so only those on both pages compare.
+    drawn = [dict(re.findall(r'<figcaption>(.*?)<.*?"line observed" d="(.*?)"', page, re.DOTALL)) for page in pages]
+    assert (shared := drawn[0].keys() & drawn[1].keys())
+    assert all(drawn[0][caption] == drawn[1][caption] for caption in shared)
 
 
 def test_blocks_match_the_powers_of_the_graph():
@@ -186,7 +187,7 @@ onload = () => document.querySelector("pre").textContent = JSON.stringify(
     sections: all("section").filter(section => section.offsetHeight > 40).map(section => section.id),
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
     foreign: all("script, img, link, iframe, [src], [href], [onerror]").length,
-    blank: all("svg").filter(svg => !svg.clientWidth || !svg.querySelector("path:not(.rule)").getTotalLength()).length,
+    blank: all("svg").filter(svg => !svg.clientWidth || !svg.querySelector("path:not(.rule)").getBBox().width).length,
     styled: getComputedStyle(page.querySelector("#verdict")).borderLeftWidth,
   };
 }));

@@ -65,6 +65,8 @@ def _read_arrays(path: Path) -> dict[str, Array]:
         if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:
             raise ValueError("it unpacks to more than its own size, and rankfold does not compress")
         for member in archive.infolist():
+            if member.header_offset < 0 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise ValueError("its list of members is wrong")
             with archive.open(member) as file:
                 np.lib.format.read_magic(file)
                 shape, _, dtype = np.lib.format.read_array_header_1_0(file)

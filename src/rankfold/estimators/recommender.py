@@ -103,7 +103,7 @@ class Recommender(RegressorMixin, BaseEstimator):
 
     def recommend(self, users: Any = None, *, n: int = 10, include_rated: bool = False) -> Recommendations:
         """The best `n` unrated items for one user, a list of users, or everyone, as the columns of a table."""
-        check_is_fitted(self)
+        self._check_fitted()
         asked = None
         if users is not None:
             is_one = isinstance(users, str | bytes) or not isinstance(users, Iterable)
@@ -117,25 +117,25 @@ class Recommender(RegressorMixin, BaseEstimator):
 
     def recommend_new(self, ratings: Mapping[Any, float], *, n: int = 10) -> Shortlist:
         """The best `n` other items for someone who gave these `{item: rating}`. The model does not change."""
-        check_is_fitted(self)
+        self._check_fitted()
         with using_device(self.device):
             return self.model_.recommend_new(ratings, n, caution=self.caution)
 
     def predict_new(self, ratings: Mapping[Any, float], items: Any) -> Array:
         """What someone who gave these `{item: rating}` would give each of `items`. The model does not change."""
-        check_is_fitted(self)
+        self._check_fitted()
         cols = self.model_.items.find(items, "item")
         _warn_of_unseen(cols == UNKNOWN, "items are unseen", stacklevel=3)
         return self.model_.predict_new(ratings, cols)
 
     def similar_items(self, item: Any, *, n: int = 10) -> Neighbours:
         """The `n` items whose predicted ratings go most closely with this one's."""
-        check_is_fitted(self)
+        self._check_fitted()
         return self.model_.similar_items(item, n)
 
     def save(self, path: PathLike, *, ratings: bool = True) -> None:
         """Write the model, with no pickle. It includes the ratings unless told not to: lists and refits need them."""
-        check_is_fitted(self)
+        self._check_fitted()
         (self.model_ if ratings else replace(self.model_, ratings=None)).save(path)
 
     @classmethod
@@ -157,12 +157,16 @@ class Recommender(RegressorMixin, BaseEstimator):
         self.n_repeats_ = log.repeats
         return self
 
+    def _check_fitted(self) -> None:
+        if not hasattr(self, "model_"):  # scikit-learn's own test takes as long as a small query
+            check_is_fitted(self)
+
     def _adopt(self, model: RatingsModel) -> Self:
         self.model_, self.fit_, self.users_, self.items_ = model, model.fit, model.users.labels, model.items.labels
         return self
 
     def _locate(self, X: Any, warn: bool) -> tuple[Array, Array]:
-        check_is_fitted(self)
+        self._check_fitted()
         rows, cols = self.model_.locate(*_columns(X, ("user", "item")))
         if warn:
             _warn_of_unseen((rows == UNKNOWN) | (cols == UNKNOWN), "pairs have an unseen user or item", stacklevel=4)
@@ -191,6 +195,8 @@ def _rating_columns(X: Any, y: Any = None) -> list[Any]:
 
 def _columns(X: Any, roles: tuple[str, ...]) -> list[Any]:
     """Each column on its own, so that a float beside them cannot round long integer ids."""
+    if isinstance(X, list) and len(X) == 1 and isinstance(X[0], tuple | list) and len(X[0]) == len(roles):
+        return [[cell] for cell in X[0]]  # a live query, for which the tests below would double the time
     if scipy.sparse.issparse(X):
         return list(as_triplets(X)[: len(roles)])
     if isinstance(frame := nw.from_native(X, eager_only=True, pass_through=True), nw.DataFrame):

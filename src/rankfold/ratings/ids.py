@@ -1,7 +1,7 @@
 """Raw ids and their codes. Ids compare as text: 17, 17.0 and "17" are one id, and "017" is another."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from itertools import repeat
 from typing import Any
@@ -38,7 +38,7 @@ class Ids:
 
     def find(self, raw: Any, name: str) -> Array:
         """The code of each raw id, or `UNKNOWN`."""
-        if isinstance(raw, list) and len(raw) <= _FEW and _PLAIN.issuperset(map(type, raw)):
+        if isinstance(raw, list | tuple | dict) and len(raw) <= _FEW and _PLAIN.issuperset(map(type, raw)):
             return self._codes_of_labels(raw)
         asked, positions = distinct(raw, name)
         return self.codes_of(asked)[positions]
@@ -46,7 +46,7 @@ class Ids:
     def codes_of(self, other: "Ids") -> Array:
         return self._codes_of_labels(other.labels.tolist())
 
-    def _codes_of_labels(self, labels: list[Any]) -> Array:
+    def _codes_of_labels(self, labels: Collection[Any]) -> Array:
         return np.fromiter(map(self._codes.get, map(str, labels), repeat(UNKNOWN)), np.int32, len(labels))
 
     def joined(self, other: "Ids") -> tuple["Ids", Array]:

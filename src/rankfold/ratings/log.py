@@ -11,10 +11,12 @@ import scipy.sparse
 from rankfold.arrays import Array
 from rankfold.errors import InputError
 from rankfold.kernels.repeats import group_latest
+from rankfold.kernels.threads import slices
 from rankfold.problems.sharded import ShardedMatrix
 from rankfold.ratings.ids import Ids, distinct
 
 LARGEST_RATING = 1e100  # variances must stay finite
+_LONG_LOG = 2_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +42,10 @@ class Log:
 
     @classmethod
     def of_codes(cls, users: Ids, items: Ids, rows: Array, cols: Array, values: Array) -> "Log":
-        """From finite values at positions in the two lists. Neither their order nor the rows' affects the result."""
+        """From finite values at positions in the two lists. Neither their order nor the rows' affects the result.
+
+        `rows` and `cols` are overwritten, since memory peaks here.
+        """
         if max(-float(values.min()), float(values.max())) > LARGEST_RATING:
             at = np.abs(values).argmax()
             raise InputError(
@@ -48,7 +53,9 @@ class Log:
                 f"beyond the limit of {LARGEST_RATING:g}. Correct it, or use larger units."
             )
         (users, user_codes), (items, item_codes) = users.ordered(), items.ordered()
-        ratings = latest(user_codes[rows], item_codes[cols], values, (len(users), len(items)))
+        for part in slices(len(values), 1 << 16):
+            rows[part], cols[part] = user_codes.take(rows[part]), item_codes.take(cols[part])
+        ratings = latest(rows, cols, _narrowed(values), (len(users), len(items)))
         return cls(users, items, ratings, len(values) - ratings.nnz)
 
     def followed_by(self, later: "Log") -> "Log":
@@ -97,6 +104,14 @@ def as_ratings(values: Any) -> Array:
     return column
 
 
+def _narrowed(values: Array) -> Array:
+    """A long log's values as float32, if that moves none by a millionth of their standard deviation."""
+    if len(values) < _LONG_LOG or values.dtype == np.float32:
+        return values
+    spread, size = values[:: len(values) // 100_000 + 1].std(), max(-values.min(), values.max())
+    return values.astype(np.float32) if 1e-20 < size < min(16 * spread, 1e20) else values
+
+
 def _is_number(value: Any) -> bool:
     try:
         return np.ndim(np.float64(value)) == 0
@@ -105,12 +120,13 @@ def _is_number(value: Any) -> bool:
 
 
 def latest(rows: Array, cols: Array, values: Array, shape: tuple[int, int]) -> scipy.sparse.csr_array:
-    """Grouped by item first, since SciPy's transposition then leaves each user's items sorted."""
-    offsets, slots = np.zeros(shape[1] + 1, np.int64), np.full(shape[0], -1, np.int64)
+    """The last value at each position, in canonical form."""
+    offsets, slots = np.zeros(shape[0] + 1, np.int64), np.full(shape[1], -1, np.int64)
     index, kept = np.empty(len(values), np.int32), np.empty(len(values), values.dtype)
-    size = group_latest(cols, rows, np.ascontiguousarray(values), offsets, slots, index, kept)
-    del rows, cols  # the caller's are temporaries, and memory peaks here
-    return compressed(kept[:size], index[:size], offsets, shape[::-1]).T.tocsr()
+    size = group_latest(rows, cols, np.ascontiguousarray(values), offsets, slots, index, kept)
+    ratings = compressed(kept[:size], index[:size], offsets, shape)
+    ratings.sort_indices()
+    return ratings
 
 
 def compressed(values: Array, index: Array, offsets: Array, shape: tuple[int, ...]) -> scipy.sparse.csr_array:

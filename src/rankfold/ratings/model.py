@@ -149,12 +149,10 @@ class RatingsModel:
         n = self._list_length(n)
         if (col := self.items.find([item], "item")[0]) == UNKNOWN:
             raise InputError(f"The model does not know the item {item!r}. Its items look like {self.items.examples()}.")
-        similarity = np.einsum("jk,k->j", self._profiles, self._profiles[col])
-        similarity[col] = -np.inf
-        n = min(n, len(similarity) - 1)
-        near = np.argpartition(-similarity, n)[:n]
-        near = near[np.lexsort((near, -similarity[near]))]
-        return Neighbours(self.items.labels[near], similarity[near])
+        near = self._profile_ranker.best_for_one(self._profiles[col], n, np.array([col]))
+        similarity = self._profiles[near] @ self._profiles[col]
+        order = np.lexsort((near, -similarity))
+        return Neighbours(self.items.labels[near[order]], similarity[order])
 
     def save(self, path: PathLike) -> None:
         """Write a `.npz` with no pickle (docs/ratings.md lists its members)."""
@@ -197,6 +195,11 @@ class RatingsModel:
         profiles = loadings - loadings.mean(0)
         lengths = np.sqrt(np.einsum("jk,jk->j", profiles, profiles) + self._doubt**2)
         return profiles / np.where(lengths > 0, lengths, 1)[:, None]
+
+    @cached_property
+    def _profile_ranker(self) -> Ranker:
+        with using_threads():
+            return Ranker(self._profiles, self._profiles, np.zeros(len(self.items)))
 
     @cached_property
     def _rankers(self) -> dict[float, Ranker]:

@@ -16,6 +16,7 @@ _USERS_PER_BLOCK = 256
 _MARKS_PER_BLOCK = 1 << 20
 _ROUNDING = 1e-4  # headroom in a ceiling for float32 sums; scores are scaled to be near 1
 _TYPICAL_USERS = 4096
+_WILDEST = 1e15  # times a typical taste; keeps float32 squares finite whatever a new user's ratings
 
 
 class Ranker:
@@ -44,7 +45,7 @@ class Ranker:
 
     def best(self, users: Array, n: int, rated: scipy.sparse.csr_array | None, rows: Array) -> Array:
         """Each user's `n` best items outside their row of `rated`, unordered, and `NO_ITEM` where these run out."""
-        tastes = ((users - self._centre) @ self._to_user).astype(np.float32)
+        tastes = ((users - self._centre) @ self._to_user).clip(-_WILDEST, _WILDEST).astype(np.float32)
         reach = np.sqrt(np.einsum("ij,ij->i", tastes, tastes))
         order = np.argsort(reach, kind="stable")
         chosen = np.empty((len(users), n), np.int32)
@@ -59,9 +60,9 @@ class Ranker:
 
     def best_for_one(self, user: Array, n: int, rated: Array) -> Array:
         """As `best`, for one user who rated these items; the list may be short."""
-        taste = ((user - self._centre) @ self._to_user).astype(np.float32)
+        taste = ((user - self._centre) @ self._to_user).clip(-_WILDEST, _WILDEST).astype(np.float32)
         offsets = np.array([0, len(rated)], rated.dtype)
-        chosen = self._search(taste[None], float(np.linalg.norm(taste)), n, (offsets, rated, np.zeros(1, np.int32)))[0]
+        chosen = self._search(taste[None], float(taste @ taste) ** 0.5, n, (offsets, rated, np.zeros(1, np.int32)))[0]
         return chosen[chosen != NO_ITEM]
 
     def _search(self, tastes: Array, reach: float, n: int, rated: tuple[Array, Array, Array] | None) -> Array:
@@ -79,5 +80,5 @@ def _balanced(users: Array, items: Array) -> tuple[Array, Array]:
     basis, core = np.linalg.qr(items)
     tastes = users @ core.T
     energy, axes = np.linalg.eigh(tastes.T @ tastes)
-    scales = np.maximum(energy / (energy[-1] or 1), 1e-12) ** 0.25
+    scales = np.maximum(energy / (energy.max(initial=0) or 1), 1e-12) ** 0.25
     return core.T @ axes / scales, basis @ axes * scales

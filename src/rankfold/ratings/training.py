@@ -42,12 +42,12 @@ def evident_bounds(values: Array) -> tuple[float, float]:
     """The ends of a scale with few steps, an extreme that several values share, or else a sign that never changes."""
     is_scale = len(np.unique(values[:: -(-len(values) // 10_000)])) <= _MOST_STEPS
 
-    def end(extreme: float, side: float) -> float:
+    def end(extreme: np.floating, side: float) -> float:
         if is_scale or np.count_nonzero(values == extreme) > 2:
-            return extreme
-        return 0.0 if side * extreme <= 0 else side * np.inf
+            return float(str(extreme))  # the float32 nearest 9.9 stands for 9.9
+        return 0.0 if side * float(extreme) <= 0 else side * np.inf
 
-    return end(float(values.min()), -1), end(float(values.max()), 1)
+    return end(values.min(), -1), end(values.max(), 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +61,8 @@ class Trial:
     """By "model", "mean" (of all ratings) and "item mean"."""
     intervals: dict[float, tuple[Array, Array]]
     """For each of `LEVELS`."""
+    history: Array
+    """Of the fit that made the predictions."""
 
     def errors(self, chosen: Array | slice = slice(None)) -> dict[str, float]:
         """The root-mean-square error of each of `predictions`."""
@@ -124,6 +126,7 @@ def judge(model: RatingsModel, rows: Array, cols: Array, truth: Array, mean: flo
             "item mean": item_means[cols],
         },
         intervals={level: model.interval(rows, cols, level) for level in LEVELS},
+        history=model.fit.history,
     )
 
 

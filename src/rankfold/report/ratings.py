@@ -59,7 +59,7 @@ def ratings_page(model: RatingsModel, trial: Trial | None, *, title: str, notes:
         stop_reason=fit.stop_reason,
         spectrum=_tastes(model),
         rank=fit.rank,
-        history=fit.history,
+        history=np.concatenate([trial.history, fit.history]) if trial else fit.history,
     )
 
 

@@ -136,11 +136,13 @@ def _samples(
     for col in gappy[np.linspace(0, len(gappy) - 1, min(_SAMPLES, len(gappy))).round().astype(int)]:
         series, caption = order, names[col]
         if labels is not None:
-            label = labels[missing[:, col].argmax()]
+            label = min(labels[missing[:, col]])
             series, caption = order[labels[order] == label], f"{caption}, {label}"
         size = min(_WINDOW, len(series))
         passed = np.r_[0, missing[series, col].cumsum()]
         distance = np.abs(passed[size:] - passed[:-size] - size / 4) + size * (passed[size:] == passed[:-size])
+        ends = missing[series, col]
+        distance += size / 4 * (ends[: len(distance)] | ends[size - 1 :])  # a gap reads best between values
         best = np.flatnonzero(distance == distance.min())
         places = best[len(best) // 2] + np.arange(size)
         rows, x = series[places], places + 1

@@ -85,7 +85,13 @@ def random_start(problem: Problem, rank: int, size: float, rng: np.random.Genera
 
 
 def given_start(
-    shape: tuple[int, int], dtype: np.dtype[Any], init: Any, rank: int | None = None, *, psd: bool = False
+    shape: tuple[int, int],
+    dtype: np.dtype[Any],
+    init: Any,
+    rank: int | None = None,
+    *,
+    psd: bool = False,
+    copy: bool = True,
 ) -> Factors:
     """Checked copies of a pair of factors, or of a `Fit`'s. A PSD problem also takes one factor alone."""
     if hasattr(init, "left"):
@@ -93,7 +99,7 @@ def given_start(
     elif psd and isinstance(init, np.ndarray) and init.ndim == 2:
         init = init, init
     try:
-        left, right = (np.asarray(factor).astype(dtype, order="C", casting="same_kind") for factor in init)
+        left, right = (np.asarray(factor).astype(dtype, order="C", casting="same_kind", copy=copy) for factor in init)
     except (TypeError, ValueError):
         raise InputError(
             f"init must be 'spectral', 'random', a Fit or a pair of {dtype} factors; got {type(init).__name__}."

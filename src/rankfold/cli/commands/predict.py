@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rankfold.cli import file_flags as flags
-from rankfold.cli.console import check_output, say
+from rankfold.cli.console import Device, check_output, say
 from rankfold.cli.ratings_files import ItemColumn, Model, Output, Threads, UserColumn, write_blocks
+from rankfold.devices import using_device
 from rankfold.errors import check_level
 
 _BLOCK = 1 << 18
@@ -23,6 +24,7 @@ def command(
     user: UserColumn = None,
     item: ItemColumn = None,
     threads: Threads = None,
+    device: Device = "cpu",
     separator: flags.Separator = None,
     decimal: flags.Decimal = None,
     encoding: flags.Encoding = None,
@@ -64,12 +66,12 @@ def command(
             columns["low"], columns["high"] = fitted.interval(rows, cols, interval)
         return pl.DataFrame(columns | {"known_user": rows != UNKNOWN, "known_item": cols != UNKNOWN})
 
-    with using_threads(threads):
+    with using_threads(threads), using_device(device):
         write_blocks(map(answers, slices(len(who), _BLOCK)), output, reader.dialect)
     say(f"Predicted {len(who):,} pairs ({reader.describe()}).")
     for role, ids, codes, asked in (("user", users, user_codes, who), ("item", items, item_codes, what)):
         if (unseen := (codes == UNKNOWN)[asked]).any():
             say(
                 f"Pairs with an unseen {role}, such as {ids[int(asked[unseen.argmax()])]!r}: "
-                f"{np.count_nonzero(unseen):,}. They are predicted as for an average {role}, and marked in known_{role}."
+                f"{unseen.sum():,}. They are predicted as for an average {role}, and marked in known_{role}."
             )
