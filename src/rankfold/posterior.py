@@ -1,8 +1,9 @@
 """How uncertain a fit's factors are, and the factor of a row that was not in the fit.
 
 A row of one factor has prior N(μ, Σ) and n entries with noise σ. Taking the other factor's rows at those entries to
-have their count-weighted Gram matrix G, its covariance is (Σ⁻¹ + n G/σ²)⁻¹. In the basis that makes Σ the identity and
-G diagonal this is one number per direction, so a cell's variance costs O(k). Factors are real.
+have their count-weighted Gram matrix G, its covariance is (Σ⁻¹ + n G/τ²)⁻¹. In the basis that makes Σ the identity and
+G diagonal this is one number per direction, so a cell's variance costs O(k). τ² is σ² plus the row's own typical
+variance: by the Marchenko–Pastur law, that allows for n random rows being less informative than n G. Factors are real.
 """
 
 from functools import cached_property
@@ -13,6 +14,7 @@ from rankfold.arrays import Array
 from rankfold.kernels.products import paired_dots
 from rankfold.solvers.loop import Prior
 
+_NEWTON_STEPS = 20
 _EXACT = 1e-14  # the least noise variance, as a share of a direction's signal, that keeps small systems solvable
 
 
@@ -33,11 +35,11 @@ class Posterior:
 
     def deviation(self, rows: Array, cols: Array) -> Array:
         """The standard deviation of a new observation at each position."""
-        return np.sqrt(self.noise**2 + self.rows.variance(rows, cols) + self.cols.variance(cols, rows))
+        return np.hypot(self.noise, np.hypot(self.rows.deviation(rows, cols), self.cols.deviation(cols, rows)))
 
 
 class SidePosterior:
-    """The rows of one factor, given the other factor."""
+    """The rows of one factor, given the other. Entries are counted in `unit`, so that their squares cannot overflow."""
 
     def __init__(self, prior: Prior, counts: Array, other: Array, other_counts: Array, noise: float) -> None:
         self.mean, self.counts = prior.mean, counts
@@ -45,32 +47,38 @@ class SidePosterior:
         variances, axes = np.linalg.eigh(prior.covariance / sizes / sizes[:, None])
         root = sizes[:, None] * axes * np.sqrt(variances.clip(0))
         loadings = other @ root
+        self.unit = max(np.abs(loadings).max(initial=0), noise) or 1.0
+        loadings /= self.unit
         energy, rotation = np.linalg.eigh((loadings.T * other_counts) @ loadings / max(other_counts.sum(), 1))
         self.basis, self.energy = root @ rotation, energy.clip(0)
         self.loadings, self.baseline = loadings @ rotation, other @ prior.mean
-        self.noise_variance = max(noise**2, _EXACT * self.energy.max(initial=0), np.finfo(float).tiny)
+        self.noise_variance = max((noise / self.unit) ** 2, _EXACT * self.energy.max(initial=0), _EXACT**2)
 
-    def variance(self, own: Array, other: Array) -> Array:
-        """What doubt about each `own` row adds to the variance of its entry at `other`."""
-        return paired_dots(*self._variance_factors, own, other)
+    def deviation(self, own: Array, other: Array) -> Array:
+        """The doubt about each `own` row's entry at `other`."""
+        return self.unit * np.sqrt(paired_dots(*self._variance_factors, own, other))
 
     def typical_variance(self) -> Array:
-        """`variance` for every row, averaged over the other factor's rows by their counts."""
-        return self._variance_factors[0] @ self.energy
+        """The square of `deviation` for every row, averaged over the other factor's rows by their counts."""
+        return self._variance_factors[0] @ self.energy * self.unit**2
 
     @cached_property
     def _variance_factors(self) -> tuple[Array, Array]:
-        unexplained = self.noise_variance / (self.counts[:, None] * self.energy + self.noise_variance)
-        # n entries say nothing about all but n directions, however small the noise.
-        unseen = 1 - self.counts / max(np.sum(self.energy > self.noise_variance), 1)
-        return np.maximum(unexplained, unseen[:, None]), self.loadings**2
+        counts, which = np.unique(self.counts, return_inverse=True)
+        information = counts[:, None] * self.energy
+        spread = np.full((len(counts), 1), self.noise_variance + self.energy.sum())
+        for _ in range(_NEWTON_STEPS):  # τ² = σ² + Σ energy · unexplained, from above
+            unexplained = spread / (information + spread)
+            slope = (unexplained * (1 - unexplained)) @ self.energy / spread[:, 0]
+            spread = ((self.noise_variance + unexplained**2 @ self.energy) / (1 - slope).clip(_EXACT))[:, None]
+        return (spread / (information + spread))[which], self.loadings**2
 
     def fold_in(self, positions: Array, values: Array) -> tuple[Array, Array]:
         """The mean and covariance of the factor of a new row with these entries; with none, the prior."""
         loadings = self.loadings[positions]
         precision = loadings.T @ loadings + self.noise_variance * np.eye(len(self.energy))
         gain = np.linalg.solve(precision, self.basis.T).T
-        mean = self.mean + gain @ (loadings.T @ (values - self.baseline[positions]))
+        mean = self.mean + gain @ (loadings.T @ (values - self.baseline[positions]) / self.unit)
         return mean, self.noise_variance * gain @ self.basis.T
 
 

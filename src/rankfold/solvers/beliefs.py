@@ -19,6 +19,7 @@ from rankfold.solvers.factors import matrix_root
 
 FIXED, OFFSET, LATENT = 2, 2, 3  # the number of fixed columns; where the offset and the latent columns stand
 _COUNT_BINS = 64
+_MOST_HASTE = 4
 
 
 def fixed_columns(counts: Array) -> Array:
@@ -88,7 +89,11 @@ class Belief:
         variances = plan.noise / (counts[:, None] * energy + plan.noise)
         typical = (counts * rows) @ variances / n_entries
         trend = moments.plain[FIXED:, :FIXED] / n_rows
-        scatter = moments.plain[FIXED:, FIXED:] / n_rows - trend @ trend.T + np.diag(rows @ variances / n_rows)
+        # EM would add `excess` to the prior, and crawl where the data say little. MacKay's update divides by that.
+        learned = 1 - rows @ variances / n_rows
+        excess = moments.plain[FIXED:, FIXED:] / n_rows - trend @ trend.T - np.diag(learned)
+        haste = np.maximum(learned, 1 / _MOST_HASTE) ** -0.5
+        scatter = np.eye(len(learned)) + haste * excess * haste[:, None]
         self.basis, self.moments = basis, moments
         self.prior_mean = self.prior_mean + axes @ trend
         self.prior_covariance = axes @ scatter @ axes.T

@@ -32,7 +32,7 @@ _CALM_SWEEPS = 3  # after a kick or a change of width, before the next decision
 _MOST_SWEEPS = 400
 
 # A direction's strength is its energy over that of the noise which a direction can absorb.
-_KEPT, _IN_USE, _CERTAIN = 0.003, 0.02, 10.0
+_KEPT, _IN_USE, CERTAIN = 0.003, 0.02, 10.0
 
 
 @dataclass
@@ -106,8 +106,8 @@ class LearnedDamping:
         """The directions that stand out from the noise, or only those that stand far out."""
         centre = self.entries.units.centre / self._unit
         to_left, sizes, to_right = self._axes(centre)
-        least = (_CERTAIN if certain_only else _KEPT) * self._absorbed_noise()
-        rank = min(int(np.sum(sizes**2 > least)), self.max_rank)
+        strengths = sizes**2 / self._absorbed_noise()
+        rank = min(int(np.sum(strengths > CERTAIN)) if certain_only else _worthwhile_rank(strengths), self.max_rank)
         sides = self._bases(centre)[ROWS].T @ to_left, self._bases(centre)[COLS].T @ to_right
         factors, priors = [], []
         for side, transform in enumerate(np.sqrt(self._unit) * transform[:, :rank] for transform in sides):
@@ -203,11 +203,10 @@ class LearnedDamping:
 
     def _start_from(self, start: Estimate) -> None:
         """Split the estimate into offsets and balanced latent columns, and take the priors from those."""
-        factors = [factor / np.sqrt(self._unit) for factor in (start.left, start.right)]
+        factors, gain = (start.left, start.right), 1 / np.sqrt(self._unit)  # large: one copy at a time is made
         weights = [counts / self._n_entries for counts in self.entries.counts]
-        means = [weight @ factor for weight, factor in zip(weights, factors, strict=True)]
-        centred = [factor - mean for factor, mean in zip(factors, means, strict=True)]
-        roots = (matrix_root((part.T * weight) @ part) for part, weight in zip(centred, weights, strict=True))
+        means = [gain * _offset_mean(factor, weight) for factor, weight in zip(factors, weights, strict=True)]
+        roots = (gain * _spread_root(factors[side], means[side] / gain, weights[side]) for side in (ROWS, COLS))
         axes = principal_axes(*roots)[::2]
         rank = min(axes[ROWS].shape[1], self._widest - LATENT)
         level = means[ROWS] @ means[COLS] - self.entries.units.centre / self._unit
@@ -215,9 +214,12 @@ class LearnedDamping:
         self.schedule.noise_at_kick = self.schedule.noise
         self.beliefs = []
         for side, counts in enumerate(self.entries.counts):
-            offsets = centred[side] @ means[1 - side] + level / 2
-            held = np.column_stack([fixed_columns(counts), offsets, centred[side] @ axes[side][:, :rank]])
-            moments = self.entries.assign(side, held * (counts > 0)[:, None])
+            to_held = np.column_stack([np.zeros((len(means[side]), FIXED)), means[1 - side], axes[side][:, :rank]])
+            held = factors[side] @ (gain * to_held)
+            held -= means[side] @ to_held - level / 2 * (np.arange(LATENT + rank) == OFFSET)
+            held[:, :FIXED] = fixed_columns(counts)
+            held[counts == 0] = 0
+            moments = self.entries.assign(side, held)
             second = moments.plain[FIXED:] / self._lengths[side]
             prior = second[:, :FIXED], second[:, FIXED:] - second[:, :FIXED] @ second[:, :FIXED].T
             self.beliefs.append(Belief(np.eye(LATENT + rank), moments, *prior, np.zeros((LATENT + rank,) * 2)))
@@ -228,6 +230,28 @@ class LearnedDamping:
 def _roomy_width(directions: int) -> int:
     """The least whole number of float32 vectors that holds these directions, and leaves a fifth unused."""
     return 16 * -(-(1 + int(1.25 * directions)) // 16)
+
+
+def _worthwhile_rank(strengths: Array) -> int:
+    """Ratings fade by degrees, and even faint directions help. Past a cliff lie only the remains of unused offsets."""
+    kept = strengths[strengths > _KEPT]
+    for rank in range(1, len(kept)):
+        if kept[rank] < kept[rank - 1] / 100 and kept[rank:].sum() < min(0.1 * rank + 0.05, 1):
+            return rank
+    return len(kept)
+
+
+def _offset_mean(factor: Array, weights: Array) -> Array:
+    """The mean row, if a constant lies among the columns' combinations. If not, offsets would only add to the rank."""
+    mean = weights @ factor
+    constant_share = mean @ np.linalg.pinv((factor.T * weights) @ factor, hermitian=True) @ mean
+    return mean * (constant_share > 0.99)
+
+
+def _spread_root(factor: Array, mean: Array, weights: Array) -> Array:
+    centred = factor - mean
+    centred *= np.sqrt(weights)[:, None]
+    return matrix_root(centred.T @ centred)
 
 
 def _is_sprouting(before: Array, after: Array) -> bool:

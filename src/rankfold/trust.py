@@ -1,0 +1,68 @@
+"""Whether entries that a fit matches also determine it (docs/completion.md)."""
+
+import numpy as np
+import scipy.sparse
+
+from rankfold.fit import Fit
+from rankfold.problems.triplets import Triplets
+from rankfold.solvers.factors import degrees_of_freedom
+from rankfold.solvers.loop import StopReason
+
+_PRECISE = 0.5  # the residual, as a share of the data's deviation, below which wrong factors would mislead
+_SCARCE = 2.0  # samples per degree of freedom
+_POWER_STEPS = 5
+_PROBES = 4000
+_MOST_DISSENT = 0.05
+
+
+def has_too_few_entries(fit: Fit, psd: bool = False) -> bool:
+    """A zero residual proves nothing about a row with fewer entries than the rank, nor with too few entries in all."""
+    assert fit.counts is not None
+    rows, cols = fit.counts
+    if rows.sum() == len(rows) * len(cols):
+        return False
+    thinnest = (rows + cols).min() if psd else min(rows.min(), cols.min())
+    return bool(thinnest < fit.rank or rows.sum() < degrees_of_freedom(fit.shape, fit.rank, psd=psd))
+
+
+def needs_second_opinion(fit: Fit, triplets: Triplets) -> bool:
+    """A close fit to entries that are scarce, or that lie in bands or blocks, may be one of many."""
+    if not isinstance(triplets, Triplets):
+        return False
+    n_entries = len(triplets.values)
+    sample = triplets.values[:: 1 + n_entries // _PROBES]
+    if n_entries == fit.shape[0] * fit.shape[1] or fit.noise >= _PRECISE * _deviation(sample):
+        return False
+    scarce = n_entries < _SCARCE * degrees_of_freedom(fit.shape, fit.left.shape[1])
+    return (scarce and fit.stop_reason is StopReason.NOISE_FLOOR) or _is_clustered(fit, triplets)
+
+
+def disagree(fit: Fit, other: Fit, tol: float) -> bool:
+    """Whether, in more than a few cells, another fit to the same entries lies well outside this one's own doubt."""
+    assert fit.counts is not None
+    rng = np.random.default_rng(0)
+    rows, cols = (rng.choice(np.flatnonzero(counts), _PROBES) for counts in fit.counts)
+    ours = fit.predict(rows, cols)
+    allowed = 2 * fit.posterior.deviation(rows, cols) + np.sqrt(max(tol, 1e-12)) * np.abs(ours).mean()
+    return bool(np.mean(np.abs(other.predict(rows, cols) - ours) > allowed) > _MOST_DISSENT)
+
+
+def _deviation(values: np.ndarray) -> float:
+    size = float(np.abs(values).max()) or 1.0
+    return size * float((values / size).std())
+
+
+def _is_clustered(fit: Fit, triplets: Triplets) -> bool:
+    """Whether the pattern of entries has a singular value, past its first, well above a random pattern's."""
+    assert fit.counts is not None
+    n_entries = len(triplets.values)
+    pattern = scipy.sparse.coo_array((np.ones(n_entries, np.float32), (triplets.rows, triplets.cols)), fit.shape)
+    # Adding the mean count keeps a few stray rows from passing for a cluster, and halves every singular value.
+    weights = [(counts + counts.mean()) ** -0.5 for counts in fit.counts]
+    vector, growth = np.random.default_rng(0).standard_normal(fit.shape[1]), 0.0
+    for side, matrix in [(0, pattern), (1, pattern.T)] * _POWER_STEPS:
+        spread = weights[1 - side] * vector / (np.linalg.norm(vector) or 1)
+        expected = fit.counts[side] * (fit.counts[1 - side] @ spread) / n_entries
+        vector = weights[side] * (matrix @ spread.astype(np.float32) - expected)
+        growth = 2 * float(np.linalg.norm(vector))
+    return growth > min(0.1 + 1.2 * sum(counts.mean() ** -0.5 for counts in fit.counts), 0.9)
