@@ -191,7 +191,7 @@ class RatingsModel:
     @cached_property
     def _profiles(self) -> Array:
         """Each item's departure from the average item, in units of how users vary, over its expected length."""
-        loadings = self.fit.posterior.rows.loadings
+        loadings = self.fit.posterior.rows.loadings * self.fit.posterior.rows.unit
         profiles = loadings - loadings.mean(0)
         lengths = np.sqrt(np.einsum("jk,jk->j", profiles, profiles) + self._doubt**2)
         return profiles / np.where(lengths > 0, lengths, 1)[:, None]
