@@ -22,7 +22,7 @@ UNROLL = 4  # vectors taken at a time; a tile's length is a multiple of it
 MOST_STEPS = 5
 FIRST_BOUND = 2.0**-6
 BISECTION = tuple(2 ** (4 / 2**halving) for halving in range(9))  # 2⁻¹⁴ to 4 windows, to within 1.1%
-N_SUMS = 4
+N_SUMS = 5
 _TINY = 1e-30
 
 
@@ -119,7 +119,7 @@ def refit_tiles(
         for column in range(width):
             found = load(moved, column * lanes) if column < rank else _per_line(basis, load(products, column * lanes))
             _put(basis, lines, column, line, found)
-        for row, found in enumerate((median, _per_line(basis, energy), gained, shoulder)):
+        for row, found in enumerate((median, _per_line(basis, energy), gained, shoulder, inside)):
             _put(basis, lines, width + row, line, found)
 
 

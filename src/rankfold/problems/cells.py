@@ -87,12 +87,9 @@ class HostCells(ABC):
             refit_tiles(*tiles, penalty, lines, block.start, scratch)
 
         map_blocks(work, self._blocks[axis])
-        found = lines[: width + N_SUMS - 1, :n_lines] * windows
-        median, energy, gain = found[width:]
-        shoulder = lines[width + N_SUMS - 1, :n_lines].astype(float)
-        return Refit(
-            (factor.T + found[:rank]).T, found[rank:width].T, median, energy * windows, gain * windows, shoulder
-        )
+        found, counted = lines[: width + 3, :n_lines] * windows, lines[width + 3 : width + N_SUMS, :n_lines]
+        moved, probed, (median, energy, gain) = (factor.T + found[:rank]).T, found[rank:width].T, found[width:]
+        return Refit(moved, probed, median, energy * windows, gain * windows, *counted.astype(float))
 
     def outliers(self, factors: tuple[Array, Array], limits: tuple[Array, Array]) -> scipy.sparse.csr_array:
         axis = self._stored_axis

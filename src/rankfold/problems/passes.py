@@ -41,6 +41,8 @@ class Refit(NamedTuple):
     """How far the line's weighted sum of squares fell."""
     shoulder: Array
     """The cells from one to two windows out, less half of those from two to four. Evenly spread errors cancel."""
+    inliers: Array
+    """The cells inside the window."""
 
 
 class Columns(NamedTuple):
@@ -63,7 +65,7 @@ class Cells(Protocol):
     def columns(self) -> Columns: ...
 
     def take(self, axis: int, lines: Array) -> "Cells":
-        """A matrix of these lines alone. They are in order, and at most a quarter of all."""
+        """A matrix of these lines alone. They are in order, and few or at most a quarter of all."""
 
     def refit(self, axis: int, factor: Array, regression: Regression) -> Refit:
         """One pass: residuals, weights, gradient and step of every line."""

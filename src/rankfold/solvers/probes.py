@@ -30,6 +30,7 @@ class Side:
         self.n_lines = int(self.seen.sum())
         self.balance = 1 / np.sqrt(self.counts.clip(1))  # keeps busy lines from dominating the probes
         self.probes = np.zeros((len(self.counts), 0))
+        self.inliers = self.counts
         self.freedom = 0.0  # the parameters that a typical line spends, net of its prior
 
     def prior(self) -> Prior:
@@ -53,14 +54,21 @@ class Directions(NamedTuple):
     right: Array
     share: Array
     """Of the residual's energy."""
+    cover: Array
+    """The share of the cells that each is spread over."""
     chance: float
     """The share that a direction of pure noise could reach."""
 
-    def stand_out(self, rows: Side, cols: Side, least: float) -> Array:
+    def stand_out(self, least: float) -> Array:
         """Which beat chance and the share `least`. One counts for less the fewer cells it covers."""
-        cover = 1 / (rows.n_lines * _peakedness(self.left) * cols.n_lines * _peakedness(self.right))
         # In a tiny matrix nothing could beat chance, hence its cap.
-        return (self.share > max(min(self.chance, 0.8), least)) & (self.share * cover.clip(max=0.1) > 1e-3)
+        return (self.share > max(min(self.chance, 0.8), least)) & (self.share * self.cover.clip(max=0.1) > 1e-3)
+
+    def factors(self, rows: Side, cols: Side, level: float, chosen: Array | slice) -> tuple[Array, Array]:
+        """The chosen ones as further columns of the two factors."""
+        n_observed = rows.counts.sum()
+        left = self.left.T[chosen] * self.sizes[chosen, None] * (level * n_observed * rows.spread * rows.balance)
+        return left.T, (self.right.T[chosen] * (cols.spread * cols.balance)).T
 
 
 def probed_directions(rows: Side, cols: Side, energy: float) -> Directions:
@@ -69,7 +77,9 @@ def probed_directions(rows: Side, cols: Side, energy: float) -> Directions:
     right, sizes, mix = np.linalg.svd(cols.probes, full_matrices=False)
     share = sizes**2 * max(n_observed - parameters(rows, cols), 1) / (energy or np.inf)
     lengths = np.sqrt(rows.n_lines - rows.freedom) + np.sqrt(cols.n_lines - cols.freedom)
-    return Directions(rows.probes @ mix.T, sizes, right, share, (_NOISE_MARGIN * lengths) ** 2 / n_observed)
+    left = rows.probes @ mix.T
+    cover = 1 / (rows.n_lines * _peakedness(left) * cols.n_lines * _peakedness(right))
+    return Directions(left, sizes, right, share, cover, (_NOISE_MARGIN * lengths) ** 2 / n_observed)
 
 
 def _peakedness(vectors: Array) -> Array:

@@ -12,7 +12,7 @@ from scipy.linalg import qr
 from scipy.special import stdtrit
 
 from rankfold.arrays import Array
-from rankfold.problems.passes import Cells, Refit, Regression
+from rankfold.problems.passes import Cells, Regression
 from rankfold.solvers.line_model import (
     FINAL_WINDOW,
     MEDIAN_SIZE,
@@ -25,7 +25,8 @@ from rankfold.solvers.line_model import (
     turned,
 )
 from rankfold.solvers.loop import Estimate, Prior, Step, StopReason
-from rankfold.solvers.probes import Side, parameters, probed_directions
+from rankfold.solvers.probes import Directions, Side, parameters, probed_directions
+from rankfold.solvers.second_look import look_again, suspects
 
 _FLOAT32_REACH = 1e-5  # noise below this share of a column's values needs float64
 _ROUNDING = 12**-0.5  # the deviation of rounding to whole numbers
@@ -33,7 +34,9 @@ _NORMAL_SHOULDER = 0.0027  # the share of normal noise between 3 and 6 deviation
 _FALSE_ALARMS = 0.01  # expected in the whole of a matrix with normal noise
 _PROBE_SWEEPS = 6  # before probes that have found nothing are believed
 _MOST_PROBES = 16
-_WIDE_WINDOW = 1000.0  # in units: least squares, but for absurd values
+_DOMINANT, _BROAD = 0.2, 0.05  # a direction's share of the residual's energy, and of the cells
+HOLD = 1.5
+_MOST_LOOKS = 5
 _MOST_CATCH_UP_PASSES = 16
 _CATCH_UP_NOISE = 0.01  # in units: as far as a few passes over one side can close its windows
 
@@ -68,7 +71,7 @@ class Reweighted:
         self.ceiling = min(rank or max_rank or len(left), self.rows.n_lines, self.cols.n_lines)
         self.lag = np.zeros(len(left))
         self._set_noise(start.noise / unit if start and start.noise else self.magnitude)
-        self.finishing = False
+        self.finishing, self.looked_at, self.looks_left = False, 1.0, _MOST_LOOKS
         self.energy = self.shoulder = self.movement = 0.0
         self._begin_stage(self.cols.probes)
 
@@ -81,12 +84,18 @@ class Reweighted:
         """Of each column, in units."""
         return self.level * self.cols.spread
 
+    @property
+    def residual(self) -> float:
+        relative = (self.noise / self.magnitude)[self.cols.seen]
+        return float(np.sqrt(np.mean(relative**2) * np.mean(self.rows.spread[self.rows.seen] ** 2)))
+
     def step(self) -> Step:
         gain = self._refit(0)[0] + self._refit(1)[0]
         before, self.movement = self.movement, gain / (self.energy or 1)
-        relative = (self.noise / self.magnitude)[self.cols.seen]
-        residual = float(np.sqrt(np.mean(relative**2) * np.mean(self.rows.spread[self.rows.seen] ** 2)))
-        self.trail.append(np.array([np.log(residual), np.log(relative).mean()]))
+        if self.residual < 1e-3 * self.looked_at:  # exact data never settles
+            self._free_lines()
+        residual = self.residual
+        self.trail.append(np.array([np.log(residual), np.log(self.noise[self.cols.seen]).mean()]))
         if not self.finishing:
             self._steer()
         elif len(self.trail) > 2 and (self.movement < 1e-3 or self.movement > 0.9 * before):
@@ -134,8 +143,8 @@ class Reweighted:
         else:
             self._begin_stage(self.cols.probes[:, :0])
 
-    def _regress(self, axis: int, prior: Prior, windows: Array, probes: Array) -> tuple[Refit, Frame]:
-        """One pass. Both factors are turned to its frame, and the new one is returned but not yet adopted."""
+    def _pose(self, axis: int, prior: Prior, windows: Array, probes: Array) -> tuple[Regression, Frame]:
+        """The regression of one axis's lines. Both factors are turned to its frame."""
         own, other = (self.cols, self.rows) if axis else (self.rows, self.cols)
         per_line = self.n_observed / own.n_lines
         frame = choose_frame(prior, other.factor / other.spread[:, None], other.counts, per_line, self.level)
@@ -149,7 +158,7 @@ class Reweighted:
             windows=windows,
             dtype=np.float64 if np.min(self.noise / self.magnitude) < _FLOAT32_REACH else np.float32,
         )
-        return self.cells.refit(axis, own.factor, regression), frame
+        return regression, frame
 
     def _refit(self, axis: int, prior: Prior | None = None) -> tuple[float, Array]:
         """Refit the lines of one axis and measure their noise. Returns the gain in squared deviations, and the turn."""
@@ -157,9 +166,10 @@ class Reweighted:
         per_line, scale = self.n_observed / own.n_lines, self.level * own.spread
         other.probes = qr(other.probes, mode="economic", check_finite=False)[0] if other.probes.size else other.probes
         window = FINAL_WINDOW if self.finishing else SEARCH_WINDOW
-        refit, frame = self._regress(axis, prior or own.prior(), window * scale, other.probes)
+        regression, frame = self._pose(axis, prior or own.prior(), window * scale, other.probes)
+        refit = self.cells.refit(axis, own.factor, regression)
         own.factor, own.probes = refit.factor, refit.probed * (own.balance / scale)[:, None]
-        own.freedom = float(np.sum(per_line / (per_line + frame.ridge)))
+        own.inliers, own.freedom = refit.inliers, float(np.sum(per_line / (per_line + frame.ridge)))
         self.energy, self.shoulder = float(refit.energy @ scale**-2), refit.shoulder.sum() / self.n_observed
         if axis == 0:
             self.leverage = other.factor**2 @ (1 / (per_line + frame.ridge)) / other.spread**2
@@ -203,13 +213,18 @@ class Reweighted:
         slowed = age > 1 and self.movement < 0.3 and np.abs(self.trail[-2] - self.trail[-1]).max() < 0.3
         settled = age > 3 and (self.trail[-4] - self.trail[-1]).max() < 0.03
         searching = self.cols.probes.size > 0 and np.mean(self.noise < 1.01 * self.floor) < 0.9
-        if searching and (slowed or settled) and self._grow(settled):
-            return
+        if searching and age > 1:
+            found = probed_directions(self.rows, self.cols, self.energy)
+            if (slowed or settled) and self._grow(found, settled):
+                return
+            self._hold_open(found)
         if settled and (age >= _PROBE_SWEEPS or not searching):
             self._finish()
 
     def _finish(self) -> None:
-        self._free_columns()
+        if self._free_lines():
+            self._begin_stage(self.cols.probes)
+            return
         # Real noise has long tails. The limit that Student's t with this shoulder passes once in 10,000 cells is
         # taken for noise too, up to half a column's own deviation.
         tail = 3.9 * np.exp(58 * (self.shoulder - _NORMAL_SHOULDER)) * self.noise
@@ -218,36 +233,48 @@ class Reweighted:
         self.finishing = True
         self._begin_stage(self.cols.probes)
 
-    def _free_columns(self) -> None:
-        """A column that rests at one value half of the time can lock on to it, and reject the rest as errors.
+    def _free_lines(self) -> bool:
+        """Give lines that reject many cells a `second_look`. Returns whether enough changed to search on."""
+        n_freed, self.looked_at = 0.0, self.residual
+        for axis, own in ((1, self.cols), (0, self.rows)):
+            if not (lines := suspects(own.counts, own.inliers, self.rank)).size or not self.rank:
+                continue
+            noise, scale = self.noise, self.level * own.spread
+            regression, _ = self._pose(
+                axis, own.prior(), SEARCH_WINDOW * scale, np.zeros((self.cells.shape[1 - axis], 0))
+            )
+            reach = self.magnitude if axis else np.full(len(scale), np.median(self.magnitude / self.cols.spread))
+            freed = look_again(self.cells, axis, lines, own.factor, regression, np.maximum(10 * reach, 1000 * scale))
+            own.factor[freed.lines], n_freed = freed.factor, n_freed + freed.n_cells
+            (noise if axis else self.lag)[freed.lines] = freed.windows / SEARCH_WINDOW
+            self._set_noise(noise)
+        self.looks_left -= n_freed > 0
+        return n_freed > 1e-3 * self.n_observed and self.looks_left > 0
 
-        If a wide window lets the rows' factor explain most of those, they were no errors, and that fit is taken.
+    def _hold_open(self, found: Directions) -> None:
+        """Keep the windows as wide as a broad direction that has yet to be judged.
+
+        When lines come in a few kinds, too low a rank fits most cells exactly, and the medians would shut out the rest.
         """
-        cols, noise = self.cols, self.noise
-        wide = np.full(len(noise), _WIDE_WINDOW * max(self.level, 1))
-        refit, _ = self._regress(1, cols.prior(), wide, self.rows.probes[:, :0])
-        freed = (refit.gain > 2 * refit.energy) & (cols.counts >= 10 * self.rank)
-        cols.factor[freed] = refit.factor[freed]
-        self.floor = np.maximum(self.floor, np.where(freed, refit.median / MEDIAN_SIZE, 0))
-        self._set_noise(noise)
+        if found.share[0] > max(_DOMINANT, found.chance) and found.cover[0] > _BROAD:
+            left, right = found.factors(self.rows, self.cols, self.level, slice(1))
+            self._set_noise(np.maximum(self.noise, HOLD * np.sqrt(np.mean(left**2) * np.mean(right**2))))
 
-    def _grow(self, settled: bool) -> bool:
+    def _grow(self, found: Directions, settled: bool) -> bool:
         rows, cols = self.rows, self.cols
-        found = probed_directions(rows, cols, self.energy)
         if self.rank_given:
             useful = found.share > min(found.chance, 0.2)
         else:
             # A direction must outweigh the noise's long tails. Weak ones wait until the errors are out, for what is
             # left of those looks like one.
-            useful = found.stand_out(rows, cols, 2 * (self.shoulder - _NORMAL_SHOULDER) if self.rank else 0)
-            useful &= (settled or found.share[0] > 0.2) and parameters(rows, cols) < self.n_observed / 2
+            useful = found.stand_out(2 * (self.shoulder - _NORMAL_SHOULDER) if self.rank else 0)
+            useful &= (settled or found.share[0] > _DOMINANT) and parameters(rows, cols) < self.n_observed / 2
         useful &= found.sizes > 0.6 * found.sizes[0]  # weaker ones may be mere echoes of the threshold
         useful &= np.cumsum(useful) <= self.ceiling - self.rank
         if not useful.any():
             return False
-        for side, vectors in ((rows, found.left * found.sizes * self.level), (cols, found.right)):
-            weight = side.spread * side.balance * np.sqrt(self.n_observed)
-            side.factor = np.vstack([side.factor.T, vectors.T[useful] * weight]).T
+        for side, new in zip((rows, cols), found.factors(rows, cols, self.level, useful), strict=True):
+            side.factor = np.vstack([side.factor.T, new.T]).T
         self._begin_stage(found.right[:, ~useful])
         return True
 

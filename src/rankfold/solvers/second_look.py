@@ -1,0 +1,62 @@
+"""Freeing lines that have locked on to a part of their cells.
+
+Tukey's loss has local minima. A column that rests at one value half of the time, or that has not yet learned how it
+differs in a small group of rows, rejects those cells for good. So lines that reject unusually many start again from
+least squares and close their windows by degrees. Random errors come out as they went in, and the old fit is kept.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rankfold.arrays import Array
+from rankfold.problems.passes import Cells, Regression
+
+_PASSES = 6
+_BATCHES = 16  # the worst lines go first, and the rest only while that pays
+_LEAST_BATCH = 16
+
+
+class Freed(NamedTuple):
+    lines: Array
+    factor: Array
+    windows: Array
+    """At which the new fits were judged."""
+    n_cells: float
+    """That were rejected, and are now inside their windows."""
+
+
+def suspects(counts: Array, inliers: Array, rank: int) -> Array:
+    """The lines that reject more cells than chance allows at the rate of the cleanest tenth, worst first."""
+    seen, rejected = counts > 0, counts - inliers
+    usual = counts * np.quantile(rejected[seen] / counts[seen], 0.1)
+    excess = (rejected - usual - rank) / np.sqrt(usual + 1)
+    lines = np.flatnonzero(excess > 4)
+    return lines[np.argsort(-excess[lines], kind="stable")]
+
+
+def look_again(cells: Cells, axis: int, lines: Array, factor: Array, regression: Regression, widest: Array) -> Freed:
+    """Try these lines, whose present fit is `factor` under `regression`, from the `widest` windows."""
+    size, batches = max(len(factor) // _BATCHES, _LEAST_BATCH), []
+    for first in range(0, len(lines), size):
+        batch = np.sort(lines[first : first + size])
+        batches.append(_retry(cells.take(axis, batch), axis, batch, factor[batch], regression, widest[batch]))
+        if len(batches[-1].lines) < len(batch) / 8:
+            break
+    *parts, n_cells = zip(*batches, strict=True)
+    freed, factors, windows = map(np.concatenate, parts)
+    return Freed(freed, factors, windows, sum(n_cells))
+
+
+def _retry(cells: Cells, axis: int, lines: Array, factor: Array, regression: Regression, windows: Array) -> Freed:
+    narrowest, regression = regression.windows[lines], regression._replace(line_gain=regression.line_gain[lines])
+    new = cells.refit(axis, factor, regression._replace(windows=windows))
+    for _ in range(_PASSES - 1):
+        windows = np.maximum(np.minimum(5 * np.sqrt(new.energy / new.inliers.clip(1)), windows), narrowest)
+        new = cells.refit(axis, new.factor, regression._replace(windows=windows))
+    old = cells.refit(axis, factor, regression._replace(windows=windows))
+    won = new.inliers - old.inliers
+    better = won > factor.shape[1] + 1 + (cells.counts[axis] - old.inliers) / 10
+    # A loose fit covers more cells too. The new one must be as tight as the old, or tight beside how far it moved.
+    better &= windows < np.maximum(2 * narrowest, np.linalg.norm(new.factor - factor, axis=1))
+    return Freed(lines[better], new.factor[better], windows[better], won[better].sum())
