@@ -170,7 +170,7 @@ def test_tiny_tables_get_finite_answers_on_the_scale_of_the_data(n1, n2, share, 
     X[0, 0] = 3
     fit = rf.complete(X)
     low, high = fit.interval(*np.indices(X.shape))
-    assert np.all((-200 < low) & (low <= high) & (high < 200))
+    assert np.all((low > -200) & (low <= high) & (high < 200))
 
 
 def test_an_empty_row_gets_the_typical_row_and_a_wide_interval():

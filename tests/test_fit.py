@@ -1,4 +1,5 @@
 import zipfile
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -97,13 +98,12 @@ def test_a_file_that_claims_more_than_it_holds_is_refused(tmp_path):
             rf.load(tmp_path / name)
 
 
-def test_a_failed_save_keeps_the_old_file(fit, tmp_path, monkeypatch):
-    def full_disk(file, **_):
-        file.write(b"half")
-        raise OSError(28, "No space left on device")
-
+def test_a_failed_save_keeps_the_old_file(fit, tmp_path):
+    resource = pytest.importorskip("resource")
     (tmp_path / "fit.npz").write_bytes(b"old")
-    monkeypatch.setattr(np, "savez", full_disk)
-    with pytest.raises(OSError, match="No space"):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match="too large"), ExitStack() as restore:  # noqa: PT012
+        restore.callback(resource.setrlimit, resource.RLIMIT_FSIZE, before)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
         fit.save(tmp_path / "fit.npz")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]

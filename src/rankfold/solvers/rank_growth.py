@@ -19,6 +19,7 @@ _SETTLED = 1e-4  # the same, for the last stage
 _AMPLE = 4  # samples per degree of freedom above which a short window is enough
 _MOST_STAGE_STEPS = 1000
 _CLIP_QUANTILE = 0.8
+_JITTER = 0.01
 _ROUNDING = 1e-14  # of the data's norm
 
 
@@ -107,6 +108,8 @@ class RankGrowth:
         del misfit
         if not s[0] > 0:
             return self._settle()
+        if not self.psd:  # so that two seeds part ways where the data leave a choice
+            u = u + _JITTER / np.sqrt(len(u)) * self.rng.standard_normal(u.shape)
         # With the new left column as the only direction, the line search is the least-squares fit of its size.
         grown = [np.hstack(pair) for pair in zip(factors, (0 * u, vh.conj().T), strict=True)]
         towards = np.hstack([0 * factors[0], u])
