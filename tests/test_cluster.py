@@ -161,7 +161,7 @@ def test_too_many_ratings_for_the_workers_are_refused(client, folder, monkeypatc
 
 
 def test_a_killed_worker_costs_only_time_and_a_new_one_takes_its_share(client, folder, expected, monkeypatch):
-    monkeypatch.setattr(crew, "_FEWEST_KEPT_STEPS", 3)
+    monkeypatch.setattr(crew, "_FEWEST_KEPT_STEPS", 2)
     monkeypatch.setattr(connection, "POLL_SECONDS", 0.05)
     sizes, seat = [], crew.Crew._seat
 
@@ -170,11 +170,11 @@ def test_a_killed_worker_costs_only_time_and_a_new_one_takes_its_share(client, f
         sizes.append(len(self._seats))
 
     def meddle(progress):
-        if progress.n_iter == 6:
+        if progress.n_iter == 4:
             nanny = next(iter(client.cluster.workers.values()))
             nanny.status = distributed.Status.closing_gracefully  # so that it starts no replacement
             psutil.Process(nanny.pid).kill()
-        if progress.n_iter == 8:
+        if progress.n_iter == 6:
             client.cluster.scale(3)
             client.wait_for_workers(2, PATIENCE)
             time.sleep(2 * connection.POLL_SECONDS)

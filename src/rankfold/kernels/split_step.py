@@ -6,7 +6,7 @@ Each shard adds its part of the pulls; the directions are found once; each shard
 import numpy as np
 
 from rankfold.arrays import Array
-from rankfold.kernels.gather import OVERHANG, RUN, tagged_width
+from rankfold.kernels.gather import RUN, tagged_width
 from rankfold.kernels.jit import kernel
 from rankfold.kernels.lanes import lane_count, load, store
 from rankfold.kernels.row_step import row_curvature, row_direction, row_pull
@@ -16,7 +16,7 @@ from rankfold.kernels.row_step import row_curvature, row_direction, row_pull
 def add_pulls(starts: Array, records: Array, own: Array, other: Array, pulls: Array, tag: tuple[int, ...]) -> float:
     """Add Fᵀ(y − F z) to each row of `pulls`; return the squared residual."""
     width = tagged_width(other, tag)
-    pull, scratch = np.empty(width, np.float32), np.empty(RUN + OVERHANG, np.float32)
+    pull, scratch = np.empty(width, np.float32), np.empty(RUN, np.float32)
     squares = 0.0
     for row in range(len(own)):
         low, high, at = starts[row], starts[row + 1], row * width
@@ -45,7 +45,7 @@ def add_curvatures(
 ) -> None:
     """Add ‖F d‖² to each row's curvature."""
     width = tagged_width(other, tag)
-    scratch = np.empty(RUN + OVERHANG, np.float32)
+    scratch = np.empty(RUN, np.float32)
     for row in range(len(directions)):
         if starts[row] < starts[row + 1]:
             curvatures[row] += row_curvature(

@@ -114,7 +114,7 @@ class LocalRows:
             own = self.factor[rows]
             own[:] = own @ rebase
             squares = step_rows(*self.grouped.part(rows), own, own @ doubt, *constants)
-            return self._block_moments(rows, squares)
+            return self.block_moments(rows, squares)
 
         return summed(map_blocks(step, self.blocks), len(plan.own))
 
@@ -133,11 +133,11 @@ class LocalRows:
             noise *= (np.sqrt(12) * jitter[span]).astype(np.float32)
             noise *= self.factor[:, :1]
             self.factor[:, span] += noise
-        return summed(map_blocks(self._block_moments, self.blocks), transform.shape[1])
+        return summed(map_blocks(self.block_moments, self.blocks), transform.shape[1])
 
     def assign(self, factor: Array) -> Moments:
         self.factor = _padded(factor, len(factor), padded_width(factor.shape[1], np.float32))
-        return summed(map_blocks(self._block_moments, self.blocks), factor.shape[1])
+        return summed(map_blocks(self.block_moments, self.blocks), factor.shape[1])
 
     def export(self, transform: Array) -> Array:
         return self._times(transform, np.empty((len(self.factor), transform.shape[1])))
@@ -147,7 +147,7 @@ class LocalRows:
         map_blocks(lambda rows: np.matmul(source[rows], transform, out=out[rows]), slices(len(out), _BLOCK_ROWS))
         return out
 
-    def _block_moments(self, rows: slice, squares: float = 0.0) -> Moments:
+    def block_moments(self, rows: slice, squares: float = 0.0) -> Moments:
         own = self.factor[rows]
         weighted = own * self._root_counts[rows]
         return Moments(own.T @ own, weighted.T @ weighted, squares)

@@ -12,7 +12,7 @@ import numpy as np
 
 from rankfold.arrays import Array
 from rankfold.kernels.gather import width_tag
-from rankfold.kernels.lanes import LINE_BYTES, aligned_zeros
+from rankfold.kernels.lanes import LINE_BYTES, aligned_empty
 from rankfold.kernels.row_step import TINY
 from rankfold.kernels.split_step import add_curvatures, add_pulls, find_directions
 from rankfold.kernels.threads import map_blocks, slices, using_threads
@@ -21,7 +21,7 @@ from rankfold.problems.held import HalfSweep, LocalRows, Moments, summed
 
 _ROW_COST = 8  # of visiting a short row in one shard, in entries
 _BLOCK_WORK = 250_000
-_BLOCK_ROWS = 4096
+_BLOCK_ROWS = 2048
 
 
 class Pull(NamedTuple):
@@ -63,6 +63,7 @@ class Station:
     ) -> None:
         self._n_threads, self._release = n_threads, release
         self._factor = np.empty((0, 0), np.float32)
+        self._buffers = np.empty((2, 0, 0), np.float32)  # kept, since fresh pages cost more than the work on them
         self._shards = []
         for by_long, by_short in shards:
             n_blocks = 1 + (len(by_short.records) + _ROW_COST * len(by_short.starts)) // _BLOCK_WORK
@@ -78,15 +79,17 @@ class Station:
         return self._factor
 
     def step(self, short: Array, plan: HalfSweep) -> tuple[Moments, Pull]:
-        short, sums = _aligned(short), aligned_zeros(short.shape, np.float32)
-        moments, squares = [], 0.0
+        if self._buffers.shape[1:] != short.shape:
+            self._buffers = aligned_empty((2, *short.shape), np.float32)
+        self._buffers[0], self._buffers[1] = short, 0
+        (short, sums), moments, squares = self._buffers, [], 0.0
         for rows, by_short, blocks in self._each():
             moments.append(rows.improve(short, plan))
             squares += _add(add_pulls, by_short, blocks, short, rows.factor, sums)
         return summed(moments, len(plan.own)), Pull(sums, squares)
 
     def pull(self, short: Array) -> Pull:
-        sums = aligned_zeros(short.shape, np.float32)
+        sums = np.zeros(short.shape, np.float32)
         squares = sum(_add(add_pulls, *by_short, short, rows.factor, sums) for rows, *by_short in self._each())
         return Pull(sums, squares)
 
@@ -115,7 +118,7 @@ def _aligned(factor: Array) -> Array:
     """A factor that came over the network may start anywhere, and gathers are slower across cache lines."""
     if factor.flags.writeable and not factor.ctypes.data % LINE_BYTES:
         return factor
-    copy = aligned_zeros(factor.shape, np.float32)
+    copy = aligned_empty(factor.shape, np.float32)
     copy[:] = factor
     return copy
 
@@ -131,6 +134,7 @@ class SplitEntries:
         self._stations, self._long = stations, long
         self._sides = [LocalRows(Grouped(np.r_[0, np.cumsum(count)], np.empty(0))) for count in counts]
         self._loaded = False
+        self._directions = np.empty((2, 0, 0), np.float32)
         self._foreseen: tuple[Array, Pull] | None = None
 
     def improve(self, side: int, plan: HalfSweep) -> Moments:
@@ -171,22 +175,27 @@ class SplitEntries:
         return self._stations.pull(self._sides[1 - self._long].transformed(link))
 
     def _improve_short(self, plan: HalfSweep) -> Moments:
+        """`LocalRows.improve`, in place and a block at a time, around the one exchange that the line search needs."""
         short, counts, pull = self._sides[1 - self._long], self.counts[1 - self._long], self._pull(plan)
-        own = short.transformed(plan.own)
-        spare = 0, own.shape[1] - len(plan.own)
-        other, doubt = (np.pad(matrix.astype(np.float32), spare) for matrix in (plan.other, plan.doubt))
+        own, spare = short.factor, (0, short.factor.shape[1] - len(plan.own))
+        rebase, other, doubt = (np.pad(np.float32(matrix), spare) for matrix in (plan.own, plan.other, plan.doubt))
         terms = np.pad(plan.terms.astype(np.float32), ((0, 0), spare))
-        directions, held_directions, lines = np.empty_like(own), np.empty_like(own), np.empty((len(own), 3))
+        if self._directions.shape[1:] != own.shape:
+            self._directions = np.empty((2, *own.shape), np.float32)
+        (directions, held_directions), lines = self._directions, np.empty((len(own), 3))
 
         def aim(rows: slice) -> None:
+            own[rows] = own[rows] @ rebase
             drift, pulls = own[rows] @ doubt, pull.sums[rows] @ other
             find_directions(counts[rows], own[rows], drift, pulls, terms, plan.noise, directions[rows], lines[rows])
             np.matmul(directions[rows], other.T, out=held_directions[rows])
 
-        map_blocks(aim, slices(len(own), _BLOCK_ROWS))
+        def move(rows: slice) -> Moments:
+            own[rows] += directions[rows] * step[rows, None].astype(np.float32)
+            return short.block_moments(rows)
+
+        map_blocks(aim, blocks := slices(len(own), _BLOCK_ROWS))
         curvature, (slope, stiffness, gain) = self._stations.curvatures(held_directions), lines.T
         step = plan.reach * slope / (stiffness + curvature + TINY)
-        directions *= step.astype(np.float32)[:, None]
-        own += directions
         squares = pull.squares - step @ (2 * gain - step * curvature)
-        return short.assign(own[:, : len(plan.own)])._replace(squares=float(squares))
+        return summed(map_blocks(move, blocks), len(plan.own))._replace(squares=float(squares))
