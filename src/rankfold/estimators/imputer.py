@@ -1,12 +1,11 @@
 """`LowRankImputer`: scikit-learn's interface, and data frames, around `rankfold.tables`."""
 
 import warnings
-from collections.abc import Hashable, Mapping
-from numbers import Real
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, Self
 
-import narwhals.stable.v2 as nw
 import numpy as np
+import scipy.sparse
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
@@ -14,9 +13,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from rankfold.arrays import Array
 from rankfold.errors import ConvergenceWarning, InputError
+from rankfold.estimators.containers import Container, as_frame
+from rankfold.io.columns import TIME, label_kinds
 from rankfold.solvers.loop import Callback, StopReason
-from rankfold.tables.columns import Bounds
-from rankfold.tables.model import fit_table
+from rankfold.tables.columns import Bounds, refuse_infinity
+from rankfold.tables.model import Seed, fit_table
 
 
 class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
@@ -31,7 +32,9 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         Whether rows are in time order. "auto" uses their order if that validates better.
     time_column, group_column : column name, or position in an array
         The columns that give the rows' order and spacing, and the series that each belongs to. The methods' keywords
-        `times` and `groups` take the same from outside the table.
+        `times` and `groups` take the same from outside the table. A pandas index of dates serves as `times`.
+    ignore : "auto" or a list of columns
+        Columns of numbers that are neither used nor filled. "auto" finds a frame's counters, ids and time stamps.
     bounds : (low, high), or a dict of such pairs by column
         Limits on the fills. Where an end is None, the data's evident bound is used.
     log_scale : bool
@@ -54,16 +57,18 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         time_series: bool | Literal["auto"] = False,
         time_column: Hashable = None,
         group_column: Hashable = None,
+        ignore: Literal["auto"] | Sequence[Hashable] = "auto",
         bounds: Bounds | Mapping[Hashable, Bounds] | None = None,
         log_scale: bool = True,
         max_iter: int | None = None,
         callback: Callback | None = None,
-        random_state: int | np.random.Generator | None = 0,
+        random_state: Seed = 0,
         n_threads: int | None = None,
     ) -> None:
         self.time_series = time_series
         self.time_column = time_column
         self.group_column = group_column
+        self.ignore = ignore
         self.bounds = bounds
         self.log_scale = log_scale
         self.max_iter = max_iter
@@ -73,15 +78,14 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None, *, times: ArrayLike | None = None, groups: ArrayLike | None = None) -> Self:
         table = self._read(X, reset=True)
+        self._names = table.names if as_frame(X) else None
         self._keys = [
             None if column is None else table.position(column, setting)
             for setting, column in (("time_column", self.time_column), ("group_column", self.group_column))
         ]
-        self.measured_columns_ = np.array([j for j in table.numeric() if j not in self._keys], int)
-        if not len(self.measured_columns_):
-            raise InputError("The table has no column of numbers. Convert the measurements from text first.")
+        self.measured_columns_ = self._measured(table)
         self.model_ = fit_table(
-            table.values(self.measured_columns_),
+            self._values(table),
             **self._order(table, times, groups),
             time_series=self.time_series,
             bounds=self._bounds(table),
@@ -95,15 +99,14 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self.rank_, self.n_iter_ = found.rank, len(found.history)
         if not found.stop_reason.converged and found.stop_reason is not StopReason.CALLBACK:
             warnings.warn(found.stop_reason.advice, ConvergenceWarning, stacklevel=2)
-        if empty := [table.names[j] for j in self.measured_columns_[found.empty_columns]]:
-            warnings.warn(f"Columns {empty} have no value to learn from, and are filled with 0.", stacklevel=2)
+        if len(empty := self.measured_columns_[found.empty_columns]):
+            listed = ", ".join(repr(table.names[at]) for at in empty[:10]) + ", ..." * (len(empty) > 10)
+            warnings.warn(f"No value to learn from, so filled with 0 or the nearest bound: {listed}.", stacklevel=2)
         return self
 
     def transform(self, X: Any, *, times: ArrayLike | None = None, groups: ArrayLike | None = None) -> Any:
         """`X` with its gaps filled. Each row, or with row order in use each series, is filled on its own."""
-        table = self._read(X)
-        filled = self.model_.fill(table.values(self.measured_columns_), **self._order(table, times, groups))
-        return table.replaced(self.measured_columns_, filled)
+        return self._apply(X, times, groups, lambda values, **order: [self.model_.fill(values, **order)])[0]
 
     def fit_transform(
         self, X: Any, y: Any = None, *, times: ArrayLike | None = None, groups: ArrayLike | None = None
@@ -114,10 +117,24 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self, X: Any, *, level: float = 0.9, times: ArrayLike | None = None, groups: ArrayLike | None = None
     ) -> tuple[Any, Any]:
         """(low, high): two copies of `X`, with the ends of each gap's interval in place of the gap."""
-        table = self._read(X)
-        values, order = table.values(self.measured_columns_), self._order(table, times, groups)
-        low, high = self.model_.interval(values, level=level, **order)
-        return table.replaced(self.measured_columns_, low), table.replaced(self.measured_columns_, high)
+        low, high = self._apply(X, times, groups, lambda X, **order: self.model_.interval(X, level=level, **order))
+        return low, high
+
+    def sample(
+        self,
+        X: Any,
+        n_imputations: int = 5,
+        *,
+        times: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        random_state: Seed = 0,
+    ) -> list[Any]:
+        """Multiple imputations: copies of `X` with the gaps drawn at random, to analyse apart and pool."""
+
+        def draw(values: Array, **order: Any) -> list[Array]:
+            return self.model_.sample(values, n_imputations, random_state=random_state, **order)
+
+        return self._apply(X, times, groups, draw)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -125,99 +142,64 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
-    def _read(self, X: Any, reset: bool = False) -> "_Table":
-        if not reset:
-            check_is_fitted(self, "model_")
-        if isinstance(frame := nw.from_native(X, eager_only=True, pass_through=True), nw.DataFrame):
-            validate_data(self, X, reset=reset, skip_check_array=True)
-            return _Frame(frame)
+    def _apply(
+        self, X: Any, times: ArrayLike | None, groups: ArrayLike | None, method: Callable[..., Sequence[Array]]
+    ) -> list[Any]:
+        check_is_fitted(self, "model_")
+        table = self._read(X, reset=False)
+        values = self._values(table)
+        order = self._order(table, times, groups) if self.validation_.uses_row_order else {}
+        gappy = np.isnan(values).any(0)
+        return [table.replaced(self.measured_columns_, copy, gappy) for copy in method(values, **order)]
+
+    def _read(self, X: Any, reset: bool) -> Container:
+        if (reset or self._names is not None) and (frame := as_frame(X)):
+            if reset or frame.names != self._names:
+                validate_data(self, X, reset=reset, skip_check_array=True)
+            return frame
+        if scipy.sparse.issparse(X):
+            raise InputError("A sparse matrix would be dense once filled. rankfold.complete takes it as it is.")
         if np.ma.isMaskedArray(X):
             X = np.where(np.ma.getmaskarray(X), np.nan, X.data)
-        return _Matrix(validate_data(self, X, reset=reset, dtype=(np.float64, np.float32), ensure_all_finite=False))
+        return Container(validate_data(self, X, reset=reset, dtype=(np.float64, np.float32), ensure_all_finite=False))
 
-    def _order(self, table: "_Table", times: ArrayLike | None, groups: ArrayLike | None) -> dict[str, Any]:
-        given = zip(("times", "groups"), (times, groups), self._keys, strict=True)
-        return {
-            name: table.column(key) if values is None and key is not None else values for name, values, key in given
-        }
+    def _measured(self, table: Container) -> Array:
+        numeric = np.setdiff1d(table.numeric(), [key for key in self._keys if key is not None]).astype(int)
+        if not isinstance(self.ignore, str):
+            numeric = np.setdiff1d(numeric, [table.position(name, "ignore") for name in self.ignore])
+        elif self.ignore != "auto":
+            raise InputError(f"ignore must be 'auto' or a list of columns; got {self.ignore!r}.")
+        elif len(numeric) and hasattr(self, "feature_names_in_"):
+            values = table.values(numeric)
+            kinds = label_kinds(self.feature_names_in_[numeric].tolist(), values)
+            # An hour of the day or a model year is a measurement; a clock never goes back.
+            labels = [at for at, kind in kinds.items() if kind != TIME or (values[1:, at] >= values[:-1, at]).all()]
+            numeric = np.delete(numeric, labels) if len(labels) < len(numeric) else numeric
+        if not len(numeric):
+            raise InputError(
+                "The table has no column of measurements. If they are text, convert them to numbers first."
+            )
+        return numeric
 
-    def _bounds(self, table: "_Table") -> Bounds | None:
+    def _values(self, table: Container) -> Array:
+        values = table.values(self.measured_columns_)
+        refuse_infinity(values, lambda at: table.names[self.measured_columns_[at]])
+        return values
+
+    def _order(self, table: Container, times: ArrayLike | None, groups: ArrayLike | None) -> dict[str, Any]:
+        time_key, group_key = self._keys
+        if times is None and self.time_series:
+            times = table.times if time_key is None else table.column(time_key)
+        if groups is None and self.time_series and group_key is not None:
+            groups = table.column(group_key)
+        return {"times": times, "groups": groups}
+
+    def _bounds(self, table: Container) -> Bounds | None:
         if not isinstance(self.bounds, Mapping):
             return self.bounds
         ends = np.full((2, len(table.names)), np.nan)
         for column, pair in self.bounds.items():
+            if np.shape(pair) != (2,):
+                raise InputError(f"The bounds of {column!r} must be (low, high), either of them None; got {pair!r}.")
             ends[:, table.position(column, "bounds")] = pair
         return ends[0, self.measured_columns_], ends[1, self.measured_columns_]
-
-
-class _Named:
-    names: list[Any]
-
-    def position(self, name: Hashable, setting: str) -> int:
-        if name not in self.names:
-            raise InputError(f"{setting} names {name!r}, which is not a column. The first are {self.names[:10]}.")
-        return self.names.index(name)
-
-
-class _Matrix(_Named):
-    def __init__(self, array: Array) -> None:
-        self.array, self.names = array, list(range(array.shape[1]))
-
-    def numeric(self) -> list[int]:
-        return self.names
-
-    def column(self, position: int) -> Array:
-        return self.array[:, position]
-
-    def values(self, positions: Array) -> Array:
-        return self.array if len(positions) == len(self.names) else self.array.take(positions, 1)
-
-    def replaced(self, positions: Array, values: Array) -> Array:
-        if len(positions) == len(self.names):
-            return values.astype(self.array.dtype, copy=False)
-        result = self.array.copy()
-        result[:, positions] = values
-        return result
-
-
-class _Frame(_Named):
-    def __init__(self, frame: nw.DataFrame[Any]) -> None:
-        self.frame, self.names, self.columns = frame, frame.columns, list(frame.iter_columns())
-
-    def numeric(self) -> list[int]:
-        def holds_numbers(column: nw.Series[Any]) -> bool:
-            if column.dtype != nw.Object:
-                return column.dtype.is_numeric()
-            kinds = set(map(type, column.drop_nulls().to_list()))
-            return bool(kinds) and bool not in kinds and all(issubclass(kind, Real) for kind in kinds)
-
-        return [position for position, column in enumerate(self.columns) if holds_numbers(column)]
-
-    def column(self, position: int) -> Array:
-        return self.columns[position].to_numpy()
-
-    def values(self, positions: Array) -> Array:
-        values = np.full((len(self.frame), len(positions)), np.nan)
-        for place, position in enumerate(positions):
-            column = self.columns[position]
-            seen = ~column.is_null().to_numpy()
-            try:
-                values[seen, place] = column.to_numpy()[seen]
-            except (TypeError, ValueError) as error:
-                raise InputError(
-                    f"Column {column.name!r} held numbers when fitted, and now does not: {error}."
-                ) from None
-        return values
-
-    def replaced(self, positions: Array, values: Array) -> Any:
-        """Columns without gaps keep their type; the others become floats."""
-        changed = []
-        for position, filled in zip(positions, values.T, strict=True):
-            column = self.columns[position]
-            if column.null_count() or (column.dtype.is_float() and column.is_nan().any()):
-                dtype = np.float32 if column.dtype == nw.Float32 else np.float64
-                changed.append(nw.new_series(column.name, filled.astype(dtype), backend=self.frame.implementation))
-        return (self.frame.with_columns(changed) if changed else self.frame.clone()).to_native()
-
-
-_Table = _Matrix | _Frame

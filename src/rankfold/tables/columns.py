@@ -1,6 +1,6 @@
 """Each column's units: the map to and from the standard scores that the models see, and the bounds on its fills."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -127,13 +127,13 @@ def as_table(values: ArrayLike, n_cols: int | None = None) -> Array:
     table = as_dense(values, "values").astype(np.float64, copy=False)
     if n_cols not in (None, table.shape[1]):
         raise InputError(f"The table has {table.shape[1]} columns, and the model was fitted on {n_cols}.")
-    refuse_infinity(table, range(table.shape[1]))
+    refuse_infinity(table, int)
     return table
 
 
-def refuse_infinity(values: Array, names: Sequence[Any]) -> None:
+def refuse_infinity(values: Array, name: Callable[[int], Any]) -> None:
     if (infinite := np.isinf(values)).any():
         row, col = np.unravel_index(infinite.argmax(), values.shape)
         raise InputError(
-            f"Row {row}, column {names[col]!r} holds infinity. Correct it, or make it NaN to have it filled."
+            f"Row {row}, column {name(int(col))!r} holds infinity. Correct it, or make it NaN to have it filled."
         )

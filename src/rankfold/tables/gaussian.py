@@ -42,6 +42,14 @@ class Gaussian:
             whitener = lapack.dtrtri(np.linalg.cholesky(covariance[kept, kept]).T)[0][:, -p:]
             form[kept, kept] = whitener @ whitener.T
 
+    def __reduce__(self) -> tuple[type, tuple[Array, Array, float]]:
+        return Gaussian, (self.mean, self.covariance, self.count)
+
+    @property
+    def noise(self) -> float:
+        """The usual variance of a cell, given the rest of its window."""
+        return float(np.mean(1 / np.diag(self._forms[-1])[-len(self.mean) :]))
+
     def predict(self, scores: Array, order: RowOrder | None) -> Belief:
         return self._believe(scores, order, None)
 
@@ -124,7 +132,9 @@ class GaussianTrial:
             if len(errors) >= _LEAST_SWEEPS and errors[-1] >= (1 - _SETTLED) * errors[-3]:
                 return
             ridge = _FIRST_RIDGE * _RIDGE_COOLING ** len(errors) * len(model.covariance) / model.count
-            wanted = max(min(_COOLING * dampings[-1], _MOST_DAMPING * self.error**2), ridge * self.error**2)
+            # Deep in an outage the error says little about the noise from one row to the next.
+            squared = min(self.error**2, model.noise) if self._lags else self.error**2
+            wanted = max(min(_COOLING * dampings[-1], _MOST_DAMPING * squared), ridge * squared)
             dampings.append(max(min(wanted, dampings[-1]), _LEAST_DAMPING))
             model = self._damped(mean, covariance, dampings[-1])
 

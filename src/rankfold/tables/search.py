@@ -21,7 +21,7 @@ from rankfold.tables.predictor import Belief, Predictor, RowModel, with_fills
 _CHEAP, _BEARABLE = 2000, 5e9
 _NARROW = 200  # columns, up to which their covariance is learned however few the rows
 _WINDOW_CELLS, _MOST_LAGS = 52, 32
-_WINDOWS_PER_CELL = 4
+_WINDOWS_PER_CELL, _WINDOWS_PER_CELL_IF_LONG = 4, 20
 _ORDER_GAIN, _LEAST_JUDGED = 0.97, 20  # what "auto" asks before it believes in row order
 
 
@@ -143,7 +143,7 @@ class Search:
             by_row = trial.belief
             blend = Blend.untrained(trial.model, held.given, by_row.mean, self._order)
             fills = blend.sources(held.given, self._order, by_row, None).default.mean
-            damping = 0.1 * held.judge(fills) ** 2 + 1e-8
+            damping = 0.1 * min(held.judge(fills) ** 2, blend.roughness.mean() / 2) + 1e-8
             self._window = GaussianTrial(held.given, self._order, held.judge, lags=lags, fills=fills, damping=damping)
             yield from self._window.sweeps()
 
@@ -186,7 +186,8 @@ def _lags(missing: Array, order: RowOrder) -> int:
     on_grid = order.grid.spread(missing, True)
     for lags in range(min(max(2, _WINDOW_CELLS // p - 1), _MOST_LAGS), 0, -1):
         windows = np.count_nonzero(order.grid.run[order.grid.slots] >= lags)
-        enough = windows >= max(_WINDOWS_PER_CELL * (lags + 1) * p, len(missing) / 3)
+        per_cell = _WINDOWS_PER_CELL if lags <= 2 else _WINDOWS_PER_CELL_IF_LONG
+        enough = windows >= max(per_cell * (lags + 1) * p, len(missing) / 3)
         if enough and _work(on_grid, lags) <= max(2 * _CHEAP * missing.size, _BEARABLE / 5):
             return lags
     return 0
