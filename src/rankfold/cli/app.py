@@ -1,5 +1,7 @@
 """The entry point: gathers the commands, and turns failures into one message and an exit status."""
 
+import atexit
+import gc
 import pkgutil
 import sys
 import warnings
@@ -33,6 +35,9 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:  # the process is ours: searching its imports for garbage would take a third of a short run
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: typer.echo(f"Warning: {message}", err=True)
