@@ -304,6 +304,15 @@ def test_one_user_one_item_or_one_rating_each_works(shape):
     assert np.isfinite(model.recommend(include_rated=True).score).all()
 
 
+def test_a_rating_or_two_for_each_user_and_item_works():
+    rng = np.random.default_rng(0)
+    pairs = np.unique(rng.integers(1000, size=(1500, 2)), axis=0)
+    quality = rng.normal(3, 1, 1000)
+    with warnings.catch_warnings(action="ignore", category=rf.ConvergenceWarning):
+        model = rf.Recommender().fit(pairs, quality[pairs[:, 1]] + rng.normal(0, 0.5, len(pairs)))
+    assert np.std(model.predict(np.c_[np.roll(pairs[:, 0], 700), pairs[:, 1]]) - quality[pairs[:, 1]]) < 0.9
+
+
 def test_the_input_is_left_as_it_was_and_each_pair_is_answered_alone(world, model):
     matrix = scipy.sparse.coo_array((world.values, world.pairs.T)).tocsr()
     frame = pd.DataFrame({"user": world.pairs[:, 0], "item": world.pairs[:, 1], "rating": world.values, "note": "x"})

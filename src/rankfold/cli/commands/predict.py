@@ -38,7 +38,6 @@ def command(
         check_level(interval)
     options = flags.read_options(separator, decimal, encoding, header, skip, sheet)
 
-    import numpy as np
     import polars as pl
 
     from rankfold.io.numbering import Numbering
