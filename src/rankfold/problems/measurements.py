@@ -30,6 +30,8 @@ class Curvature(NamedTuple):
     """From P above Q to W V above Wᴴ U, where W = 𝒜*𝒜(P Vᴴ + U Qᴴ) / gain."""
     reads_data: bool
     """Whether each product is a sweep over the data."""
+    resolution: float = 1e-10
+    """The least share of a gradient that solving with these products can reach."""
 
 
 class MeasuredProblem:

@@ -40,7 +40,7 @@ class StackProblem(MeasuredProblem):
             result = normal(turned.ravel()).reshape(turned.shape).T
             return np.concatenate([result[:n1] @ to_old_v.T, result[n1:] @ to_old_u.T])
 
-        return Curvature(times, reads_data=False)
+        return Curvature(times, reads_data=False, resolution=1e-6)
 
 
 def _same_space(old: Array, new: Array) -> bool:

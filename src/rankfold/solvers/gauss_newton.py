@@ -24,7 +24,10 @@ _LEVEL = 0.02  # a step that lowers the residual by less than this share ends th
 _SETTLED = 1e-5  # and on the chosen rank, this
 _QUICK = 0.2  # after a step that leaves less than this share, a direction is missing only if
 _STATIONARY = 0.5  # the gradient at this rank is below this share of the residual
+_BRISK = 2  # steps to a fivefold fall
+_FADING = 20  # after a slower fall, directions below this many times the residual are put to the test
 _PATIENCE = 2  # ranks tried beyond the best one
+_ESCAPE = 0.9
 _MOST_ADDED = 8
 _MOST_INNER = 300
 _ROUNDING = 1e-14
@@ -55,8 +58,7 @@ class GaussNewton:
     ) -> None:
         self.problem, self.max_rank, self.rng = problem, max_rank, rng
         self.goal = max(tol, _ROUNDING) * problem.norm
-        u, s, vh = thin_svd(*(start or no_factors(problem)))
-        self.point = self._at(u, s, u if problem.psd else vh.conj().T)
+        self.point = self._from_factors(start or no_factors(problem))
         self._sweeps = self._search()
 
     def step(self) -> Step:
@@ -68,8 +70,33 @@ class GaussNewton:
         return Estimate(*balanced(u, s, v.conj().T))
 
     def _search(self) -> Iterator[StopReason | None]:
-        best = point = yield from self._descend(self.point, _LEVEL, grow=True)
-        misses, highest = 0, min(self.max_rank + _PATIENCE, *self.problem.shape)
+        if not self.point.s.size and (guess := self.problem.operator.first_guess(self.problem.y)):
+            point = yield from self._best_part(self._from_factors(guess))
+        else:
+            point = yield from self._descend(self.point, _LEVEL, grow=not self.point.s.size)
+        while True:
+            best = yield from self._best_rank(point)
+            # A better fit at the same rank means that the last was a false minimum, and so may this one be.
+            escaped = len(best.s) == len(point.s) and best.residual < _ESCAPE * point.residual
+            if best.residual <= self.goal or not (escaped or len(point.s) > self.max_rank):
+                break
+            point = best
+        self.point = yield from self._descend(best, _SETTLED)
+        yield StopReason.CONVERGED if self.point.residual <= self.goal else StopReason.NOISE_FLOOR
+
+    def _best_part(self, guess: _Point) -> _Work:
+        """Fit from the first column of a guess, then from its first two, and so on: a spurious one bends the rest."""
+        best = yield from self._descend(self._narrowed(guess, 1), _LEVEL)
+        for rank in range(2, min(len(guess.s), self.max_rank) + 1):
+            wider = yield from self._descend(self._narrowed(guess, rank), _LEVEL)
+            best = min(best, wider, key=self._score)
+            if best is not wider or best.residual <= self.goal:
+                break
+        return best
+
+    def _best_rank(self, point: _Point) -> _Work:
+        """Fit the ranks above this one, then those below the best of them."""
+        best, misses, highest = point, 0, min(self.max_rank + _PATIENCE, *self.problem.shape)
         while best.residual > self.goal and misses < _PATIENCE and self._may_reach(len(point.s) + 1, highest):
             wider = yield from self._descend(self._widened(point, force=True), _LEVEL, grow=True)
             if len(wider.s) <= len(point.s) and wider.residual > (1 - _LEVEL) * point.residual:
@@ -84,12 +111,11 @@ class GaussNewton:
             if self._score(narrower) > self._score(best):
                 break
             best = narrower
-        self.point = yield from self._descend(best, _SETTLED)
-        yield StopReason.CONVERGED if self.point.residual <= self.goal else StopReason.NOISE_FLOOR
+        return best
 
     def _descend(self, point: _Point, level: float, *, grow: bool = False) -> _Work:
         """Step until the goal, or until a step gains less than `level`."""
-        ratio = 1.0
+        ratio, mark, steps = 1.0, point.residual, 0
         while point.residual > self.goal:
             may_widen = grow and (not point.s.size or point.s[-1] > 0)
             if may_widen and (ratio > _QUICK or _unfitted(point) < _STATIONARY * point.residual):
@@ -101,7 +127,20 @@ class GaussNewton:
             ratio = point.residual / before.residual
             if ratio > 1 - level and (before.s[-1] > 0 or len(point.s) < len(before.s) or ratio == 1):
                 break
+            steps += 1
+            if point.residual < mark / 5:
+                if steps > _BRISK:
+                    self.point = point = yield from self._without_fading(point)
+                mark, steps = point.residual, 0
         return point
+
+    def _without_fading(self, point: _Point) -> _Work:
+        """Surplus directions fade only as fast as the residual, and hold the steps to a linear rate meanwhile."""
+        rank = int(np.sum(point.s > _FADING * point.residual))
+        if not 0 < rank < len(point.s) or point.residual <= self.goal:
+            return point
+        narrower = yield from self._descend(self._narrowed(point, rank), 0.3)
+        return narrower if narrower.residual < point.residual else point
 
     def _newton_step(self, point: _Point) -> _Work:
         u, s, v, residual, z = point
@@ -151,6 +190,10 @@ class GaussNewton:
 
     def _narrowed(self, point: _Point, rank: int) -> _Point:
         return self._at(point.u[:, :rank], point.s[:rank], point.v[:, :rank])
+
+    def _from_factors(self, factors: Factors) -> _Point:
+        u, s, vh = thin_svd(*factors)
+        return self._at(u, s, u if self.problem.psd else vh.conj().T)
 
     def _at(self, u: Array, s: Array, v: Array) -> _Point:
         kept = s > RANK_TOLERANCE * 1e-4 * s.max(initial=0)

@@ -12,7 +12,6 @@ from rankfold.problems.measurements import MeasuredProblem
 from rankfold.problems.operators.base import random_array
 
 _PROBE_STEPS = 2000
-_UNSEEN = 1e-5  # a change that moves the measurements this little, for its size, counts as invisible
 
 
 class TangentSpace:
@@ -79,7 +78,7 @@ def is_determined(problem: MeasuredProblem, u: Array, v: Array, rng: np.random.G
 
     Counting is not enough, since measurements may repeat each other or miss a row.
     """
-    space, times = TangentSpace(u, v, psd=problem.psd), problem.curvature(u, v).times
+    space, (times, _, resolution) = TangentSpace(u, v, psd=problem.psd), problem.curvature(u, v)
     canonical = problem.operator.canonical
     p, q = (canonical(random_array(basis.shape, problem.dtype, rng)) for basis in (u, v))
     hidden = np.vstack([p, p if problem.psd else q])
@@ -88,6 +87,6 @@ def is_determined(problem: MeasuredProblem, u: Array, v: Array, rng: np.random.G
     for count, (found, gradient_left, _) in enumerate(space.conjugate_gradients(times, times(hidden))):
         if space.norm(hidden - found) < small:
             return True
-        if gradient_left < _UNSEEN / 10 or count > _PROBE_STEPS:
+        if gradient_left < resolution or count > _PROBE_STEPS:
             break
     return False

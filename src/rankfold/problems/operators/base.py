@@ -43,6 +43,10 @@ class Operator(LinearOperator):
         """The conventional choice among factors that these measurements can never tell apart."""
         return factor
 
+    def first_guess(self, values: Array) -> tuple[Array, Array] | None:
+        """Factors to start the default method from, where the back-projection of these values would mislead it."""
+        return None
+
     def __call__(self, matrix: ArrayLike) -> Array:
         """The measurements of a whole matrix."""
         if np.shape(matrix) != self.matrix_shape:

@@ -3,12 +3,15 @@
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse import coo_array
+from scipy.sparse.csgraph import dijkstra
 from scipy.sparse.linalg import LinearOperator
 
 from rankfold.arrays import Array
 from rankfold.errors import InputError, check_count
 from rankfold.problems.implicit import implicit_matrix
 from rankfold.problems.operators.base import Operator, as_positions, check_paired
+
+_LANDMARKS = 100
 
 
 class Distances(Operator):
@@ -28,6 +31,7 @@ class Distances(Operator):
         count = len(ends[0])
         where = np.tile(np.arange(count), 2), np.concatenate(ends)
         self.differences = coo_array((np.repeat([1.0, -1.0], count), where), shape=(count, n_points)).tocsr()
+        self._ends = np.sort(ends, 0)
         self.sums = self.differences.T.tocsr()
         super().__init__((n_points, n_points), count)
 
@@ -47,3 +51,23 @@ class Distances(Operator):
 
     def canonical(self, factor: Array) -> Array:
         return factor - factor.mean(0)
+
+    def first_guess(self, values: Array) -> tuple[Array, Array] | None:
+        """Classical scaling of the shortest paths to some landmarks. Without it, local distances give a folded map."""
+        n_points = self.matrix_shape[0]
+        once = np.unique(self._ends[0] * n_points + self._ends[1], return_index=True)[1]
+        graph = coo_array((np.sqrt(np.abs(values[once])), tuple(self._ends[:, once])), shape=self.matrix_shape)
+        landmarks = np.random.default_rng(0).permutation(n_points)[:_LANDMARKS]
+        products = dijkstra(graph.tocsr(), directed=False, indices=landmarks) ** 2 / -2
+        if not np.isfinite(products).all():
+            return None
+        products -= products.mean(0)
+        products -= products[:, landmarks].mean(1, keepdims=True)
+        spreads, axes = np.linalg.eigh(products[:, landmarks])
+        # Paths are not straight. The negative eigenvalues show how much of a dimension that alone can make.
+        kept = spreads > max(-2 * spreads[0], 1e-10 * spreads[-1])
+        if not kept.any():
+            return None
+        points = self.canonical(products.T @ axes[:, kept] / np.sqrt(spreads[kept]))
+        points *= np.sqrt(np.abs(values).sum() / self.measure(points, points).sum())
+        return points, points
