@@ -13,7 +13,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import rankfold as rf
 from rankfold.estimators.streaming_pca import StreamingPCA
 from rankfold.kernels.inference import fill_rows
-from rankfold.kernels.rows import centre_rows, take_rows, weighted_sum
+from rankfold.kernels.rows import centre_rows, take_rows, weighted_sum, widen
 from rankfold.kernels.threads import using_threads
 
 NARROW_AND_WIDE = pytest.mark.parametrize("width", [40, 300])
@@ -60,6 +60,9 @@ def test_block_kernels_match_numpy():
     assert take_rows(rows, origin, 0.5, out, gaps) == -1
     assert np.array_equal(out, ((rows - origin) / 2).astype("f4"), equal_nan=True)
     assert np.array_equal(gaps, np.isnan(rows).sum(1))
+    ends = np.full((2, 19), 2.5, "f4")
+    widen(out, *ends)
+    assert np.array_equal(ends, [np.nanmin(out, 0, initial=2.5), np.nanmax(out, 0, initial=2.5)])
     block, weights, total, squares = np.nan_to_num(out), rng(2).random(6), np.zeros(19), np.zeros(19)
     weighted_sum(block, weights, total)
     centre_rows(block, origin.astype("f4"), weights.astype("f4"), out, squares)
@@ -78,7 +81,11 @@ def test_the_filling_kernel_matches_the_gaussian_formulas(rank, share):
     )
     loadings[:, :rank] = used = rng().standard_normal((40, rank))
     white = holed(rng(2).standard_normal((5, rank)) @ used.T + rng(3).standard_normal((5, 40)), share)
-    columns, out, misfits = np.array([mean, 1 / sizes, np.log(sizes), 1e9 * sizes]), np.empty((5, 40)), np.empty((5, 3))
+    columns, out, misfits = (
+        np.array([mean, 1 / sizes, np.log(sizes), *np.outer([1e9, -1e9, 1e9], sizes)]),
+        np.empty((5, 40)),
+        np.empty((5, 3)),
+    )
     fill_rows(mean + sizes * white, columns, loadings, used.T @ loadings, draws, out, misfits)
     for row, draw, found, misfit in zip(white, draws, out, misfits, strict=True):
         seen = ~np.isnan(row)
@@ -190,6 +197,17 @@ def test_scarce_cells_give_no_wild_fill():
     rows = stream(200, 100, rank=5)[0]
     filled = StreamingPCA(5).follow(holed(rows, 0.85))[1]
     assert np.nanmax(np.abs(filled - 7)) < 2 * np.abs(rows - 7).max()
+
+
+@pytest.mark.parametrize("half_life", [None, 16])
+@pytest.mark.parametrize("standardize", [False, True])
+def test_columns_that_wake_one_after_another_give_no_wild_fill(half_life, standardize):
+    """A front passes a line of sensors, each rising from next to nothing."""
+    times = np.arange(400)[:, None] - np.linspace(40, 200, 60)
+    rows = (1 + 0.3 * np.sin(times / 15)) / (1 + np.exp(-times / 6))
+    filled = StreamingPCA(5, half_life=half_life, standardize=standardize).follow(holed(rows, 0.5))[1]
+    assert 0 <= np.nanmin(filled) <= np.nanmax(filled) < 2
+    assert rms((filled - rows)[300:]) < rms(rows[300:] - rows[300:].mean(0)) / 2
 
 
 def test_a_spike_does_not_spread_to_the_gaps_in_its_row():

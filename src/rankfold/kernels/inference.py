@@ -20,9 +20,10 @@ def fill_rows(
 ) -> None:
     """out = rows, with the posterior mean in each gap, moved by `draws` given the posterior's covariance.
 
-    `columns` holds each column's mean, 1/deviation (0 if it never varied), log deviation and reach: a cell further
-    than that from the mean is a spike, and is not used. `loadings` has a spare column, and `whole_gram` is over all
-    its rows. `misfits` gets, per row, the cells used, and −2 log likelihood as its quadratic part and the rest.
+    `columns` holds each column's mean, 1/deviation (0 if it never varied), log deviation, reach (a cell further
+    than that from the mean is a spike, and is not used), and the least and greatest fill. `loadings` has a spare
+    column, and `whole_gram` is over all its rows. `misfits` gets, per row, the cells used, and −2 log likelihood as
+    its quadratic part and the rest.
 
     A row that the model explains badly is given more noise, in the amount that makes it likeliest, so that its gaps
     do not get wild values.
@@ -32,14 +33,9 @@ def fill_rows(
     white, used, unused = np.empty(n), np.empty(n, np.int64), np.empty(n, np.int64)
     gram, root, latent = np.empty((k, width)), np.empty((k, width)), np.zeros(width)
     for i in range(len(rows)):
-        row, count, spikes = rows[i], 0, 0
+        row, count, squares, spread = rows[i], 0, 0.0, 0.0
         for j in range(n):
-            count += (row[j] == row[j]) & (gains[j] > 0)
-            spikes += (abs(row[j] - mean[j]) > reach[j]) & (gains[j] > 0)
-        all_over = spikes > max(count / 2, 2)  # a row that is large all over has no spike
-        count, squares, spread = 0, 0.0, 0.0
-        for j in range(n):
-            usable = (row[j] == row[j]) & (gains[j] > 0) & (all_over | (abs(row[j] - mean[j]) <= reach[j]))
+            usable = (gains[j] > 0) & (abs(row[j] - mean[j]) <= reach[j])
             value = (row[j] - mean[j]) * gains[j] if usable else 0.0
             white[count], used[count], unused[j - count] = value, j, j
             count, squares, spread = count + usable, squares + value * value, spread + usable * logs[j]
@@ -71,7 +67,8 @@ def fill_rows(
             out[i, j] = row[j]
         for j in unused[: n - count]:
             if row[j] != row[j]:
-                out[i, j] = mean[j] + (_dot(loadings[j], latent) / gains[j] if gains[j] else 0.0)
+                value = mean[j] + (_dot(loadings[j], latent) / gains[j] if gains[j] else 0.0)
+                out[i, j] = min(max(value, columns[4, j]), columns[5, j])
 
 
 @helper

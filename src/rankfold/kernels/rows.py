@@ -1,4 +1,4 @@
-"""Passes over a block of a stream's rows: taking them in and centring them."""
+"""Passes over a block of a stream's rows: taking them in, finding their extremes, and centring them."""
 
 import numpy as np
 
@@ -23,6 +23,16 @@ def take_rows(rows: Array, origin: Array, gain: float, out: Array, gaps: Array) 
         if unusual:
             return i
     return -1
+
+
+@kernel
+def widen(block: Array, lows: Array, highs: Array) -> None:
+    """Move each column's ends out to take in its values in the block, NaN aside."""
+    for i in range(len(block)):
+        for j in range(block.shape[1]):
+            value = block[i, j]
+            lows[j] = value if value < lows[j] else lows[j]
+            highs[j] = value if value > highs[j] else highs[j]
 
 
 @kernel

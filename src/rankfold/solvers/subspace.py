@@ -60,7 +60,13 @@ class Subspace:
         residuals = (scaled - scaled @ self.components.T @ self.components) * counted
         usual = counted @ self._usual_misfits
         ratios = np.divide(np.square(residuals).sum(1), usual, out=np.full(len(rows), np.nan), where=usual > 0)
-        return np.sqrt(ratios), np.where(seen, rows, self.mean + self.unit * deviations)
+        return np.sqrt(ratios), np.where(seen, rows, np.maximum(self.mean + self.unit * deviations, self._floors))
+
+    @cached_property
+    def _floors(self) -> Array:
+        """A column that has had no negative value gets none. Its extremes are known to float32."""
+        low, high = np.where(self.summary.known, self.summary.extremes, 0)
+        return np.where(self.origin / self.unit + low >= -1e-5 * (high - low), 0, -np.inf)
 
     @cached_property
     def _usual_misfits(self) -> Array:

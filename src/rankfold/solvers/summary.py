@@ -14,13 +14,15 @@ import numpy as np
 from rankfold.arrays import Array
 from rankfold.kernels.inference import fill_rows
 from rankfold.kernels.lanes import aligned_zeros, padded_width
-from rankfold.kernels.rows import centre_rows, weighted_sum
+from rankfold.kernels.rows import centre_rows, weighted_sum, widen
 from rankfold.kernels.threads import map_blocks, slices
 from rankfold.solvers.scatter import Scatter, SketchedScatter, WholeScatter, inverse
 
 WHOLE_COLUMNS = 256  # up to here, summing the whole scatter costs no more than sketching it
 LEAST_NOISE = 1e-6  # as a share of a column's variance: float32 blocks leave less than this unknown
 _WILD = 10.0  # standard deviations from a column's mean
+_OVERSHOOT = 0.5  # the most that a fill may lie outside its column's values, as a share of their range
+_SHARED_NOISE = 0.1
 _MAX_ROUNDS = 40
 _LEAST_GAIN = 0.02  # in −2 log likelihood per observed cell, for another round of EM
 
@@ -50,6 +52,8 @@ class Summary:
     """The whole diagonal of that scatter."""
     known: Array
     """The columns in which a value has been seen."""
+    extremes: Array
+    """The least and the greatest value ever seen in each column."""
     weight: float = 0.0
     """Of all rows together: their number, if nothing is forgotten."""
     squared_weight: float = 0.0
@@ -59,7 +63,9 @@ class Summary:
         """With forgetting, blocks are short and old directions are meant to go, so the sketch is the better choice."""
         whole = n <= WHOLE_COLUMNS and settings.half_life == np.inf
         scatter = WholeScatter(np.zeros((n, n))) if whole else SketchedScatter(np.zeros((0, n)))
-        return cls(settings, np.zeros(n), scatter, np.zeros(n), np.zeros(n, bool))
+        return cls(
+            settings, np.zeros(n), scatter, np.zeros(n), np.zeros(n, bool), np.outer([np.inf, -np.inf], np.ones(n))
+        )
 
     @cached_property
     def axes(self) -> Array:
@@ -74,10 +80,19 @@ class Summary:
         return (self.weight and self.weight - self.squared_weight / self.weight) or 1.0
 
     @cached_property
-    def noise(self) -> Array:
+    def left_out(self) -> Array:
         """The variance of each column that the axes leave out."""
         left_out = self.squares - np.einsum("ij,ij->j", self.axes, self.axes)
         return np.maximum(left_out, LEAST_NOISE * self.squares) / (self.weight or 1)
+
+    @property
+    def noise(self) -> Array:
+        """As `left_out`, for a new row. Axes fit their own rows too well, by about what the weakest of them hold."""
+        weakest = self.axes[max(len(self.axes) * 3 // 4, min(self.settings.rank, len(self.axes) - 1)) :]
+        noise = self.left_out + np.square(weakest).sum(0) / (self.weight or 1)
+        # A column that has been nearly still must not be trusted far above the rest once it moves.
+        units = self.squares if self.settings.standardize else np.sign(self.squares)
+        return noise + _SHARED_NOISE * np.mean(noise * inverse(units)) * units
 
     @cached_property
     def _whitened(self) -> tuple[Array, Array, Array]:
@@ -86,7 +101,9 @@ class Summary:
         logs = -np.log(gains, out=np.zeros(len(gains)), where=gains > 0)
         loadings = aligned_zeros((len(gains), padded_width(count + 1, float)), float)
         loadings[:, :count] = (self.axes * (gains / root)).T
-        columns = np.array([self.mean, gains, logs, _WILD / root * np.sqrt(self.squares)])
+        low, high = np.where(self.extremes[0] <= self.extremes[1], self.extremes, self.mean)
+        bounds = low - _OVERSHOOT * (high - low), high + _OVERSHOOT * (high - low)
+        columns = np.array([self.mean, gains, logs, _WILD / root * np.sqrt(self.squares), *bounds])
         return columns, loadings, (loadings.T @ loadings)[:count]
 
     def fill(self, rows: Array, rng: np.random.Generator | None = None) -> Filling:
@@ -107,7 +124,8 @@ class Summary:
             return self
         fading = 0.5 ** (1 / self.settings.half_life)
         weights, kept = fading ** np.arange(len(block) - 1.0, -1, -1), fading ** len(block)
-        past = self if kept == 1 else self._faded(kept)
+        widen(block, *(extremes := self.extremes.astype(np.float32)))
+        past = replace(self if kept == 1 else self._faded(kept), extremes=extremes.astype(float))
         if not gaps.any() and (self.known.all() or not self.weight):
             return past._with_rows(block, weights, np.ones_like(self.known), 0.0)
         return past._with_gaps(block[some], weights[some], np.random.default_rng(seed))
@@ -123,12 +141,13 @@ class Summary:
         if not self.weight:
             model = self._independent_columns(block, weights)
         elif (new := known & ~self.known).any():
-            past = model = self._extended(new, self.empty(len(known), self.settings)._with_gaps(block, weights, rng))
+            recent = replace(self.empty(len(known), self.settings), extremes=self.extremes)
+            past = model = self._extended(new, recent._with_gaps(block, weights, rng))
         rows, holed, deviance = block.copy(), block[gappy], np.inf
         for round_ in range(_MAX_ROUNDS):
             filling = model.fill(holed, rng)
             rows[gappy] = filling.rows
-            model = past._with_rows(rows, weights, known, unseen_weight * model.noise)
+            model = past._with_rows(rows, weights, known, unseen_weight * model.left_out)
             foreseen = not round_ and filling.surprise < 1.5 and 4 * weights.sum() < past.weight
             if foreseen or filling.deviance > deviance - _LEAST_GAIN:
                 break
@@ -143,7 +162,7 @@ class Summary:
         axes = np.where(new, (filled[1:] - recent.mean) * root, self.axes)
         # The columns' own variance is at least what the recent rows show.
         squares = np.maximum(
-            np.square(axes).sum(0) + self.weight * recent.noise, recent.squares / recent.weight * root**2
+            np.square(axes).sum(0) + self.weight * recent.left_out, recent.squares / recent.weight * root**2
         )
         mean, squares = np.where(new, filled[0], self.mean), np.where(new, squares, self.squares)
         return replace(
@@ -160,7 +179,8 @@ class Summary:
         centre_rows(rows, centre, np.sqrt(weights, dtype=np.float32), centred, squares)
         scatter = self.scatter.added(centred, self.settings.rank, self._gains(squares))
         mean = self.mean + added / weight * move
-        return Summary(self.settings, mean, scatter, squares, known, weight, self.squared_weight + weights @ weights)
+        squared_weight = self.squared_weight + weights @ weights
+        return Summary(self.settings, mean, scatter, squares, known, self.extremes, weight, squared_weight)
 
     def _independent_columns(self, block: Array, weights: Array) -> "Summary":
         seen = ~np.isnan(block)

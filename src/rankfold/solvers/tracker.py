@@ -157,14 +157,15 @@ class Tracker:
         with using_threads():
             summary = self.summary.absorb(self.block, self.gaps, self.n_rows)
         self.origin = self.origin + self.unit * summary.mean
-        self.summary = replace(summary, mean=np.zeros(len(self.origin)))
+        self.summary = replace(summary, mean=np.zeros(self.n_columns), extremes=summary.extremes - summary.mean)
         self.block, self.gaps = np.empty_like(self.block), np.empty_like(self.gaps)
         self._views = {}
 
     def to_arrays(self) -> dict[str, ArrayLike]:
         """The members of the saved state (docs/streaming.md)."""
         own = {"origin": self.origin, "unit": self.unit, "n_rows": self.n_rows, "waiting": self.block[: self.waiting]}
-        summary = {name: getattr(self.summary, name) for name in ("squares", "known", "weight", "squared_weight")}
+        saved = "squares", "known", "extremes", "weight", "squared_weight"
+        summary = {name: getattr(self.summary, name) for name in saved}
         return own | self.settings._asdict() | summary | {"scatter": self.summary.scatter.matrix}
 
     @classmethod
@@ -192,6 +193,7 @@ class Tracker:
             ),
             arrays["squares"].astype(float).reshape(n_columns),
             arrays["known"].astype(bool).reshape(n_columns),
+            arrays["extremes"].astype(float).reshape(2, n_columns),
             float(arrays["weight"]),
             float(arrays["squared_weight"]),
         )
