@@ -109,8 +109,7 @@ class Automatic:
         assert isinstance(stage, LearnedDamping)
         while True:
             step = stage.step()
-            noise, expected = stage.schedule.noise, stage.schedule.expected
-            promising = noise < worth_trying and (expected < 0.9 * noise or stage.exhausted) and not stage.crowded
+            promising = stage.schedule.noise < worth_trying and not stage.crowded
             self.resumable = not (promising or step.verdict)
             if not self.resumable:
                 return step, promising

@@ -22,12 +22,14 @@ _FIRST_NOISE = 0.5
 _FIRST_PRIOR = 0.09
 _FIRST_SIZE = 0.13  # of the random start's elements
 _REACH = 1.4  # over-relaxation: alternating steps undershoot, since the other side then follows
-_COOLING = 0.85  # per half-sweep; if the noise falls faster, single rows lock into wrong answers
+_COOLING = 0.85  # per half-sweep, or half-way to its estimate; if the noise falls faster, rows lock into wrong answers
 _LEAST_NOISE = 1e-11  # what float32 factors can resolve
 _PRIOR_FLOOR = 0.65  # in units of the weakest direction that the data could show
+_FLOOR_SHARE = 0.6  # of the noise, which floors add to; near 1, as with a few entries a row, it would feed on itself
 _OFFSET_FLOOR = 0.1
 _KICK = 0.01  # reseeds unused directions, in posterior standard deviations
 _SETTLED = 2e-3  # the relative change of the noise in a sweep
+_NOISY, _FAMILIAR = 0.05, 0.05  # a noise variance, and its relative change since a warm start
 _CALM_SWEEPS = 3  # after a kick or a change of width, before the next decision
 _MOST_SWEEPS = 400
 
@@ -43,6 +45,8 @@ class Schedule:
     expected: float = np.inf
     """The latest estimate of the noise, which `noise` follows no faster than the cooling allows."""
     noise_at_kick: float = _FIRST_NOISE
+    noise_at_start: float = 0.0
+    """Of an earlier fit that this one goes on from."""
     sweeps: int = 0
     calm_sweeps: int = 0
     strengths: Array = field(default_factory=lambda: np.empty(0))
@@ -92,8 +96,10 @@ class LearnedDamping:
             schedule.strengths = self._axes(0.0)[1] ** 2 / self._absorbed_noise()
         level = abs(schedule.expected / expected_before - 1) < _SETTLED > abs(schedule.noise / noise_before - 1)
         calm = schedule.calm_sweeps >= _CALM_SWEEPS and not self.crowded
+        # A noisy fit that new entries have hardly changed has already waited for its faint directions.
+        familiar = schedule.noise > _NOISY and abs(schedule.noise_at_start / schedule.noise - 1) < _FAMILIAR
         verdict = None
-        if self.exhausted or (level and calm and not _is_sprouting(strengths_before, schedule.strengths)):
+        if self.exhausted or (level and calm and (familiar or not _is_sprouting(strengths_before, schedule.strengths))):
             verdict = StopReason.NOISE_FLOOR
         elif schedule.sweeps >= _MOST_SWEEPS:
             verdict = StopReason.STALLED
@@ -126,14 +132,16 @@ class LearnedDamping:
         schedule = self.schedule
         for side in self._order:
             belief = self.beliefs[side]
-            floor = np.full(self.width - FIXED, _PRIOR_FLOOR * self._faintest())
+            highest = np.sqrt(_FLOOR_SHARE * schedule.noise / self.width)
+            floor = np.full(self.width - FIXED, min(_PRIOR_FLOOR * self._faintest(), highest))
             floor[0] = _OFFSET_FLOOR * self._faintest() ** 2
             plan, basis = belief.plan(self.beliefs[1 - side], schedule.noise, floor, reach)
             moments = self.entries.improve(side, plan)
             if not np.isfinite(moments.squares):
                 break
             schedule.expected = max(belief.learn(plan, basis, moments, self._histograms[side]), _LEAST_NOISE)
-            schedule.noise = max(schedule.expected, _COOLING * schedule.noise)
+            cooling = min(_COOLING, np.sqrt(schedule.expected / schedule.noise))
+            schedule.noise = float(max(schedule.expected, cooling * schedule.noise))
         return moments.squares
 
     def _faintest(self) -> float:
@@ -211,7 +219,7 @@ class LearnedDamping:
         rank = min(axes[ROWS].shape[1], self._widest - LATENT)
         level = means[ROWS] @ means[COLS] - self.entries.units.centre / self._unit
         self.schedule.noise = float(np.clip((start.noise / self._unit) ** 2, 2 * _LEAST_NOISE, 1))
-        self.schedule.noise_at_kick = self.schedule.noise
+        self.schedule.noise_at_kick = self.schedule.noise_at_start = self.schedule.noise
         self.beliefs = []
         for side, counts in enumerate(self.entries.counts):
             to_held = np.column_stack([np.zeros((len(means[side]), FIXED)), means[1 - side], axes[side][:, :rank]])
@@ -257,4 +265,4 @@ def _spread_root(factor: Array, mean: Array, weights: Array) -> Array:
 def _is_sprouting(before: Array, after: Array) -> bool:
     """A new direction grows for many sweeps before the noise shows it."""
     shared = min(len(before), len(after))
-    return bool(np.any((after[:shared] > 1.2 * before[:shared]) & (after[:shared] > 1e-6)))
+    return not len(before) or bool(np.any((after[:shared] > 1.2 * before[:shared]) & (after[:shared] > 1e-6)))

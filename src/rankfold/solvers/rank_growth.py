@@ -104,7 +104,7 @@ class RankGrowth:
                 np.clip(misfit.data, -limit, limit, out=misfit.data)
         elif hasattr(misfit, "clip_to_quantile"):  # sparse too, but held on another device
             misfit.clip_to_quantile(_CLIP_QUANTILE)
-        u, s, vh = leading_triplets(misfit, 1, self.rng, psd=self.psd)
+        u, s, vh = leading_triplets(misfit, 1, self.rng, psd=self.psd, rough=True)
         del misfit
         if not s[0] > 0:
             return self._settle()
