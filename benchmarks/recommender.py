@@ -4,6 +4,7 @@ python benchmarks/recommender.py [--full]
 """
 
 import tempfile
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
@@ -63,7 +64,7 @@ def commands(n_ratings, folder):
         if peer and n_ratings <= MOST_FOR_SURPRISE:
             peer_seconds, peer_peak = process_cost("-c", *peer)
             theirs = peer_seconds, peer_peak // 10**6, peer_seconds / seconds
-        row(name, seconds, peak // 10**6, peak // n_ratings, *theirs)
+        row(name, seconds, peak // 10**6, peak / n_ratings, *theirs)
 
     run("fit", ["fit", ratings, "-o", model], SURPRISE_FIT, ratings, dump)
     run("fit --report", ["fit", ratings, "-o", model, "--report", folder / "page.html"])
@@ -97,12 +98,15 @@ def calls(folder):
         race(f"map {len(ids):,} {kind} ids", lambda ids=ids: distinct(ids, "user"), "pandas", ids.factorize)
     svd = surprise.dump.load(str(folder / "s"))[1] if (folder / "s").exists() else None
     theirs = svd and (lambda: list(map(svd.predict, pairs["user"].tolist(), pairs["item"].tolist())))
+    recommender.interval(pairs[:1])  # loads the kernel
     race(f"predict {len(pairs):,}", lambda: recommender.predict(pairs), "Surprise", theirs, 1 + (len(pairs) < 1e5))
     theirs = svd and (lambda: svd.predict(user, item))
     race("predict one", lambda: recommender.predict([(user, item)]), "Surprise", theirs, 200)
     race(f"interval {len(pairs):,}", lambda: recommender.interval(pairs))
 
-    race("top 10 of one user", lambda: recommender.recommend(user), "implicit", lambda: twin.recommend(0, rated[0]), 200)
+    race(
+        "top 10 of one user", lambda: recommender.recommend(user), "implicit", lambda: twin.recommend(0, rated[0]), 200
+    )
     few = scipy.sparse.csr_matrix(([5, 1] * 5, range(10), [0, 10]), (1, rated.shape[1]), "f4")
     given = dict(zip(recommender.items_[:10], few.data.tolist(), strict=True))
     theirs = lambda: twin.recommend(0, few, recalculate_user=True)  # noqa: E731
@@ -118,6 +122,8 @@ def calls(folder):
 
     race("save", lambda: recommender.save(folder / "copy.npz"), "implicit", save_twin)
     race("load", lambda: rf.Recommender.load(folder / "copy.npz"), "implicit", load_twin)
+    more = pairs[:: len(pairs) // 1000 + 1].assign(user=lambda frame: "new " + frame["user"], rating=3.0)
+    race(f"refit with {len(more):,} more", lambda: copy(recommender).partial_fit(more), repeats=1)
     trial = try_out(model.log(), max_iter=2, callback=lambda _: True)[1]
     race("report", lambda: ratings_page(model, trial, title="", notes=[]))
 

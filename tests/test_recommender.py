@@ -14,6 +14,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV, KFold
 
 import rankfold as rf
+from rankfold import planted
 from rankfold.ratings.ids import UNKNOWN, Ids, distinct
 from rankfold.ratings.log import Log
 from rankfold.ratings.model import RatingsModel
@@ -225,6 +226,14 @@ def test_a_warm_refit_takes_in_new_ids_and_is_as_good_in_fewer_sweeps(world, mod
     assert warm.fit_.n_iter < model.fit_.n_iter
     lists = warm.recommend()
     assert not world.seen[lists.user.astype(int), lists.item.astype(int)].any()
+
+
+def test_a_refit_for_a_few_more_ratings_takes_a_few_sweeps():
+    ratings = planted.ratings(1000, 500, 120_000, np.random.default_rng(0))
+    rows = np.c_[*ratings.coords, ratings.data]
+    model = rf.Recommender().fit(rows[1000:])
+    afresh = model.fit_.n_iter
+    assert model.partial_fit(rows[:1000]).fit_.n_iter < afresh / 2
 
 
 def test_a_refit_replaces_a_rating_and_a_failed_one_changes_nothing(world):

@@ -93,8 +93,8 @@ class Ids:
 def distinct(raw: Any, name: str) -> tuple[Ids, Array]:
     """The distinct ids in a list, an array or a pandas or polars series, and the code of each element."""
     if grouped := _grouped_by_library(raw):
-        ids, codes = distinct(grouped[0], name)
-        return ids, codes[grouped[1]]
+        ids, places = distinct(grouped[0], name)
+        return ids, places[grouped[1]]
     values = np.asarray(raw) if hasattr(raw, "dtype") else np.fromiter(raw, object)
     if values.ndim != 1:
         raise InputError(f"The {name} ids must form a flat list; got shape {values.shape}.")
