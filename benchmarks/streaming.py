@@ -62,11 +62,12 @@ def single_rows():
     rows = planted_rows(3000, 400)
     ours, theirs = rf.StreamingPCA(RANK).fit(rows), IncrementalPCA(RANK).fit(rows[:100])
     row = table("One row of 400", "Ours, µs", "IncrementalPCA, µs", "Times")
+
+    def microseconds(call, count):
+        return timed(lambda: [call(one[None]) for one in rows[:count]])[0] * 1e6 / count
+
     for method in ("partial_fit", "transform"):
-        costs = [
-            timed(lambda call=getattr(model, method), n=n: [call(one[None]) for one in rows[:n]])[0] * 1e6 / n
-            for model, n in ((ours, 2048), (theirs, 100))
-        ]
+        costs = microseconds(getattr(ours, method), 2048), microseconds(getattr(theirs, method), 100)
         row(method, *costs, costs[1] / costs[0])
 
 

@@ -110,6 +110,13 @@ def test_a_malformed_line_is_named_and_the_run_can_go_on(cli, tmp_path, expected
     assert pd.concat(map(read, ["first.csv", "rest.csv"]))["score"].to_numpy() == pytest.approx(expected[0], rel=1e-3)
 
 
+def test_a_row_of_totals_is_not_data(cli, tmp_path):
+    (tmp_path / "in.csv").write_text("".join(lines()) + "Total,1500,1500,1500,1500,1500,1500,\n")
+    run = cli("track", "in.csv")
+    assert len(read(io.StringIO(run.out))) == 300
+    assert "totals passed over: 1." in run.err
+
+
 def test_an_oversized_cell_is_named(cli):
     TABLE.assign(b=np.where(np.arange(300) == 200, 1e200, VALUES[:, 1])).to_csv("in.csv", index=False)
     assert "line 202, column 'b' is 1e+200" in cli("track", "in.csv").err

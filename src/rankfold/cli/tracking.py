@@ -177,6 +177,7 @@ class Run:
         lines += [f"Highest score: {self.top_score:.4g}, at {self.stream.unit} {self.top_line:,}."] * bool(
             self.top_line
         )
+        lines += [f"Rows of totals passed over: {self.stream.n_totals:,}."] * bool(self.stream.n_totals)
         if empty := [self.names[at] for at in self.columns[np.isnan(found.mean)]]:
             lines.append(f"Left empty, having had no value: {', '.join(empty[:8])}{', ...' * (len(empty) > 8)}.")
         return lines

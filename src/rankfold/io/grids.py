@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from rankfold.io.excel import SheetReader
 
 _CHUNK_CELLS = 1 << 17
-_SUMMARY = r"(?i)^(?:grand |sub)?(?:totals?|totale|sum|summe|gesamt|average|mean)(?: \(.*\))?:?$"
+SUMMARY_LABEL = r"(?i)^(?:grand |sub)?(?:totals?|totale|sum|summe|gesamt|average|mean)(?: \(.*\))?:?$"
 
 
 class Grid(ABC):
@@ -104,7 +104,7 @@ class _TypedInGrid(Grid):
         said = cells.filter(cells != "")
         is_set_off = len(cells) == 1 < self.reader.layout.least or self.records.is_empty[at - 1]
         is_prose = len(said) == 1 and cells.head(1).str.contains(r"\p{L}{2}.*[ :]")[0]
-        return bool(said.head(1).str.contains(_SUMMARY).any() or (is_set_off and is_prose))
+        return bool(said.head(1).str.contains(SUMMARY_LABEL).any() or (is_set_off and is_prose))
 
     def column(self, at: int) -> pl.Series:
         return self.rows.cells([at])

@@ -14,7 +14,7 @@ from rankfold.io import binary
 from rankfold.io.codes import refuse_codes
 from rankfold.io.columns import EMPTY, ID, IGNORED, TEXT, find_columns, label_kinds
 from rankfold.io.dialect import Dialect
-from rankfold.io.grids import FrameGrid, Grid, open_grid
+from rankfold.io.grids import SUMMARY_LABEL, FrameGrid, Grid, open_grid
 from rankfold.io.numbers import as_codes, parse_numbers
 from rankfold.io.options import ReadOptions
 from rankfold.io.rows import Rows
@@ -49,7 +49,7 @@ class TableStream:
     """The first piece has `OPENING_ROWS` rows or more, if the table has."""
 
     def __init__(self, path: PathLike, options: ReadOptions) -> None:
-        self.options, self.unit = options, "row"
+        self.options, self.unit, self.n_totals = options, "row", 0
         self.dialect: Dialect | None = None
         self.names, self.has_header = list[str](), True
         source = None if binary.is_folder(path) else Source(path)
@@ -128,7 +128,7 @@ class TableStream:
 
             return Piece(rows.lines, numbers, lambda at: rows.cells([at]), rows.fields)
 
-        batches, held, error = reader.batches(), list[Rows](), None
+        batches, held, error = self._without_totals(reader.batches()), list[Rows](), None
         try:
             while sum(len(rows.lines) for rows in held) < OPENING_ROWS and (rows := next(batches, None)):
                 held.append(rows)
@@ -142,6 +142,14 @@ class TableStream:
         if error:
             raise error
         yield from map(piece, batches)
+
+    def _without_totals(self, batches: Iterator[Rows]) -> Iterator[Rows]:
+        for rows in batches:
+            if (totals := rows.cells([0]).str.contains(SUMMARY_LABEL).to_numpy()).any():
+                self.n_totals += int(totals.sum())
+                rows = rows._replace(fields=rows.fields.filter(~totals.repeat(rows.width)), lines=rows.lines[~totals])
+            if len(rows.lines):
+                yield rows
 
     def _parquet(self, scan: pl.LazyFrame) -> Iterator[Piece]:
         before, step = 0, max(OPENING_ROWS, _PIECE_CELLS // max(1, scan.collect_schema().len()))
