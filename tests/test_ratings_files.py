@@ -73,6 +73,7 @@ def test_the_quick_path_reads_what_the_careful_one_does(header, line, tmp_path, 
         (" ,2,3,4\n", "line 402, column 'user' has no user id"),
         ('"1,2,3,4\n', "line 402 opens a quote"),
         ("1,2,-999,4\n", "--missing=-999"),
+        ("1,2,-1,4\n" * 3, "--missing=-1 "),
     ],
 )
 def test_a_bad_line_deep_in_a_file_is_named(bad, message, tmp_path, monkeypatch):
@@ -83,7 +84,7 @@ def test_a_bad_line_deep_in_a_file_is_named(bad, message, tmp_path, monkeypatch)
     with pytest.raises(InputError, match=message):
         read_ratings(path)
     if "--missing" in message:
-        assert read_ratings(path, ReadOptions(missing=("-999",))).n_blank == 1
+        assert read_ratings(path, ReadOptions(missing=("-999", "-1"))).n_blank == bad.count("\n")
 
 
 @pytest.mark.parametrize("suffix", [".xlsx", ".parquet"])
@@ -123,6 +124,12 @@ def test_pairs_with_no_number_to_tell_the_header_by(content, tmp_path):
 def test_ids_that_start_like_a_header_are_data(tmp_path):
     (path := tmp_path / "p.csv").write_text("user1,item1\nuser2,item2\n")
     assert len(read_pairs(path)) == 2
+
+
+def test_a_matrix_is_not_taken_for_ratings(tmp_path):
+    np.savetxt(path := tmp_path / "m.txt", np.random.default_rng(0).normal(size=(20, 8)))
+    with pytest.raises(InputError, match="use `rankfold fill`"):
+        read_ratings(path)
 
 
 def test_numbering_agrees_with_sorting_text():

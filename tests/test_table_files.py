@@ -93,6 +93,24 @@ def test_the_encoding_is_found_and_kept(encoding, mark, saved, tmp_path):
     assert written == text.replace("@", "12.8").encode(encoding)
 
 
+def test_an_accent_far_into_a_file_settles_its_encoding(saved, monkeypatch):
+    monkeypatch.setattr(streams, "FIRST_BYTES", 100)
+    table = read_table(saved(("name,a\n" + "x,1.5\n" * 99 + "Zoë,2\n").encode("cp1252")))
+    assert table.label(0)[-1] == "Zoë"
+
+
+def test_big_endian_utf_16(saved):
+    text = "\ufeff" + CLEAN.replace("@", "")
+    assert_array_equal(read_table(saved(text.encode("utf-16-be"))).values, VALUES)
+
+
+@pytest.mark.parametrize("form", ["semicolons and decimal commas", "thousands points", "aligned", "title"])
+def test_cutting_the_work_into_blocks_changes_nothing(form, saved, tmp_path, monkeypatch):
+    monkeypatch.setattr("rankfold.io.numbers._BLOCK_CELLS", 2)
+    monkeypatch.setattr("rankfold.io.grids._CHUNK_CELLS", 5)
+    test_each_form_reads_the_same_and_only_its_gap_changes(form, saved, tmp_path)
+
+
 @pytest.mark.parametrize("size", [7, 64, 1000])
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_blocks_may_end_anywhere(size, encoding, saved, tmp_path, monkeypatch):

@@ -56,4 +56,6 @@ def _stands_apart(column: Array, code: float, customary: bool) -> bool:
         lone_negative = code < 0 <= rest[0]
         if customary:
             return bool(gap > spread or (lone_negative and (code <= -99 or gap > 5 * nearby)))
+        if code == -1 and rest[0] >= 1:  # below a scale that starts at 1, with no 0 between
+            return True
         return bool((gap > 5 * nearby and len(rest) >= 10) if lone_negative else (gap > 5 * spread and abs(code) >= 9))

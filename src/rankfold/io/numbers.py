@@ -57,9 +57,12 @@ def parse_numbers(
     blocks, decimal = slices(len(fields), _BLOCK_CELLS), options.decimal or decimal
 
     def read(block: slice) -> None:
-        values[block] = fields[block].cast(pl.Float64, strict=False).to_numpy()
+        cells = fields[block]
+        values[block] = cells.cast(pl.Float64, strict=False).to_numpy()
         odd = np.flatnonzero(np.isnan(values[block]))
-        values[block][odd], marks[block][odd] = _read_odd(fields[block].gather(odd), quoted, _spellings(options))
+        odd = odd[cells.gather(odd).str.len_bytes().to_numpy() > 0]
+        if len(odd):
+            values[block][odd], marks[block][odd] = _read_odd(cells.gather(odd), quoted, _spellings(options))
 
     def mark_points(block: slice) -> None:
         plain = np.flatnonzero((marks[block] == 0) & np.isfinite(values[block]))
@@ -116,12 +119,15 @@ def _spellings(options: ReadOptions) -> list[str]:
 
 def _read_odd(fields: pl.Series, quoted: bool, gaps: list[str]) -> tuple[Array, Array]:
     """The values and marks of fields that are no plain numbers. A lone mark is taken to start the decimals."""
-    cells = _plain(trimmed(fields.fill_null(""), quoted))
+    cells = _plain(trimmed(fields, quoted))
     values = cells.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False).to_numpy(writable=True)
     marks = _marks(cells) if cells.str.contains(",", literal=True).any() else np.zeros(len(cells), np.uint8)
     rest = np.flatnonzero(np.isnan(values))
     marks[rest] = 0
     rest = rest[~cells.gather(rest).str.to_lowercase().is_in(gaps).to_numpy()]
+    marks[rest] = _TEXT
+    if not len(rest := rest[cells.gather(rest).str.contains(_NUMBER).to_numpy()]):
+        return values, marks
     point, comma = (_read_grouped(cells.gather(rest), *spelling) for spelling in (".,", ",."))
     values[rest] = np.fmax(point, comma)  # they agree where both exist
     marks[rest] = np.select([np.isnan(values[rest]), np.isnan(comma), np.isnan(point)], [_TEXT, _POINT, _COMMA], 0)

@@ -36,6 +36,7 @@ from rankfold.kernels.threads import map_blocks
 
 _BATCH_ROWS, _SAMPLE_BYTES = 1 << 18, 20 << 20
 _BYTES_PER_RATING = 32  # the least that a fit in memory needs
+_SPARE_COLUMNS = 2  # such as a time, in a file with no header; one with more may well be a matrix
 _ID = "(?:id|ids|idx|index|name|key|no|number|code)?"
 # For each role, the names that say it outright, and then those that merely suggest it.
 _NAMES = {
@@ -260,7 +261,8 @@ def assign_columns(
     free = [at for at in range(len(names)) if at not in found.values()]
     if header:  # pandas' row numbers and times are never ids or ratings
         free = [at for at in free if plain[at] not in ("", "unnamed") and not _TIME.fullmatch(plain[at])]
-    if len(free) < len(unnamed) or (header and unnamed and len(free) > len(unnamed) + ("value" not in flags | found)):
+    spare = int("value" not in flags | found) if header else _SPARE_COLUMNS + ("value" not in flags)
+    if unnamed and not 0 <= len(free) - len(unnamed) <= spare:
         listed = ", ".join(names[:12]) + ", ..." * (len(names) > 12)
         raise InputError(
             f"Cannot tell which column of {source} holds the {' and the '.join(unnamed)}: it has {listed}. "

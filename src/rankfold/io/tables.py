@@ -206,7 +206,7 @@ def _check(table: Table, options: ReadOptions) -> None:
     grid = table.grid
 
     def first(cells: Array) -> tuple[str, str, int] | None:
-        if not cells.any(0)[table.columns].any():
+        if not np.take(cells.any(0), table.columns).any():
             return None
         row, column = divmod(int(np.argmax(cells[:, table.columns])), len(table.columns))
         at = int(table.columns[column])
