@@ -11,7 +11,7 @@ from rankfold.io import streams
 from rankfold.io.frames import write_frame
 from rankfold.io.numbering import Numbering
 from rankfold.io.options import ReadOptions
-from rankfold.io.ratings import read_pairs, read_ratings
+from rankfold.io.ratings import RatingsReader, read_ratings
 from rankfold.io.text import TextReader
 
 ROWS = [("007", "NA", 4.5), ("7", "1e3", 3.0), ("Zoë", "NA", 1.0), ("007", "17", 2.5)]
@@ -23,6 +23,10 @@ def rows_of(path, options=None, **flags):
     assert found.users.is_sorted()
     assert found.users.is_unique().all()
     return list(zip(found.users.gather(found.rows), found.items.gather(found.cols), found.values.tolist(), strict=True))
+
+
+def read_pairs(path):
+    return pl.concat(RatingsReader(path, pairs=True).batches())
 
 
 def text(header, line, rows=ROWS):

@@ -228,13 +228,6 @@ def read_ratings(
     return Ratings(user_ids, item_ids, rows, cols, values, reader.n_blank, reader.describe())
 
 
-def read_pairs(
-    path: PathLike, options: ReadOptions | None = None, *, user: str | None = None, item: str | None = None
-) -> pl.DataFrame:
-    """The columns `user` and `item`, as text, in the file's order."""
-    return pl.concat(RatingsReader(path, options, user=user, item=item, pairs=True).batches())
-
-
 def _is_blank(ids: pl.Series) -> pl.Series:
     return ids.is_null() if ids.dtype.is_integer() else (ids == "").fill_null(True)
 
