@@ -44,7 +44,8 @@ def separate_video(
     say(
         f"Read {len(shares):,} {'grey' if channels == 1 else 'colour'} frames of {width} × {height}, "
         f"at {float(clip.rate):.4g} a second.",
-        f"Background of rank {' or '.join(map(str, sorted(ranks)))}; {np.mean(shares):.1%} of the pixels are foreground.",
+        f"Background of rank {' or '.join(map(str, sorted(ranks)))}; "
+        f"{np.mean(shares):.1%} of the pixels are foreground.",
         f"Wrote {', '.join(map(str, outputs))}.",
     )
     clip.warn_if_cut_short(len(shares))

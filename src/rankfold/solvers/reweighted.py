@@ -25,8 +25,8 @@ from rankfold.solvers.line_model import (
     turned,
 )
 from rankfold.solvers.loop import Estimate, Prior, Step, StopReason
-from rankfold.solvers.probes import Directions, Side, parameters, probed_directions
-from rankfold.solvers.second_look import look_again, suspects
+from rankfold.solvers.probes import Side, parameters, probed_directions
+from rankfold.solvers.second_look import look_again, rejected_block, suspects
 
 _FLOAT32_REACH = 1e-5  # noise below this share of a column's values needs float64
 _ROUNDING = 12**-0.5  # the deviation of rounding to whole numbers
@@ -34,9 +34,11 @@ _NORMAL_SHOULDER = 0.0027  # the share of normal noise between 3 and 6 deviation
 _FALSE_ALARMS = 0.01  # expected in the whole of a matrix with normal noise
 _PROBE_SWEEPS = 6  # before probes that have found nothing are believed
 _MOST_PROBES = 16
-_DOMINANT, _BROAD = 0.2, 0.05  # a direction's share of the residual's energy, and of the cells
-HOLD = 1.5
-_MOST_LOOKS = 5
+# How far windows may close ahead of the slowest lines: while those may yet catch up, and before their weights would
+# be lost in rounding.
+_LEAD, _MOST_LEAD = 10.0, 1e5
+_CAUTIOUS_PACE = 0.4  # how far windows may close in a sweep, once they have been found to shut out a block
+_MOST_LOOKS = 10
 _MOST_CATCH_UP_PASSES = 16
 _CATCH_UP_NOISE = 0.01  # in units: as far as a few passes over one side can close its windows
 
@@ -69,7 +71,8 @@ class Reweighted:
         self.rows = Side(cells.counts[0], np.ones(len(left)), np.ones(len(left)), left)
         self.cols = Side(cells.counts[1], unit, np.ones(len(right)), right / unit[:, None])
         self.ceiling = min(rank or max_rank or len(left), self.rows.n_lines, self.cols.n_lines)
-        self.lag = np.zeros(len(left))
+        self.lag, self.lead, self.waiting = np.zeros(len(left)), _LEAD, False
+        self.pace = 0.0
         self._set_noise(start.noise / unit if start and start.noise else self.magnitude)
         self.finishing, self.looked_at, self.looks_left = False, 1.0, _MOST_LOOKS
         self.energy = self.shoulder = self.movement = 0.0
@@ -92,8 +95,10 @@ class Reweighted:
     def step(self) -> Step:
         gain = self._refit(0)[0] + self._refit(1)[0]
         before, self.movement = self.movement, gain / (self.energy or 1)
-        if self.residual < 1e-3 * self.looked_at:  # exact data never settles
-            self._free_lines()
+        if self.residual < 1e-3 * self.looked_at and not self.finishing:  # exact data never settles
+            if not self._free_lines() and self.looks_left > 0:
+                self._free_block()
+            self.looked_at = self.residual
         residual = self.residual
         self.trail.append(np.array([np.log(residual), np.log(self.noise[self.cols.seen]).mean()]))
         if not self.finishing:
@@ -178,7 +183,7 @@ class Reweighted:
                 self.lag = row_noise(refit.median, own.counts)
                 self._set_row_spread()
             else:
-                self._set_noise(self._column_noise(refit.median))
+                self._set_noise(np.maximum(self._column_noise(refit.median), self.pace * self.noise))
         return float(refit.gain @ scale**-2), frame.to_own
 
     def _column_noise(self, medians: Array) -> Array:
@@ -190,6 +195,8 @@ class Reweighted:
 
     def _set_noise(self, noise: Array) -> None:
         noise = np.maximum(noise, self.floor)
+        slowest = max(np.quantile(lines, 0.97) for lines in (noise[self.typical], self.lag[self.rows.seen])) / self.lead
+        self.waiting, noise = np.median(noise[self.typical]) < slowest, np.maximum(noise, slowest)
         self.level = float(np.median(noise[self.typical]))
         self.cols.spread = np.where(self.cols.seen, noise / self.level, 1)
         self._set_row_spread()
@@ -213,16 +220,14 @@ class Reweighted:
         slowed = age > 1 and self.movement < 0.3 and np.abs(self.trail[-2] - self.trail[-1]).max() < 0.3
         settled = age > 3 and (self.trail[-4] - self.trail[-1]).max() < 0.03
         searching = self.cols.probes.size > 0 and np.mean(self.noise < 1.01 * self.floor) < 0.9
-        if searching and age > 1:
-            found = probed_directions(self.rows, self.cols, self.energy)
-            if (slowed or settled) and self._grow(found, settled):
-                return
-            self._hold_open(found)
+        if searching and (slowed or settled) and self._grow(settled):
+            return
         if settled and (age >= _PROBE_SWEEPS or not searching):
             self._finish()
 
     def _finish(self) -> None:
-        if self._free_lines():
+        waited, self.lead = self.waiting and self.lead < _MOST_LEAD, _MOST_LEAD
+        if self._free_lines() or waited:
             self._begin_stage(self.cols.probes)
             return
         # Real noise has long tails. The limit that Student's t with this shoulder passes once in 10,000 cells is
@@ -235,7 +240,7 @@ class Reweighted:
 
     def _free_lines(self) -> bool:
         """Give lines that reject many cells a `second_look`. Returns whether enough changed to search on."""
-        n_freed, self.looked_at = 0.0, self.residual
+        n_freed = 0.0
         for axis, own in ((1, self.cols), (0, self.rows)):
             if not (lines := suspects(own.counts, own.inliers, self.rank)).size or not self.rank:
                 continue
@@ -251,24 +256,32 @@ class Reweighted:
         self.looks_left -= n_freed > 0
         return n_freed > 1e-3 * self.n_observed and self.looks_left > 0
 
-    def _hold_open(self, found: Directions) -> None:
-        """Keep the windows as wide as a broad direction that has yet to be judged.
-
-        When lines come in a few kinds, too low a rank fits most cells exactly, and the medians would shut out the rest.
-        """
-        if found.share[0] > max(_DOMINANT, found.chance) and found.cover[0] > _BROAD:
-            left, right = found.factors(self.rows, self.cols, self.level, slice(1))
-            self._set_noise(np.maximum(self.noise, HOLD * np.sqrt(np.mean(left**2) * np.mean(right**2))))
-
-    def _grow(self, found: Directions, settled: bool) -> bool:
+    def _free_block(self) -> None:
+        """Add a direction that lies wholly outside the windows, where no probe can see it, and open them to it."""
         rows, cols = self.rows, self.cols
+        if self.rank >= self.ceiling or not any(suspects(s.counts, s.inliers, self.rank).size for s in (rows, cols)):
+            return
+        limits = rows.spread, 10 * self.noise * cols.unit
+        errors = self.cells.outliers(self.estimate()[:2], limits)
+        errors.data /= cols.unit[errors.indices]
+        if block := rejected_block(errors, self.n_observed, self.rng):
+            rows.factor, cols.factor = (
+                np.vstack([s.factor.T, new]).T for s, new in zip((rows, cols), block, strict=True)
+            )
+            self._set_noise(np.maximum(self.noise, np.abs(block[0]).max() * np.abs(block[1]).max() / SEARCH_WINDOW))
+            self.looks_left, self.pace = self.looks_left - 1, _CAUTIOUS_PACE
+            self._begin_stage(cols.probes)
+
+    def _grow(self, settled: bool) -> bool:
+        rows, cols = self.rows, self.cols
+        found = probed_directions(rows, cols, self.energy)
         if self.rank_given:
             useful = found.share > min(found.chance, 0.2)
         else:
             # A direction must outweigh the noise's long tails. Weak ones wait until the errors are out, for what is
             # left of those looks like one.
             useful = found.stand_out(2 * (self.shoulder - _NORMAL_SHOULDER) if self.rank else 0)
-            useful &= (settled or found.share[0] > _DOMINANT) and parameters(rows, cols) < self.n_observed / 2
+            useful &= (settled or found.share[0] > 0.2) and parameters(rows, cols) < self.n_observed / 2
         useful &= found.sizes > 0.6 * found.sizes[0]  # weaker ones may be mere echoes of the threshold
         useful &= np.cumsum(useful) <= self.ceiling - self.rank
         if not useful.any():

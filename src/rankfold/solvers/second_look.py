@@ -8,6 +8,7 @@ least squares and close their windows by degrees. Random errors come out as they
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse
 
 from rankfold.arrays import Array
 from rankfold.problems.passes import Cells, Regression
@@ -15,6 +16,8 @@ from rankfold.problems.passes import Cells, Regression
 _PASSES = 6
 _BATCHES = 16  # the worst lines go first, and the rest only while that pays
 _LEAST_BATCH = 16
+_POWER_STEPS = 8
+_LEAST_BLOCK, _LEAST_SHARE = 0.02, 0.15  # of all cells, and of the rejected ones
 
 
 class Freed(NamedTuple):
@@ -48,15 +51,40 @@ def look_again(cells: Cells, axis: int, lines: Array, factor: Array, regression:
     return Freed(freed, factors, windows, sum(n_cells))
 
 
+def rejected_block(
+    errors: scipy.sparse.csr_array, n_observed: int, rng: np.random.Generator
+) -> tuple[Array, Array] | None:
+    """Two vectors whose product is roughly a large part of the `errors`, if their signs show such a pattern.
+
+    When lines come in a few kinds, too low a rank can fit most cells exactly, and shut out a block of the others.
+    """
+    if errors.nnz < _LEAST_BLOCK * n_observed:
+        return None
+    signs, right = errors.sign(), rng.standard_normal(errors.shape[1])
+    for _ in range(_POWER_STEPS):
+        left = signs @ right
+        left /= np.linalg.norm(left) or 1
+        right = signs.T @ left
+    # Scattered errors that all lean one way have a pattern too: their mean.
+    explained = (right @ right) * np.prod(errors.shape) / n_observed - signs.sum() ** 2 / n_observed
+    if explained < max(_LEAST_BLOCK * n_observed, _LEAST_SHARE * errors.nnz):
+        return None
+    cells = errors.tocoo()
+    pattern = left[cells.row] * right[cells.col]
+    inside = np.abs(pattern) > np.abs(pattern).max() / 3
+    return left * np.median(cells.data[inside] / pattern[inside]), right
+
+
 def _retry(cells: Cells, axis: int, lines: Array, factor: Array, regression: Regression, windows: Array) -> Freed:
     narrowest, regression = regression.windows[lines], regression._replace(line_gain=regression.line_gain[lines])
     new = cells.refit(axis, factor, regression._replace(windows=windows))
+    explained = new.gain > 5 * new.energy
     for _ in range(_PASSES - 1):
         windows = np.maximum(np.minimum(5 * np.sqrt(new.energy / new.inliers.clip(1)), windows), narrowest)
         new = cells.refit(axis, new.factor, regression._replace(windows=windows))
     old = cells.refit(axis, factor, regression._replace(windows=windows))
     won = new.inliers - old.inliers
-    better = won > factor.shape[1] + 1 + (cells.counts[axis] - old.inliers) / 10
-    # A loose fit covers more cells too. The new one must be as tight as the old, or tight beside how far it moved.
-    better &= windows < np.maximum(2 * narrowest, np.linalg.norm(new.factor - factor, axis=1))
+    better = won > factor.shape[1] + 1 + (cells.counts[axis] - old.inliers) / 4
+    # A loose fit covers more cells too. The new one must be as tight as its windows were, or tight beside how far it moved.
+    better &= explained | (new.median < np.maximum(narrowest / 3, np.linalg.norm(new.factor - factor, axis=1) / 15))
     return Freed(lines[better], new.factor[better], windows[better], won[better].sum())
