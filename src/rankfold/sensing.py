@@ -35,7 +35,7 @@ from rankfold.solvers.tangent import is_determined
 
 TOLERANCE = 1e-11
 _AUTO_MAX_ITER = 50_000
-_SETTINGS = {
+_SETTINGS: dict[str, dict[str, tuple[str, ...]]] = {
     "squared": {"auto": ()} | dict.fromkeys(NAMED_METHODS, ("step", "damping", "init_scale", "gain")),
     "absolute": {"auto": ("outlier_share",)}
     | dict.fromkeys(("scaled_gd", "gd"), ("step", "decay", "optimal_loss", "outlier_share", "init_scale")),
@@ -86,7 +86,13 @@ def sense(
     callback: gets a `Progress` after each sweep, and stops the fit by returning true.
     device: "cpu", "cuda" or "cuda:1" (docs/gpu.md). By default a GPU if A is a CUDA tensor or CuPy array.
     """
-    settings = {"step": step, "damping": damping, "init_scale": init_scale, "gain": gain, "decay": decay}
+    settings: dict[str, Any] = {
+        "step": step,
+        "damping": damping,
+        "init_scale": init_scale,
+        "gain": gain,
+        "decay": decay,
+    }
     settings |= {"optimal_loss": optimal_loss, "outlier_share": outlier_share}
     settings = _checked(loss, method, settings)
     check_count("rank", rank)
@@ -106,9 +112,7 @@ def sense(
         problem = pose(operator, y, rng, psd=psd, real=real, gain=settings.pop("gain", None), exact_gain=fixed_steps)
         if problem.norm and not _SIZES[0] < problem.norm < _SIZES[1]:
             raise InputError(f"These measurements imply a matrix of norm {problem.norm:.3g}. Rescale y.")
-        if rank is not None and rank > min(problem.shape):
-            if method != "auto":
-                raise InputError(f"rank can be at most {min(problem.shape)} for shape {problem.shape}; got {rank}.")
+        if method == "auto" and rank is not None and rank > min(problem.shape):
             rank = None
         if loss == "absolute":
             solver = _absolute_solver(problem, method, rank, init, rng, **settings)
@@ -204,13 +208,15 @@ def _judged(fit: Fit, problem: MeasuredProblem, max_rank: int | None, loss: str,
     fit = replace(fit, left=left, right=right, noise=float(unexplained / np.sqrt(len(problem.y))))
     if not fit.converged or not problem.norm:
         return fit
+    if fit.history["residual"][-1] > 1:  # worse than the zero matrix
+        return replace(fit, stop_reason=StopReason.STALLED)
 
-    complete = problem.n_observed >= problem.operator.degrees_of_freedom(min(problem.shape), psd=problem.psd)
-    trusted = free < 1 or complete
-    if fit.stop_reason is StopReason.NOISE_FLOOR and not complete and unexplained > 1e-6 * np.linalg.norm(s):
+    trusted = free < 1 or problem.free_share(min(problem.shape)) <= 1
+    if fit.stop_reason is StopReason.NOISE_FLOOR and unexplained > 1e-6 * np.linalg.norm(s):
         wider = problem.free_share(len(s) + (len(s) != max_rank))
         absorbed = unexplained**2 * wider * problem.chance_gain / 2  # what the fit may have made of noise
         trusted = wider <= _MOST_FREE_SHARE and absorbed < (1 - wider) * _MOST_DOUBT**2 * (s @ s)
-    if trusted and (not s.size or is_determined(problem, u, vh.conj().T, rng)):
+    already_probed = fit.method == "auto" and loss == "squared"
+    if trusted and (already_probed or is_determined(problem, u, vh.conj().T, rng)):
         return fit
     return replace(fit, stop_reason=StopReason.UNDERDETERMINED)

@@ -43,7 +43,7 @@ class Trial(NamedTuple):
 
 
 def _norm(left: Array, right: Array) -> float:
-    return float(np.linalg.norm(left @ np.linalg.qr(right, mode="r").conj().T))
+    return float(np.linalg.norm(left @ np.asarray(np.linalg.qr(right.conj(), mode="r")).T))
 
 
 def steps_to(errors: Array, goal: float = GOAL) -> float:

@@ -42,7 +42,7 @@ def stack_residual(rows: Array, flat: Array, target: Array) -> tuple[Array, Arra
 def row_blocks(rows: Array) -> list[slice]:
     """Shares of the rows that are worth a thread each."""
     count = min(1 << (rows.size // _BLOCK_CELLS).bit_length() >> 1, _MOST_BLOCKS)  # a power of two shares out evenly
-    return slices(len(rows), -(-len(rows) // max(count, 1)))
+    return slices(len(rows), -(-len(rows) // max(count, 1)) or 1)
 
 
 def _dot(rows: Array, flat: Array) -> Array:

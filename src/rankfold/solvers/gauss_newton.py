@@ -18,7 +18,7 @@ from rankfold.problems.measurements import MeasuredProblem
 from rankfold.solvers.factors import RANK_TOLERANCE, balanced, thin_svd
 from rankfold.solvers.loop import Estimate, Step, StopReason
 from rankfold.solvers.starts import Factors, leading_triplets, no_factors
-from rankfold.solvers.tangent import TangentSpace
+from rankfold.solvers.tangent import TangentSpace, is_determined
 
 _LEVEL = 0.02  # a step that lowers the residual by less than this share ends the work on a rank
 _SETTLED = 1e-5  # and on the chosen rank, this
@@ -81,8 +81,19 @@ class GaussNewton:
             if best.residual <= self.goal or not (escaped or len(point.s) > self.max_rank):
                 break
             point = best
-        self.point = yield from self._descend(best, _SETTLED)
-        yield StopReason.CONVERGED if self.point.residual <= self.goal else StopReason.NOISE_FLOOR
+        best = yield from self._descend(best, _SETTLED)
+        while not (determined := is_determined(self.problem, best.u, best.v, self.rng)):
+            # Many matrices of this rank fit. If one of lower rank does too, that may be the only one.
+            if best.residual > self.goal or len(best.s) == 1:
+                break
+            narrower = yield from self._descend(self._narrowed(best, len(best.s) - 1), _LEVEL)
+            if narrower.residual > self.goal:
+                break
+            best = narrower
+        self.point = best
+        if not determined:
+            yield StopReason.UNDERDETERMINED
+        yield StopReason.CONVERGED if best.residual <= self.goal else StopReason.NOISE_FLOOR
 
     def _best_part(self, guess: _Point) -> _Work:
         """Fit from the first column of a guess, then from its first two, and so on: a spurious one bends the rest."""

@@ -61,8 +61,6 @@ def named_solver(
     check_amount("damping", damping, zero_allowed=True)
     if damping is not None and method != "scaled_gd_lambda":
         raise InputError(f"damping belongs to method='scaled_gd_lambda'; {method!r} has none to set. Leave it out.")
-    if rank is not None and rank > min(problem.shape):
-        raise InputError(f"rank can be at most {min(problem.shape)} for shape {problem.shape}; got {rank}.")
     defaults = NAMED_METHODS[method]
     step = step or defaults.step
     if init is None:
@@ -71,7 +69,7 @@ def named_solver(
     lacks_rank, lacks_damping = rank is None and isinstance(init, str), method == "scaled_gd_lambda" and damping is None
     if lacks_rank or lacks_damping:
         pilot = pilot or (lambda most: RankGrowth(cast(LeastSquares, problem), max_rank=most, rng=rng, psd=psd))
-        spectrum = pilot_spectrum(pilot(rank or min(problem.shape)))
+        spectrum = pilot_spectrum(pilot(min(rank or min(problem.shape), *problem.shape)))
         rank = len(spectrum) if lacks_rank else rank
         damping = float(spectrum[-1]) if lacks_damping else damping
     start = named_start(problem, init, init_scale, rank, rng, psd=psd, default_scale=defaults.init_scale)
@@ -103,6 +101,8 @@ def named_start(
 ) -> Factors:
     """The factors that `init` names or holds."""
     check_amount("init_scale", init_scale)
+    if rank is not None and rank > min(problem.shape):
+        raise InputError(f"rank can be at most {min(problem.shape)} for shape {problem.shape}; got {rank}.")
     if init_scale is not None and not (isinstance(init, str) and init == "random"):
         raise InputError("init_scale is the size of the random start. Leave it out, or pass init='random'.")
     if not isinstance(init, str):

@@ -78,6 +78,8 @@ def is_determined(problem: MeasuredProblem, u: Array, v: Array, rng: np.random.G
 
     Counting is not enough, since measurements may repeat each other or miss a row.
     """
+    if not u.size:
+        return True
     space, (times, _, resolution) = TangentSpace(u, v, psd=problem.psd), problem.curvature(u, v)
     canonical = problem.operator.canonical
     p, q = (canonical(random_array(basis.shape, problem.dtype, rng)) for basis in (u, v))

@@ -45,7 +45,7 @@ def run(options: Options) -> Outcome:
     rows = []
     for rank, axes in zip((5, 10), row, strict=True):
         scaled, plain = (trial.errors(method, _BUDGET, rank=rank) for method in ("scaled_gd", "gd"))
-        best = np.linalg.norm(s[rank:]) / np.linalg.norm(s)
+        best = float(np.linalg.norm(s[rank:]) / np.linalg.norm(s))
         curve(axes, scaled, NAMES["scaled_gd"])
         curve(axes, plain, NAMES["gd"])
         axes.axhline(best, color="0.4", linestyle=":", label="the best of this rank")
