@@ -259,3 +259,27 @@ def test_draws_keep_the_spread_and_smoothness_that_fills_lose():
     assert rms(np.diff(first, axis=0)) == pytest.approx(rms(np.diff(truth, axis=0)), rel=0.08)
     assert rms(first - second) == pytest.approx(2**0.5 * rms(imputer.transform(given) - truth), rel=0.2)
     np.testing.assert_array_equal(imputer.sample(given, 1)[0], first)
+
+
+def test_a_rarely_measured_column_is_learned_from_its_few_rows():
+    truth = planted_table(2000, 10, noise=0.1)
+    given = truth.copy()
+    given[40:, 3] = np.nan
+    assert error(given, truth) < 0.16
+
+
+def test_one_slip_is_flagged_kept_and_not_learned_from():
+    truth = planted_table(1000, 10)
+    given = hide(truth)
+    given[5, :4] = np.nan, *truth[5, 1:3], 1e6
+    imputer = LowRankImputer().fit(given)
+    filled = imputer.transform(given)
+    assert filled[5, 3] == 1e6
+    assert imputer.validation_.wild_cells.tolist() == [[5, 3]]
+    assert rms((filled - truth)[np.isnan(given)]) < 1.05 * error(hide(truth), truth)
+    given[5] = 1000 * truth[5]  # a whole row is an event, not a slip
+    assert not len(LowRankImputer().fit(given).validation_.wild_cells)
+
+
+def test_the_rank_is_not_inflated_by_unequal_noise():
+    assert LowRankImputer().fit(hide(planted_table(5000, 30, rank=4, noise=np.geomspace(0.1, 2, 30)))).rank_ == 4

@@ -72,8 +72,8 @@ class Factors:
         precision = self.loadings.T @ self.loadings + np.diag(1 + len(self.mean) * self.blur)
         return (centred - centred @ self.loadings @ np.linalg.solve(precision, self.loadings.T)) * self.noise
 
-    def deviations(self) -> Array:
-        return np.linalg.svd(self.loadings * self.noise[:, None], compute_uv=False)
+    def deviations(self, units: Array) -> Array:
+        return np.linalg.svd(self.loadings * (self.noise / units)[:, None], compute_uv=False)
 
     def _factors(self, scores: Array) -> Iterator[tuple[Array, Array, Array]]:
         """For each row with gaps: where they are, the mean of its z, and a root of z's covariance."""

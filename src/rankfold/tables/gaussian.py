@@ -5,6 +5,7 @@ Damping adds λI to it, which makes each sweep a step on log det(XᵀX/n + λI),
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 from scipy.linalg import lapack
@@ -14,7 +15,8 @@ from rankfold.kernels.conditional import condition
 from rankfold.kernels.threads import map_blocks
 from rankfold.tables.blocks import Block, Blocks
 from rankfold.tables.order import RowOrder
-from rankfold.tables.predictor import Belief
+from rankfold.tables.predictor import Belief, with_fills
+from rankfold.tables.rare import rare_columns, regressed
 
 _NO_NOISE = np.empty(0)
 
@@ -24,9 +26,10 @@ _COOLING, _MOST_DAMPING = 0.4, 0.2  # of the damping before, and of the squared 
 # multiple starts high, since fills that are let go early lock into wrong values.
 _FIRST_RIDGE, _RIDGE_COOLING = 2.0, 0.85
 _MOST_MOMENTUM = 0.9
+_OVERSHOOT = 1.1
 _SETTLED = 0.004  # the relative gain in two sweeps
 _LEAST_SWEEPS = 4
-_SLOW_SWEEPS, _FEW_ROWS, _ROUGH_ERROR = 10, 12, 0.03  # together, the marks of a fit that depends on its path
+_SLOW_SWEEPS, _FEW_ROWS, _ROUGH_ERROR = 9, 12, 0.03  # together, the marks of a fit that depends on its path
 
 
 class Gaussian:
@@ -46,9 +49,8 @@ class Gaussian:
         return Gaussian, (self.mean, self.covariance, self.count)
 
     @property
-    def noise(self) -> float:
-        """The usual variance of a cell, given the rest of its window."""
-        return float(np.mean(1 / np.diag(self._forms[-1])[-len(self.mean) :]))
+    def noise(self) -> Array:
+        return np.diag(self._forms[-1])[-len(self.mean) :] ** -0.5
 
     def predict(self, scores: Array, order: RowOrder | None) -> Belief:
         return self._believe(scores, order, None)
@@ -69,8 +71,8 @@ class Gaussian:
     def residuals(self, filled: Array) -> Array:
         return (filled - self.mean) @ (self._forms[0] / np.diag(self._forms[0]))
 
-    def deviations(self) -> Array:
-        return np.sqrt(np.linalg.eigvalsh(self.covariance)[::-1].clip(0))
+    def deviations(self, units: Array) -> Array:
+        return np.sqrt(np.linalg.eigvalsh(self.covariance / np.outer(units, units))[::-1].clip(0))
 
     def solve(self, block: Block, noise: Array = _NO_NOISE, scatter: Array | None = None) -> Belief:
         """The block's missing cells, as offsets from the mean. Adds their covariances to the upper `scatter`."""
@@ -119,42 +121,58 @@ class GaussianTrial:
         self._lay_out(scores)
         self.model = self._start(0.0 if fills is None else fills, damping)
         start = self._blocks.join(self._fills)
-        self.belief, self.error, self._dampings = Belief(start, np.ones(len(start))), np.inf, [damping]
+        self.belief, self.error, self._damping = Belief(start, np.ones(len(start))), np.inf, damping
+        self._path: list[tuple[float, float]] = []  # the momentum and damping of each sweep that led to the model
 
     def sweeps(self) -> Iterator[None]:
-        model, dampings, errors = self.model, self._dampings.copy(), []
+        model, path, errors, streak = self.model, [], [], 0
+        damping = self._damping
         while True:
-            belief, mean, covariance = self._sweep(model, _momentum(len(errors)))
-            if (error := self._judge(belief.mean)) <= self.error:
-                self.model, self.belief, self.error, self._dampings = model, belief, error, dampings.copy()
-            errors.append(self.error)
+            momentum = min(streak / (streak + 2), _MOST_MOMENTUM)
+            belief, mean, covariance = self._sweep(model, momentum)
+            errors.append(self._judge(belief.mean))
+            if errors[-1] <= self.error:
+                self.model, self.belief, self.error, self._path = model, belief, errors[-1], path.copy()
             yield
-            if len(errors) >= _LEAST_SWEEPS and errors[-1] >= (1 - _SETTLED) * errors[-3]:
+            if (
+                len(errors) >= _LEAST_SWEEPS
+                and self.error >= (1 - _SETTLED) * min(errors[:-2])
+                and not self._rings(errors)
+            ):
                 return
-            ridge = _FIRST_RIDGE * _RIDGE_COOLING ** len(errors) * len(model.covariance) / model.count
+            streak = 0 if self._rings(errors[-2:]) else streak + 1
             # Deep in an outage the error says little about the noise from one row to the next.
-            squared = min(self.error**2, model.noise) if self._lags else self.error**2
-            wanted = max(min(_COOLING * dampings[-1], _MOST_DAMPING * squared), ridge * squared)
-            dampings.append(max(min(wanted, dampings[-1]), _LEAST_DAMPING))
-            model = self._damped(mean, covariance, dampings[-1])
+            squared = min(self.error**2, np.mean(model.noise**2)) if self._lags else self.error**2
+            ridge = _FIRST_RIDGE * _RIDGE_COOLING ** len(errors) * len(covariance) / model.count
+            wanted = max(min(_COOLING * damping, _MOST_DAMPING * squared), ridge * squared)
+            damping = max(min(wanted, damping), _LEAST_DAMPING)
+            path.append((momentum, damping))
+            model = self._damped(mean, covariance, damping)
 
     def refit(self, scores: Array) -> Iterator[None]:
         """Learn from the cells that were hidden: by two more sweeps, or where the path matters by taking it again."""
         self._lay_out(scores)
         few_rows = self._count < _FEW_ROWS * len(self.model.covariance)
-        if self._cold and few_rows and len(self._dampings) >= _SLOW_SWEEPS and self.error > _ROUGH_ERROR:
-            model = self._start(0.0, self._dampings[0])
-            for sweep, damping in enumerate(self._dampings[1:] + self._dampings[-1:] * _SLOW_SWEEPS):
-                model = self._damped(*self._sweep(model, _momentum(sweep))[1:], damping)
+        if self._cold and few_rows and len(self._path) >= _SLOW_SWEEPS and self.error > _ROUGH_ERROR:
+            model = self._start(0.0, self._damping)
+            for momentum, damping in self._path + self._path[-1:] * _SLOW_SWEEPS:
+                model = self._damped(*self._sweep(model, momentum)[1:], damping)
                 yield
             self.model = model
         else:
+            damping = self._path[-1][1] if self._path else self._damping
             for _ in range(2):
-                self.model = self._damped(*self._sweep(self.model, 0.0)[1:], self._dampings[-1])
+                self.model = self._damped(*self._sweep(self.model, 0.0)[1:], damping)
                 yield
 
+    @staticmethod
+    def _rings(errors: list[float]) -> bool:
+        """Whether momentum has just overshot, which raises the error far more than a step of overfitting does."""
+        return any(later > _OVERSHOOT * earlier for earlier, later in pairwise(errors[-3:])) and len(errors) < 200
+
     def _lay_out(self, scores: Array) -> None:
-        self._blocks = Blocks(scores, self._order, self._lags)
+        self._scores, self._blocks = scores, Blocks(scores, self._order, self._lags)
+        self._rare = rare_columns(scores) & (not self._lags)
         self._count = np.count_nonzero(~np.isnan(scores)) / scores.shape[1]
 
     def _start(self, fills: Array | float, damping: float) -> Gaussian:
@@ -178,17 +196,17 @@ class GaussianTrial:
 
         fills, variances, parts = zip(*map_blocks(expect, range(len(self._blocks.parts))), strict=True)
         self._fills = list(fills)
-        return Belief(self._blocks.join(fills), self._blocks.join(variances)), *_pooled(parts, model.mean)
+        belief, moments = Belief(self._blocks.join(fills), self._blocks.join(variances)), _pooled(parts, model.mean)
+        if self._rare.any():
+            filled, doubt = with_fills(self._scores, belief.mean), with_fills(0 * self._scores, belief.variance)
+            moments = regressed(*moments, self._rare, ~np.isnan(self._scores), filled, doubt)
+        return belief, *moments
 
     def _damped(self, mean: Array, covariance: Array, damping: float) -> Gaussian:
         return Gaussian(mean, covariance + damping * np.eye(len(covariance)), self._count)
 
 
 _Moments = tuple[int, Array, Array]
-
-
-def _momentum(sweep: int) -> float:
-    return min(sweep / (sweep + 2), _MOST_MOMENTUM)
 
 
 def _moments(block: Block, mean: Array, offsets: Array, doubt: Array | float = 0.0) -> _Moments:

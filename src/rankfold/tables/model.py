@@ -12,7 +12,7 @@ from rankfold.errors import InputError, check_count, check_level
 from rankfold.kernels.threads import slices, using_threads
 from rankfold.solvers.loop import Callback, Limits, StopReason, iterate
 from rankfold.tables.calibration import Calibration
-from rankfold.tables.columns import Bounds, Columns, Scale, as_table
+from rankfold.tables.columns import Bounds, Columns, Fences, Scale, as_table
 from rankfold.tables.holdout import sample_rows
 from rankfold.tables.order import RowOrder, row_order
 from rankfold.tables.predictor import Predictor
@@ -49,6 +49,7 @@ class TableModel:
 
     validation: Validation
     columns: Columns
+    fences: Fences
     limits: tuple[Array, Array]
     learned: Learned | None
     step: float | None
@@ -126,14 +127,16 @@ class TableModel:
             return copies
         with using_threads(self.n_threads):
             for rows, order in self._pieces(table, times, groups, in_chunks):
-                scores = learned.scale.scores(_part(table, rows, modelled))
+                part = self.fences.tamed(table.take(rows, 0))
+                scores = learned.scale.scores(_columns(part, modelled))
                 places, cols = np.divmod(np.flatnonzero(np.isnan(scores)), len(modelled))
                 mean, variance = learned.predictor.predict(scores, order)
                 gaps = _Gaps(scores, order, cols, mean, np.sqrt(variance) * learned.calibration.widths[cols])
                 cols = modelled[cols]
                 cells, limits = rows[places] * table.shape[1] + cols, [limit[cols] for limit in self.limits]
+                empty = np.isnan(copies[0].take(cells))  # a wild value is predicted with the gaps, but stays
                 for copy, rule in zip(copies, rules, strict=True):
-                    copy.reshape(-1)[cells] = rule(learned, gaps).clip(*limits)
+                    copy.reshape(-1)[cells[empty]] = rule(learned, gaps).clip(*limits)[empty]
         return copies
 
     def _pieces(
@@ -154,8 +157,8 @@ def _expected(learned: Learned, gaps: _Gaps) -> Array:
     return learned.scale.values(gaps.mean, gaps.cols, gaps.deviation**2)
 
 
-def _part(table: Array, rows: Array, cols: Array) -> Array:
-    return table.take(rows, 0) if len(cols) == table.shape[1] else table.take(rows, 0).take(cols, 1)
+def _columns(table: Array, cols: Array) -> Array:
+    return table if len(cols) == table.shape[1] else table.take(cols, 1)
 
 
 def fit_table(
@@ -181,18 +184,21 @@ def fit_table(
     if time_series not in (True, False, "auto"):
         raise InputError(f"time_series must be True, False or 'auto'; got {time_series!r}.")
     budget = Limits(max_iter=MAX_ITER if max_iter is None else max_iter, callback=callback)
-    table = as_table(values)
+    given = as_table(values)
+    fences = Fences.of(given)
+    table = fences.tamed(given)
     columns = Columns.of(table)
     if not columns.counts.any():
         raise InputError("The table has no observed value, so there is nothing to fill it from.")
     limits, order = columns.limits(table, bounds), row_order(len(table), times, groups)
     modelled = np.flatnonzero(columns.varying)
     missing = np.isnan(table).take(modelled, 1)
-    validation, learned = unchecked(columns, np.flatnonzero(missing.all(1))), None
+    wild = np.empty((0, 2), int) if table is given else np.argwhere(np.isnan(table) != np.isnan(given))
+    validation, learned = unchecked(columns, np.flatnonzero(missing.all(1)), wild), None
     with using_threads(n_threads):
         if len(modelled):
             order = order.subset(sample_rows(missing.take(order.rows, 0)))
-            sample, rng = _part(table, order.rows, modelled), np.random.default_rng(random_state)
+            sample, rng = _columns(table.take(order.rows, 0), modelled), np.random.default_rng(random_state)
             scale = Scale.of(sample, columns.least[modelled], columns.most[modelled])
             search = Search(sample, scale, order, time_series=time_series, log_scale=log_scale, rng=rng)
             reason, history = iterate(search, budget)
@@ -203,5 +209,11 @@ def fit_table(
             validation = replace(validation, stop_reason=reason, history=history)
             validation = checked(validation, outcome, order, modelled, limits, len(table))
     return TableModel(
-        validation=validation, columns=columns, limits=limits, learned=learned, step=order.step, n_threads=n_threads
+        validation=validation,
+        columns=columns,
+        fences=fences,
+        limits=limits,
+        learned=learned,
+        step=order.step,
+        n_threads=n_threads,
     )

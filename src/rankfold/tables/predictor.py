@@ -25,11 +25,15 @@ class Predictor(Protocol):
 
 
 class RowModel(Predictor, Protocol):
+    @property
+    def noise(self) -> Array:
+        """Each column's standard deviation, given all the others."""
+
     def residuals(self, filled: Array) -> Array:
         """What the other cells of its row leave unexplained of each cell."""
 
-    def deviations(self) -> Array:
-        """The spread of rows along each principal axis, largest first."""
+    def deviations(self, units: Array) -> Array:
+        """The spread of rows along each principal axis, largest first, with each column in these units."""
 
 
 def with_fills(scores: Array, fills: Array) -> Array:

@@ -20,6 +20,7 @@ from rankfold.tables.predictor import Belief, Predictor, RowModel, with_fills
 # The work of a Gaussian sweep, in multiply-adds: what is cheap for each cell, and what is bearable in all.
 _CHEAP, _BEARABLE = 2000, 5e9
 _NARROW = 200  # columns, up to which their covariance is learned however few the rows
+_FEW_ROWS = 100
 _WINDOW_CELLS, _MOST_LAGS = 52, 32
 _WINDOWS_PER_CELL, _WINDOWS_PER_CELL_IF_LONG = 4, 20
 _ORDER_GAIN, _LEAST_JUDGED = 0.97, 20  # what "auto" asks before it believes in row order
@@ -38,11 +39,12 @@ class Outcome(NamedTuple):
     held: HeldOut
     predictor: Predictor
     rows: RowModel
+    row_error: float
     belief: Belief
     """About the hidden cells, from a model that had not seen them."""
     calibration: Calibration
-    plain: Scaled
-    """The first trial, on the scale without logarithms, in which errors are reported."""
+    plain: tuple[Scale, HeldOut]
+    """In the table's own standard scores, in which errors are reported."""
 
 
 class Search:
@@ -60,9 +62,15 @@ class Search:
     ) -> None:
         self._values, self._order, self._time_series, self._log_scale = values, order, time_series, log_scale
         self._hidden, self._seed = hold_out(np.isnan(values), rng), int(rng.integers(2**31))
-        held = HeldOut.of(scale.scores(values), self._hidden)
+        self._plain = scale, held = scale, HeldOut.of(scale.scores(values), self._hidden)
+        self._visible = values
+        if len(values) < _FEW_ROWS:  # a hidden cell would show in its column's mean and spread
+            self._visible = np.where(self._hidden, np.nan, values)
+            blind = Scale.of(self._visible, scale.least, scale.most)
+            scale = replace(blind, spread=np.maximum(blind.spread, scale.spread / 4))
+            held = HeldOut.of(scale.scores(values), self._hidden)
         self._kinds = _row_models(np.isnan(held.given))
-        self._plain = self._best = Scaled(scale, held, self._start(self._kinds[0], held))
+        self._best = Scaled(scale, held, self._start(self._kinds[0], held))
         self._window: GaussianTrial | None = None
         self._choice: tuple[Blend | None, Belief] | None = None
         self._sweeps = self._stages()
@@ -86,7 +94,7 @@ class Search:
         belief = Belief(belief.mean, predictor.predict(held.given, self._order).variance[held.cells])
         errors = (held.truth - belief.mean) / np.sqrt(belief.variance)
         calibration = Calibration.of(errors, held.cols, held.gaps, len(scale.spread))
-        return Outcome(scale, held, predictor, rows, belief, calibration, self._plain)
+        return Outcome(scale, held, predictor, rows, trial.error, belief, calibration, self._plain)
 
     def _stages(self) -> Iterator[StopReason | None]:
         yield from self._best.trial.sweeps()
@@ -95,7 +103,7 @@ class Search:
             yield from rival.sweeps()
             if rival.error < self._best.trial.error:
                 self._best = self._best._replace(trial=rival)
-        if self._log_scale and len(self._best.held.truth) and (scale := self._best.scale.with_logs(self._values)):
+        if self._log_scale and len(self._best.held.truth) and (scale := self._best.scale.with_logs(self._visible)):
             yield from self._try_logs(scale)
         if self._time_series == "auto" and not _is_serial(self._best.held.given):
             self._time_series = False

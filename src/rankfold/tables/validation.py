@@ -57,11 +57,13 @@ class Validation:
     """The columns with no value, which are filled with 0, or the nearest bound."""
     constant_columns: Array
     """The columns with one distinct value, which are filled with it."""
+    wild_cells: Array
+    """The (row, column) of each value so far from the rest of its column that it was not used. They are kept."""
     empty_rows: Array
     """The rows with no value to go by: filled from their neighbours if `uses_row_order`, else with column means."""
 
 
-def unchecked(columns: Columns, empty_rows: Array) -> Validation:
+def unchecked(columns: Columns, empty_rows: Array, wild_cells: Array) -> Validation:
     """What is known before any fit, which is all for a table in which no column varies."""
     p, none = len(columns.counts), np.empty(0, int)
     no_errors = Errors.of(np.empty(0), none, p)
@@ -80,6 +82,7 @@ def unchecked(columns: Columns, empty_rows: Array) -> Validation:
         log_columns=none,
         empty_columns=np.flatnonzero(columns.counts == 0),
         constant_columns=np.flatnonzero(columns.least == columns.most),
+        wild_cells=wild_cells,
         empty_rows=empty_rows,
     )
 
@@ -88,7 +91,7 @@ def checked(
     known: Validation, outcome: Outcome, order: RowOrder, modelled: Array, limits: tuple[Array, Array], n_rows: int
 ) -> Validation:
     """`known`, with the findings of a search on the columns `modelled`."""
-    (plain, held, _), (mean, variance), p = outcome.plain, outcome.belief, len(known.held_out)
+    (plain, held), (mean, variance), p = outcome.plain, outcome.belief, len(known.held_out)
     cols, deviations = modelled[held.cols], np.zeros(p)
     deviations[modelled] = plain.spread
     fills = outcome.scale.values(mean, held.cols, variance * outcome.calibration.widths[held.cols] ** 2)
@@ -96,8 +99,9 @@ def checked(
     model = Errors.of(fills - held.truth, cols, p)
     lines = Neighbours.of(np.isnan(held.given), order, (held.rows, held.cols)).interpolate(held.given)
     errors = (outcome.held.truth - mean) / np.sqrt(variance)
-    axes = outcome.rows.deviations()[:n_rows]
-    noise = outcome.held.error(mean) if outcome.predictor is outcome.rows else outcome.plain.trial.error
+    rows, n_learned = outcome.rows, len(held.given)
+    noise = rows.noise * max(1, outcome.row_error / np.sqrt(np.mean(rows.noise**2)))  # a model flatters its own rows
+    strengths = rows.deviations(noise.clip(_FAINTEST))
     return replace(
         known,
         model=model,
@@ -107,7 +111,7 @@ def checked(
         deviations=deviations,
         coverage=crossed_coverage(errors, held.cols, held.gaps, len(modelled)),
         uses_row_order=outcome.predictor is not outcome.rows,
-        rank=int(np.sum(axes > max(noise * (1 + np.sqrt(len(modelled) / n_rows)), _FAINTEST))),
-        spectrum=axes * np.sqrt(n_rows),
+        rank=int(np.sum(strengths > 1 + np.sqrt(len(modelled) / n_learned))),
+        spectrum=rows.deviations(np.ones(len(modelled)))[:n_rows] * np.sqrt(n_rows),
         log_columns=modelled[outcome.scale.logged],
     )

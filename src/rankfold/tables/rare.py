@@ -1,0 +1,53 @@
+"""Columns with far fewer values than the others, whose covariances EM would take hundreds of sweeps to learn.
+
+Each is instead regressed on the common columns, in the rows where it is known.
+"""
+
+import numpy as np
+
+from rankfold.arrays import Array
+
+_RARE = 0.25  # of the values that a well-filled column has
+_MOST_WORK = 2e8
+_RIDGES = np.geomspace(1e-9, 1e3, 49)[:, None]
+
+
+def rare_columns(scores: Array) -> Array:
+    """A mask. It is empty if the regressions would cost much more than a sweep."""
+    counts = len(scores) - np.isnan(scores).sum(0)
+    rare = counts < _RARE * np.quantile(counts, 0.9)
+    return rare & (rare.sum() * np.sum(~rare) ** 3 <= _MOST_WORK)
+
+
+def regressed(
+    mean: Array, covariance: Array, rare: Array, known: Array, filled: Array, doubt: Array
+) -> tuple[Array, Array]:
+    """The moments, with the rare columns' parts learned afresh. `doubt` has the variance of each cell of `filled`."""
+    common, p = np.flatnonzero(~rare), len(mean)
+    mixing, mean, noise = np.eye(p)[:, common], mean.copy(), np.zeros(p)
+    for col in np.flatnonzero(rare):
+        rows = np.flatnonzero(known[:, col])
+        inputs, outcome = filled[rows][:, common] - mean[common], filled[rows, col]
+        mixing[col], noise[col] = _ridge(inputs - inputs.mean(0), outcome - outcome.mean(), doubt[rows].sum(0)[common])
+        mean[col] = outcome.mean() - inputs.mean(0) @ mixing[col]
+    # What the rare columns share beyond the common ones stays as EM has it.
+    shared = covariance[np.ix_(common, common)]
+    across = covariance[np.ix_(common, rare)]
+    beyond = covariance[np.ix_(rare, rare)] - across.T @ np.linalg.solve(shared + 1e-9 * np.eye(len(common)), across)
+    beyond += 1e-9 * np.eye(len(beyond))
+    factors = np.sqrt(noise[rare] / np.diag(beyond))
+    result = mixing @ shared @ mixing.T
+    result[np.ix_(rare, rare)] += beyond * np.outer(factors, factors)
+    return mean, result
+
+
+def _ridge(inputs: Array, outcome: Array, doubt: Array) -> tuple[Array, float]:
+    """The coefficients and the noise variance, at the penalty under which the centred data are likeliest."""
+    energies, axes = np.linalg.eigh(inputs.T @ inputs + np.diag(doubt))
+    pulls, free = outcome @ inputs @ axes, max(len(outcome) - 1, 1)
+    ridges = _RIDGES * len(outcome)
+    damped = energies.clip(0) + ridges
+    noises = (outcome @ outcome - (pulls**2 / damped).sum(1)).clip(1e-12) / free
+    costs = free * np.log(noises) + np.log(damped / ridges).sum(1)
+    best = np.argmin(costs) if len(outcome) > 4 else -1
+    return axes @ (pulls / damped[best]), float(noises[best])
