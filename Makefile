@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint
+.PHONY: run test test-gpu lint
 
 run: $(VENV)/.has-base
 ifdef FILE
@@ -13,6 +13,14 @@ endif
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -q
+
+test-gpu: $(VENV)/.has-test $(VENV)/.has-gpu
+	$(BIN)/pytest -q tests/gpu
+
+# With no GPU the kernels run under Triton's interpreter, and one known PyTorch will do.
+$(VENV)/.has-gpu: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[gpu]" $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),,torch==2.13.0)
+	@touch $@
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

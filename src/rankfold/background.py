@@ -17,7 +17,7 @@ from rankfold.errors import InputError
 from rankfold.fit import delivered
 from rankfold.kernels.frames import draw
 from rankfold.kernels.threads import slices, using_threads
-from rankfold.problems.cells import DenseCells
+from rankfold.problems.cells import as_cells
 from rankfold.robust import auto_limits, split
 
 SEGMENT_FRAMES = 2048
@@ -97,12 +97,12 @@ def segments(
 def _fit(traces: Array, stills: dict[int, Array], n_new: int, rank: int | None, rng: np.random.Generator) -> Segment:
     """`traces` is (values, frames), and `stills` are by their column of it. Only the last `n_new` frames are kept."""
     max_rank = None if rank else max(len(stills) // _STILLS_PER_RANK, 2)
-    fit, model, _ = split(DenseCells(traces), rng, auto_limits(), rank=rank, max_rank=max_rank)
+    fit, model, _ = split(as_cells(traces), rng, auto_limits(), rank=rank, max_rank=max_rank)
     delivered(fit)
     of_stills, size = model.of_columns(np.array(list(stills))), len(next(iter(stills.values())))
     images, value_limits = np.empty((fit.right.shape[1], size), np.float32), np.empty(size, np.float32)
     for block in slices(size, _BLOCK_VALUES):
-        rows = of_stills.fold_in(DenseCells(np.array([still[block] for still in stills.values()]).T), np.float32)
+        rows = of_stills.fold_in(as_cells(np.array([still[block] for still in stills.values()]).T), np.float32)
         images[:, block], value_limits[block] = rows.left.T, rows.excuse
     frame_limits = model.limit * model.unit
     # A frame that is quieter than most still has the same leaves and water in it.

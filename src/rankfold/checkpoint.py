@@ -114,7 +114,7 @@ def _fingerprint(data: Triplets | ShardedMatrix) -> str:
     def digest(chunk: slice) -> int:
         assert not isinstance(data, ShardedMatrix)
         parts = (part[chunk] for part in (data.rows, data.cols, data.values))
-        return int(digest_entries(*(np.asarray(part.cpu() if hasattr(part, "cpu") else part) for part in parts), 0, 0))
+        return int(digest_entries(*(part.cpu().numpy() if hasattr(part, "cpu") else part for part in parts), 0, 0))
 
     if isinstance(data, ShardedMatrix):
         total = data.survey.digest

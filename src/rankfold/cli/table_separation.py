@@ -15,7 +15,7 @@ from rankfold.io.frames import distinct, dump_frame
 from rankfold.io.streams import holds_only_numbers, is_standard, writing
 from rankfold.io.tables import Table
 from rankfold.kernels.threads import using_threads
-from rankfold.problems.cells import DenseCells
+from rankfold.problems.cells import as_cells
 from rankfold.robust import auto_limits, split
 
 _LEAST_ROWS = 5
@@ -44,7 +44,7 @@ def separate_table(
             f"Telling errors from data takes {_LEAST_ROWS} rows, and {table.grid.name} has {len(table.rows)}."
         )
     with using_threads(), progress("Fitting") as advance:
-        cells = DenseCells(table.values)
+        cells = as_cells(table.values)
         result = split(cells, np.random.default_rng(seed), auto_limits(callback=advance), rank=rank)
         fit = delivered(result.fit)
         cleaner = Cleaner.learn(table.values, cells, result, threshold)

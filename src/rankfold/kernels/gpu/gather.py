@@ -78,7 +78,8 @@ def launch_chunks(function: Any, entries: Chunked, own: Tensor, other: Tensor, *
     count, width = len(entries.chunks), own.shape[1]
     lanes = triton.next_power_of_2(width)
     room = per_tile(tiles * max(lanes, 8), own.itemsize)
-    step = min(room, 4 if len(entries.index) < 8 * count else 32)  # short rows share a tile
+    # Short rows share a tile, of half the size, since each of them also needs registers for its own factor.
+    step, room = (4, room // 2) if len(entries.index) < 8 * count and room > 4 else (min(room, 32), room)
     grid = (triton.cdiv(count, room // step),)
     sizes = count, width, lanes, room // step, step
     launch(function, grid, entries.chunks, entries.index, own, other, *arguments, *sizes, warps=1, registers=_REGISTERS)
@@ -99,7 +100,7 @@ def add_slots(
 
 
 @helper
-def read_chunks(chunks: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+def read_chunks(chunks: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     """This program's chunks: first entry, length (0 past the last chunk), row and slot."""
     numbers = block_range(0, BLOCK)
     at, live = chunks + 4 * numbers, numbers < count

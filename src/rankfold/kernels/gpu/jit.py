@@ -1,7 +1,7 @@
 """How kernels are declared and sized.
 
-A kernel's tensors are contiguous, and its offsets are 64-bit: every one starts from `block_range` or from an index
-that is widened as it is loaded. Python floats arrive as float32, so a float64 kernel takes none.
+A kernel's tensors are contiguous unless it is given their strides. Its offsets are 64-bit: each starts from
+`block_range` or from a widened index. Python floats arrive as float32, so a float64 kernel takes none.
 """
 
 from collections.abc import Callable
@@ -12,8 +12,9 @@ import triton.language as tl
 
 from rankfold.kernels.gpu.runtime import INTERPRETED
 
-TILE = 1 << 16 if INTERPRETED else 1 << 10
-"""The float32 values in one tile of one warp: 32 registers a thread. The interpreter's cost is per tile instead."""
+WARP_TILE = 1 << 10
+"""The float32 values in one tile of one warp: 32 registers a thread."""
+TILE = 1 << 16 if INTERPRETED else WARP_TILE  # the interpreter's time goes by the number of tiles
 
 helper = triton.jit
 

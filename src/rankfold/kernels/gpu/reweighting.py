@@ -40,7 +40,7 @@ def dense_sums(matrix: Tensor, mode: tl.constexpr, task: Pass) -> tuple[Tensor, 
     """The sums of each row of a matrix with any strides and NaN in its gaps, and the totals if there are any."""
     (n_lines, n_places), width = matrix.shape, task.basis.shape[1]
     lanes = triton.next_power_of_2(width)
-    room = per_tile(max(lanes // 4, 1), task.basis.itemsize)  # for four warps
+    room = per_tile(max(lanes // 4, 1), task.basis.itemsize)  # half a tile for each of eight warps
     side_by_side = matrix.stride(0) < matrix.stride(1)  # then a tile needs many lines to use whole cache sectors
     most_lines, most_places = map(triton.next_power_of_2, matrix.shape)
     step = min(room // min(room, most_lines, 32 if side_by_side else 4), most_places)
@@ -50,7 +50,7 @@ def dense_sums(matrix: Tensor, mode: tl.constexpr, task: Pass) -> tuple[Tensor, 
     spans = triton.cdiv(n_places, span)
     sums, totals = (empty(spans, n_lines, size, dtype=task.basis.dtype) for size in (width, _TOTALS.value))
     sizes = n_lines, n_places, span, mode, width, lanes, block, step
-    launch(_dense, (blocks, spans), matrix, *matrix.stride(), *task, sums, totals, *sizes, registers=128)
+    launch(_dense, (blocks, spans), matrix, *matrix.stride(), *task, sums, totals, *sizes, warps=8)
     return sums.sum(0), totals.sum(0) if mode == PULL else None
 
 
@@ -66,14 +66,14 @@ def sparse_sums(entries: Chunked, mode: tl.constexpr, task: Pass) -> tuple[Tenso
 
 @helper
 def _add_tile(
-    running: tuple[tl.tensor, ...],
+    running: tl.tuple,
     cells: tl.tensor,
     live: tl.tensor,
     basis: tl.tensor,
     z: tl.tensor,
     x: tl.tensor,
     MODE: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
+) -> tl.tuple:
     """`cells` is float64, lines × places; the basis, z and x broadcast to lines × places × lanes."""
     sums, weights, squares, energy = running
     r = tl.where(live & (tl.abs(cells) < _FAR), cells, _FAR).to(z.dtype) - tl.sum(basis * z, 2)
@@ -91,16 +91,14 @@ def _add_tile(
 
 
 @helper
-def _nothing_yet(
-    dtype: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr, LANES: tl.constexpr
-) -> tuple[tl.tensor, ...]:
+def _nothing_yet(dtype: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
     zero = tl.zeros((BLOCK, STEP), dtype)
     return tl.zeros((BLOCK, STEP, LANES), dtype), zero, zero, zero
 
 
 @helper
 def _store(
-    running: tuple[tl.tensor, ...],
+    running: tl.tuple,
     sums: tl.tensor,
     totals: tl.tensor,
     slots: tl.tensor,

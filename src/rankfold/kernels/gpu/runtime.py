@@ -71,7 +71,10 @@ def check_gpu_memory(n_bytes: float, what: str) -> None:
 
 def upload(array: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
     """A contiguous copy on the GPU."""
-    array = np.asarray(array, dtype, order="C")
+    array = np.asarray(array, dtype)
+    if array.ndim == 2 and array.flags.fnc:  # the GPU transposes far sooner
+        return upload(array.T).T.contiguous()
+    array = np.asarray(array, order="C")
     # An axis of length 1 may keep a negative stride, which PyTorch refuses.
     return torch.tensor(array.copy() if min(array.strides, default=0) < 0 else array, device=gpu())
 

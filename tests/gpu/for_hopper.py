@@ -1,0 +1,101 @@
+"""Compile, for an H100, whatever the passes launch, and print what each binary is like as JSON. No GPU is needed.
+
+Run as a script, since a process has either the interpreter or the compiler. Launches go through Triton's own
+handling of arguments, but nothing runs.
+"""
+
+import json
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import scipy.sparse
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from rankfold.kernels.gpu import products, reweighting, runtime
+from rankfold.problems.gpu.cells import as_gpu_cells
+from rankfold.problems.gpu.entries import GpuEntryProblem, held_factor
+from rankfold.problems.gpu.held import GpuEntries
+from rankfold.problems.gpu.triplets import as_gpu_triplets
+from rankfold.problems.held import HalfSweep
+
+
+class Hopper:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+
+def described(binary):
+    tools = triton.knobs.nvidia
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "kernel.cubin")).write_bytes(binary.asm["cubin"])
+        usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", path], text=True)
+        assembly = subprocess.check_output([tools.nvdisasm.path, "-c", path], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    order = "".join(code[0] for code in re.findall(r"LDG\.E\.128|[FD]FMA|[FD]MUL", assembly))
+    return {
+        "name": binary.name,
+        "registers": registers,
+        "stack": stack,
+        "shared": binary.metadata.shared,
+        "wide_loads_in_flight": max(map(len, re.findall("L+", order)), default=0),
+        "atomics": bool(re.search(r"\b(atom|red)\.", binary.asm["ptx"])),
+        "tf32": "tf32" in binary.asm["ptx"],
+    }
+
+
+def launch_everything():
+    rng = np.random.default_rng(0)
+    long_rows, short_rows = (as_gpu_triplets(rng.random(shape)) for shape in ((96, 80), (1, 3)))
+    for triplets, width in ((long_rows, 64), (long_rows, 32), (long_rows, 200), (short_rows, 3)):
+        entries, identity = GpuEntries(triplets), np.eye(width)
+        for side, length in enumerate(triplets.shape):
+            entries.assign(side, np.ones((length, width)))
+        entries.improve(0, HalfSweep(identity, identity, identity, identity[:3], np.float64(0.5), 1.0))
+    for triplets, width in ((long_rows, 40), (short_rows, 1)):
+        problem, factors = GpuEntryProblem(triplets), [np.ones((length, width)) for length in triplets.shape]
+        problem.gradient(*factors), problem.along(*factors, *factors), problem.misfit(*factors)
+        products.paired_dots(*map(held_factor, factors), triplets.rows[:1], triplets.cols[:1].long())
+    frames = rng.random((64, 4096))
+    for matrix, axis, width, dtype in (
+        (frames.astype(np.uint8), 0, 8, torch.float32),
+        (frames.astype(np.float32), 1, 8, torch.float32),
+        (frames[:1, :1], 0, 48, torch.float64),
+        (scipy.sparse.coo_array(frames), 0, 16, torch.float32),
+    ):
+        cells = as_gpu_cells(matrix)
+        lengths = cells.shape[axis], cells.shape[1 - axis]
+        own, basis = (runtime.zeros(length, width, dtype=dtype) for length in lengths)
+        task = reweighting.Pass(*(runtime.zeros(length, dtype=torch.float64) for length in lengths), basis, own, own)
+        for mode in (reweighting.PULL, reweighting.BEND, reweighting.COUNT):
+            cells._sums(axis, mode, task)
+
+
+def main():
+    binaries, run = {}, JITFunction.run
+
+    def compile_only(self, *arguments, warmup, **options):
+        binary = run(self, *arguments, warmup=True, **options)
+        width = next((value for name, value in zip(self.arg_names, arguments, strict=True) if name == "WIDTH"), None)
+        binaries[binary.hash] = described(binary) | {"width": width}
+
+    driver.set_active(Hopper())
+    JITFunction.run, runtime.INTERPRETED = compile_only, True  # which puts tensors in main memory
+    with np.errstate(all="ignore"):
+        launch_everything()
+    print(json.dumps(list(binaries.values())))  # noqa: T201
+
+
+if __name__ == "__main__":
+    main()
