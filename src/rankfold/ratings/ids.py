@@ -93,8 +93,7 @@ class Ids:
 def distinct(raw: Any, name: str) -> tuple[Ids, Array]:
     """The distinct ids in a list, an array or a pandas or polars series, and the code of each element."""
     if grouped := _grouped_by_library(raw):
-        ids, places = distinct(grouped[0], name)
-        return ids, places[grouped[1]]
+        return Ids.of_text(grouped[0]), grouped[1].astype(np.int32)
     values = np.asarray(raw) if hasattr(raw, "dtype") else np.fromiter(raw, object)
     if values.ndim != 1:
         raise InputError(f"The {name} ids must form a flat list; got shape {values.shape}.")
@@ -128,14 +127,15 @@ def _grouped_by_library(raw: Any) -> tuple[list[str], Array] | None:
         return None
     if hasattr(raw, "factorize") and str(raw.dtype).startswith(("str", "large_string", "category")):
         codes, found = raw.factorize()
-        return (found.tolist(), codes) if codes.min() >= 0 and isinstance(found[0], str) else None
+        texts = np.asarray(found).tolist()
+        return (texts, codes) if codes.min() >= 0 and set(map(type, texts)) == {str} else None
     if type(raw).__module__.startswith("polars.") and not raw.has_nulls():
         import polars as pl
 
         if raw.dtype in (pl.String, pl.Categorical, pl.Enum):
-            texts = raw.cast(pl.String)
-            found = texts.unique()
-            return found.to_list(), texts.cast(pl.Enum(found)).to_physical().to_numpy()
+            column = raw.cast(pl.String)
+            found = column.unique()
+            return found.to_list(), column.cast(pl.Enum(found)).to_physical().to_numpy()
     return None
 
 

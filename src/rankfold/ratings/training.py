@@ -59,8 +59,10 @@ class Trial:
     truth: Array
     predictions: dict[str, Array]
     """By "model", "mean" (of all ratings) and "item mean"."""
-    intervals: dict[float, tuple[Array, Array]]
-    """For each of `LEVELS`."""
+    band: Array
+    """The low and high ends of their 90% intervals."""
+    coverage: dict[float, float]
+    """For each of `LEVELS`, the share that lay inside their intervals."""
     history: Array
     """Of the fit that made the predictions."""
 
@@ -74,13 +76,6 @@ class Trial:
         """Whether the model clearly beats both simple rules."""
         errors = self.errors()
         return errors.pop("model") < _HELPS * min(errors.values())
-
-    @property
-    def coverage(self) -> dict[float, float]:
-        truth = self.truth
-        return {
-            level: float(np.mean((low <= truth) & (truth <= high))) for level, (low, high) in self.intervals.items()
-        }
 
 
 def try_out(log: Log, *, random_state: Any = 0, **settings: Any) -> tuple[RatingsModel | None, Trial | None]:
@@ -116,16 +111,22 @@ def try_on_new(model: RatingsModel, log: Log) -> Trial | None:
 
 def judge(model: RatingsModel, rows: Array, cols: Array, truth: Array, mean: float, item_means: Array) -> Trial:
     """From ratings that `model` has not seen, and the means of those that it has."""
+
+    def covered(level: float) -> float:
+        low, high = model.interval(rows, cols, level)
+        return float(np.mean((low <= truth) & (truth <= high)))
+
     return Trial(
-        rows=rows,
+        rows=rows.astype(np.int32),
         cols=cols,
-        truth=truth.astype(float),
+        truth=truth,
         predictions={
             "model": model.predict(rows, cols),
-            "mean": np.full(len(rows), mean),
+            "mean": np.broadcast_to(mean, len(rows)),
             "item mean": item_means[cols],
         },
-        intervals={level: model.interval(rows, cols, level) for level in LEVELS},
+        band=np.array(model.interval(rows, cols, 0.9)),
+        coverage={level: covered(level) for level in LEVELS},
         history=model.fit.history,
     )
 

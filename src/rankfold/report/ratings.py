@@ -118,7 +118,7 @@ def _samples(model: RatingsModel, trial: Trial) -> list[tuple[str, Chart]]:
         at = at[np.argsort(predictions[at], kind="stable")][bin_edges(len(at), _SHOWN)[:-1]]
         x = np.arange(1, len(at) + 1)
         traces = [
-            Trace("band", x, np.array([end[at] for end in trial.intervals[0.9]])),
+            Trace("band", x, trial.band[:, at]),
             Trace("line model", x, predictions[at]),
             Trace("dots observed", x, trial.truth[at]),
         ]
