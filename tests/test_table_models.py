@@ -6,7 +6,7 @@ import pytest
 from table_support import hide, planted_series, planted_table, rms
 
 from rankfold import LowRankImputer
-from rankfold.kernels.conditional import condition
+from rankfold.kernels.conditional import condition, condition_rows
 from rankfold.tables import blocks
 from rankfold.tables.calibration import Calibration
 from rankfold.tables.factors import Factors
@@ -57,6 +57,29 @@ def test_the_kernel_matches_dense_algebra(p, lags, share):
     np.testing.assert_allclose(draw, expected, atol=1e-10)
     np.testing.assert_allclose(variance, np.diag(covariance)[cells], atol=1e-10)
     np.testing.assert_allclose(scatter, np.triu(windows), atol=1e-10)
+
+
+@pytest.mark.parametrize(("n", "p"), [(1, 1), (37, 21), (8, 5)])
+def test_the_kernel_for_rows_matches_dense_algebra(n, p):
+    rng = np.random.default_rng(0)
+    missing, precision = rng.random((n, p)) < np.linspace(1, 0, n)[:, None], random_covariance(p, rng)
+    pull, start = rng.standard_normal(missing.sum()), np.r_[0, missing.sum(1).cumsum()]
+    mean, variance, scatter, total = pull.copy(), np.empty(len(pull)), *np.zeros((2, p, p))
+    condition_rows(np.flatnonzero(missing) % p, start, precision, mean, variance, scatter)
+    for gaps, cells in zip(missing, map(slice, start, start[1:]), strict=True):
+        covariance = np.linalg.inv(precision[np.ix_(gaps, gaps)])
+        total[np.ix_(gaps, gaps)] += covariance
+        np.testing.assert_allclose([mean[cells], variance[cells]], [covariance @ pull[cells], np.diag(covariance)])
+    np.testing.assert_allclose(scatter, np.triu(total), atol=1e-10)
+
+
+@pytest.mark.parametrize("time_series", [False, True])
+def test_exact_relations_survive_rows_with_hardly_any_value(time_series):
+    truth = planted_table(600, 30, rank=4, noise=0).cumsum(0)
+    given = hide(truth, 0.1)
+    given[::150, 2:] = np.nan
+    misses = LowRankImputer(time_series=time_series).fit_transform(given) - truth
+    assert rms(np.delete(misses, slice(None, None, 150), 0)) < 1e-3 * rms(truth)
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "factors"])

@@ -69,6 +69,70 @@ def condition(
         top = bottom
 
 
+@kernel
+def condition_rows(cols: Array, start: Array, precision: Array, pull: Array, variance: Array, scatter: Array) -> None:
+    """`condition` with no lags and no noise, several times faster: each lane of a vector holds a different row.
+
+    Row t misses the columns `cols[start[t] : start[t + 1]]`. Rows with about as many gaps are taken together, padded
+    with an identity, and their lower triangles of J, with the pull as a last row, are inverted by the sweep operator.
+    """
+    n, most = len(start) - 1, 0
+    places = np.zeros(len(precision) + 2, np.int64)
+    for t in range(n):
+        places[start[t + 1] - start[t] + 1] += 1
+        most = max(most, start[t + 1] - start[t])
+    for count in range(most + 1):
+        places[count + 1] += places[count]
+    rows = np.empty(n, np.int64)
+    for t in range(n):
+        rows[places[start[t + 1] - start[t]]] = t
+        places[start[t + 1] - start[t]] += 1
+    raw = np.empty(_entry(most + 2, _LANES))
+    pivots = raw[-np.int64(raw.ctypes.data) // 8 % _LANES :]  # so that no vector straddles two cache lines
+    work = pivots[(most + 1) * _LANES :]
+    for top in range(places[0], n, _LANES):
+        used = min(_LANES, n - top)
+        size = start[rows[top + used - 1] + 1] - start[rows[top + used - 1]]
+        for u in range(size + 1):
+            for v in range(u + 1):
+                store(work, _entry(u, v), zeros(work) + (1.0 if u == v else 0.0))
+        for lane in range(used):
+            first = start[rows[top + lane]]
+            for u in range(start[rows[top + lane] + 1] - first):
+                work[_at(_entry(size, u) + lane)] = pull[_at(first + u)]
+                for v in range(u + 1):
+                    work[_at(_entry(u, v) + lane)] = precision[_at(cols[_at(first + u)]), _at(cols[_at(first + v)])]
+        _sweep(work, pivots, size)
+        for lane in range(used):
+            first = start[rows[top + lane]]
+            for u in range(start[rows[top + lane] + 1] - first):
+                pull[_at(first + u)] = work[_at(_entry(size, u) + lane)]
+                variance[_at(first + u)] = -work[_at(_entry(u, u) + lane)]
+                for v in range(u + 1 if len(scatter) else 0):
+                    scatter[_at(cols[_at(first + v)]), _at(cols[_at(first + u)])] -= work[_at(_entry(u, v) + lane)]
+
+
+@helper
+def _entry(u: int, v: int) -> int:
+    return ((u * (u + 1) >> 1) + v) * _LANES
+
+
+@helper
+def _sweep(work: Array, pivots: Array, size: int) -> None:
+    """Turn J into −J⁻¹, and the last row into the solution."""
+    for k in range(size):
+        for u in range(size + 1):
+            store(pivots, u * _LANES, load(work, _entry(max(u, k), min(u, k))))
+        inverse = 1.0 / load(pivots, k * _LANES)
+        for u in range(size + 1):
+            factor, row = load(pivots, u * _LANES) * inverse, _entry(u, 0)
+            for v in range(0, (u + 1) * _LANES, _LANES):
+                store(work, row + v, load(work, row + v) - factor * load(pivots, v))
+        for u in range(size + 1):
+            store(work, _entry(max(u, k), min(u, k)), load(pivots, u * _LANES) * inverse)
+        store(work, _entry(k, k), 0.0 - inverse)
+
+
 @helper
 def _at(index: int) -> np.uint64:
     """An index that Numba need not test for wrapping around."""

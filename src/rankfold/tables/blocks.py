@@ -23,6 +23,8 @@ class Block(NamedTuple):
     cells: Array
     """The flat positions of the missing cells."""
     cols: Array
+    starts: Array
+    """Where each row's cells begin among these, and where the last one's end."""
     span: slice
     """Where these are among all the blocks' missing cells."""
     own: slice
@@ -72,9 +74,10 @@ def _cut(scores: Array, run: Array, lags: int) -> list[Block]:
     for start, end in zip(starts, [*starts[1:], n], strict=True):
         rows = slice(start - _OVERLAP * bool(run[start]), end + _OVERLAP * bool(end < n and run[end]))
         cells = np.flatnonzero(missing[rows])
-        low, high = cells.searchsorted([(start - rows.start) * p, (end - rows.start) * p]).tolist()
+        firsts = cells.searchsorted(p * np.arange(len(run[rows]) + 1))
+        low, high = firsts[start - rows.start], firsts[end - rows.start]
         depth = np.minimum(np.minimum(run[rows], lags), np.arange(len(run[rows])))
         span = slice(passed - low, passed - low + len(cells))
-        blocks.append(Block(scores[rows], missing[rows], depth, lags, cells, cells % p, span, slice(low, high)))
+        blocks.append(Block(scores[rows], missing[rows], depth, lags, cells, cells % p, firsts, span, slice(low, high)))
         passed += high - low
     return blocks

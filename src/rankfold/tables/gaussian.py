@@ -11,7 +11,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from rankfold.arrays import Array
-from rankfold.kernels.conditional import condition
+from rankfold.kernels.conditional import condition, condition_rows
 from rankfold.kernels.threads import map_blocks
 from rankfold.tables.blocks import Block, Blocks
 from rankfold.tables.order import RowOrder
@@ -87,7 +87,10 @@ class Gaussian:
             gradient[:-lag] += pulls[lag:, (lags - lag) * p : (lags - lag + 1) * p]
         pull, variance = -gradient.take(block.cells), np.empty(len(block.cells))
         scatter = np.empty((0, 0)) if scatter is None else scatter
-        condition(block.missing, block.depth, self._forms, pull, noise, variance, scatter)
+        if lags or len(noise):
+            condition(block.missing, block.depth, self._forms, pull, noise, variance, scatter)
+        else:
+            condition_rows(block.cols, block.starts, self._forms[0], pull, variance, scatter)
         return Belief(pull, variance)
 
     def _believe(self, scores: Array, order: RowOrder | None, rng: np.random.Generator | None) -> Belief:
@@ -192,7 +195,7 @@ class GaussianTrial:
             fills = offsets + model.mean[block.cols]
             if momentum:
                 offsets += momentum * (fills - self._fills[index])
-            return fills, variance, _moments(block, model.mean, offsets, scatter + np.triu(scatter, 1).T)
+            return fills, variance, _moments(block, model.mean, offsets, scatter)
 
         fills, variances, parts = zip(*map_blocks(expect, range(len(self._blocks.parts))), strict=True)
         self._fills = list(fills)
@@ -217,5 +220,5 @@ def _moments(block: Block, mean: Array, offsets: Array, doubt: Array | float = 0
 
 def _pooled(parts: Sequence[_Moments], mean: Array) -> tuple[Array, Array]:
     count, total, scatter = map(sum, zip(*parts, strict=True))
-    shift = total / count
+    shift, scatter = total / count, np.triu(scatter) + np.triu(scatter, 1).T  # the doubt was added to this half only
     return mean + shift[-len(mean) :], scatter / count - np.outer(shift, shift)
