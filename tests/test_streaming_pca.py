@@ -13,7 +13,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import rankfold as rf
 from rankfold.estimators.streaming_pca import StreamingPCA
 from rankfold.kernels.inference import fill_rows
-from rankfold.kernels.rows import centre_rows, take_rows, weighted_sum, widen
+from rankfold.kernels.rows import centre_rows, deal_rows, take_rows, weighted_sum, widen
 from rankfold.kernels.threads import using_threads
 
 NARROW_AND_WIDE = pytest.mark.parametrize("width", [40, 300])
@@ -64,6 +64,8 @@ def test_block_kernels_match_numpy():
     widen(out, *ends)
     assert np.array_equal(ends, [np.nanmin(out, 0, initial=2.5), np.nanmax(out, 0, initial=2.5)])
     block, weights, total, squares = np.nan_to_num(out), rng(2).random(6), np.zeros(19), np.zeros(19)
+    deal_rows(block, weights.astype("f4"), dealt := np.zeros((2, 19), "f4"))
+    assert dealt == pytest.approx((weights[:, None] * block).reshape(3, 2, 19).sum(0), abs=1e-5)
     weighted_sum(block, weights, total)
     centre_rows(block, origin.astype("f4"), weights.astype("f4"), out, squares)
     assert total == pytest.approx(weights @ block)

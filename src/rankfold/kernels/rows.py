@@ -1,4 +1,4 @@
-"""Passes over a block of a stream's rows: taking them in, finding their extremes, and centring them."""
+"""Passes over a block of a stream's rows: taking them in, finding their extremes, summing and centring them."""
 
 import numpy as np
 
@@ -42,6 +42,15 @@ def weighted_sum(block: Array, weights: Array, out: Array) -> None:
         weight = weights[i]
         for j in range(block.shape[1]):
             out[j] += weight * block[i, j]
+
+
+@kernel
+def deal_rows(block: Array, weights: Array, out: Array) -> None:
+    """Add the weighted rows to those of `out`, in turn."""
+    for i in range(len(block)):
+        weight, target = weights[i], out[i % len(out)]
+        for j in range(block.shape[1]):
+            target[j] += weight * block[i, j]
 
 
 @kernel

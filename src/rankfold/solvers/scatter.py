@@ -11,15 +11,14 @@ places go to the directions that are strongest lately, so that a late one can bu
 Where a method takes `gains`, the axes are the leading ones once the columns have been multiplied by them.
 """
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from rankfold.arrays import Array
+from rankfold.kernels.rows import deal_rows
 from rankfold.kernels.threads import map_blocks, slices
 
-MAX_BLOCK = 2048
 _MAX_STEPS = 4
 _SETTLED = 1.05  # the most that one step may raise a wanted eigenvalue, for no other step to follow
 _NEGLIGIBLE = 1e-14  # an eigenvalue, as a share of the largest, that is rounding error
@@ -93,18 +92,18 @@ def _updated_axes(axes: Array, block: Array, rank: int) -> Array:
     """Orthogonal rows, largest first, for the scatter of `axes` and `block` together."""
     count = axis_count(rank)
     if len(axes) + len(block) <= 2 * count:
-        return _leading(np.vstack([axes, block]), np.eye(len(axes) + len(block))[len(axes) :], rank)[0]
-    guess = axes
+        return _leading(np.vstack([axes, block]), np.eye(len(axes), len(axes) + len(block)), rank)[0]
+    guess, rng = axes, np.random.default_rng(0)
     for _ in range(_MAX_STEPS):
         directions = _unit_rows(guess)
-        probes = _times(_mixtures(count + rank)[len(guess) :, : len(block)], block)
+        probes = _probes(block, count + rank - len(guess), rng)
         directions = np.vstack([directions, _unit_rows(probes - (probes @ directions.T) @ directions)])
         scores = np.vstack([axes @ directions.T, _times(directions, block.T).T])
         gram = scores.T @ scores
         basis = scores @ _whitening(gram)
         old, new = basis[: len(axes)], basis[len(axes) :]
         before = np.linalg.eigvalsh(gram[: len(guess), : len(guess)])[::-1]
-        guess, energies = _leading(old.T @ axes + _times(new.T, block), new, rank)
+        guess, energies = _leading(old.T @ axes + _times(new.T, block), old, rank)
         wanted = energies[:rank]
         if len(before) >= len(wanted) and (wanted <= _SETTLED * before[: len(wanted)] + 1e-11 * wanted[:1]).all():
             break
@@ -122,12 +121,12 @@ def _times(thin: Array, block: Array) -> Array:
     return out
 
 
-def _leading(rows: Array, recent: Array, rank: int) -> tuple[Array, Array]:
-    """The axes to keep of `rows`, and their energies. `recent` gives the block's rows as combinations of `rows`."""
+def _leading(rows: Array, old: Array, rank: int) -> tuple[Array, Array]:
+    """The axes to keep of `rows`, and their energies. `old` gives the earlier axes as combinations of `rows`."""
     energies, rotation = np.linalg.eigh(rows @ rows.T)
     kept, half = _significant(energies), axis_count(rank) // 2
     if len(kept) > 2 * half:
-        lately = energies[kept[half:]] * np.square(recent @ rotation[:, kept[half:]]).sum(0)
+        lately = energies[kept[half:]] * (1 - np.square(old @ rotation[:, kept[half:]]).sum(0))
         kept = np.concatenate([kept[:half], kept[half + np.sort(np.argsort(-lately)[:half])]])
     return rotation[:, kept].T @ rows, energies[kept]
 
@@ -149,9 +148,11 @@ def _unit_rows(rows: Array) -> Array:
     return rows * inverse(np.sqrt(np.einsum("ij,ij->i", rows, rows)))[:, None]
 
 
-@functools.lru_cache(maxsize=8)
-def _mixtures(count: int) -> Array:
-    return np.random.default_rng(0).standard_normal((count, MAX_BLOCK), np.float32)
+def _probes(block: Array, count: int, rng: np.random.Generator) -> Array:
+    """Random mixtures of the rows. Each row joins only one, so they cost a single pass."""
+    probes = np.zeros((count, block.shape[1]), np.float32)
+    deal_rows(block, rng.standard_normal(len(block), np.float32), probes)
+    return probes.astype(float)
 
 
 def inverse(sizes: Array) -> Array:

@@ -18,7 +18,7 @@ from rankfold.errors import InputError, check_amount, check_count
 from rankfold.kernels.rows import LARGEST, take_rows
 from rankfold.kernels.threads import slices, using_threads
 from rankfold.problems.triplets import infinity_error
-from rankfold.solvers.scatter import MAX_BLOCK, axis_count
+from rankfold.solvers.scatter import axis_count
 from rankfold.solvers.subspace import Subspace
 from rankfold.solvers.summary import Settings, Summary
 
@@ -27,6 +27,7 @@ Rows = Array | scipy.sparse.csr_array
 
 ARCHIVE_KIND = "stream"
 WARM_UP = 32
+MAX_BLOCK = 2048
 _BLOCK_CELLS = 1 << 22
 
 
