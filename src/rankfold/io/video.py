@@ -38,6 +38,8 @@ class Clip:
                 raise InputError(f"{path} holds no frame that can be decoded. Copy or export it again.")
             self.rate = _fraction(stream.average_rate or stream.guessed_rate or 25)
             seconds = stream.duration * _fraction(stream.time_base) if stream.duration else 0
+            if not seconds and len(container.streams) == 1:  # sound may outlast the picture
+                seconds = (container.duration or 0) / av.time_base
             self.expected_frames: int = round(seconds * self.rate) or stream.frames
             """What the header says; 0 if it does not."""
             self._turns, self._size = round(first.rotation / 90) % 4, (first.width, first.height)

@@ -5,7 +5,7 @@ scaled. A cell's noise is taken to be level × its row's spread × its column's 
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -21,7 +21,9 @@ SEARCH_WINDOW, FINAL_WINDOW = 3.0, 4.685
 MEDIAN_SIZE = 0.6745  # of a standard normal
 _WIDEST = 1e12  # in units: sums of squares within any window must fit float32
 _EXCUSED_SPREAD = 4.0  # a row noisier than this is itself in error, and its cells count as outliers
-_FOLD_STAGES = (0.0, 0.0, 0.25, 0.25, 0.5, 0.5, 0.75, 0.75, 1.0, 1.0, 1.0)
+# How far each pass has gone from the data's spread to the noise, and its window.
+_FOLD_STAGES = [(stage / 4, SEARCH_WINDOW) for stage in (0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 4)] + [(1.0, FINAL_WINDOW)] * 3
+_EXTRA_PASSES = 20
 
 
 class Frame(NamedTuple):
@@ -98,20 +100,29 @@ class RowModel:
 
     def fold_in(self, cells: Cells, dtype: type[np.floating] = np.float64) -> Folded:
         """Regress each row on the columns, with windows that close from the data's own spread down to the noise."""
-        n_rows = cells.shape[0]
-        left, lag = np.tile(self.prior.mean, (n_rows, 1)), np.zeros(n_rows)
+        left, lag = np.tile(self.prior.mean, (cells.shape[0], 1)), np.zeros(cells.shape[0])
         apart = np.sqrt(self.noise**2 + np.sum(self.right @ self.prior.covariance * self.right, 1).clip(0))
-        for stage, window in [*((stage, SEARCH_WINDOW) for stage in _FOLD_STAGES), *[(1.0, FINAL_WINDOW)] * 3]:
-            scale = apart ** (1 - stage) * self.noise**stage
-            loadings = self.right / scale[:, None]
-            frame = choose_frame(self.prior, loadings, self.counts, self.cells_per_row, 1.0)
-            gains = np.ones(n_rows), 1 / (self.unit * scale)
-            regression = Regression(
-                *gains, loadings @ frame.to_other, frame.mean, frame.ridge, window * lag.clip(1), dtype
+        for stage, window in _FOLD_STAGES:
+            before = lag
+            left, lag = self._regress(
+                cells, left, window * lag.clip(1), apart ** (1 - stage) * self.noise**stage, dtype
             )
-            refit = cells.refit(0, turned(left, frame.to_own), regression)
-            left, lag = turned(refit.factor, frame.to_other.T), row_noise(refit.median, cells.counts[0])
+        for _ in range(_EXTRA_PASSES):  # on exact data, a row with many errors may still be closing in
+            if not (late := np.flatnonzero((lag > 1) & (lag < before / 2))).size:
+                break
+            before = lag.copy()
+            windows = FINAL_WINDOW * lag[late]
+            left[late], lag[late] = self._regress(cells.take(0, late), left[late], windows, self.noise, dtype)
         return Folded(left, lag.clip(1))
+
+    def _regress(self, cells: Cells, left: Array, windows: Array, scale: Array, dtype: Any) -> tuple[Array, Array]:
+        """One pass, with each column's noise taken to be `scale`. Returns the new factor, and each row's noise."""
+        loadings = self.right / scale[:, None]
+        frame = choose_frame(self.prior, loadings, self.counts, self.cells_per_row, 1.0)
+        gains = np.ones(len(left)), 1 / (self.unit * scale)
+        regression = Regression(*gains, loadings @ frame.to_other, frame.mean, frame.ridge, windows, dtype)
+        refit = cells.refit(0, turned(left, frame.to_own), regression)
+        return turned(refit.factor, frame.to_other.T), row_noise(refit.median, cells.counts[0])
 
     def outliers(self, cells: Cells, rows: Folded) -> scipy.sparse.csr_array:
         return cells.outliers((rows.left, self.loadings), (rows.excuse, self.limit * self.unit))

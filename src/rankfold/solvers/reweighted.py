@@ -29,7 +29,7 @@ from rankfold.solvers.probes import Side, parameters, probed_directions
 from rankfold.solvers.second_look import look_again, rejected_block, suspects
 
 _FLOAT32_REACH = 1e-5  # noise below this share of a column's values needs float64
-_ROUNDING = 12**-0.5  # the deviation of rounding to whole numbers
+_ROUNDING = 0.4  # just above the deviation that a median finds in rounding to whole numbers
 _NORMAL_SHOULDER = 0.0027  # the share of normal noise between 3 and 6 deviations
 _FALSE_ALARMS = 0.01  # expected in the whole of a matrix with normal noise
 _PROBE_SWEEPS = 6  # before probes that have found nothing are believed
@@ -63,6 +63,7 @@ class Reweighted:
         unit = np.where(varies, deviation, magnitude) / MEDIAN_SIZE
         self.typical = varies if varies.any() else cells.counts[1] > 0  # constant columns say nothing of the noise
         self.magnitude = magnitude / MEDIAN_SIZE / unit
+        self.steady = deviation < magnitude / 4
         precision = max(float(np.finfo(cells.dtype).eps) if cells.dtype.kind == "f" else 0, 1e-14)
         self.resolution = precision * self.magnitude
         self.floor = np.maximum(self.resolution, _ROUNDING / unit if cells.dtype == np.uint8 else 0)
@@ -227,7 +228,7 @@ class Reweighted:
 
     def _finish(self) -> None:
         waited, self.lead = self.waiting and self.lead < _MOST_LEAD, _MOST_LEAD
-        if self._free_lines() or waited:
+        if self._add_offset() or self._free_lines() or waited:
             self._begin_stage(self.cols.probes)
             return
         # Real noise has long tails. The limit that Student's t with this shoulder passes once in 10,000 cells is
@@ -237,6 +238,19 @@ class Reweighted:
         self._set_noise(self.noise)
         self.finishing = True
         self._begin_stage(self.cols.probes)
+
+    def _append(self, left: Array, right: Array) -> None:
+        for side, new in ((self.rows, left), (self.cols, right)):
+            side.factor = np.vstack([side.factor.T, new.T]).T
+
+    def _add_offset(self) -> bool:
+        """A lone steady column among centred ones needs a constant direction, which is too narrow for the probes."""
+        missed = self.steady & self.cols.seen & (self.noise > self.magnitude / 2)
+        if self.rank >= self.ceiling or not missed.any():
+            return False
+        self._append(np.ones(self.cells.shape[0]), missed * self.magnitude)
+        self.steady &= ~missed
+        return True
 
     def _free_lines(self) -> bool:
         """Give lines that reject many cells a `second_look`. Returns whether enough changed to search on."""
@@ -265,9 +279,7 @@ class Reweighted:
         errors = self.cells.outliers(self.estimate()[:2], limits)
         errors.data /= cols.unit[errors.indices]
         if block := rejected_block(errors, self.n_observed, self.rng):
-            rows.factor, cols.factor = (
-                np.vstack([s.factor.T, new]).T for s, new in zip((rows, cols), block, strict=True)
-            )
+            self._append(*block)
             self._set_noise(np.maximum(self.noise, np.abs(block[0]).max() * np.abs(block[1]).max() / SEARCH_WINDOW))
             self.looks_left, self.pace = self.looks_left - 1, _CAUTIOUS_PACE
             self._begin_stage(cols.probes)
@@ -286,8 +298,7 @@ class Reweighted:
         useful &= np.cumsum(useful) <= self.ceiling - self.rank
         if not useful.any():
             return False
-        for side, new in zip((rows, cols), found.factors(rows, cols, self.level, useful), strict=True):
-            side.factor = np.vstack([side.factor.T, new.T]).T
+        self._append(*found.factors(rows, cols, self.level, useful))
         self._begin_stage(found.right[:, ~useful])
         return True
 

@@ -78,13 +78,14 @@ def rejected_block(
 def _retry(cells: Cells, axis: int, lines: Array, factor: Array, regression: Regression, windows: Array) -> Freed:
     narrowest, regression = regression.windows[lines], regression._replace(line_gain=regression.line_gain[lines])
     new = cells.refit(axis, factor, regression._replace(windows=windows))
-    explained = new.gain > 5 * new.energy
+    # Not for rows: where they are pixels, the frames' factor can happen to rise and fall with a passing object.
+    explained = (new.gain > 5 * new.energy) & (axis == 1)
     for _ in range(_PASSES - 1):
         windows = np.maximum(np.minimum(5 * np.sqrt(new.energy / new.inliers.clip(1)), windows), narrowest)
         new = cells.refit(axis, new.factor, regression._replace(windows=windows))
     old = cells.refit(axis, factor, regression._replace(windows=windows))
     won = new.inliers - old.inliers
     better = won > factor.shape[1] + 1 + (cells.counts[axis] - old.inliers) / 4
-    # A loose fit covers more cells too. The new one must be as tight as its windows were, or tight beside how far it moved.
+    # A loose fit covers more cells too. The new one must fit the old windows, or be tight beside how far it moved.
     better &= explained | (new.median < np.maximum(narrowest / 3, np.linalg.norm(new.factor - factor, axis=1) / 15))
     return Freed(lines[better], new.factor[better], windows[better], won[better].sum())
