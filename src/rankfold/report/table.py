@@ -169,6 +169,7 @@ def _shortfalls(
         shortfall(checked.empty_columns, "Columns with no value. Their fills are placeholders, not estimates.", column),
         shortfall(checked.constant_columns, "Columns with one distinct value, which also fills their gaps.", column),
         shortfall(np.flatnonzero(thin_columns), "Columns with too few values to learn from.", column),
+        shortfall(np.unique(checked.wild_cells[:, 0]), "Rows with a value too far out to learn from. It is kept.", row),
         shortfall(checked.empty_rows, f"Rows with no value to go by, filled from {fallback}.", row),
         shortfall(np.flatnonzero(thin_rows), f"Rows with fewer values than the rank. They lean on {fallback}.", row),
         block_shortfall(*_blocks(~missing), ("row", "column"), column),
