@@ -18,11 +18,12 @@ def on_gpu() -> bool:
 
 
 def is_gpu_array(data: Any) -> bool:
-    """A CUDA tensor, a CuPy array or sparse matrix, or anything else with the CUDA array interface."""
+    """A CUDA tensor, a CuPy array or sparse matrix, or another array on a GPU that DLPack can share."""
     kind = type(data)
     if hasattr(kind, "is_cuda"):
         return bool(data.is_cuda)
-    return kind.__module__.startswith("cupyx.") or hasattr(data, "__cuda_array_interface__")
+    is_shareable = hasattr(data, "__dlpack__") and hasattr(data, "__cuda_array_interface__")
+    return is_shareable or kind.__module__.startswith("cupyx.")
 
 
 @contextmanager

@@ -41,7 +41,8 @@ def described(binary):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "kernel.cubin")).write_bytes(binary.asm["cubin"])
         usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", path], text=True)
-        assembly = subprocess.check_output([tools.nvdisasm.path, "-c", path], text=True)
+        gathers = binary.name in ("_pull", "_curvature")  # the rest are not worth the time to disassemble
+        assembly = subprocess.check_output([tools.nvdisasm.path, "-c", path], text=True) if gathers else ""
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     order = "".join(code[0] for code in re.findall(r"LDG\.E\.128|[FD]FMA|[FD]MUL", assembly))
     return {
@@ -88,7 +89,8 @@ def main():
     def compile_only(self, *arguments, warmup, **options):
         binary = run(self, *arguments, warmup=True, **options)
         width = next((value for name, value in zip(self.arg_names, arguments, strict=True) if name == "WIDTH"), None)
-        binaries[binary.hash] = described(binary) | {"width": width}
+        if binary.hash not in binaries:
+            binaries[binary.hash] = described(binary) | {"width": width}
 
     driver.set_active(Hopper())
     JITFunction.run, runtime.INTERPRETED = compile_only, True  # which puts tensors in main memory

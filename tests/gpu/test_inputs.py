@@ -29,7 +29,7 @@ class Foreign:
     __cuda_array_interface__ = None
 
     def __init__(self, tensor):
-        self.tensor, self.strides, self.device = tensor, tensor.stride(), SimpleNamespace(id=tensor.device.index)
+        self.tensor, self.strides = tensor, tensor.stride()
         self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
 
     def __len__(self):
@@ -199,4 +199,4 @@ def test_a_missing_gpu_is_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(rf.InputError, match="no GPU cuda:2; the last one here is cuda:1"):
         rf.complete(MATRIX, device="cuda:2")
-    assert runtime._checked_index(None, SimpleNamespace(device=SimpleNamespace(id=1))) == 1
+    assert runtime._checked_index(None, SimpleNamespace(__dlpack_device__=lambda: (2, 1))) == 1

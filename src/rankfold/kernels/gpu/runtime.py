@@ -48,8 +48,8 @@ def _checked_index(index: int | None, resident: Any) -> int:
             "or use the device 'cpu'."
         ) from None
     if index is None and resident is not None:
-        holder = resident if hasattr(resident, "device") else resident.data  # a CuPy sparse matrix has none
-        index = holder.device.index if isinstance(holder, Tensor) else holder.device.id
+        holder = resident.data if hasattr(resident, "tocoo") else resident
+        index = holder.device.index if isinstance(holder, Tensor) else holder.__dlpack_device__()[1]
     if index is not None and index >= (count := torch.cuda.device_count()):
         raise InputError(f"There is no GPU cuda:{index}; the last one here is cuda:{count - 1}. Choose one of those.")
     return current if index is None else index
@@ -95,7 +95,7 @@ def as_tensor(array: Any) -> Tensor:
         return upload(array)
     if not isinstance(array, Tensor):
         # PyTorch cannot take negative strides, and CuPy's copy has none.
-        array = torch.from_dlpack(array.copy() if min(array.strides, default=0) < 0 else array)
+        array = torch.from_dlpack(array.copy() if min(getattr(array, "strides", ()), default=0) < 0 else array)
     return array.detach().to(gpu()).resolve_conj().resolve_neg()
 
 

@@ -23,7 +23,7 @@ from rankfold.problems.grouped import Units
 from rankfold.problems.passes import Columns, Refit, Regression
 from rankfold.problems.triplets import as_dense, check_shape, infinity_error
 
-_BLOCK_CELLS = 1 << 24  # PyTorch's quantile takes no more
+_BLOCK_CELLS = 1 << 24
 
 
 def as_gpu_cells(Y: Any, name: str = "Y") -> "GpuCells":
