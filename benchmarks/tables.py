@@ -1,6 +1,6 @@
 """Race LowRankImputer against other imputers, and time its other calls on small and large tables.
 
-Peers: `pip install pandas miceforest`. Without --full, miceforest, which takes most of the time, is left out.
+Peers: `pip install pandas miceforest`. miceforest is slow: it runs only with --full, and below 100,000 cells.
 """
 
 import warnings
@@ -40,8 +40,8 @@ PEERS = {
     "IterativeImputer": lambda given: IterativeImputer(random_state=0).fit_transform(given),
     "KNNImputer": lambda given: KNNImputer().fit_transform(given),
     "SoftImpute": soft_impute,
-    "miceforest": mice_forest,
     "interpolation": lambda given: pd.DataFrame(given).interpolate(limit_direction="both").to_numpy(),
+    "miceforest": mice_forest,
 }
 
 
@@ -96,7 +96,7 @@ def time_calls(shape, in_order, rng):
     truth = planted(*shape, rng)
     given, imputer = hide(truth.cumsum(0) if in_order else truth, 1, rng), rf.LowRankImputer(time_series=in_order)
     calls = [
-        (lambda: imputer.fit(given), 2),
+        (lambda: imputer.fit(given), 2 if given.size < 1e6 else 1),
         (lambda: imputer.transform(given), 2),
         (lambda: imputer.interval(given), 2),
         (lambda: imputer.transform(given[:1]), 30),
@@ -111,13 +111,15 @@ def main():
     print("Error in column standard deviations (a peer's time as a multiple of ours). Bold: the least error.")
     row = table("Table", "rankfold", *peers)
     for name, truth, run, in_order in cases(settings.data, rng):
-        results = race(truth, run, in_order, peers, np.random.default_rng(1))
+        entered = [peer for peer in peers if peer != "miceforest" or truth.size < 100_000]
+        results = race(truth, run, in_order, entered, np.random.default_rng(1))
         ours, least = results["rankfold"][1], min(error for error, _ in results.values())
         cells = [
             (f"**{error:.3f}**" if error == least else f"{error:.3f}")
             + (f" ({1000 * seconds:.0f} ms)" if method == "rankfold" else f" ({float(f'{seconds / ours:.2g}'):g}×)")
             for method, (error, seconds) in results.items()
         ]
+        cells += ["not run"] * (len(peers) - len(entered))
         row(f"{name}, {truth.shape[0]} × {truth.shape[1]}" + ", in order" * in_order, *cells)
 
     row = table("Milliseconds for", "fit", "transform", "interval", "transform of one row")

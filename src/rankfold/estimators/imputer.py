@@ -149,7 +149,7 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         table = self._read(X, reset=False)
         values = self._values(table)
         order = self._order(table, times, groups) if self.validation_.uses_row_order else {}
-        gappy = np.isnan(values).any(0)
+        gappy = np.asarray(np.isnan(values).any(0))
         return [table.replaced(self.measured_columns_, copy, gappy) for copy in method(values, **order)]
 
     def _read(self, X: Any, reset: bool) -> Container:
@@ -199,7 +199,7 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             return self.bounds
         ends = np.full((2, len(table.names)), np.nan)
         for column, pair in self.bounds.items():
-            if np.shape(pair) != (2,):
+            if np.array(pair, object).shape != (2,):
                 raise InputError(f"The bounds of {column!r} must be (low, high), either of them None; got {pair!r}.")
             ends[:, table.position(column, "bounds")] = pair
         return ends[0, self.measured_columns_], ends[1, self.measured_columns_]

@@ -26,7 +26,7 @@ _COOLING, _MOST_DAMPING = 0.4, 0.2  # of the damping before, and of the squared 
 # multiple starts high, since fills that are let go early lock into wrong values.
 _FIRST_RIDGE, _RIDGE_COOLING = 2.0, 0.85
 _MOST_MOMENTUM = 0.9
-_OVERSHOOT = 1.1
+_OVERSHOOT, _MOST_RINGING = 1.1, 200  # a rise of the error, and the sweeps for which one puts off stopping
 _SETTLED = 0.004  # the relative gain in two sweeps
 _LEAST_SWEEPS = 4
 _SLOW_SWEEPS, _FEW_ROWS, _ROUGH_ERROR = 9, 12, 0.03  # together, the marks of a fit that depends on its path
@@ -128,8 +128,9 @@ class GaussianTrial:
         self._path: list[tuple[float, float]] = []  # the momentum and damping of each sweep that led to the model
 
     def sweeps(self) -> Iterator[None]:
-        model, path, errors, streak = self.model, [], [], 0
-        damping = self._damping
+        model, damping, streak = self.model, self._damping, 0
+        path: list[tuple[float, float]] = []
+        errors: list[float] = []
         while True:
             momentum = min(streak / (streak + 2), _MOST_MOMENTUM)
             belief, mean, covariance = self._sweep(model, momentum)
@@ -171,7 +172,10 @@ class GaussianTrial:
     @staticmethod
     def _rings(errors: list[float]) -> bool:
         """Whether momentum has just overshot, which raises the error far more than a step of overfitting does."""
-        return any(later > _OVERSHOOT * earlier for earlier, later in pairwise(errors[-3:])) and len(errors) < 200
+        return (
+            any(later > _OVERSHOOT * earlier for earlier, later in pairwise(errors[-3:]))
+            and len(errors) < _MOST_RINGING
+        )
 
     def _lay_out(self, scores: Array) -> None:
         self._scores, self._blocks = scores, Blocks(scores, self._order, self._lags)
@@ -219,6 +223,6 @@ def _moments(block: Block, mean: Array, offsets: Array, doubt: Array | float = 0
 
 
 def _pooled(parts: Sequence[_Moments], mean: Array) -> tuple[Array, Array]:
-    count, total, scatter = map(sum, zip(*parts, strict=True))
+    count, total, scatter = (np.sum(side, 0) for side in zip(*parts, strict=True))
     shift, scatter = total / count, np.triu(scatter) + np.triu(scatter, 1).T  # the doubt was added to this half only
     return mean + shift[-len(mean) :], scatter / count - np.outer(shift, shift)

@@ -78,7 +78,7 @@ def hold_out(missing: Array, rng: np.random.Generator) -> Array:
         moved = rng.integers(n, size=len(events))[event[chosen]]
         np.add.at(steps, (cols[chosen], moved), 1)
         np.add.at(steps, (cols[chosen], moved + lengths[chosen]), -1)
-    hidden = (steps.cumsum(1, dtype=np.int8) > 0).reshape(p, 2, n).any(1).T
+    hidden: Array = np.asarray((steps.cumsum(1, dtype=np.int8) > 0).reshape(p, 2, n).any(1)).T
     short = np.flatnonzero((copies > _ROUNDS) | (gap_cells == 0))
     hidden[:, short] |= rng.random((n, len(short))) < np.where(gap_cells[short] > 0, share / 4, share)
     hidden &= ~missing

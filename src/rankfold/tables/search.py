@@ -123,6 +123,7 @@ class Search:
 
     def _try_logs(self, scale: Scale) -> Iterator[None]:
         plain, held = self._best, HeldOut.of(scale.scores(self._values), self._hidden)
+        trial: GaussianTrial | FactorTrial
         if isinstance(plain.trial, GaussianTrial):
             fills = np.where(scale.logged[np.nonzero(np.isnan(held.given))[1]], 0, plain.trial.belief.mean)
             trial = GaussianTrial(held.given, self._order, held.judge, fills=fills, damping=0.1 * plain.trial.error**2)
