@@ -64,7 +64,7 @@ def commands(n_ratings, folder):
         if peer and n_ratings <= MOST_FOR_SURPRISE:
             peer_seconds, peer_peak = process_cost("-c", *peer)
             theirs = peer_seconds, peer_peak // 10**6, peer_seconds / seconds
-        row(name, seconds, peak // 10**6, peak / n_ratings, *theirs)
+        row(name, seconds, peak // 10**6, round(peak / n_ratings), *theirs)
 
     run("fit", ["fit", ratings, "-o", model], SURPRISE_FIT, ratings, dump)
     run("fit --report", ["fit", ratings, "-o", model, "--report", folder / "page.html"])
