@@ -25,10 +25,11 @@ from rankfold.io.tables import read_table
 table = read_table(sys.argv[1])
 table.write(sys.argv[2], np.broadcast_to(np.nanmean(table.values, 0), table.values.shape))
 """
+# Each also numbers the ids, which the peers read as integers.
 READERS = {
     "rankfold": "from rankfold.io.ratings import read_ratings; read_ratings(path)",
-    "polars": "import polars as pl; pl.read_csv(path, schema_overrides=dict(user=pl.Categorical, item=pl.Categorical))",
-    "pandas": "import pandas as pd; pd.read_csv(path, dtype=dict(user='category', item='category'))",
+    "polars": "import polars as pl; pl.read_csv(path).with_columns(pl.col('user', 'item').rank('dense'))",
+    "pandas": "import pandas as pd; f = pd.read_csv(path); f['user'].factorize(), f['item'].factorize()",
 }
 
 

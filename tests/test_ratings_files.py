@@ -67,6 +67,16 @@ def test_the_quick_path_reads_what_the_careful_one_does(header, line, tmp_path, 
     assert any(frame is not None for frame in quick) or ">8" in line or "A, B" in line
 
 
+@pytest.mark.parametrize("odd", ["007", "00", "+7", "-0", "7.0", "7e0", "7x", "1_0", "٧", str(2**32)])
+def test_an_odd_id_among_plain_numbers_stays_as_typed(odd, tmp_path, monkeypatch):
+    rows = [(str(k % 50), str(k % 13), 1.0) for k in range(900)]
+    rows[400], rows[700] = (odd, "1", 1.0), ("1", odd, 1.0)
+    (path := tmp_path / "r.csv").write_text(text("", "{u},{i},{v}\n", rows), "utf-8")
+    monkeypatch.setattr(streams, "FIRST_BYTES", 1000)
+    monkeypatch.setattr(streams, "BLOCK_BYTES", 1000)
+    assert rows_of(path) == rows
+
+
 @pytest.mark.parametrize(
     ("bad", "message"),
     [

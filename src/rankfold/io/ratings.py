@@ -131,7 +131,7 @@ class RatingsReader:
         return (frame.cast({"user": pl.String, "item": pl.String}) for frame in self.raw_batches())
 
     def raw_batches(self) -> Iterator[pl.DataFrame]:
-        """As `batches`, except that ids stored as integers stay so."""
+        """As `batches`, except that a batch's ids may come as integers, where that loses nothing."""
         count, source = 0, self._input
         for frame, lines in (
             self._text_batches(source) if isinstance(source, RowReader) else self._typed_batches(source)

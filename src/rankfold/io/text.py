@@ -6,6 +6,8 @@ for rows in reader.batches():  # constant memory; a pipe's rows come as they arr
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -24,11 +26,11 @@ from rankfold.io.streams import Source
 from rankfold.kernels.threads import map_blocks
 
 MAX_QUOTED, MAX_COLUMNS = 1 << 20, 2_000_000
-_STRETCHES = 8  # parsed at a time
+_STRETCHES = 4  # parsed at a time
 
 
 class Parsed(NamedTuple):
-    """Chosen columns, named by their positions, of rows that needed no care."""
+    """Chosen columns, named by their positions, of rows that needed no care. Text such as `17` may come as integers."""
 
     frame: pl.DataFrame
     lines: Array
@@ -86,15 +88,22 @@ class TextReader(RowReader):
         if n_separators != n_lines * (width - 1) or ('"' in text and text.count('"') % 2):
             return None
         schema = {str(at): pl.Float64 if at in numbers else pl.String for at in range(width)}
+        read = partial(
+            pl.read_csv,
+            data,
+            has_header=False,
+            separator=separator,
+            columns=sorted({*texts, *numbers, width - 1}),  # a short row shows as a null in the last
+            decimal_comma=self.dialect.decimal == ",",
+        )
+        first = text[: text.index("\n")].split(separator)
+        counts = {str(at): pl.UInt32 for at in texts if at < len(first) and first[at].strip().isdigit()}
+        frame = None
+        if counts and not padded and _spells_integers_plainly(text, marks, separator):
+            with suppress(pl.exceptions.PolarsError):
+                frame = read(schema=schema | counts)
         try:
-            frame = pl.read_csv(
-                data,
-                has_header=False,
-                separator=separator,
-                schema=schema,
-                columns=sorted({*texts, *numbers, width - 1}),  # a short row shows as a null in the last
-                decimal_comma=self.dialect.decimal == ",",
-            )
+            frame = read(schema=schema) if frame is None else frame
         except pl.exceptions.PolarsError:
             return None
         if len(frame) != n_lines or any(frame.null_count().row(0)):
@@ -132,3 +141,11 @@ class TextReader(RowReader):
     def _check_closed(self) -> None:
         if self._held:
             raise InputError(f"{self.name}, line {self._line} opens a quote that is never closed. Close or delete it.")
+
+
+def _spells_integers_plainly(text: str, marks: Array, separator: str) -> bool:
+    """With no field like `007` or `+7`, an integer tells the text that it was read from."""
+    if text[0] == "0" or any(sign in text for sign in '+-"'):
+        return False
+    starts = (marks[:-2] == ord(separator)) | (marks[:-2] == ord("\n"))
+    return not (starts & (marks[1:-1] == ord("0")) & (marks[2:] - ord("0") < 10)).any()
