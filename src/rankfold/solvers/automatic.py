@@ -24,7 +24,9 @@ _FAINT = 1e-5  # the noise deviation, likewise, below which float32 would add to
 _LEAST_GAIN = 0.3  # a spectrum that decays more slowly than this belongs to learned damping
 _MOST_ATTEMPT_STEPS = 2000
 _SCARCE = 2.5  # samples per degree of freedom
-_HOPELESS = 1.1
+_HOPELESS = 1.1  # likewise
+_QUENCHING = 0.93  # of the noise, a sweep
+_FAR_CLOSER = 5
 _SEARCH_RANK = 10  # the highest rank worth a blind search when learned damping has found little
 _SEARCH_ENTRIES = 200_000
 
@@ -92,26 +94,53 @@ class Automatic:
             self.worth_trying = (resumed.noise / self._units.scale) ** 2 / 100
             self._start_damping(resumed)
         if self._exact and (max_rank := self._search_rank()):
-            yield step._replace(verdict=None)
-            self._fallback = self.estimate()
-            yield from self._grow(None, max_rank, patience=max_rank, least_gain=0.0)
+            step = yield from self._search(max_rank, step)
         yield step
 
-    def _start_damping(self, start: Estimate | None) -> LearnedDamping:
-        self.stage = self._fallback = None
+    def _search(self, max_rank: int, settled: Step) -> Generator[Step, None, Step]:
+        """Look for a far closer fit than the one that has settled; return the last step."""
+        yield (standing := settled._replace(verdict=None))
+        self._fallback = damped = self.estimate()
+        start = yield from self._quench(max_rank, standing)
+        yield from self._grow(start, max_rank)
+        self._fallback = None
+        if (grown := self.estimate()).noise > damped.noise / _FAR_CLOSER:
+            self._fallback = damped
+            return settled
+        self._start_damping(grown)
+        return (yield from self._damp(0.0, searching=True))[0]
+
+    def _start_damping(self, start: Estimate | None, max_rank: int | None = None) -> LearnedDamping:
+        self.stage = None
         seed = int(self.rng.integers(2**31))
-        self.stage = LearnedDamping(self._held(), max_rank=self._max_rank, seed=seed, start=start)
+        self.stage = LearnedDamping(self._held(), max_rank=max_rank or self._max_rank, seed=seed, start=start)
         return self.stage
 
-    def _damp(self, worth_trying: float) -> Generator[Step, None, tuple[Step, bool]]:
+    def _quench(self, max_rank: int, standing: Step) -> Generator[Step, None, Factors]:
+        """Force the noise down, past where it settles; return the directions above the spectrum's widest gap."""
+        stage = self._start_damping(None, max_rank)
+        ceiling = stage.schedule.noise
+        while stage.schedule.noise > _PROMISING:
+            stage.step()
+            stage.schedule.noise = min(stage.schedule.noise, ceiling := _QUENCHING * ceiling)
+            yield standing
+        estimate = stage.estimate()
+        sizes = np.linalg.norm(estimate.left / np.sqrt(self._scale), axis=0)
+        gaps = sizes / np.append(sizes[1:], sizes[:1] / 3)
+        return self._scaled(estimate, 1 + int(gaps.argmax()) if gaps.size else 0)
+
+    def _scaled(self, estimate: Estimate, rank: int) -> Factors:
+        return estimate.left[:, :rank] / np.sqrt(self._scale), estimate.right[:, :rank] / np.sqrt(self._scale)
+
+    def _damp(self, worth_trying: float, searching: bool = False) -> Generator[Step, None, tuple[Step, bool]]:
         """Run until settled, or until the noise is below `worth_trying`; return the last step, and which it was."""
         stage = self.stage
         assert isinstance(stage, LearnedDamping)
         while True:
             step = stage.step()
             promising = stage.schedule.noise < worth_trying and not stage.crowded
-            self.resumable = not (promising or step.verdict)
-            if not self.resumable:
+            self.resumable = not (promising or step.verdict or searching)
+            if promising or step.verdict:
                 return step, promising
             yield step
 
@@ -120,12 +149,11 @@ class Automatic:
         assert isinstance(self.stage, LearnedDamping)
         damped, certain = self.stage.estimate(), self.stage.estimate(certain_only=True)
         max_rank = self._highest_rank(1.0)
-        start = certain.left[:, :max_rank] / np.sqrt(self._scale), certain.right[:, :max_rank] / np.sqrt(self._scale)
-        yield from self._grow(start, max_rank, patience=1, least_gain=_LEAST_GAIN)
+        yield from self._grow(self._scaled(certain, max_rank), max_rank)
         grown = self.estimate()
         return grown if grown.left.shape[1] <= self._highest_rank(_SCARCE) and grown.noise < damped.noise else damped
 
-    def _grow(self, start: Factors | None, max_rank: int, patience: int, least_gain: float) -> Iterator[Step]:
+    def _grow(self, start: Factors, max_rank: int) -> Iterator[Step]:
         """Yield steps, the last of which ends the solve if the answer is good; else return."""
         assert self._exact is not None
         self.stage = None
@@ -134,8 +162,8 @@ class Automatic:
             max_rank=max_rank,
             rng=self.rng,
             start=start,
-            patience=patience,
-            least_gain=least_gain,
+            patience=1,
+            least_gain=_LEAST_GAIN,
         )
         for _ in range(_MOST_ATTEMPT_STEPS):
             step = stage.step()
