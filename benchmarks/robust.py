@@ -6,6 +6,7 @@ The peers are told the rank where they take one. rankfold is told nothing. Needs
 import contextlib
 import io
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -33,9 +34,9 @@ def ours(data, rank):
     return rf.robust_pca(data, tol=1e-6).to_dense
 
 
-def accaltproj(data, rank):
+def accaltproj(data, rank, **tuning):
     with contextlib.redirect_stdout(io.StringIO()):  # it centres the columns first, which costs it one more rank
-        model = RobustPCA(n_components=rank + 1, tol=1e-6, verbose=False).fit(data)
+        model = RobustPCA(n_components=rank + 1, tol=1e-6, verbose=False, **tuning).fit(data)
     return lambda: model.low_rank_ + model.mean_
 
 
@@ -76,13 +77,15 @@ def survival():
     """The largest share, in steps of 5%, up to which 3 of 3 matrices of 200 × 200 and rank 4 are solved."""
     row = table("Method", "Share survived at κ = 1", "At κ = 100")
 
-    def solves(method, kappa, share):
+    def solves(methods, kappa, share):
         problems = (corrupted((200, 200), 4, kappa, share, seed) for seed in range(3))
-        return all(relative_error(method(data, 4)(), matrix) < SOLVED for matrix, data in problems)
+        return all(any(relative_error(m(data, 4)(), matrix) < SOLVED for m in methods) for matrix, data in problems)
 
-    for label, method in METHODS.items():
+    tuned = [partial(accaltproj, beta=beta, gamma=gamma) for beta in (0.035, 0.07, 0.14) for gamma in (0.5, 0.8)]
+    entrants = {label: [method] for label, method in METHODS.items()} | {"rpca, best of 6 settings": tuned}
+    for label, methods in entrants.items():
         shares = np.arange(0.05, 1, 0.05)
-        row(label, *(f"{next(s for s in shares if not solves(method, kappa, s)) - 0.05:.0%}" for kappa in (1, 100)))
+        row(label, *(f"{next(s for s in shares if not solves(methods, kappa, s)) - 0.05:.0%}" for kappa in (1, 100)))
 
 
 def new_rows():

@@ -104,7 +104,7 @@ class Reweighted:
         self.trail.append(np.array([np.log(residual), np.log(self.noise[self.cols.seen]).mean()]))
         if not self.finishing:
             self._steer()
-        elif len(self.trail) > 2 and (self.movement < 1e-3 or self.movement > 0.9 * before):
+        elif len(self.trail) > 2 and (self.movement < 3e-3 or self.movement > 0.9 * before):
             # Shrinking one factor and regrowing the other gains a little for ever, so steady movement also ends it.
             return Step(residual, self.rank, StopReason.NOISE_FLOOR)
         return Step(residual, self.rank)
