@@ -12,7 +12,8 @@ import pytest
 from scale_support import assert_same_model, messy_log, write_folder
 
 import rankfold as rf
-from rankfold.io.ratings import RatingsReader, read_ratings
+from rankfold.io.options import ReadOptions
+from rankfold.io.ratings import read_ratings
 from rankfold.kernels.threads import using_threads
 from rankfold.problems.grouped import COLS, ROWS
 from rankfold.problems.held import HalfSweep, LocalEntries
@@ -44,7 +45,7 @@ def folder(request, tmp_path):
 def both_logs(path):
     found = read_ratings(path)
     whole = Log.of_codes(Ids.of_text(found.users), Ids.of_text(found.items), found.rows, found.cols, found.values)
-    return read_out_of_core(RatingsReader(path), Workshop(path.parent, 2000, 2), np.inf), whole
+    return read_out_of_core(path, ReadOptions(), Workshop(path.parent, np.inf, 2000, 2))[0], whole
 
 
 def test_shards_hold_exactly_the_log(folder):

@@ -59,18 +59,24 @@ def solve_resumably(
     limits: Limits,
     checkpoint: Checkpoint,
     data: Triplets | ShardedMatrix,
+    rng: np.random.Generator,
     settings: Mapping[str, Any],
 ) -> Fit:
-    """Run the solver from the checkpoint, if there is one. It must have been made with this `data` and `settings`."""
+    """Run the solver from the checkpoint, if there is one. It must have been made with this `data` and `settings`.
+
+    `rng` is the solver's generator, and is left as an unbroken run would leave it.
+    """
     settings = {**settings, "tol": limits.tol, "random_state": checkpoint.seed}
     origin = {"data": _fingerprint(data), "settings": json.dumps(settings, default=float)}
     history: list[tuple[float, int, float]] = []
     if checkpoint.path.exists():
         with read_archive(checkpoint.path, "checkpoint") as arrays:
             _check_origin(checkpoint.path, arrays, origin)
-            if "stop_reason" in arrays:
+            resumed = None if "stop_reason" in arrays else _restored(build(), arrays)
+            rng.bit_generator.state = json.loads(str(arrays["generator"]))
+            if resumed is None:
                 return Fit.from_arrays(arrays)
-            _restore(solver := build(), arrays)
+            solver = resumed
             history = arrays["history"].astype(HISTORY, casting="equiv").tolist()
             arrays.clear()
         logging.getLogger("rankfold").warning("Resuming from %s, after %d sweeps.", checkpoint.path, len(history))
@@ -81,10 +87,14 @@ def solve_resumably(
         return Fit(**solver.estimate()._asdict(), method="auto", counts=solver.counts, **ending)
     spent, due = history[-1][2] if history else 0.0, 0.0
 
+    def write(arrays: Mapping[str, Any]) -> None:
+        generator = json.dumps(rng.bit_generator.state, default=np.ndarray.tolist)
+        write_archive(checkpoint.path, "checkpoint", {**origin, "generator": generator, **arrays})
+
     def save() -> None:
         nonlocal due
         began = time.perf_counter()
-        write_archive(checkpoint.path, "checkpoint", origin | _state(solver) | {"history": np.array(history, HISTORY)})
+        write(_state(solver) | {"history": np.array(history, HISTORY)})
         due = time.perf_counter() + _WORK_PER_SAVE * (time.perf_counter() - began)
 
     def after_sweep(progress: Progress) -> bool | None:
@@ -102,7 +112,7 @@ def solve_resumably(
         if solver.resumable:
             save()
     elif checkpoint.keep:
-        write_archive(checkpoint.path, "checkpoint", origin | fit.to_arrays())
+        write(fit.to_arrays())
     else:
         checkpoint.path.unlink(missing_ok=True)
     return fit
@@ -140,8 +150,7 @@ def _damping(solver: Automatic) -> LearnedDamping:
 
 def _state(solver: Automatic) -> dict[str, Any]:
     stage = _damping(solver)
-    generator = json.dumps(solver.rng.bit_generator.state, default=np.ndarray.tolist)
-    state = {"seed": stage.seed, "generator": generator, "worth_trying": solver.worth_trying}
+    state: dict[str, Any] = {"seed": stage.seed, "worth_trying": solver.worth_trying}
     state.update(_flattened("schedule", stage.schedule))
     for side, name in enumerate(_SIDES):
         state.update(_flattened(f"{name}_belief", stage.beliefs[side]))
@@ -149,9 +158,8 @@ def _state(solver: Automatic) -> dict[str, Any]:
     return state
 
 
-def _restore(solver: Automatic, arrays: Mapping[str, Array]) -> None:
+def _restored(solver: Automatic, arrays: Mapping[str, Array]) -> Automatic:
     stage = _damping(solver)
-    solver.rng.bit_generator.state = json.loads(str(arrays["generator"]))
     solver.worth_trying, stage.seed = float(arrays["worth_trying"]), int(arrays["seed"])
     stage.schedule = _rebuilt("schedule", stage.schedule, arrays)
     for side, name in enumerate(_SIDES):
@@ -159,6 +167,7 @@ def _restore(solver: Automatic, arrays: Mapping[str, Array]) -> None:
         if arrays[f"{name}_factor"].shape != (stage.entries.shape[side], stage.width):  # kernels index without checks
             raise ValueError(f"{name}_factor has the wrong shape")
         stage.entries.assign(side, arrays[f"{name}_factor"])
+    return solver
 
 
 def _field_names(record: Any) -> list[str]:

@@ -145,8 +145,6 @@ def _automatic(
             *given_start(triplets.shape, np.dtype(float), init, copy=False), noise=getattr(init, "noise", np.inf)
         )
     passes, sharded = _passes(), triplets if isinstance(triplets, ShardedMatrix) else None
-    if sharded and on_gpu():
-        raise InputError("Ratings on disk or on a cluster are fitted by CPUs. Leave the device out.")
     build = partial(
         Automatic,
         sharded.held if sharded else lambda: passes.held(triplets),
@@ -158,7 +156,7 @@ def _automatic(
         start=start,
     )
     if checkpoint:
-        return solve_resumably(build, limits, checkpoint, triplets, {"rank": rank, "max_rank": max_rank})
+        return solve_resumably(build, limits, checkpoint, triplets, rng, {"rank": rank, "max_rank": max_rank})
     with closing(build()) as solver:
         return solve(solver, limits, "auto", solver.counts)
 

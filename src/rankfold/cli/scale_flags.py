@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rankfold.checkpoint import Checkpoint
     from rankfold.io.options import ReadOptions
     from rankfold.ratings.log import Log
+    from rankfold.scale.files import Notes
 
 Memory = Annotated[
     str | None, Option(metavar="SIZE", help="Stay within this, such as 2GB, by keeping the ratings on disk if need be.")
@@ -65,8 +66,7 @@ class Placement:
             start = (
                 connection.local_cluster(self.workers) if self.workers else connection.connected(str(self.scheduler))
             )
-            log, n_blank, description = cluster.read_files(resources.enter_context(start), path, options, **columns)
-            return Found(log, _ends(log), n_blank, description)
+            return _found(*cluster.read_files(resources.enter_context(start), path, options, **columns))
 
         from rankfold.scale import budget
 
@@ -78,17 +78,15 @@ class Placement:
             return None
         budget.check_disk(self.scratch, n_ratings or 0)
 
-        from rankfold.io.ratings import RatingsReader
         from rankfold.scale.out_of_core import Workshop, read_out_of_core
 
-        reader = RatingsReader(path, options, **columns)  # type: ignore[arg-type]
-        log = read_out_of_core(reader, Workshop.within(memory, self.scratch), memory)
-        description = f"{reader.describe()}; kept on disk, to stay within {budget.readable(memory)}"
-        return Found(log, _ends(log), reader.n_blank, description)
+        log, notes = read_out_of_core(path, options, Workshop.within(memory, self.scratch), **columns)
+        return _found(log, notes, f"; kept on disk, to stay within {budget.readable(memory)}")
 
 
-def _ends(log: "Log") -> tuple[float, float]:
-    return min(log.ratings.survey.extremes), max(log.ratings.survey.extremes)
+def _found(log: "Log", notes: "Notes", remark: str = "") -> Found:
+    extremes = log.ratings.survey.extremes
+    return Found(log, (min(extremes), max(extremes)), notes.n_blank, notes.description + remark)
 
 
 def check_checkpoint(path: Path | None, *others: Path | None) -> None:

@@ -120,7 +120,7 @@ class RatingsReader:
 
     @property
     def value_place(self) -> str:
-        return f"{self.name}, column {self.names[self.columns['value']]!r}"
+        return f"{self._part.root if self._part else self.name}, column {self.names[self.columns['value']]!r}"
 
     def describe(self) -> str:
         found = self._input.describe() if isinstance(self._input, RowReader) else self.format.value

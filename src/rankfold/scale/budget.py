@@ -7,12 +7,12 @@ from pathlib import Path
 
 from rankfold.arrays import machine_memory
 from rankfold.errors import InputError
-from rankfold.io import binary
 from rankfold.io.streams import Format, Source, is_standard
+from rankfold.scale.files import parquet_parts
 
 PROGRAM_BYTES = 400e6  # Python, the libraries and the reader's buffers
 BYTES_IN_MEMORY = 48  # per rating: the log, its copy for the trial fit, and both groupings
-BYTES_PER_ID = 800  # the copies of a factor at the solver's first width, and the id itself
+BYTES_PER_ID = 1000  # the copies of a factor of rank 20 or so, and the id itself
 BYTES_ON_DISK = 32  # per rating
 
 _CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -36,11 +36,11 @@ def default_memory() -> float:
 
 def estimate_ratings(path: Path) -> int | None:
     """The rows in a file or folder, from Parquet's footers or from the first lines of text. A pipe does not tell."""
-    if not binary.is_folder(path) and (is_standard(path) or not path.is_file()):
+    if (parts := parquet_parts(path)) is not None:
+        return sum(part.length for part in parts)
+    if is_standard(path) or not path.is_file():
         return None
-    source = None if binary.is_folder(path) else Source(path)
-    if source is None or (source.format == Format.PARQUET and source.is_plain_file):
-        return sum(part.length for part in binary.parquet_parts(path))
+    source = Source(path)
     if source.format not in (Format.TEXT, Format.MATRIX_MARKET):
         return path.stat().st_size // _BYTES_PER_ROW
     with path.open("rb") as file:

@@ -7,6 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,19 +15,17 @@ import numpy as np
 
 from rankfold.arrays import Array
 from rankfold.errors import InputError
-from rankfold.io import binary
-from rankfold.io.numbering import Numbering
 from rankfold.io.options import ReadOptions
-from rankfold.io.ratings import RatingsReader
-from rankfold.io.streams import Format, Source, is_standard
+from rankfold.io.streams import is_standard
 from rankfold.problems.grouped import Units
 from rankfold.problems.sharded import Shard, ShardedMatrix
 from rankfold.ratings.ids import UNKNOWN, Ids
 from rankfold.ratings.log import Log, as_ratings
-from rankfold.scale import sharding
+from rankfold.scale import files, sharding
 from rankfold.scale.budget import readable
 from rankfold.scale.connection import Client, Future, check_installed, check_open, gathered, workers_of
 from rankfold.scale.crew import Crew, shares
+from rankfold.scale.files import Notes, Parts
 from rankfold.scale.sharding import SHARD_ENTRIES, Layout, Piece
 
 Result = TypeVar("Result")
@@ -36,16 +35,6 @@ _SHARDS_PER_WORKER = 2  # at least, so that a worker which joins can be given so
 _MERGED_AT_ONCE = 8
 _GATHERED_AT_ONCE = 64
 _WORKER_BYTES = 40  # per rating: its shard, that shard's copy for the trial fit, and both groupings
-
-
-class Notes(NamedTuple):
-    """What the client is told of a reading."""
-
-    n_read: int
-    dtype: np.dtype[np.floating]
-    n_blank: int = 0
-    description: str = ""
-    value_place: str = ""
 
 
 class Reading(NamedTuple):
@@ -80,18 +69,18 @@ class ClusterStore:
         return [self.client.submit(function, self.shards[at], value, pure=False) for at, value in arguments.items()]
 
 
-def read_files(client: Client, path: Path, options: ReadOptions, **columns: str | None) -> tuple[Log, int, str]:
-    """The log, the rows that had no rating, and what was read. Only Parquet is read by several workers."""
+def read_files(client: Client, path: Path, options: ReadOptions, **columns: str | None) -> tuple[Log, Notes]:
+    """Parquet is shared out among the workers. One of them reads any other file."""
     if is_standard(path):
         raise InputError("Workers read the ratings themselves, and cannot read standard input. Name a file or folder.")
     check_installed(client)
     path = path.absolute()
     try:
-        (parts,) = gathered(client, [client.submit(_list_parts, path, pure=False)])
-        tasks: Sequence[Sequence[binary.ParquetPart | None]] = [[None]]
+        (parts,) = gathered(client, [client.submit(files.parquet_parts, path, pure=False)])
+        tasks: Sequence[Parts] = [[None]]
         if parts and (n_rows := sum(part.length for part in parts)):
             _check_room(client, n_rows)
-            tasks = _packed(parts, math.ceil(n_rows / _share_count(n_rows, sum(workers_of(client).values()))))
+            tasks = files.packed(parts, math.ceil(n_rows / _share_count(n_rows, sum(workers_of(client).values()))))
         readings = [client.submit(_read_parts, path, task, options, columns, pure=False) for task in tasks]
         log, notes = _shuffled(client, readings, str(path))
     except OSError as error:
@@ -100,8 +89,8 @@ def read_files(client: Client, path: Path, options: ReadOptions, **columns: str 
         raise InputError(
             f"A worker cannot read {error.filename}: {error.strerror}. Every worker must see the ratings at this path."
         ) from None
-    sharding.check_values(log.ratings, options, notes.value_place)
-    return log, notes.n_blank, notes.description
+    files.check_values(log.ratings, options, notes)
+    return log, notes
 
 
 def read_partitions(client: Client, columns: Callable[..., Sequence[Any]], *frames: Any) -> Log:
@@ -119,8 +108,8 @@ def read_partitions(client: Client, columns: Callable[..., Sequence[Any]], *fram
 def _shuffled(client: Client, readings: list[Future], name: str) -> tuple[Log, Notes]:
     """Empties `readings`, so that workers can drop each once it is dealt."""
     notes = gathered(client, client.map(operator.attrgetter("notes"), readings, pure=False))
-    if not (n_read := sum(note.n_read for note in notes)):
-        raise InputError(f"{name} has no ratings. Check that it was exported in full.")
+    (overall := reduce(Notes.followed_by, notes)).check_any(name)
+    n_read = overall.n_read
     readings[:] = [reading for reading, note in zip(readings, notes, strict=True) if note.n_read]
     ids = _all_ids(client, readings)
     ((users, items),) = gathered(client, [ids])
@@ -130,7 +119,7 @@ def _shuffled(client: Client, readings: list[Future], name: str) -> tuple[Log, N
     long, n_shards = sharding.longer_side(shape), _share_count(n_read, _SHARDS_PER_WORKER * len(workers))
     samples = client.map(_sample, readings, tables, long=long, shard_entries=n_read / n_shards, pure=False)
     cuts = sharding.cuts_between(gathered(client, samples), n_shards, shape[long])
-    layout = Layout(shape, np.result_type(*{note.dtype for note in notes if note.n_read}), long, cuts)
+    layout = Layout(shape, overall.dtype, long, cuts)
 
     dealt, shards = client.map(_deal, readings, tables, layout=layout, pure=False), []
     for address, share in shares(len(cuts) - 1, workers).items():
@@ -140,7 +129,6 @@ def _shuffled(client: Client, readings: list[Future], name: str) -> tuple[Log, N
             shards.append(client.submit(sharding.assemble, hands, layout, number, pure=False, **placement))
     del readings[:], tables, dealt, hands
     matrix = ShardedMatrix(ClusterStore(client, shards), *layout)
-    overall = next(note for note in notes if note.n_read)._replace(n_blank=sum(note.n_blank for note in notes))
     return Log(users, items, matrix, n_read - matrix.nnz), overall
 
 
@@ -158,21 +146,6 @@ def _check_room(client: Client, n_ratings: int) -> None:
         )
 
 
-def _packed(parts: Sequence[binary.ParquetPart], size: int) -> list[list[binary.ParquetPart]]:
-    """Tasks of `size` rows, in order: small files are put together and large ones cut."""
-    tasks: list[list[binary.ParquetPart]] = []
-    room = 0
-    for part in parts:
-        while part.length:
-            if not room:
-                tasks.append([])
-                room = size
-            taken = min(part.length, room)
-            tasks[-1].append(part._replace(length=taken))
-            part, room = part._replace(first=part.first + taken, length=part.length - taken), room - taken
-    return tasks
-
-
 def _all_ids(client: Client, readings: Sequence[Future]) -> Future:
     level = client.map(operator.attrgetter("ids"), readings, pure=False)
     while len(level) > 1:
@@ -184,31 +157,20 @@ def _all_ids(client: Client, readings: Sequence[Future]) -> Future:
 # What follows runs on the workers.
 
 
-def _list_parts(path: Path) -> list[binary.ParquetPart] | None:
-    if binary.is_folder(path) or ((source := Source(path)).format == Format.PARQUET and source.is_plain_file):
-        return binary.parquet_parts(path)
-    return None
-
-
-def _read_parts(
-    path: Path, parts: Sequence[binary.ParquetPart | None], options: ReadOptions, columns: Mapping[str, Any]
-) -> Reading:
-    readers = [RatingsReader(path, options, part=part, **columns) for part in parts]
-    numberings = Numbering(), Numbering()
-    piece = next(sharding.read_pieces(readers, *numberings, math.inf), None)
-    (users, user_places), (items, item_places) = (numbering.places() for numbering in numberings)
+def _read_parts(path: Path, parts: Parts, options: ReadOptions, columns: Mapping[str, str | None]) -> Reading:
+    reader = files.PieceReader(path, options, columns)
+    piece = next(iter(list(reader.pieces(parts, math.inf))), None)
+    (users, user_places), (items, item_places) = (numbering.places() for numbering in reader.numberings)
     if piece:
         piece = Piece(user_places[piece.rows], item_places[piece.cols], piece.values)
-    found = sum(reader.n_blank for reader in readers), readers[0].describe(), readers[0].value_place
-    notes = Notes(len(piece.values), piece.values.dtype, *found) if piece else Notes(0, np.dtype(float), *found)
-    return Reading(piece, (Ids.of_text(users.to_list()), Ids.of_text(items.to_list())), notes)
+    return Reading(piece, (Ids.of_text(users.to_list()), Ids.of_text(items.to_list())), reader.notes)
 
 
 def _read_partition(number: int, columns: Callable[..., Sequence[Any]], *partitions: Any) -> Reading:
     try:
         users, items, values = columns(*partitions)
         if np.isnan(as_ratings(values)).all():
-            return Reading(None, (Ids.of_text([]), Ids.of_text([])), Notes(0, np.dtype(float)))
+            return Reading(None, (Ids.of_text([]), Ids.of_text([])), Notes())
         log = Log.of_raw(users, items, values)
     except InputError as error:
         raise InputError(f"Partition {number}: {error}") from None

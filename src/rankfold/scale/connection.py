@@ -1,6 +1,7 @@
 """Reaching a Dask cluster, or starting one, and waiting on it in a way that cannot hang."""
 
 import logging
+import signal
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,13 @@ CONNECT_SECONDS = 5
 WORKER_WAIT_SECONDS = 60  # long enough for a nanny or an autoscaler to bring one back
 _LOOPBACK = "127.0.0.1"
 _NO_WEB_PAGES = {"distributed.scheduler.http.routes": [], "distributed.worker.http.routes": []}
+
+
+class _IgnoreInterrupts(distributed.WorkerPlugin):
+    """A terminal sends Ctrl-C to the workers too, and they are needed to end the sweep and save it."""
+
+    def setup(self, worker: Any) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 @contextmanager
@@ -53,6 +61,7 @@ def local_cluster(n_workers: int) -> Iterator[Client]:
             dashboard_address=None,
             scheduler_kwargs={"dashboard_address": f"{_LOOPBACK}:0"},  # its empty web server would take port 8787
             silence_logs=logging.CRITICAL,
+            plugins=[_IgnoreInterrupts()],
         )
         yield stack.enter_context(Client(stack.enter_context(cluster), direct_to_workers=True))
 
@@ -118,11 +127,9 @@ def finish(client: Client, futures: Sequence[Future]) -> None:
             distributed.wait(futures, timeout=POLL_SECONDS)
         except TimeoutError:
             workers_of(client)
-        if failed := next((future for future in futures if future.status == "error"), None):
-            _raise(failed.exception())
+        _raise_any(futures)
     check_open(client)
-    if failed := next((future for future in futures if future.status == "error"), None):
-        _raise(failed.exception())
+    _raise_any(futures)
 
 
 def gathered(client: Client, futures: Sequence[Future]) -> list[Any]:
@@ -130,7 +137,9 @@ def gathered(client: Client, futures: Sequence[Future]) -> list[Any]:
     return list(client.gather(list(futures)))
 
 
-def _raise(error: BaseException) -> None:
+def _raise_any(futures: Sequence[Future]) -> None:
+    if (error := next((future.exception() for future in futures if future.status == "error"), None)) is None:
+        return
     if isinstance(error, distributed.KilledWorker):
         raise InputError(
             "Several workers in turn died on the same task, most likely for want of memory. Add workers, or memory."

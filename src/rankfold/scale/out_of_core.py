@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import scipy.sparse
 
 from rankfold.arrays import Array
 from rankfold.io.numbering import Numbering
-from rankfold.io.ratings import RatingsReader
+from rankfold.io.options import ReadOptions
 from rankfold.kernels.threads import map_blocks, thread_count, using_threads
 from rankfold.problems.grouped import Grouped, Units
 from rankfold.problems.sharded import Shard, ShardedMatrix
 from rankfold.problems.split import Station
 from rankfold.ratings.ids import Ids
 from rankfold.ratings.log import Log
-from rankfold.scale import budget, sharding
+from rankfold.scale import budget, files, sharding
+from rankfold.scale.files import Notes
 from rankfold.scale.sharding import SHARD_ENTRIES, Layout, Piece
 from rankfold.scale.spill import Extent, Spill
 
@@ -34,6 +34,7 @@ class Workshop:
     """Where scratch files go, and how much is worked on at once."""
 
     folder: Path
+    memory: float
     shard_entries: int
     at_once: int
 
@@ -41,7 +42,7 @@ class Workshop:
     def within(cls, memory: float, folder: Path) -> "Workshop":
         room = int(_WORKING_SHARE * (memory - budget.PROGRAM_BYTES) / _WORKING_BYTES)
         shard_entries = min(max(room // 2, _FEWEST_ENTRIES), SHARD_ENTRIES)
-        return cls(folder, shard_entries, max(room // shard_entries, 1))
+        return cls(folder, memory, shard_entries, max(room // shard_entries, 1))
 
     def run(self, work: Callable[[int], Result], numbers: Sequence[int], source: Spill) -> list[Result]:
         """`work` for each number, on as many threads as memory allows, giving back the pages that it has read."""
@@ -93,20 +94,22 @@ class DiskStore:
         return self.shards[number] if self.hidden is None else self.shards[number].without(self.hidden[number])
 
 
-def read_out_of_core(reader: RatingsReader, workshop: Workshop, memory: float) -> Log:
+def read_out_of_core(path: Path, options: ReadOptions, workshop: Workshop, **columns: str | None) -> tuple[Log, Notes]:
     """Three passes, each of which frees the file before it: number the ids, deal the ratings to shards, sort each."""
-    numberings, spool = (Numbering(), Numbering()), Spill(workshop.folder)
-    pieces = [spool.write(piece) for piece in sharding.read_pieces([reader], *numberings, workshop.shard_entries)]
-    (users, user_table), (items, item_table) = map(_ordered, numberings)
-    del numberings
-    budget.check_floor(memory, len(users), len(items))
-    n_read = sum(extents[0].length for extents in pieces)
-    layout, dealt, hands = _deal(spool, pieces, (user_table, item_table), (len(users), len(items)), workshop)
+    reader, spool, size = files.PieceReader(path, options, columns), Spill(workshop.folder), workshop.shard_entries
+    whole = files.parquet_parts(path)  # cut up, or polars would read far ahead on a machine with many cores
+    parts: files.Parts = [part for task in files.packed(whole, size) for part in task] if whole else [None]
+    pieces = [spool.write(piece) for piece in reader.pieces(parts, size)]
+    (notes := reader.notes).check_any(str(path))
+    (users, user_table), (items, item_table) = map(_ordered, reader.numberings)
+    del reader
+    budget.check_floor(workshop.memory, len(users), len(items))
+    layout, dealt, hands = _deal(spool, pieces, (user_table, item_table), (len(users), len(items)), notes, workshop)
     del spool
     matrix = ShardedMatrix(_assemble(dealt, hands, layout, workshop), *layout)
     del dealt
-    sharding.check_values(matrix, reader.options, reader.value_place)
-    return Log(users, items, matrix, n_read - matrix.nnz)
+    files.check_values(matrix, options, notes)
+    return Log(users, items, matrix, notes.n_read - matrix.nnz), notes
 
 
 def _ordered(numbering: Numbering) -> tuple[Ids, Array]:
@@ -117,7 +120,12 @@ def _ordered(numbering: Numbering) -> tuple[Ids, Array]:
 
 
 def _deal(
-    spool: Spill, pieces: list[list[Extent]], tables: tuple[Array, Array], shape: tuple[int, int], workshop: Workshop
+    spool: Spill,
+    pieces: list[list[Extent]],
+    tables: tuple[Array, Array],
+    shape: tuple[int, int],
+    notes: Notes,
+    workshop: Workshop,
 ) -> tuple[Layout, Spill, list[list[list[Extent]]]]:
     numbers, long, dealt = range(len(pieces)), sharding.longer_side(shape), Spill(workshop.folder)
 
@@ -127,9 +135,9 @@ def _deal(
     def deal(number: int) -> list[list[Extent]]:
         return [dealt.write(hand) for hand in sharding.deal(Piece(*spool.read(pieces[number])), tables, layout)]
 
-    n_shards = math.ceil(sum(extents[0].length for extents in pieces) / workshop.shard_entries)
+    n_shards = math.ceil(notes.n_read / workshop.shard_entries)
     cuts = sharding.cuts_between(workshop.run(sample, numbers, spool), n_shards, shape[long])
-    layout = Layout(shape, np.result_type(*{extents[2].dtype for extents in pieces}), long, cuts)
+    layout = Layout(shape, notes.dtype, long, cuts)
     return layout, dealt, workshop.run(deal, numbers, spool)
 
 

@@ -1,6 +1,6 @@
 """From pieces of a log, in the order read, to shards that each hold all the ratings of some users, or of some items."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -8,15 +8,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from rankfold.arrays import Array
-from rankfold.errors import InputError
-from rankfold.io.codes import refuse_codes
-from rankfold.io.numbering import Numbering
-from rankfold.io.options import ReadOptions
-from rankfold.io.ratings import RatingsReader
 from rankfold.kernels.dealing import deal_entries
 from rankfold.problems.grouped import COLS, ROWS
-from rankfold.problems.sharded import Shard, ShardedMatrix
-from rankfold.ratings.log import LARGEST_RATING, latest
+from rankfold.problems.sharded import Shard
+from rankfold.ratings.log import latest
 
 SHARD_ENTRIES = 1 << 23
 _SAMPLES_PER_SHARD = 2000  # shards then differ in size by about 2%
@@ -37,23 +32,6 @@ class Layout(NamedTuple):
     dtype: np.dtype[np.floating]
     long: int
     cuts: Array
-
-
-def read_pieces(readers: Iterable[RatingsReader], users: Numbering, items: Numbering, size: float) -> Iterator[Piece]:
-    """Pieces of about `size` ratings, with provisional codes."""
-    batches: list[Piece] = []
-    held = 0
-    for reader in readers:
-        for frame in reader.raw_batches():
-            values = frame["value"].to_numpy()
-            with np.errstate(over="ignore"):
-                values = short if np.array_equal(short := values.astype(np.float32), values) else values
-            batches.append(Piece(users.provisional(frame["user"]), items.provisional(frame["item"]), values))
-            if (held := held + len(frame)) >= size:
-                yield joined(batches)
-                batches, held = [], 0
-    if held:
-        yield joined(batches)
 
 
 def joined(pieces: Sequence[Piece], dtype: DTypeLike | None = None) -> Piece:
@@ -92,10 +70,3 @@ def assemble(hands: Sequence[Piece], layout: Layout, number: int) -> Shard:
     if layout.long == ROWS:
         return Shard(latest(*whole, (last - first, layout.shape[COLS])), (first, 0))
     return Shard(latest(*whole, (layout.shape[ROWS], last - first)), (0, first))
-
-
-def check_values(matrix: ShardedMatrix, options: ReadOptions, place: str) -> None:
-    """Refuse what a read into memory does: a vast rating, or a code for "missing" such as -999."""
-    if abs(largest := max(matrix.survey.extremes, key=abs)) > LARGEST_RATING:
-        raise InputError(f"{place} holds {largest:g}, beyond the limit of {LARGEST_RATING:g}. Correct it.")
-    refuse_codes(matrix.survey.sample[:, None], options, lambda *_: place, matrix.survey.extremes)
