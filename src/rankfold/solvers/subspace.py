@@ -18,6 +18,8 @@ class Subspace:
         self.mean = np.where(summary.known, origin + unit * summary.mean, np.nan)
         rank, _, standardize = summary.settings
         spreads, ones = np.sqrt(summary.squares / summary.degrees_of_freedom), np.ones(len(origin))
+        self.scale: Array
+        self.gains: Array
         self.scale, self.gains, self.size = (
             (unit * spreads, inverse(spreads), 1.0) if standardize else (ones, ones, unit)
         )

@@ -131,8 +131,10 @@ class Summary:
         return past._with_gaps(block[some], weights[some], np.random.default_rng(seed))
 
     def _faded(self, share: float) -> "Summary":
-        scatter = {"scatter": self.scatter.faded(share), "squares": self.squares * share}
-        return replace(self, **scatter, weight=self.weight * share, squared_weight=self.squared_weight * share**2)
+        scatter, squares, weight = self.scatter.faded(share), self.squares * share, self.weight * share
+        return replace(
+            self, scatter=scatter, squares=squares, weight=weight, squared_weight=self.squared_weight * share**2
+        )
 
     def _with_gaps(self, block: Array, weights: Array, rng: np.random.Generator) -> "Summary":
         missing = np.isnan(block)

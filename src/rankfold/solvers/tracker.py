@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -22,7 +23,7 @@ from rankfold.solvers.scatter import axis_count
 from rankfold.solvers.subspace import Subspace
 from rankfold.solvers.summary import Settings, Summary
 
-Rows = Array | scipy.sparse.csr_array
+Rows: TypeAlias = Array | scipy.sparse.csr_array
 """float32 or float64, with NaN in the gaps. A cell absent from a sparse matrix is zero."""
 
 ARCHIVE_KIND = "stream"
@@ -164,7 +165,12 @@ class Tracker:
 
     def to_arrays(self) -> dict[str, ArrayLike]:
         """The members of the saved state (docs/streaming.md)."""
-        own = {"origin": self.origin, "unit": self.unit, "n_rows": self.n_rows, "waiting": self.block[: self.waiting]}
+        own: dict[str, Any] = {
+            "origin": self.origin,
+            "unit": self.unit,
+            "n_rows": self.n_rows,
+            "waiting": self.block[: self.waiting],
+        }
         saved = "squares", "known", "extremes", "weight", "squared_weight"
         summary = {name: getattr(self.summary, name) for name in saved}
         return own | self.settings._asdict() | summary | {"scatter": self.summary.scatter.matrix}
