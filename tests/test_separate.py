@@ -60,6 +60,7 @@ def test_threshold(cli, lab):
         (["--outliers", "list.npy"], "list of suspects"),
         (["-o", "text.npy"], "only numbers"),
         (["--threshold", "0"], "--threshold must be"),
+        ([f"--ignore={name}" for name in "BCDEFGHIJKL"], "2 columns"),
         (["--grey"], "taken for a table"),
         (["--video"], "not a video"),
     ],

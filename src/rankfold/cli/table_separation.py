@@ -39,9 +39,10 @@ def table_outputs(source: Path, output: Path | None, outliers: Path | None) -> t
 def separate_table(
     table: Table, output: Path, listing: Path | None, *, rank: int | None, threshold: float, seed: int
 ) -> None:
-    if len(table.rows) < _LEAST_ROWS:
+    if len(table.rows) < _LEAST_ROWS or len(table.columns) < 2:
         raise InputError(
-            f"Telling errors from data takes {_LEAST_ROWS} rows, and {table.grid.name} has {len(table.rows)}."
+            f"{table.grid.name} has {len(table.rows):,} × {len(table.columns):,} measurements. Telling errors from "
+            f"data takes at least {_LEAST_ROWS} rows and 2 columns. If it was misread, name its --separator."
         )
     with using_threads(), progress("Fitting") as advance:
         cells = as_cells(table.values)

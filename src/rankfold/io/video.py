@@ -114,6 +114,8 @@ def encoding(path: Path, like: Clip) -> Iterator[Callable[[Array], None]]:
         yield append
         file.mux(stream.encode())
         file.close()
+    except av.FFmpegError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         with suppress(av.FFmpegError):  # after a failure, such as a full disk, the first error is the one to show
             file.close()
