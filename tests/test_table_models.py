@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from table_support import hide, planted_series, planted_table, rms
 
-from rankfold import LowRankImputer
+from rankfold import InputError, LowRankImputer
 from rankfold.kernels.conditional import condition, condition_rows
 from rankfold.tables import blocks
 from rankfold.tables.calibration import Calibration
@@ -306,3 +306,27 @@ def test_one_slip_is_flagged_kept_and_not_learned_from():
 
 def test_the_rank_is_not_inflated_by_unequal_noise():
     assert LowRankImputer().fit(hide(planted_table(5000, 30, rank=4, noise=np.geomspace(0.1, 2, 30)))).rank_ == 4
+
+
+def test_times_may_be_of_any_usual_type_but_not_missing():
+    days = pd.Series(pd.to_datetime([0, 3, 1, 2], unit="D", utc=True))
+    for times in (days, days.dt.date, days.dt.tz_convert(None), days - days[0], [5, 8, 6, 7]):
+        order = row_order(4, times)
+        assert (order.rows.tolist(), order.clock.tolist()) == ([0, 2, 3, 1], [0, 1, 2, 3])
+    with pytest.raises(InputError, match="Row 1 has no time"):
+        row_order(4, days.where(days < days[1]))
+
+
+def test_a_model_of_a_complete_series_serves_later_outages():
+    truth = planted_series(12_000, 6)
+    imputer, given = LowRankImputer(time_series=True).fit(truth[:4000]), hide(truth[4000:], run=24)
+    assert rms((imputer.transform(given) - truth[4000:])[np.isnan(given)]) < 1.1 * error(
+        given, truth[4000:], time_series=True
+    )
+    assert coverage(imputer, given, truth[4000:]).mean() == pytest.approx(0.9, abs=0.05)
+
+
+def test_outages_in_the_chlorine_table_do_not_lock_into_their_first_fills(data):
+    truth = np.loadtxt(data / "chlorine" / "chlorine_1000x166.txt.gz")
+    truth /= truth.std(0)
+    assert error(hide(truth, run=24, seed=0), truth) < 0.2

@@ -1,6 +1,7 @@
 """Which rows follow which: the series of a table, sorted, and laid one after another on a regular grid of time."""
 
 from dataclasses import dataclass
+from datetime import date, datetime
 from functools import cached_property
 from typing import NamedTuple
 
@@ -86,7 +87,7 @@ def _moments(times: Array) -> Array:
         if times.dtype.kind in "mM":
             moments = (times - np.zeros((), times.dtype)).astype("m8[us]") / np.timedelta64(1, "s")
         elif times.dtype == object:
-            moments = np.array([time.timestamp() if hasattr(time, "timestamp") else time for time in times], float)
+            moments = np.array([_seconds(time) for time in times], float)
         else:
             moments = times.astype(float)
     except (TypeError, ValueError):
@@ -95,3 +96,9 @@ def _moments(times: Array) -> Array:
         row = np.flatnonzero(~np.isfinite(moments))[0]
         raise InputError(f"Row {row} has no time. Give it one, leave the row out, or leave times out.")
     return moments
+
+
+def _seconds(time: object) -> object:
+    if isinstance(time, datetime):
+        return time.timestamp() if time == time else None  # pandas' NaT is a datetime
+    return 86_400 * time.toordinal() if isinstance(time, date) else time
