@@ -208,7 +208,7 @@ class Tracker:
 
 
 def dense(rows: Rows) -> Array:
-    return np.ascontiguousarray(rows.toarray() if scipy.sparse.issparse(rows) else rows)
+    return np.ascontiguousarray(rows if isinstance(rows, np.ndarray) else rows.toarray())
 
 
 def dense_blocks(rows: Rows) -> Iterator[Array]:
