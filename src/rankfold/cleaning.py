@@ -58,7 +58,7 @@ def _at(values: Array | scipy.sparse.sparray, rows: Array, cols: Array) -> Array
 
 def _flags(values: Array | scipy.sparse.sparray) -> Array:
     if scipy.sparse.issparse(values):
-        by_column = values.tocsc()
+        by_column = scipy.sparse.csc_array(values)
         columns = np.split(by_column.data, by_column.indptr[1:-1])
         return np.array([_is_flag(column) for column in columns])
     # Nearly every other column shows a third value in its first few rows.

@@ -89,7 +89,7 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         """Every cell's expected value, gaps included, as a dense array or a frame like `X`."""
         values, _, rows = self._fold_in(X)
         check_memory(8 * values.shape[0] * values.shape[1], "A dense result", "Use transform(), or fewer rows.")
-        fitted = (rows.left @ self.cleaner_.model.loadings.T).astype(_float_type(values), copy=False)
+        fitted: Array = (rows.left @ self.cleaner_.model.loadings.T).astype(_float_type(values), copy=False)
         return self._like(X, fitted, np.arange(fitted.shape[1]))
 
     def clean(self, X: Any) -> Any:

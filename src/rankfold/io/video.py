@@ -1,7 +1,7 @@
 """Video files as 8-bit frames of shape (height, width, channels), read and written one at a time through PyAV."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
@@ -48,7 +48,7 @@ class Clip:
             self._format = "gray" if grey or first.format.name.startswith(("gray", "mono")) else "rgb24"
             self.shape = self._as_array(first).shape
 
-    def frames(self) -> Iterator[Array]:
+    def frames(self) -> Generator[Array, None, None]:
         with self._opened() as (container, stream):
             reformatter = av.video.reformatter.VideoReformatter()  # one for all frames: it is slow to set up
             for number, frame in enumerate(container.decode(stream), 1):
