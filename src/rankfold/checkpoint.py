@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from rankfold.archive import read_archive, write_archive
-from rankfold.arrays import Array
+from rankfold.arrays import Array, on_host
 from rankfold.atomic import PathLike
 from rankfold.errors import InputError
 from rankfold.fit import Fit, solve
@@ -124,7 +124,7 @@ def _fingerprint(data: Triplets | ShardedMatrix) -> str:
     def digest(chunk: slice) -> int:
         assert not isinstance(data, ShardedMatrix)
         parts = (part[chunk] for part in (data.rows, data.cols, data.values))
-        return int(digest_entries(*(part.cpu().numpy() if hasattr(part, "cpu") else part for part in parts), 0, 0))
+        return int(digest_entries(*map(on_host, parts), 0, 0))
 
     if isinstance(data, ShardedMatrix):
         total = data.survey.digest

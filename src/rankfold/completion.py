@@ -18,7 +18,7 @@ from rankfold.kernels.threads import using_threads
 from rankfold.problems.entries import EntryProblem
 from rankfold.problems.held import HeldEntries, LocalEntries
 from rankfold.problems.sharded import ShardedMatrix
-from rankfold.problems.triplets import Triplets, as_triplets
+from rankfold.problems.triplets import as_triplets
 from rankfold.solvers.automatic import Automatic
 from rankfold.solvers.loop import Callback, Estimate, Limits, StopReason
 from rankfold.solvers.named import NAMED_METHODS, named_solver
@@ -76,87 +76,92 @@ def complete(
         raise InputError(f"rank={rank} is above max_rank={max_rank}. Give only one of them.")
     rng = np.random.default_rng(random_state)
     published: dict[str, Any] = {"step": step, "damping": damping, "init_scale": init_scale, "psd": psd}
+    if method == "auto":
+        given = [name for name, value in published.items() if value is not None and value is not False]
+        if given := given + [f"init={init!r}"] * isinstance(init, str):
+            raise InputError(f"{given[0]} belongs to the published methods. Name one with method=, or leave it out.")
+    elif checkpoint is not None or isinstance(X, ShardedMatrix):
+        raise InputError(f"method={method!r} runs in memory, with no checkpoint. Use method='auto'.")
     with using_threads(n_threads), using_device(device, X):
         if method == "scaled_sgd" and on_gpu():
             raise InputError("method='scaled_sgd' takes one entry at a time, so it needs device='cpu'. Or use 'auto'.")
-        if isinstance(X, ShardedMatrix) and on_gpu():
-            raise InputError("Shards are fitted by CPUs. Use the device 'cpu', or read the entries into memory.")
-        triplets = X if isinstance(X, ShardedMatrix) else _passes().read(X)
+        observed = _observed(X)
         if tol is None:
-            tol = 1e-7 if (X.dtype if isinstance(X, ShardedMatrix) else triplets.values).itemsize == 4 else 1e-12
+            tol = 1e-7 if observed.itemsize == 4 else 1e-12
         limits = Limits(max_iter=MAX_ITER if max_iter is None else max_iter, tol=tol, callback=callback)
         if method == "auto":
-            if given := [name for name, value in published.items() if value is not None and value is not False]:
-                raise InputError(
-                    f"{given[0]} belongs to the published methods. Name one with method=, or leave it out."
-                )
-            automatic = partial(_automatic, triplets, rank, max_rank, rng=rng)
-            fit = automatic(init, limits, checkpoint=as_checkpoint(checkpoint, random_state))
-            if fit.converged and fit.n_iter < limits.max_iter and trust.needs_second_opinion(fit, triplets):
-                fit = _cross_checked(fit, partial(automatic, None, checkpoint=None), limits)
-        elif checkpoint is not None or isinstance(triplets, ShardedMatrix):
-            raise InputError(f"method={method!r} runs in memory, with no checkpoint. Use method='auto'.")
+            automatic = partial(_automatic, observed, rank, max_rank, rng)
+            fit = automatic(limits, init, as_checkpoint(checkpoint, random_state))
+            in_memory = observed.exact is not None
+            if in_memory and fit.n_iter < limits.max_iter and trust.needs_second_opinion(fit, observed.entries):
+                fit = _cross_checked(fit, automatic, limits)
         else:
-            if psd and triplets.shape[0] != triplets.shape[1]:
-                raise InputError(f"psd=True needs a square matrix; got shape {triplets.shape}.")
-            problem = _passes().exact(triplets)
-            published |= {"rank": rank or max_rank, "rng": rng, "init": init}
-            solver = (
-                scaled_sgd_solver(problem, triplets, **published)
-                if method == "scaled_sgd"
-                else named_solver(method, problem, **published)
-            )
-            fit = solve(solver, limits, method, problem.counts)
+            fit = _published(method, observed, limits, rank=rank or max_rank, rng=rng, init=init, **published)
         if fit.stop_reason is StopReason.CONVERGED and trust.has_too_few_entries(fit, psd):
             fit = replace(fit, stop_reason=StopReason.UNDERDETERMINED)
     return delivered(fit)
 
 
-class _Passes(NamedTuple):
-    """All that differs by device: the entries as they are read, and in the layout of each kind of solver."""
+class _Observed(NamedTuple):
+    """All that differs by device: the entries as they were read, and how each kind of solver gets its layout."""
 
-    read: Callable[[Any], Any]
-    held: Callable[[Any], HeldEntries]
-    exact: Callable[..., Any]
+    entries: Any
+    itemsize: int
+    held: Callable[[], HeldEntries]
+    exact: Callable[..., Any] | None
 
 
-def _passes() -> _Passes:
-    if not on_gpu():
-        return _Passes(as_triplets, LocalEntries.from_triplets, EntryProblem)
-    from rankfold.problems.gpu import entries, held, triplets
+def _observed(X: Any) -> _Observed:
+    if isinstance(X, ShardedMatrix):
+        if on_gpu():
+            raise InputError("Shards are fitted by CPUs. Use the device 'cpu', or read the entries into memory.")
+        return _Observed(X, X.dtype.itemsize, X.held, None)
+    passes: tuple[Any, ...] = as_triplets, LocalEntries.from_triplets, EntryProblem
+    if on_gpu():
+        from rankfold.problems.gpu.entries import GpuEntryProblem
+        from rankfold.problems.gpu.held import GpuEntries
+        from rankfold.problems.gpu.triplets import as_gpu_triplets
 
-    return _Passes(triplets.as_gpu_triplets, held.GpuEntries, entries.GpuEntryProblem)
+        passes = as_gpu_triplets, GpuEntries, GpuEntryProblem
+    read, held, exact = passes
+    entries = read(X)
+    return _Observed(entries, entries.values.itemsize, partial(held, entries), partial(exact, entries))
+
+
+def _published(method: str, observed: _Observed, limits: Limits, **settings: Any) -> Fit:
+    assert observed.exact is not None
+    if settings["psd"] and len(set(shape := observed.entries.shape)) > 1:
+        raise InputError(f"psd=True needs a square matrix; got shape {shape}.")
+    problem = observed.exact()
+    if method == "scaled_sgd":
+        return solve(scaled_sgd_solver(problem, observed.entries, **settings), limits, method, problem.counts)
+    return solve(named_solver(method, problem, **settings), limits, method, problem.counts)
 
 
 def _automatic(
-    triplets: Triplets | ShardedMatrix,
+    observed: _Observed,
     rank: int | None,
     max_rank: int | None,
-    init: Any,
-    limits: Limits,
     rng: np.random.Generator,
-    checkpoint: Checkpoint | None,
+    limits: Limits,
+    init: Any = None,
+    checkpoint: Checkpoint | None = None,
 ) -> Fit:
-    start = None
-    if isinstance(init, str):
-        raise InputError(f"init={init!r} belongs to the published methods. Give a Fit or factors, or leave it out.")
+    shape, start = observed.entries.shape, None
     if init is not None:
-        start = Estimate(
-            *given_start(triplets.shape, np.dtype(float), init, copy=False), noise=getattr(init, "noise", np.inf)
-        )
-    passes, sharded = _passes(), triplets if isinstance(triplets, ShardedMatrix) else None
+        start = Estimate(*given_start(shape, np.dtype(float), init, copy=False), noise=getattr(init, "noise", np.inf))
     build = partial(
         Automatic,
-        sharded.held if sharded else lambda: passes.held(triplets),
-        None if sharded else lambda scale: passes.exact(triplets, scale),
-        max_rank=rank or max_rank or min(triplets.shape),
+        observed.held,
+        observed.exact,
+        max_rank=rank or max_rank or min(shape),
         rank_known=rank is not None,
         tol=limits.tol,
         rng=rng,
         start=start,
     )
     if checkpoint:
-        return solve_resumably(build, limits, checkpoint, triplets, rng, {"rank": rank, "max_rank": max_rank})
+        return solve_resumably(build, limits, checkpoint, observed.entries, rng, {"rank": rank, "max_rank": max_rank})
     with closing(build()) as solver:
         return solve(solver, limits, "auto", solver.counts)
 

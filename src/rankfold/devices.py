@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from importlib.util import find_spec
 from typing import Any
 
+from rankfold.arrays import is_gpu_array
 from rankfold.errors import InputError
 
 _on_gpu: ContextVar[bool] = ContextVar("on_gpu", default=False)
@@ -15,15 +16,6 @@ _on_gpu: ContextVar[bool] = ContextVar("on_gpu", default=False)
 def on_gpu() -> bool:
     """Whether the innermost `using_device` chose a GPU."""
     return _on_gpu.get()
-
-
-def is_gpu_array(data: Any) -> bool:
-    """A CUDA tensor, a CuPy array or sparse matrix, or another array on a GPU that DLPack can share."""
-    kind = type(data)
-    if hasattr(kind, "is_cuda"):
-        return bool(data.is_cuda)
-    is_shareable = hasattr(data, "__dlpack__") and hasattr(data, "__cuda_array_interface__")
-    return is_shareable or kind.__module__.startswith("cupyx.")
 
 
 @contextmanager

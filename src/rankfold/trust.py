@@ -3,9 +3,11 @@
 import numpy as np
 import scipy.sparse
 
+from rankfold.arrays import on_host
 from rankfold.fit import Fit
+from rankfold.problems.grouped import standard_units
+from rankfold.problems.protocol import degrees_of_freedom
 from rankfold.problems.triplets import Triplets
-from rankfold.solvers.factors import degrees_of_freedom
 from rankfold.solvers.loop import StopReason
 
 _PRECISE = 0.5  # the residual, as a share of the data's deviation, below which wrong factors would mislead
@@ -27,11 +29,9 @@ def has_too_few_entries(fit: Fit, psd: bool = False) -> bool:
 
 def needs_second_opinion(fit: Fit, triplets: Triplets) -> bool:
     """A close fit to entries that are scarce, or that lie in bands or blocks, may be one of many."""
-    if not isinstance(triplets, Triplets):
-        return False
     n_entries = len(triplets.values)
-    sample = triplets.values[:: 1 + n_entries // _PROBES]
-    if n_entries == fit.shape[0] * fit.shape[1] or fit.noise >= _PRECISE * _deviation(sample):
+    spread = standard_units(np.ascontiguousarray(on_host(triplets.values[:: 1 + n_entries // _PROBES]))).scale
+    if not fit.converged or n_entries == fit.shape[0] * fit.shape[1] or fit.noise >= _PRECISE * spread:
         return False
     scarce = n_entries < _SCARCE * degrees_of_freedom(fit.shape, fit.left.shape[1])
     return (scarce and fit.stop_reason is StopReason.NOISE_FLOOR) or _is_clustered(fit, triplets)
@@ -47,16 +47,12 @@ def disagree(fit: Fit, other: Fit, tol: float) -> bool:
     return bool(np.mean(np.abs(other.predict(rows, cols) - ours) > allowed) > _MOST_DISSENT)
 
 
-def _deviation(values: np.ndarray) -> float:
-    size = float(np.abs(values).max()) or 1.0
-    return size * float((values / size).std())
-
-
 def _is_clustered(fit: Fit, triplets: Triplets) -> bool:
     """Whether the pattern of entries has a singular value, past its first, well above a random pattern's."""
     assert fit.counts is not None
     n_entries = len(triplets.values)
-    pattern = scipy.sparse.coo_array((np.ones(n_entries, np.float32), (triplets.rows, triplets.cols)), fit.shape)
+    positions = on_host(triplets.rows), on_host(triplets.cols)
+    pattern = scipy.sparse.coo_array((np.ones(n_entries, np.float32), positions), fit.shape)
     # Adding the mean count keeps a few stray rows from passing for a cluster, and halves every singular value.
     weights = [(counts + counts.mean()) ** -0.5 for counts in fit.counts]
     vector, growth = np.random.default_rng(0).standard_normal(fit.shape[1]), 0.0

@@ -12,10 +12,9 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from rankfold.arrays import Array
-from rankfold.kernels.jit import FAST_MATH, helper
+from rankfold.kernels.jit import FAST_MATH, helper, intrinsic
 from rankfold.kernels.lanes import (
     LINE_BYTES,
     Lanes,
@@ -56,7 +55,7 @@ def gathered_dots(_: Any, factor: Any, width: Any, records: Any, first: Any, sou
         vector, n = context.get_value_type(lanes), lanes.count
 
         def read(kind: Any, array: Any, position: Any, pointee: Any) -> Any:
-            return builder.load(pointer(context, builder, kind, array, position, pointee), align=4)
+            return builder.load(pointer(context, builder, kind, array, position, to=pointee), align=4)
 
         def products(entry: int) -> Any:
             index = read(records, args[2], builder.add(args[3], whole(entry)), ir.IntType(32))
@@ -92,7 +91,7 @@ def record_values(_: Any, records: Any, first: Any) -> Any:
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         span = ir.VectorType(ir.IntType(32), words * lanes.count)
-        whole = builder.load(pointer(context, builder, records, *args, span), align=4)
+        whole = builder.load(pointer(context, builder, records, *args, to=span), align=4)
         past_indices = pick(builder, whole, whole, [word for word in range(span.count) if word % words])
         return builder.bitcast(past_indices, context.get_value_type(lanes))
 

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numba.extending
 from numba.core import event
 
 # Not `fastmath=True`, under which isnan(nan) is false.
 FAST_MATH = ("reassoc", "contract", "nsz", "arcp")
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": set(FAST_MATH), "no_cfunc_wrapper": True}
 _INLINED: dict[str, Any] = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
+intrinsic: Any = numba.extending.intrinsic  # untyped, since callers do not pass the typing context
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 from numpy.typing import DTypeLike
 
 from rankfold.arrays import Array
-from rankfold.kernels.jit import FAST_MATH
+from rankfold.kernels.jit import FAST_MATH, intrinsic
 
 LINE_BYTES = 64
 _I32 = ir.IntType(32)
@@ -56,9 +56,9 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, lanes, ir.VectorType(manager.lookup(lanes.dtype).get_value_type(), lanes.count))
 
 
-def pointer(context: Any, builder: Any, array_type: Any, array: Any, position: Any, pointee: Any) -> Any:
+def pointer(context: Any, builder: Any, array_type: Any, array: Any, position: Any, *, to: Any) -> Any:
     element = builder.gep(context.make_array(array_type)(context, builder, array).data, [position])
-    return builder.bitcast(element, pointee.as_pointer())
+    return builder.bitcast(element, to.as_pointer())
 
 
 def pick(builder: Any, first: Any, second: Any, positions: list[int]) -> Any:
@@ -96,7 +96,7 @@ def _loader(lines: int) -> Any:
         lanes = Lanes(array.dtype, lines)
 
         def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-            return builder.load(pointer(context, builder, array, *args, context.get_value_type(lanes)), align=4)
+            return builder.load(pointer(context, builder, array, *args, to=context.get_value_type(lanes)), align=4)
 
         return lanes(array, types.int64), emit
 
@@ -109,7 +109,7 @@ load, load_two = _loader(1), _loader(2)
 @intrinsic
 def store(_: Any, array: Any, position: Any, lanes: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        builder.store(args[2], pointer(context, builder, array, *args[:2], args[2].type), align=4)
+        builder.store(args[2], pointer(context, builder, array, *args[:2], to=args[2].type), align=4)
 
     return (types.none(array, types.int64, lanes), emit) if lanes.dtype == array.dtype else None
 
@@ -141,7 +141,7 @@ def prefetch(_: Any, array: Any, position: Any) -> Any:
     """Start to bring an element into the cache. A position outside the array is harmless."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        address = pointer(context, builder, array, *args, ir.IntType(8))
+        address = pointer(context, builder, array, *args, to=ir.IntType(8))
         signature = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
         for_reading, every_level, of_data = _I32(0), _I32(3), _I32(1)
         function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], signature)

@@ -54,7 +54,7 @@ def keep_best(users: Array, tiles: Array, ceilings: Array, marks: Array, scores:
                 better |= np.uint64(found[lane] > least) << np.uint64(lane)
             better &= ~marks[tile, user]
             while better:
-                lane = trailing_zeros(better)
+                lane = trailing_zeros(better)  # type: ignore[call-arg]
                 better &= better - np.uint64(1)
                 if found[lane] > scores[user, 0]:
                     _replace_least(scores, places, user, found[lane], tile * TILE + np.int64(lane))

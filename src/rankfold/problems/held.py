@@ -155,7 +155,7 @@ class LocalRows:
 
 def summed(parts: list[Moments], width: int) -> Moments:
     """Add the moments of blocks, in order and in float64, without their padding."""
-    plain, weighted, squares = (np.sum(terms, 0, dtype=np.float64) for terms in zip(*parts, strict=True))
+    plain, weighted, squares = (np.array(terms).sum(0, np.float64) for terms in zip(*parts, strict=True))
     return Moments(plain[:width, :width], weighted[:width, :width], float(squares))
 
 

@@ -42,3 +42,8 @@ class LeastSquares(Problem, Protocol):
 
     def shares(self) -> tuple[Array, Array]:
         """How much of the data bears on each row, and on each column; 1 is the average."""
+
+
+def degrees_of_freedom(shape: tuple[int, int], rank: int, *, psd: bool = False) -> int:
+    """The numbers that it takes to specify a matrix of this rank."""
+    return rank * shape[0] - rank * (rank - 1) // 2 if psd else rank * (sum(shape) - rank)

@@ -12,8 +12,7 @@ from collections.abc import Callable, Generator, Iterator
 import numpy as np
 
 from rankfold.problems.held import HeldEntries
-from rankfold.problems.protocol import LeastSquares
-from rankfold.solvers.factors import degrees_of_freedom
+from rankfold.problems.protocol import LeastSquares, degrees_of_freedom
 from rankfold.solvers.learned_damping import CERTAIN, LearnedDamping
 from rankfold.solvers.loop import Estimate, Step, StopReason
 from rankfold.solvers.rank_growth import RankGrowth

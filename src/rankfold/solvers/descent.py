@@ -8,8 +8,8 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from rankfold.arrays import Array
-from rankfold.problems.protocol import Gradient, Problem
-from rankfold.solvers.factors import degrees_of_freedom, thin_svd
+from rankfold.problems.protocol import Gradient, Problem, degrees_of_freedom
+from rankfold.solvers.factors import thin_svd
 from rankfold.solvers.loop import Estimate, Step, StopReason
 from rankfold.solvers.starts import Factors, leading_triplets
 

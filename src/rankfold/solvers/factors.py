@@ -31,8 +31,3 @@ def principal_axes(left_root: Array, right_root: Array) -> tuple[Array, Array, A
     u, s, vh = np.linalg.svd(left_root.T @ right_root, full_matrices=False)
     kept = s > np.finfo(float).eps * s.max(initial=0)
     return right_root @ vh[kept].T / np.sqrt(s[kept]), s[kept], left_root @ u[:, kept] / np.sqrt(s[kept])
-
-
-def degrees_of_freedom(shape: tuple[int, int], rank: int, *, psd: bool = False) -> int:
-    """The numbers that it takes to specify a matrix of this rank."""
-    return rank * shape[0] - rank * (rank - 1) // 2 if psd else rank * (sum(shape) - rank)

@@ -24,6 +24,7 @@ _FIRST_SIZE = 0.13  # of the random start's elements
 _REACH = 1.4  # over-relaxation: alternating steps undershoot, since the other side then follows
 _COOLING = 0.85  # per half-sweep, or half-way to its estimate; if the noise falls faster, rows lock into wrong answers
 _LEAST_NOISE = 1e-11  # what float32 factors can resolve
+_LEAST_RESIDUAL = 1e-7  # below it the sum of squares is rounding, and must not pass for having met a tolerance
 _PRIOR_FLOOR = 0.65  # in units of the weakest direction that the data could show
 _FLOOR_SHARE = 0.6  # of the noise, which floors add to; near 1, as with a few entries a row, it would feed on itself
 _OFFSET_FLOOR = 0.1
@@ -80,7 +81,7 @@ class LearnedDamping:
     @property
     def crowded(self) -> bool:
         """Nearly every direction is in use, and there is room for more."""
-        return self.width < self._widest and np.sum(self.schedule.strengths > _IN_USE) >= 0.9 * (self.width - 1)
+        return self.width < self._widest and int(np.sum(self.schedule.strengths > _IN_USE)) >= 0.9 * (self.width - 1)
 
     def step(self) -> Step:
         schedule = self.schedule
@@ -89,7 +90,8 @@ class LearnedDamping:
         squares = self._sweep(_REACH if schedule.sweeps else 1.0)
         schedule.sweeps += 1
         schedule.calm_sweeps += 1
-        residual = np.sqrt(max(squares, 0) / self._n_entries) * self._unit / (np.hypot(*self.entries.units) or 1)
+        residual = max(np.sqrt(max(squares, 0) / self._n_entries), _LEAST_RESIDUAL)
+        residual = float(residual * self._unit / (np.hypot(*self.entries.units) or 1))
         if not np.isfinite(residual):
             return Step(residual, self.width - 1)
         if schedule.sweeps >= _CALM_SWEEPS:
@@ -103,10 +105,7 @@ class LearnedDamping:
             verdict = StopReason.NOISE_FLOOR
         elif schedule.sweeps >= _MOST_SWEEPS:
             verdict = StopReason.STALLED
-        # Below this the sum of squares is rounding, and must not pass for having met a tolerance.
-        return Step(
-            max(float(residual), 1e-7 * self._unit / (np.hypot(*self.entries.units) or 1)), self.width - 1, verdict
-        )
+        return Step(residual, self.width - 1, verdict)
 
     def estimate(self, *, certain_only: bool = False) -> Estimate:
         """The directions that stand out from the noise, or only those that stand far out."""

@@ -8,8 +8,8 @@ ends when a new column explains no more than it would of pure noise; that column
 import numpy as np
 import scipy.sparse
 
-from rankfold.problems.protocol import LeastSquares
-from rankfold.solvers.factors import balanced, degrees_of_freedom
+from rankfold.problems.protocol import LeastSquares, degrees_of_freedom
+from rankfold.solvers.factors import balanced
 from rankfold.solvers.loop import Estimate, Step, StopReason
 from rankfold.solvers.scaled_cg import ScaledCG
 from rankfold.solvers.starts import Factors, leading_triplets, no_factors

@@ -30,7 +30,7 @@ class ScaledCG(ScaledGD):
 
     def step(self) -> Step:
         factors = self.left, self.right
-        gradients = self.gradient[1 : 1 + len(self._row_weights)]
+        gradients = [self.gradient.left, self.gradient.right][: len(self._row_weights)]
         scaled = [self.direction(g, factors[side], factors[1 - side]) for side, g in enumerate(gradients)]
         for h, weights in zip(scaled, self._row_weights, strict=True):
             h *= weights
@@ -49,7 +49,7 @@ class ScaledCG(ScaledGD):
         return Step(self.gradient.residual / (self.problem.norm or 1), self.left.shape[1])
 
 
-def _inner(first: "list[Array] | tuple[Array, ...]", second: list[Array]) -> float:
+def _inner(first: list[Array], second: list[Array]) -> float:
     return float(sum(np.vdot(x, y).real for x, y in zip(first, second, strict=True)))
 
 

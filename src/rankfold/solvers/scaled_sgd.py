@@ -20,8 +20,8 @@ from rankfold.errors import InputError, check_amount
 from rankfold.kernels.lanes import aligned_zeros, padded_width
 from rankfold.kernels.scaled_sgd import scaled_sgd_epoch
 from rankfold.problems.entries import EntryProblem
+from rankfold.problems.protocol import degrees_of_freedom
 from rankfold.problems.triplets import Triplets
-from rankfold.solvers.factors import degrees_of_freedom
 from rankfold.solvers.loop import Estimate, Step, StopReason
 from rankfold.solvers.named import named_start, pilot_spectrum
 from rankfold.solvers.rank_growth import RankGrowth

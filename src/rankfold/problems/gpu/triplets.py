@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rankfold.devices import is_gpu_array
+from rankfold.arrays import is_gpu_array
 from rankfold.errors import InputError
 from rankfold.kernels.gpu.runtime import as_tensor, check_gpu_memory, empty, gpu, is_tensor_like
 from rankfold.kernels.threads import slices

@@ -9,7 +9,7 @@ from scipy.sparse.linalg import LinearOperator
 from rankfold.arrays import Array
 from rankfold.errors import InputError, check_count
 from rankfold.problems.implicit import densified
-from rankfold.solvers.factors import degrees_of_freedom
+from rankfold.problems.protocol import degrees_of_freedom
 
 
 class Operator(LinearOperator):
