@@ -7,7 +7,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from torch.overrides import TorchFunctionMode
 
-from rankfold.completion import _passes
+from rankfold.completion import _observed
 from rankfold.kernels.gpu import products
 from rankfold.kernels.gpu.gather import Chunked, chunk_pulls
 from rankfold.kernels.gpu.runtime import INTERPRETED, download, upload
@@ -25,7 +25,7 @@ def ragged(shape=(7, 40), seed=0):
 
 
 def held_with_factors(matrix, width, rng):
-    entries = _passes().held(_passes().read(matrix))
+    entries = _observed(matrix).held()
     factors = [rng.normal(0, 0.3, (len(counts), width)) for counts in entries.counts]
     for side, factor in enumerate(factors):
         factor[:, 0] = 1
@@ -91,7 +91,7 @@ def test_mixing_changes_the_width_and_shakes_only_what_it_should(after):
 @pytest.mark.usefixtures("device")
 def test_the_exact_problem_is_least_squares(width, flipped, small_pieces):
     rng, matrix = np.random.default_rng(3), ragged((5, 14)).T if flipped else ragged((5, 14))
-    problem, seen = _passes().exact(_passes().read(matrix), 2.0), np.mean(matrix == matrix)
+    problem, seen = _observed(matrix).exact(2.0), np.mean(matrix == matrix)
     left, right, d_left, d_right = (rng.standard_normal((length, width)) for length in matrix.shape * 2)
 
     def residual(t):
@@ -111,7 +111,7 @@ def test_the_exact_problem_is_least_squares(width, flipped, small_pieces):
 @pytest.mark.usefixtures("gpu")
 def test_a_misfit_is_clipped_alike_by_rows_and_by_columns():
     matrix = ragged()
-    misfit = _passes().exact(_passes().read(matrix)).misfit(np.zeros((7, 0)), np.zeros((40, 0)))
+    misfit = _observed(matrix).exact().misfit(np.zeros((7, 0)), np.zeros((40, 0)))
     misfit.clip_to_quantile(0.8)
     whole = matrix / np.mean(matrix == matrix)
     limit = np.nanquantile(np.abs(whole), 0.8)
@@ -124,9 +124,7 @@ def test_chunks_cover_each_entry_once_whatever_the_given_order():
     matrix = ragged()
     rows, cols = np.nonzero(matrix == matrix)
     order = np.random.default_rng(0).permutation(len(rows))
-    problem = _passes().exact(
-        _passes().read(scipy.sparse.coo_array((matrix[rows, cols][order], (rows[order], cols[order]))))
-    )
+    problem = _observed(scipy.sparse.coo_array((matrix[rows, cols][order], (rows[order], cols[order])))).exact()
     for entries, lines in zip(problem._entries, (matrix, matrix.T), strict=True):
         index, values, chunks, slots = map(download, entries)
         first, length, row, slot = chunks[np.argsort(chunks[:, 3])].T
