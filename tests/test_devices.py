@@ -11,8 +11,7 @@ import rankfold as rf
 
 @pytest.fixture
 def no_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch", None)
-    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setattr("rankfold.devices.find_spec", lambda name: None)
 
 
 def test_the_cpu_never_imports_the_extra():
