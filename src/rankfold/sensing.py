@@ -104,9 +104,9 @@ def sense(
     rng = np.random.default_rng(random_state)
     with using_threads(n_threads), using_device(device, A, y):
         if on_gpu():
-            from rankfold.problems.gpu.operators import as_gpu_operator, on_host
+            from rankfold.problems.gpu.operators import as_gpu_operator, host_measurements
 
-            A, y = as_gpu_operator(A, shape), on_host(y)
+            A, y = as_gpu_operator(A, shape), host_measurements(y)
         operator, y = as_operator(A, shape), _as_measurements(y)
         fixed_steps = method != "auto" and loss == "squared"
         problem = pose(operator, y, rng, psd=psd, real=real, gain=settings.pop("gain", None), exact_gain=fixed_steps)

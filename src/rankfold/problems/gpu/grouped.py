@@ -45,7 +45,8 @@ def group(triplets: GpuTriplets, units: Units, dtype: torch.dtype) -> tuple[list
 
 
 def _by_side(triplets: GpuTriplets, side: int, units: Units, dtype: torch.dtype) -> tuple[Chunked, Array]:
-    own, other, n_other = triplets[side], triplets[1 - side], triplets.shape[1 - side]
+    positions = triplets.rows, triplets.cols
+    own, other, n_other = positions[side], positions[1 - side], triplets.shape[1 - side]
     counts = torch.zeros(triplets.shape[side], dtype=torch.int64, device=own.device)
     for band in own.split(intake.BAND):
         counts += torch.bincount(band, minlength=len(counts))

@@ -38,7 +38,8 @@ def as_gpu_operator(A: Any, shape: Any) -> Operator:
     raise _unsupported(A)
 
 
-def on_host(values: Any) -> Any:
+def host_measurements(values: Any) -> Any:
+    """The solvers keep y on the host, whichever library held it."""
     return download(as_tensor(values)) if is_tensor_like(values) else values
 
 

@@ -43,9 +43,9 @@ def refit_lines(visit: Callable[[Any, Pass], tuple[Tensor, Any]], factor: Array,
     inside, near, far, present = sums(COUNT, own, upload([[1, 4, 16, FAR**2 / 4]]).expand(len(own), -1))[0].T[:4]
     order = ((inside.maximum(present / 2) + rank) / 2).minimum(present)  # a fit can bring `rank` residuals to zero
     scale = windows[:, 0]
-    found = start + moved * windows, pulls[:, rank:width] * windows, _quantile(sums, own, order) * scale
-    found += totals[:, 2] * scale * scale, gained * scale * scale, near - inside - (far - near) / 2, inside
-    return Refit(*(download(part.t().contiguous()).T for part in found))  # the solver works on whole columns
+    fitted = start + moved * windows, pulls[:, rank:width] * windows, _quantile(sums, own, order) * scale
+    tallies = totals[:, 2] * scale * scale, gained * scale * scale, near - inside - (far - near) / 2, inside
+    return Refit(*(download(part.t().contiguous()).T for part in fitted + tallies))  # the solver works on whole columns
 
 
 def _descend(sums: Sums, own: Tensor, penalty_pull: Tensor, ridge: Tensor) -> tuple[Tensor, Tensor]:
