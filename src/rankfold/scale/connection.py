@@ -16,6 +16,7 @@ try:
     import dask
     import distributed
     from distributed import Client, Future
+    from distributed.utils import silence_logging_cmgr
 except ImportError as error:
     raise InputError("A cluster is used through Dask. Install it with pip install 'rankfold[cluster]'.") from error
 
@@ -44,7 +45,7 @@ def connected(address: str) -> Iterator[Client]:
             f"No Dask scheduler answers at {address} ({error.__cause__ or error}). "
             "Give the address that `dask scheduler` prints, such as tcp://HOST:8786."
         ) from None
-    with client:
+    with silence_logging_cmgr(logging.CRITICAL), client:  # what goes wrong is raised, without Dask's tracebacks
         yield client
 
 
