@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-gpu lint docs
+.PHONY: run test test-gpu test-oldest lint docs
 
 run: $(VENV)/.has-base
 ifdef FILE
@@ -16,6 +16,12 @@ test: $(VENV)/.has-test
 
 test-gpu: $(VENV)/.has-test $(VENV)/.has-gpu
 	$(BIN)/pytest -q tests/gpu
+
+test-oldest: $(VENV)/.has-base
+	$(BIN)/python -m pip install -q uv
+	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python $(VENV)-oldest
+	$(BIN)/uv pip install -q --python $(VENV)-oldest --resolution lowest-direct -e ".[test,cluster,video]"
+	NUMBA_CPU_NAME=x86-64-v3 NUMBA_CPU_FEATURES= $(VENV)-oldest/bin/pytest -q
 
 # With no GPU the kernels run under Triton's interpreter, and one known PyTorch will do.
 $(VENV)/.has-gpu: pyproject.toml | $(BIN)/python

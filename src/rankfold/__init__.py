@@ -1,6 +1,21 @@
 """Recover a low-rank matrix from missing entries, gross errors, linear measurements or a stream."""
 
 from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rankfold.completion import complete
+    from rankfold.eigen import alecton, alecton_horizon, alecton_step_size, rho
+    from rankfold.errors import ConvergenceWarning, InputError
+    from rankfold.estimators.imputer import LowRankImputer
+    from rankfold.estimators.recommender import Recommender
+    from rankfold.estimators.robust_pca import RobustPCA
+    from rankfold.estimators.streaming_pca import StreamingPCA
+    from rankfold.fit import Fit, Interrupted, load
+    from rankfold.problems import operators, samplers
+    from rankfold.robust import robust_pca
+    from rankfold.sensing import sense
+    from rankfold.solvers.loop import Progress, StopReason
 
 # Names load on first use: Numba and scikit-learn take seconds to import, and `rankfold --help` needs neither.
 _HOMES = {
