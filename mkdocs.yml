@@ -1,9 +1,5 @@
 site_name: rankfold
-theme:
-  name: material
-  font: false
-  features: [content.code.copy, navigation.sections]
-markdown_extensions: [pymdownx.superfences, tables]
+theme: readthedocs
 plugins:
   - search
   - mkdocstrings:
