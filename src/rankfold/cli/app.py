@@ -37,7 +37,7 @@ def _options(
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # the process is ours: searching its imports for garbage would take a third of a short run
         gc.set_threshold(100_000)
-        atexit.register(lambda: "triton" in sys.modules or gc.freeze())  # Triton would report what is left as leaks
+        atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())  # Triton would report leaks
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: typer.echo(f"Warning: {message}", err=True)
