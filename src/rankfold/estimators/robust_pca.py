@@ -31,7 +31,8 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     Args:
         n_components: The rank. Directions that cannot be told from noise are left out. Default: chosen.
         threshold: Multiplies the learned limits beyond which a cell is an outlier.
-        tol, max_iter, random_state, n_threads, device: As for `robust_pca`.
+
+    `tol`, `max_iter`, `random_state`, `n_threads` and `device` are as for `robust_pca`.
 
     Attributes:
         components_: Orthonormal rows, the strongest first; `singular_values_` are those of the low-rank part.
