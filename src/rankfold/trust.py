@@ -13,6 +13,7 @@ from rankfold.solvers.loop import StopReason
 _PRECISE = 0.5  # the residual, as a share of the data's deviation, below which wrong factors would mislead
 _SCARCE = 2.0  # samples per degree of freedom
 _POWER_STEPS = 5
+_ENOUGH_PER_LINE = 30  # entries, to show the pattern
 _PROBES = 4000
 _MOST_DISSENT = 0.05
 
@@ -34,7 +35,7 @@ def needs_second_opinion(fit: Fit, triplets: Triplets) -> bool:
     if not fit.converged or n_entries == fit.shape[0] * fit.shape[1] or fit.noise >= _PRECISE * spread:
         return False
     scarce = n_entries < _SCARCE * degrees_of_freedom(fit.shape, fit.left.shape[1])
-    return (scarce and fit.stop_reason is StopReason.NOISE_FLOOR) or _is_clustered(fit, triplets)
+    return (scarce and fit.stop_reason is StopReason.NOISE_FLOOR) or _is_clustered(triplets)
 
 
 def disagree(fit: Fit, other: Fit, tol: float) -> bool:
@@ -47,18 +48,17 @@ def disagree(fit: Fit, other: Fit, tol: float) -> bool:
     return bool(np.mean(np.abs(other.predict(rows, cols) - ours) > allowed) > _MOST_DISSENT)
 
 
-def _is_clustered(fit: Fit, triplets: Triplets) -> bool:
+def _is_clustered(triplets: Triplets) -> bool:
     """Whether the pattern of entries has a singular value, past its first, well above a random pattern's."""
-    assert fit.counts is not None
-    n_entries = len(triplets.values)
-    positions = on_host(triplets.rows), on_host(triplets.cols)
-    pattern = scipy.sparse.coo_array((np.ones(n_entries, np.float32), positions), fit.shape)
+    stride = 1 + len(triplets.values) // (_ENOUGH_PER_LINE * sum(triplets.shape))
+    positions = on_host(triplets.rows[::stride]), on_host(triplets.cols[::stride])
+    pattern = scipy.sparse.coo_array((np.ones(len(positions[0]), np.float32), positions), triplets.shape)
+    counts = [np.bincount(line, minlength=length) for line, length in zip(positions, triplets.shape, strict=True)]
     # Adding the mean count keeps a few stray rows from passing for a cluster, and halves every singular value.
-    weights = [(counts + counts.mean()) ** -0.5 for counts in fit.counts]
-    vector, growth = np.random.default_rng(0).standard_normal(fit.shape[1]), 0.0
+    weights = [(count + count.mean()) ** -0.5 for count in counts]
+    vector = np.random.default_rng(0).standard_normal(triplets.shape[1])
     for side, matrix in [(0, pattern), (1, pattern.T)] * _POWER_STEPS:
         spread = weights[1 - side] * vector / (np.linalg.norm(vector) or 1)
-        expected = fit.counts[side] * (fit.counts[1 - side] @ spread) / n_entries
+        expected = counts[side] * (counts[1 - side] @ spread) / pattern.nnz
         vector = weights[side] * (matrix @ spread.astype(np.float32) - expected)
-        growth = 2 * float(np.linalg.norm(vector))
-    return growth > min(0.1 + 1.2 * sum(counts.mean() ** -0.5 for counts in fit.counts), 0.9)
+    return bool(2 * np.linalg.norm(vector) > min(0.1 + 1.2 * sum(count.mean() ** -0.5 for count in counts), 0.9))
