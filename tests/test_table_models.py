@@ -11,7 +11,7 @@ from rankfold.tables import blocks
 from rankfold.tables.calibration import Calibration
 from rankfold.tables.factors import Factors
 from rankfold.tables.gaussian import Gaussian
-from rankfold.tables.holdout import hold_out, sample_rows
+from rankfold.tables.holdout import hold_out, sample_columns, sample_rows
 from rankfold.tables.interpolation import Neighbours
 from rankfold.tables.order import row_order
 
@@ -143,6 +143,58 @@ def test_a_long_table_is_sampled_without_losing_a_rare_column():
     assert 25_000 < len(kept) < 35_000
     assert np.count_nonzero(~missing[kept, 2]) == 44
     assert np.bincount(kept // 40_000).min() > 2000
+
+
+def test_a_wide_table_is_sampled_without_losing_a_rare_row():
+    missing = np.zeros((10, 40_000), bool)
+    missing[2, 44:] = True
+    kept = sample_columns(missing, np.random.default_rng(0))
+    assert 1300 < len(kept) < 1800
+    assert np.count_nonzero(~missing[2, kept]) == 44
+    assert sample_columns(missing[:, :2000], np.random.default_rng(0)) is None
+
+
+@pytest.mark.parametrize("case", ["plain", "uneven noise", "skewed", "exact"])
+def test_a_sample_of_columns_fills_as_well_as_all_of_them(case, monkeypatch):
+    truth = planted_table(40, 5000, rank=4, noise=0)
+    rng = np.random.default_rng(3)
+    truth += {"uneven noise": rng.lognormal(-1, 0.7, 5000), "exact": 0}.get(case, 0.3) * rng.normal(size=truth.shape)
+    truth = np.exp(truth / 2) if case == "skewed" else truth
+    given = hide(truth)
+    given[:, 7] = 1.0
+    imputer = LowRankImputer().fit(given)
+    found = imputer.validation_
+    monkeypatch.setattr("rankfold.tables.model.sample_columns", lambda *_: None)
+    whole = LowRankImputer().fit(given)
+    ours, theirs = (
+        rms(((model.transform(given) - truth) / truth.std(0))[np.isnan(given)]) for model in (imputer, whole)
+    )
+    assert found.held_out.sum() < whole.validation_.held_out.sum() / 2
+    assert ours < 1.02 * theirs + 1e-4
+    assert coverage(imputer, given, truth, 0.9).mean() == pytest.approx(0.9, abs=0.03)
+    assert found.model.overall == pytest.approx(ours, rel=0.15, abs=1e-4)
+    assert (len(found.log_columns) > 3000) == (case == "skewed")
+    np.testing.assert_allclose(found.deviations, np.nanstd(given, 0))
+
+
+def test_a_wide_series_is_validated_in_all_its_columns():
+    walks = np.random.default_rng(0).standard_normal((100, 5200)).cumsum(0)
+    found = LowRankImputer(time_series="auto").fit(hide(walks)).validation_
+    assert found.uses_row_order
+    assert np.mean(found.held_out > 0) > 0.7
+
+
+def test_a_wide_table_of_noise_is_filled_with_its_means_in_silence(capfd):
+    given = hide(np.random.default_rng(0).standard_normal((30, 8000)))
+    imputer = LowRankImputer()
+    assert rms((imputer.fit_transform(given) - np.nanmean(given, 0))[np.isnan(given)]) < 0.1
+    assert imputer.rank_ == 0
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_wide_fit_can_be_stopped_at_once():
+    given = hide(planted_table(20, 4000))
+    assert np.isfinite(LowRankImputer(callback=lambda _: True).fit(given).interval(given)).all()
 
 
 @pytest.mark.parametrize("level", [0.5, 0.9, 0.99])

@@ -164,7 +164,7 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         return Container(validate_data(self, X, reset=reset, dtype=(np.float64, np.float32), ensure_all_finite=False))
 
     def _measured(self, table: Container) -> Array:
-        numeric = np.setdiff1d(table.numeric(), [key for key in self._keys if key is not None]).astype(int)
+        numeric = np.setdiff1d(table.numeric(), [at for at in self._keys if at is not None], True).astype(int)
         if not isinstance(self.ignore, str):
             numeric = np.setdiff1d(numeric, [table.position(name, "ignore") for name in self.ignore])
         elif self.ignore != "auto":

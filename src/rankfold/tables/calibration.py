@@ -42,6 +42,10 @@ class Calibration:
         reaches[beyond] *= _KNOTS[beyond] / _KNOTS[~beyond][-1]
         return cls(totals / counts * unit, reaches)
 
+    def widened(self, n_cols: int) -> "Calibration":
+        """For a table of which these columns were a sample."""
+        return Calibration(np.full(n_cols, self.widths.mean()), self.reaches)
+
     def reach(self, level: float) -> float:
         """Half the width of an interval, in corrected standard deviations."""
         normal = -NormalDist().inv_cdf((1 - level) / 2)

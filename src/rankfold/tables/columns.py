@@ -96,6 +96,9 @@ class Scale:
         zeros = np.zeros(len(least))
         return cls(least, most, zeros > 0, zeros, zeros, zeros)._standardising(values)
 
+    def of_columns(self, cols: Array) -> "Scale":
+        return Scale(**{name: part[cols] for name, part in vars(self).items()})
+
     def with_logs(self, values: Array) -> "Scale | None":
         """The scale worth a trial, if some column with no negative value has a long right tail."""
         wide = np.flatnonzero((self.least >= 0) & (self.least < self.most / 2))  # else a logarithm is nearly straight
@@ -137,9 +140,14 @@ class Scale:
     def _standardising(self, values: Array) -> "Scale":
         low, high = self._bent(np.stack([self.least, self.most]))
         middle, size = low / 2 + high / 2, np.maximum(high / 2 - low / 2, np.finfo(float).smallest_subnormal)
-        scores = (self._bent(values) - middle) / size  # so that squares neither overflow nor vanish
-        centre = _mean(scores)
-        spread = np.sqrt(_mean((scores - centre) ** 2))
+        scores = self._bent(values) - middle
+        scores /= size  # so that squares neither overflow nor vanish
+        gaps = np.flatnonzero(missing := np.isnan(scores))
+        counts = len(scores) - missing.sum(0, np.int32)
+        scores.put(gaps, 0)
+        scores -= (centre := scores.sum(0) / counts)
+        scores.put(gaps, 0)
+        spread = np.sqrt(np.einsum("ij,ij->j", scores, scores) / counts)
         return replace(self, centre=middle + centre * size, spread=np.where(spread > 1e-9, spread, 1) * size)
 
 

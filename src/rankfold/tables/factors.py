@@ -14,6 +14,7 @@ from rankfold.kernels.products import paired_dots
 from rankfold.kernels.threads import map_blocks, slices
 from rankfold.problems.held import LocalEntries
 from rankfold.problems.triplets import as_triplets
+from rankfold.solvers.factors import matrix_root
 from rankfold.solvers.learned_damping import LearnedDamping
 from rankfold.solvers.loop import Estimate
 from rankfold.tables.order import RowOrder
@@ -24,6 +25,7 @@ _ROUND = 6  # sweeps before the noise levels are measured again, and between che
 _SETTLED = 0.004  # the relative gain in a round
 _PRIOR_CELLS = 4  # the weight of the common noise level in each column's own
 _LEAST_NOISE = 1e-6
+_BLOCK_CELLS = 2**17
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Factors:
             fewer = self.loadings[gaps if len(gaps) < seen else ~missing[row]]
             precision = gram - fewer.T @ fewer if len(gaps) < seen else fewer.T @ fewer
             precision.flat[:: len(gram) + 1] += 1 + seen * self.blur + 1e-14 * gram.trace()
-            root = lapack.dtrtri(np.linalg.cholesky(precision).T)[0]
+            root = lapack.dtrtri(np.linalg.cholesky(precision).T)[0] if len(gram) else precision
             yield gaps, root @ (pulls[row] @ root), root
 
 
@@ -95,7 +97,7 @@ class FactorTrial:
     def __init__(self, scores: Array, judge: Callable[[Array], float], cells: tuple[Array, Array], seed: int) -> None:
         """`judge` is given the predictions at `cells`."""
         self._scores, self._judge, self._cells, self._seed = scores, judge, cells, seed
-        self._weights, self.error = np.ones(scores.shape[1]), np.inf
+        self._weights, self._usual_square, self.error = np.ones(scores.shape[1]), np.inf, np.inf
         self._solver = self._start(None)
 
     @property
@@ -129,6 +131,34 @@ class FactorTrial:
             self._solver.step()
             yield
 
+    def widened(self, scores: Array) -> Factors:
+        """The model of a table with the same rows, of which the trial saw some columns: each is regressed on z."""
+        left, right, noise, priors = self._estimate()
+        assert priors is not None
+        (n, p), common = scores.shape, max(noise, _LEAST_NOISE) ** 2
+        right = right * self._weights[:, None]
+        centre = right.mean(0)
+        doubt = np.linalg.pinv(left.T @ left / common + np.linalg.pinv(priors[1].covariance), hermitian=True)
+        root = matrix_root((right - centre).T @ (right - centre) / len(right) + doubt)
+        inputs, baseline, eye = left @ root, left @ centre, np.eye(len(root))
+        squares = (inputs[:, :, None] * inputs[:, None]).reshape(n, -1)
+
+        def regress(cols: slice) -> tuple[Array, Array, Array]:
+            seen = ~np.isnan(scores[:, cols].T)
+            targets, counts = np.where(seen, scores[:, cols].T - baseline, 0), seen.sum(1)
+            grams, pulls = (seen @ squares).reshape(len(seen), *eye.shape), (targets @ inputs)[..., None]
+            variances = np.full(len(seen), common)
+            for _ in range(2):
+                slopes = np.linalg.solve(grams + variances[:, None, None] * eye, pulls)[..., 0]
+                misses = (targets - slopes @ inputs.T) * seen
+                totals = np.einsum("ji,ji->j", misses, misses)
+                variances = common * _noise_weights(totals, counts, self._usual_square) ** 2
+            return centre + slopes @ root.T, np.sqrt(variances / common), counts
+
+        blocks = slices(p, max(64, _BLOCK_CELLS // (n + eye.size)))
+        right, weights, counts = map(np.concatenate, zip(*map_blocks(regress, blocks), strict=True))
+        return Factors.of(Estimate(left, right / weights[:, None], noise, priors), weights, counts.mean())
+
     def _start(self, start: Estimate | None) -> LearnedDamping:
         entries = LocalEntries.from_triplets(as_triplets((self._scores / self._weights).astype(np.float32)))
         return LearnedDamping(entries, max_rank=_MAX_RANK, seed=self._seed, start=start)
@@ -149,8 +179,13 @@ class FactorTrial:
 
         n, p = self._scores.shape
         totals, counts = np.sum(map_blocks(squares, slices(n, 1 + 2**18 // p)), 0), n - np.isnan(self._scores).sum(0)
-        common = np.median(totals / counts) + _LEAST_NOISE**2
-        weights = np.sqrt((totals / common + _PRIOR_CELLS) / (counts + _PRIOR_CELLS))
+        self._usual_square = float(np.median(totals / counts)) + _LEAST_NOISE**2
+        weights = _noise_weights(totals, counts, self._usual_square)
         noise = estimate.noise * np.sqrt(np.mean((self._weights / weights) ** 2))
         self._weights = weights
         self._solver = self._start(Estimate(estimate.left, right / weights[:, None], noise))
+
+
+def _noise_weights(totals: Array, counts: Array, usual: float) -> Array:
+    """Each column's noise level as a multiple of the usual one, from the sum of its squared residuals."""
+    return np.sqrt((totals / usual + _PRIOR_CELLS) / (counts + _PRIOR_CELLS))

@@ -11,6 +11,7 @@ _MOST_COMPARED = 512  # columns, beyond which their patterns are not compared
 _ROUNDS = 6
 _STRETCH = 128  # rows that are sampled together
 _ENOUGH_ROWS, _ENOUGH_ROWS_PER_COLUMN = 30_000, 300
+_ENOUGH_COLUMNS, _ENOUGH_COLUMNS_PER_ROW = 1500, 25
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -53,6 +54,17 @@ def sample_rows(missing: Array) -> Array:
     counts = np.add.reduceat(~missing, np.arange(0, n, _STRETCH), dtype=np.int32)
     wanted = ((counts > 0) * (enough / counts.sum(0))).max(1)
     return np.flatnonzero(np.repeat(np.arange(len(counts)) * _GOLDEN % 1 < wanted, _STRETCH)[:n])
+
+
+def sample_columns(missing: Array, rng: np.random.Generator) -> Array | None:
+    """In a very wide table, the columns to learn the rows' factors from: each row has values enough in them."""
+    n, p = missing.shape
+    enough = max(_ENOUGH_COLUMNS, _ENOUGH_COLUMNS_PER_ROW * n)
+    if p < 2 * enough:
+        return None
+    fewest = np.where(missing, np.int32(p), p - missing.sum(1, np.int32, keepdims=True)).min(0)
+    chosen = np.flatnonzero(rng.random(p) * fewest < enough)
+    return chosen if 2 * len(chosen) <= p else None
 
 
 def hold_out(missing: Array, rng: np.random.Generator) -> Array:

@@ -13,11 +13,11 @@ from rankfold.kernels.threads import slices, using_threads
 from rankfold.solvers.loop import Callback, Limits, StopReason, iterate
 from rankfold.tables.calibration import Calibration
 from rankfold.tables.columns import Bounds, Columns, Fences, Scale, as_table
-from rankfold.tables.holdout import sample_rows
+from rankfold.tables.holdout import sample_columns, sample_rows
 from rankfold.tables.order import RowOrder, row_order
 from rankfold.tables.predictor import Predictor
 from rankfold.tables.search import Search
-from rankfold.tables.validation import Validation, checked, unchecked
+from rankfold.tables.validation import Validation, checked, described, unchecked
 
 MAX_ITER = 1000
 _CHUNK_CELLS = 2**20
@@ -200,14 +200,25 @@ def fit_table(
             order = order.subset(sample_rows(missing.take(order.rows, 0)))
             sample, rng = _columns(table.take(order.rows, 0), modelled), np.random.default_rng(random_state)
             scale = Scale.of(sample, columns.least[modelled], columns.most[modelled])
-            search = Search(sample, scale, order, time_series=time_series, log_scale=log_scale, rng=rng)
-            reason, history = iterate(search, budget)
-            if reason is StopReason.INTERRUPTED:
-                raise KeyboardInterrupt
-            outcome = search.outcome()
-            learned = Learned(outcome.scale, outcome.predictor, outcome.calibration)
-            validation = replace(validation, stop_reason=reason, history=history)
-            validation = checked(validation, outcome, order, modelled, limits, len(table))
+
+            def searched(part: Array, scale: Scale, cols: Array) -> tuple[Search, Learned, Validation]:
+                search = Search(part, scale, order, time_series=time_series, log_scale=log_scale, rng=rng)
+                reason, history = iterate(search, budget)
+                if reason is StopReason.INTERRUPTED:
+                    raise KeyboardInterrupt
+                outcome = search.outcome(to_widen=part is not sample)
+                known = replace(validation, stop_reason=reason, history=history)
+                found = checked(known, outcome, order, cols, limits, len(table))
+                return search, Learned(outcome.scale, outcome.predictor, outcome.calibration), found
+
+            if time_series in (False, "auto") and (some := sample_columns(missing, rng)) is not None:
+                search, tried, found = searched(sample.take(some, 1), scale.of_columns(some), modelled[some])
+                if not found.uses_row_order:  # else each column needs weights of its own
+                    chosen, rows = search.widened(sample, scale)
+                    learned = Learned(chosen, rows, tried.calibration.widened(len(modelled)))
+                    validation = described(found, scale, chosen, rows, modelled, len(table))
+            if not learned:
+                _, learned, validation = searched(sample, scale, modelled)
     return TableModel(
         validation=validation,
         columns=columns,

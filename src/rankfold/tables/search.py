@@ -86,15 +86,25 @@ class Search:
         n, p = filled.shape
         return Estimate(filled, np.eye(p)) if p <= n else Estimate(np.eye(n), filled.T)
 
-    def outcome(self) -> Outcome:
+    def outcome(self, *, to_widen: bool) -> Outcome:
+        """If the model is to be `widened`, it is that way of fitting a column which is judged."""
         (scale, held, trial), (blend, belief) = self._best, self._choice or self._choose()
         rows = trial.model
+        if to_widen and isinstance(trial, FactorTrial) and not blend:
+            rows = trial.widened(held.given)
+            belief = _at(rows.predict(held.given, None), held)
         predictor = replace(blend, rows=rows, window=self._window.model if self._window else None) if blend else rows
         # Refitting narrows a model's variances by more than its errors, so it is the final ones that are calibrated.
         belief = Belief(belief.mean, predictor.predict(held.given, self._order).variance[held.cells])
         errors = (held.truth - belief.mean) / np.sqrt(belief.variance)
         calibration = Calibration.of(errors, held.cols, held.gaps, len(scale.spread))
         return Outcome(scale, held, predictor, rows, trial.error, belief, calibration, self._plain)
+
+    def widened(self, values: Array, plain: Scale) -> tuple[Scale, RowModel]:
+        """For a table of which the search had some columns, and its plain scale: the chosen scale and row model."""
+        assert isinstance(self._best.trial, FactorTrial)
+        scale = (self._best.scale.logged.any() and plain.with_logs(values)) or plain
+        return scale, self._best.trial.widened(scale.scores(values))
 
     def _stages(self) -> Iterator[StopReason | None]:
         yield from self._best.trial.sweeps()

@@ -7,9 +7,10 @@ import numpy as np
 from rankfold.arrays import Array
 from rankfold.solvers.loop import HISTORY, StopReason
 from rankfold.tables.calibration import LEVELS, crossed_coverage
-from rankfold.tables.columns import Columns
+from rankfold.tables.columns import Columns, Scale
 from rankfold.tables.interpolation import Neighbours
 from rankfold.tables.order import RowOrder
+from rankfold.tables.predictor import RowModel
 from rankfold.tables.search import Outcome
 
 _FAINTEST = 1e-3  # in standard deviations, the weakest direction that counts towards the rank
@@ -92,8 +93,7 @@ def checked(
 ) -> Validation:
     """`known`, with the findings of a search on the columns `modelled`."""
     (plain, held), (mean, variance), p = outcome.plain, outcome.belief, len(known.held_out)
-    cols, deviations = modelled[held.cols], np.zeros(p)
-    deviations[modelled] = plain.spread
+    cols = modelled[held.cols]
     fills = outcome.scale.values(mean, held.cols, variance * outcome.calibration.widths[held.cols] ** 2)
     fills = (fills.clip(limits[0][cols], limits[1][cols]) - plain.centre[held.cols]) / plain.spread[held.cols]
     model = Errors.of(fills - held.truth, cols, p)
@@ -103,15 +103,22 @@ def checked(
     noise = rows.noise * max(1, outcome.row_error / np.sqrt(np.mean(rows.noise**2)))  # a model flatters its own rows
     strengths = rows.deviations(noise.clip(_FAINTEST))
     return replace(
-        known,
+        described(known, plain, outcome.scale, rows, modelled, n_rows),
         model=model,
         column_mean=Errors.of(held.truth, cols, p),
         interpolation=Errors.of(lines - held.truth, cols, p),
         held_out=np.bincount(cols, minlength=p),
-        deviations=deviations,
         coverage=crossed_coverage(errors, held.cols, held.gaps, len(modelled)),
         uses_row_order=outcome.predictor is not outcome.rows,
         rank=int(np.sum(strengths > 1 + np.sqrt(len(modelled) / n_learned))),
-        spectrum=rows.deviations(np.ones(len(modelled)))[:n_rows] * np.sqrt(n_rows),
-        log_columns=modelled[outcome.scale.logged],
     )
+
+
+def described(
+    known: Validation, plain: Scale, chosen: Scale, rows: RowModel, modelled: Array, n_rows: int
+) -> Validation:
+    """`known`, with what the scales and the row model say of the columns `modelled`."""
+    deviations = np.zeros(len(known.held_out))
+    deviations[modelled] = plain.spread
+    spectrum = rows.deviations(np.ones(len(modelled)))[:n_rows] * np.sqrt(n_rows)
+    return replace(known, deviations=deviations, spectrum=spectrum, log_columns=modelled[chosen.logged])
