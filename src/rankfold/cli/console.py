@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -19,7 +19,7 @@ def say(*lines: str) -> None:
 
 
 @contextmanager
-def progress(description: str, total: float | None = None) -> Iterator[Callable[..., None]]:
+def progress(description: str, total: float | None = None, *, counted: bool = True) -> Iterator[Callable[..., None]]:
     """A bar on a terminal, and nothing when piped. Yields `advance`, which also serves as a solver's callback."""
     if not sys.stderr.isatty():
         yield lambda *_, **__: None
@@ -27,10 +27,16 @@ def progress(description: str, total: float | None = None) -> Iterator[Callable[
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    count = [MofNCompleteColumn()] * counted
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), *count, TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(description, total=total)
         yield lambda *_, by=1: bar.advance(task, by)
+
+
+def reading() -> AbstractContextManager[object]:
+    """A bar that moves while a file is read. Its length in rows is not known beforehand."""
+    return progress("Reading", counted=False)
 
 
 def check_output(output: Path, *inputs: Path) -> None:

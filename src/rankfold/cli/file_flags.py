@@ -14,7 +14,7 @@ Skip = Annotated[int | None, Option(min=0, max=10**6, metavar="N", help="Lines a
 Sheet = Annotated[str | None, Option(metavar="NAME", help="The worksheet of an xlsx file.")]
 Missing = Annotated[
     list[str] | None,
-    Option(metavar="VALUE", help="A number or word that marks a gap, as in --missing=-200. Repeatable."),
+    Option(metavar="VALUE", help="A number or word that marks a gap: -200, or Q1,Q2=9 for some columns. Repeatable."),
 ]
 Keep = Annotated[
     list[str] | None, Option(metavar="VALUE", help="A number that looks like such a mark, but is data. Repeatable.")

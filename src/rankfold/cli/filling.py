@@ -54,7 +54,7 @@ def _beside(source: Path) -> Path:
 
 
 def parse_bounds(table: Table, texts: Sequence[str]) -> tuple[Array, Array] | None:
-    """From `[COLUMN=]LOW:HIGH`, where either end may be left out."""
+    """From `[COLUMN=]LOW:HIGH`, where either end may be left out. Percentages end at 100 unless told otherwise."""
     ends = np.full((2, len(table.grid.names)), np.nan)
     for text in sorted(texts, key=lambda text: "=" in text):  # a column's own come last, and win
         name, _, pair = text.rpartition("=")
@@ -63,7 +63,9 @@ def parse_bounds(table: Table, texts: Sequence[str]) -> tuple[Array, Array] | No
             raise InputError(f"--bounds cannot be {text!r}. Write LOW:HIGH or COLUMN=LOW:HIGH, such as RH=0:100 or 0:.")
         chosen = [find_column(table.grid.name, table.grid.names, name, "--bounds")] if name else slice(None)
         ends[:, chosen] = np.where(np.isnan(numbers), ends[:, chosen], numbers)
-    return (ends[0, table.columns], ends[1, table.columns]) if texts else None
+    low, high = ends[:, table.columns]
+    high[table.are_percentages() & np.isnan(high) & ~(low > 100)] = 100
+    return None if np.isnan([low, high]).all() else (low, high)
 
 
 def fill(

@@ -36,6 +36,8 @@ class Found(NamedTuple):
     """The lowest and the highest rating."""
     n_blank: int
     description: str
+    ordered_by: str | None = None
+    """The column of times that chose between two ratings of one pair. Otherwise the file's order did."""
 
 
 @dataclass(frozen=True)

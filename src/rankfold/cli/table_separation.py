@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from rankfold.arrays import Array
 from rankfold.cleaning import Cleaner, Suspects
 from rankfold.cli.console import progress, say
 from rankfold.cli.separation_outputs import plan_outputs, suffixes
@@ -19,6 +20,7 @@ from rankfold.problems.cells import as_cells
 from rankfold.robust import auto_limits, split
 
 _LEAST_ROWS = 5
+_COARSE_LEVELS = 24
 _MANY = 0.1  # of a column's cells
 
 
@@ -45,8 +47,8 @@ def separate_table(
             f"data takes at least {_LEAST_ROWS} rows and 2 columns. If it was misread, name its --separator."
         )
     with using_threads(), progress("Fitting") as advance:
-        cells = as_cells(table.values)
-        result = split(cells, np.random.default_rng(seed), auto_limits(callback=advance), rank=rank)
+        rng, cells = np.random.default_rng(seed), as_cells(table.values)
+        result = split(as_cells(_dithered(table.values, rng)), rng, auto_limits(callback=advance), rank=rank)
         fit = delivered(result.fit)
         cleaner = Cleaner.learn(table.values, cells, result, threshold)
         found = cleaner.suspects(cells, result.rows)
@@ -60,6 +62,24 @@ def separate_table(
         table.dump(output, files.enter_context(writing(output)), cleaned, ~np.isnan(cleaned))
     written = ["standard output" if is_standard(path) else str(path) for path in (output, listing) if path]
     say(*table.describe(), *_summary(table, fit, cleaner, found), f"Wrote {', '.join(written)}.")
+
+
+def _dithered(values: Array, rng: np.random.Generator) -> Array:
+    """With each value of a coarse column, such as answers from 1 to 5 or small counts, spread over its step.
+
+    Most cells of such a column can be fitted exactly, so its noise would pass for none, and all the rest for errors.
+    """
+    head = np.sort(values[:256], axis=0)
+    steps = np.diff(head, axis=0)
+    n_levels, n_values = (steps > 0).sum(0) + 1, np.isfinite(head).sum(0)
+    coarse = np.flatnonzero((n_levels > 1) & (n_levels <= np.minimum(_COARSE_LEVELS, n_values / 2)))
+    if not len(coarse):
+        return values
+    # The median step, since a gross error makes a wide one.
+    widths = [np.quantile(steps[steps[:, at] > 0, at], 0.5, method="lower") for at in coarse]
+    spread = values.copy()
+    spread[:, coarse] += rng.uniform(-0.5, 0.5, (len(values), len(coarse))) * widths
+    return spread
 
 
 def _worst_first(table: Table, found: Suspects) -> pl.DataFrame:

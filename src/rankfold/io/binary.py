@@ -11,6 +11,7 @@ import polars as pl
 from rankfold.arrays import Array, check_memory
 from rankfold.atomic import PathLike
 from rankfold.errors import InputError
+from rankfold.io.parquet_footer import unpacked_size
 from rankfold.io.streams import Format, Source, check_packing, damage_reported
 
 MAX_CELLS = 500_000_000
@@ -54,16 +55,19 @@ def count_rows(scan: pl.LazyFrame) -> int:
     return int(scan.select(pl.len()).collect().item())
 
 
-def _scan_file(name: str, file: Path | bytes) -> pl.LazyFrame:
+def _scan_file(name: str, file: Path | bytes, *, checked: bool = False) -> pl.LazyFrame:
     scan = pl.scan_parquet(file, glob=False, hive_partitioning=False)
     size = file.stat().st_size if isinstance(file, Path) else len(file)
     check_packing(name, size, count_rows(scan) * len(scan.collect_schema()))  # at a byte for each cell
+    if not checked:
+        with file.open("rb") if isinstance(file, Path) else io.BytesIO(file) as opened:
+            check_packing(name, size, unpacked_size(opened))
     return scan
 
 
-def _scan_member(path: Path, root: PathLike) -> pl.LazyFrame:
+def _scan_member(path: Path, root: PathLike, *, checked: bool = False) -> pl.LazyFrame:
     keys = dict(part.split("=", 1) for part in path.relative_to(root).parts[:-1] if "=" in part)
-    frame = _scan_file(str(path), path.resolve())
+    frame = _scan_file(str(path), path.resolve(), checked=checked)
     return frame.with_columns(**{name: pl.lit(value) for name, value in keys.items()})
 
 
@@ -77,7 +81,7 @@ class ParquetPart(NamedTuple):
 
     def scan(self) -> pl.LazyFrame:
         with damage_reported(str(self.file), Format.PARQUET):
-            frame = _scan_member(self.file, self.root).slice(self.first, self.length)
+            frame = _scan_member(self.file, self.root, checked=True).slice(self.first, self.length)
             frame.collect_schema()
         return frame
 

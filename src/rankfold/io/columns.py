@@ -10,10 +10,15 @@ from rankfold.arrays import Array
 from rankfold.errors import InputError
 
 TEXT, EMPTY, COUNTER, ID, TIME, IGNORED = "text", "empty", "counter", "id", "time", "--ignore"
+FORMULA = "formula"
 
 _ID_NAME = re.compile(
     r"(?i:index|idx|row|key|unnamed: ?0|#|zip|zip.?code|post.?code|postal.?code|phone|(.*[ _.-])?(id|uuid)|id[ _.-].*"
     r"|(user|item|sample|patient|subject|serial|record|row|case)[ _.-]?(id|no\.?|nr\.?|number))|.*[a-z](ID|Id)"
+)
+_NUMBERED_NAME = re.compile(  # an id only if its values are whole
+    r"(?i:no\.|nr\.?|.*[ _-](no\.|nr\.?|code)|code|barcode|serial|ean|sku|isbn|respondent|participant|subject|patient"
+    r"|sample|site|station|device|store|batch|rep|replicate|plot)|.*[a-z][ _-]?No"
 )
 _DATE_NAME = re.compile(r"(?i)(.*[ _.-])?(date|datum|datetime|time.?stamp)([ _.(-].*)?")
 _TIME_NAME = re.compile(r"(?i)(time|zeit|year|month|week|day|hour|minute|second|epoch|tick|step)s?( ?[(\[].*|_m?s|_h)?")
@@ -52,7 +57,7 @@ def label_kinds(names: Sequence[str], values: Array) -> dict[int, str]:
     kinds = {}
     for at, name in enumerate(names):
         timely = _TIME_NAME.fullmatch(name) or (name == "t" and _rises(values[:, at]))  # T is a temperature
-        if _ID_NAME.fullmatch(name):
+        if _ID_NAME.fullmatch(name) or (_NUMBERED_NAME.fullmatch(name) and _may_number(values[:, at])):
             kinds[at] = ID
         elif _DATE_NAME.fullmatch(name) or (timely and (whole[at] or blank[at] or _rises(values[:, at]))):
             kinds[at] = TIME
@@ -60,7 +65,18 @@ def label_kinds(names: Sequence[str], values: Array) -> dict[int, str]:
         for at in {0, *np.flatnonzero(integral).tolist()} - kinds.keys():
             if whole[at] and (kind := _counts(values[:, at], at == 0, integral[at])):
                 kinds[at] = kind
+        head = values[:64] - np.arange(len(values[:64]))[:, None]  # a counter with gaps is constant in this
+        level = np.fmin.reduce(head)
+        for at in np.flatnonzero((level == np.fmax.reduce(head)) & (abs(level) < 1e15) & (2 * n_gaps < len(values))):
+            known = np.flatnonzero(abs(values[:, at]) < 1e15)
+            if len(known) >= _FEWEST_TO_COUNT and np.mean(np.diff(values[known, at]) == np.diff(known)) > 0.8:
+                kinds.setdefault(int(at), COUNTER)
     return kinds
+
+
+def _may_number(column: Array) -> bool:
+    """Whole numbers, other than a yes or no."""
+    return np.array_equal(np.rint(column), column, equal_nan=True) and bool((column > 1).any())
 
 
 def _rises(column: Array) -> bool:

@@ -57,6 +57,7 @@ class SheetReader(RowReader):
             if numbers.is_empty():
                 raise InputError(f"{self.name} has nothing in its sheet {self.sheet!r}. Name another with --sheet.")
             self.first_column = texts.selected_columns[0].absolute_index
+            self.n_formulas = {at - self.first_column: count for at, count in _count_formulas(xml).items()}
             records = _as_records(texts.to_polars(), numbers)
         super().__init__(source.name, iter([records]), options, is_name)
 
@@ -74,7 +75,7 @@ class SheetReader(RowReader):
         with damage_reported(self.name, Format.EXCEL), zipfile.ZipFile(io.BytesIO(self.data)) as book:
             parts = {name: book.read(name) for name in book.namelist()}
             sheet = _parse(parts[self.members[self.sheet]])
-            _set_cells(sheet.find("{*}sheetData"), lines, columns + self.first_column, values)
+            _set_cells(self.name, sheet.find("{*}sheetData"), lines, columns + self.first_column, values)
             parts[self.members[self.sheet]] = _serialise(sheet)
             _ask_for_recalculation(parts)
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as copy:
@@ -169,6 +170,15 @@ def _shared_text_size(book: zipfile.ZipFile, xml: bytes) -> int:
     return sum(count * sizes.get(int(index), 0) for index, count in uses.items())
 
 
+def _count_formulas(xml: bytes) -> dict[int, int]:
+    """For each column that has formulas, none of which looks at another sheet."""
+    if not re.search(rb"[<:]f[ >]", xml):
+        return {}
+    found = re.findall(rb"""\sr=["']([A-Z]{1,3})[0-9]+["'][^<>]{0,200}>\s*<(?:\w+:)?f[ >]([^<]*)""", xml)
+    linked = {letters for letters, formula in found if b"!" in formula}
+    return Counter(_column_named(letters.decode()) for letters, _ in found if letters not in linked)
+
+
 def _row_of(reference: str) -> int:
     return int(reference) - 1
 
@@ -183,7 +193,7 @@ def _column_named(letters: str) -> int:
     return sum(26**place * (ord(letter) - ord("A") + 1) for place, letter in enumerate(letters.upper()[:7][::-1])) - 1
 
 
-def _set_cells(data: Any, lines: Array, columns: Array, values: Array) -> None:
+def _set_cells(name: str, data: Any, lines: Array, columns: Array, values: Array) -> None:
     from xlsxwriter.utility import xl_col_to_name
 
     space, changes = data.tag.removesuffix("sheetData"), defaultdict[int, dict[int, float]](dict)
@@ -195,6 +205,11 @@ def _set_cells(data: Any, lines: Array, columns: Array, values: Array) -> None:
         cells = _children(rows[at], f"{space}c", _column_of, {k: f"{xl_col_to_name(k)}{at + 1}" for k in new})
         for column, value in new.items():
             cell = cells[column]
+            if cell.find(f"{space}f") is not None and not cell.findtext(f"{space}v") and cell.get("t") != "str":
+                raise InputError(
+                    f"{name}, cell {xl_col_to_name(column)}{at + 1} holds a formula that has never been calculated, "
+                    "and a fill would replace it. Open and save the workbook in a spreadsheet program first."
+                )
             cell.attrib.pop("t", None)
             cell[:] = [part for part in cell if part.get("ref")]  # a formula that other cells share has to stay
             etree.SubElement(cell, f"{space}v").text = repr(value)

@@ -15,10 +15,11 @@ from rankfold.io import binary
 from rankfold.io.dialect import Dialect
 from rankfold.io.fields import joiner, trimmed
 from rankfold.io.frames import dump_array, dump_parquet
-from rankfold.io.numbers import Numbers, as_codes
+from rankfold.io.numbers import Numbers, as_codes, parse_numbers
 from rankfold.io.options import SPACES, ReadOptions
 from rankfold.io.rows import Records, RowReader
 from rankfold.io.streams import Format, Source, damage_reported
+from rankfold.io.summaries import ends_with_sums, labelled_summaries
 from rankfold.io.text import TextReader
 from rankfold.kernels.threads import map_blocks, slices
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from rankfold.io.excel import SheetReader
 
 _CHUNK_CELLS = 1 << 17
-SUMMARY_LABEL = r"(?i)^(?:grand |sub)?(?:totals?|totale|sum|summe|gesamt|average|mean)(?: \(.*\))?:?$"
+_PERCENT = r"^[+-]?[0-9.,]*[0-9]\s?%$"
 
 
 class Grid(ABC):
@@ -58,6 +59,14 @@ class Grid(ABC):
         """Which columns have whole numbers written like `007`."""
         return np.zeros(len(self.names), bool)
 
+    def calculated(self) -> list[int]:
+        """The columns that a worksheet works out from its others."""
+        return []
+
+    def percent_sign(self, at: int) -> str:
+        """What follows each number of a column that is written like `12%`."""
+        return ""
+
 
 def open_grid(source: Source, options: ReadOptions) -> Grid:
     if source.format == Format.TEXT:
@@ -87,24 +96,60 @@ class _TypedInGrid(Grid):
         )
         below = (records.lines >= reader.first_line) & ~reader.is_note(records)
         filled = np.flatnonzero(below & ~records.is_empty)
+        is_summary = labelled_summaries(self._first_words(filled))
         end = len(filled)
-        while end > 1 and len(filled) - end < 8 and self._is_footer(int(filled[end - 1])):
+        while end > 1 and len(filled) - end < 16 and (is_summary[end - 1] or self._is_footer(int(filled[end - 1]))):
             end -= 1
         if not end:
             raise InputError(f"{self.name} has no rows of data ({reader.describe()}). Check that it was saved in full.")
-        self.n_footers = len(filled) - end
         is_row = below & (~records.is_empty | (records.fields.list.len() >= width).to_numpy())
         is_row[: filled[0]] = is_row[filled[end - 1] + 1 :] = False
-        self.rows, self.is_spacer = reader.rows(records.take(is_row)), records.is_empty[is_row]
-        self.record_of_row, self.numbers = np.flatnonzero(is_row), reader.parse(self.rows)
+        if 4 * is_summary[:end].sum() <= end:  # more than that, and `Total` is a category
+            is_row[filled[is_summary]] = False
+        self._take_rows(is_row)
+        if ends_with_sums(self.numbers.values):
+            is_row[self.record_of_row[-1]] = False
+            self._take_rows(is_row)
+        self.n_passed = len(filled) - int(is_row[filled].sum())
+
+    def _take_rows(self, is_row: Array) -> None:
+        self.rows, self.is_spacer = self.reader.rows(self.records.take(is_row)), self.records.is_empty[is_row]
+        self.record_of_row, self.numbers = np.flatnonzero(is_row), self.reader.parse(self.rows)
+        self._signs: dict[int, str] = {}
+        for at in np.flatnonzero(self.numbers.is_text.any(0)).tolist():
+            self._read_percentages(at)
+
+    def _read_percentages(self, at: int) -> None:
+        found, width = self.numbers, self.rows.width
+        first = trimmed(self.rows.fields.slice(int(found.is_text[:, at].argmax()) * width + at, 1), self.rows.quoted)
+        if not first.str.contains(_PERCENT)[0] or not np.isnan(found.values[:, at]).all():
+            return
+        cells = self.column(at).str.replace(r"([0-9])\s?%$", "$1")
+        bare = parse_numbers(cells, 1, self.reader.options, decimal=found.decimal)
+        for whole, part in zip(found[:-1], bare[:-1], strict=True):
+            whole[..., at] = part[..., 0]
+        self._signs[at] = first.str.extract(r"(\s?%)$")[0]
+
+    def percent_sign(self, at: int) -> str:
+        return self._signs.get(at, "")
+
+    def _first_words(self, chosen: Array) -> pl.Series:
+        """Each record's first cell that is not empty, if that is one of its first three."""
+        fields = self.records.fields
+        words = trimmed(fields.list.first().gather(chosen), self.records.quoted)
+        for at in (1, 2):
+            if len(blank := (words == "").arg_true()):
+                later = fields.gather(chosen[blank.to_numpy()]).list.get(at, null_on_oob=True).fill_null("")
+                words = words.scatter(blank, trimmed(later, self.records.quoted))
+        return words
 
     def _is_footer(self, at: int) -> bool:
-        """A row of totals, or a line of words such as a source."""
+        """A line of words such as a source."""
         cells = trimmed(self.records.fields[at], self.records.quoted)
         said = cells.filter(cells != "")
         is_set_off = len(cells) == 1 < self.reader.layout.least or self.records.is_empty[at - 1]
         is_prose = len(said) == 1 and cells.head(1).str.contains(r"\p{L}{2}.*[ :]")[0]
-        return bool(said.head(1).str.contains(SUMMARY_LABEL).any() or (is_set_off and is_prose))
+        return bool(is_set_off and is_prose)
 
     def column(self, at: int) -> pl.Series:
         return self.rows.cells([at])
@@ -113,7 +158,7 @@ class _TypedInGrid(Grid):
         return self.reader.place(self.rows.lines[row], column)
 
     def describe(self) -> str:
-        return self.reader.describe() + f", {self.n_footers} of totals or notes at the end" * (self.n_footers > 0)
+        return self.reader.describe() + f", {self.n_passed} of totals or notes passed over" * (self.n_passed > 0)
 
     def zero_padded(self) -> Array:
         head = trimmed(self.rows.fields.head(max(8, min(1000, _CHUNK_CELLS // len(self.names))) * len(self.names)))
@@ -152,6 +197,8 @@ class TextGrid(_TypedInGrid):
         cells = pl.DataFrame({"new": values, "old": old, "comma": self.numbers.decimal_comma[columns]})
         cells = cells.with_columns(new.cast(pl.String).str.strip_suffix(".0"))
         cells = cells.with_columns(pl.when("comma").then(new.str.replace(".", ",", literal=True)).otherwise(new))
+        if self._signs:
+            cells = cells.with_columns(new + pl.Series(columns).replace_strict(self._signs, default=""))
         needs_quotes = was.str.contains('"', literal=True) | new.str.contains(separator, literal=True)
         cells = cells.with_columns(new=pl.when(needs_quotes).then('"' + new + '"').otherwise(new))
         padded = was.str.extract(r"^([ \t]?)") + new
@@ -168,6 +215,13 @@ class SheetGrid(_TypedInGrid):
 
     def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array) -> None:
         self.reader.write_changed(file, self.rows.lines[rows], columns, values)
+
+    def calculated(self) -> list[int]:
+        counts = self.reader.n_formulas
+        return [at for at in range(len(self.names)) if 2 * counts.get(at, 0) > len(self.rows.lines)]
+
+    def _read_percentages(self, at: int) -> None:
+        """A worksheet's percentages are numbers already. One that was entered as text stays text."""
 
 
 class FrameGrid(Grid):

@@ -55,9 +55,12 @@ def find_separator(head: str, options: ReadOptions) -> str:
         widths = fields.list.len().to_numpy()
         if np.sum(widths[len(widths) // 2 :] > 1) * 2 < max(1, len(widths) - len(widths) // 2):
             continue
-        is_number, is_gap = classify(trimmed(fields.list.head(_HEAD_CELLS).explode()), options)
+        cells = trimmed(fields.list.head(_HEAD_CELLS).explode())
+        is_number, is_gap = classify(cells, options)
         evenness = np.bincount(widths)[2:].max() / len(widths)
         scores[separator] = evenness + is_number.sum() / max(1, np.sum(~is_gap))
+        if is_blank and scores.keys() & {",", "|"}:  # `ann,Alien 3` is not `ann,Alien` and a number
+            scores[separator] -= np.sum(cells.str.contains(r"\S[,|]|[,|]\S").to_numpy() & ~is_number) / len(widths)
     return max(scores, key=scores.__getitem__, default=",")
 
 

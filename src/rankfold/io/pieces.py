@@ -11,14 +11,15 @@ from rankfold.arrays import Array
 from rankfold.atomic import PathLike
 from rankfold.errors import InputError
 from rankfold.io import binary
-from rankfold.io.codes import refuse_codes
+from rankfold.io.codes import column_codes, refuse_codes
 from rankfold.io.columns import EMPTY, ID, IGNORED, TEXT, find_columns, label_kinds
 from rankfold.io.dialect import Dialect
-from rankfold.io.grids import SUMMARY_LABEL, FrameGrid, Grid, open_grid
+from rankfold.io.grids import FrameGrid, Grid, open_grid
 from rankfold.io.numbers import as_codes, parse_numbers
 from rankfold.io.options import ReadOptions
 from rankfold.io.rows import Rows
 from rankfold.io.streams import Format, Source, damage_reported
+from rankfold.io.summaries import labelled_summaries
 from rankfold.io.text import TextReader
 
 OPENING_ROWS = 48  # by which columns are judged: a fixed number, so that a pipe is read as a file is
@@ -83,10 +84,13 @@ class TableStream:
 
     def measured(self, columns: Array, from_line: int) -> Iterator[tuple[Piece, Array]]:
         """Each piece, and its values in these columns. The rows before a bad cell come before its error does."""
+        codes = column_codes(self.name, self.names, self.options)
         for piece in self._pieces:
             if (start := int(np.searchsorted(piece.lines, from_line))) == len(piece.lines):
                 continue
             values, is_text = (part[start:] for part in piece.numbers(columns))
+            for at, code in codes:
+                values[:, columns == at] = np.where(values[:, columns == at] == code, np.nan, values[:, columns == at])
             bad = is_text | np.isinf(values)
             count, column = divmod(int(bad.argmax()), len(columns)) if bad.any() else (len(values), 0)
             if count >= _ROWS_TO_SHOW_A_CODE or piece is self._first:
@@ -106,7 +110,7 @@ class TableStream:
 
     def _refuse_codes(self, values: Array, lines: Array, columns: Array) -> None:
         if len(values):
-            refuse_codes(values, self.options, lambda row, column: self.place(lines[row], columns[column]))
+            refuse_codes(values, self.options, lambda row, at: self.place(lines[row], columns[at]), columns=columns)
 
     def _opening(self) -> tuple[Array, Array, Array]:
         width = len(self.names)
@@ -144,8 +148,9 @@ class TableStream:
         yield from map(piece, batches)
 
     def _without_totals(self, batches: Iterator[Rows]) -> Iterator[Rows]:
+        totals = np.zeros(1, bool)
         for rows in batches:
-            if (totals := rows.cells([0]).str.contains(SUMMARY_LABEL).to_numpy()).any():
+            if (totals := labelled_summaries(rows.cells([0]), after_one=totals[-1])).any():
                 self.n_totals += int(totals.sum())
                 rows = rows._replace(fields=rows.fields.filter(~totals.repeat(rows.width)), lines=rows.lines[~totals])
             if len(rows.lines):

@@ -25,6 +25,7 @@ from rankfold.errors import InputError
 from rankfold.io import binary
 from rankfold.io.codes import refuse_codes
 from rankfold.io.columns import find_column
+from rankfold.io.dates import read_dates
 from rankfold.io.dialect import Dialect
 from rankfold.io.numbering import Numbering
 from rankfold.io.numbers import as_codes, parse_numbers, unsure_error
@@ -48,13 +49,15 @@ _NAMES = {
     ),
     "value": (".*ratings?", "value|val|score|stars?|overall|vote|grade|rate", "count|plays|weight|quantity|amount"),
 }
-_TIME = re.compile(".*(?:time|timestamp|date)|ts")
+_TIME = re.compile(".*(?:time|timestamp|date|edat|edon)|ts|when")
+_EARLIEST = 1e7  # a smaller number is no Unix time and no date like 20240131, and may be a duration
 
 
 class Ratings(NamedTuple):
     """Rating k is `values[k]`, by user `users[rows[k]]` of item `items[cols[k]]`, in the file's order.
 
-    The ids are sorted as text. Repeated pairs are all there. `n_blank` rows had no value, and were left out.
+    If `in_time_order`, they are sorted by the column `time_name` instead. The ids are sorted as text. Repeated
+    pairs are all there. `n_blank` rows had no value, and were left out.
     """
 
     users: pl.Series
@@ -64,6 +67,8 @@ class Ratings(NamedTuple):
     values: Array
     n_blank: int
     description: str
+    time_name: str | None
+    in_time_order: bool
 
 
 class RatingsReader:
@@ -71,7 +76,8 @@ class RatingsReader:
 
     `user`, `item` and `value` name a column, or give its number from 1. Otherwise columns are found by their names,
     and without a header they come in that order. With `pairs`, only user and item are read. A `part` stands in
-    for the Parquet file or folder at `path`, and may hold no rating.
+    for the Parquet file or folder at `path`, and may hold no rating. With `timed`, batches also have the text of
+    the column at `time_column`, if there is one, as `time`.
     """
 
     def __init__(
@@ -83,6 +89,7 @@ class RatingsReader:
         item: str | None = None,
         value: str | None = None,
         pairs: bool = False,
+        timed: bool = False,
         part: binary.ParquetPart | None = None,
     ) -> None:
         self.options, self.n_blank, self._part = options or ReadOptions(), 0, part
@@ -112,6 +119,9 @@ class RatingsReader:
         else:
             self.names = header = self._input.collect_schema().names()
         self.columns = assign_columns(self.name, self.names, header, flags)
+        free = (at for at in range(len(self.names)) if at not in self.columns.values())
+        self.time_column = next((at for at in free if not header or _TIME.fullmatch(_plain(header[at]))), None)
+        self._time = {"time": self.time_column} if timed and self.time_column is not None else {}
 
     @property
     def dialect(self) -> Dialect | None:
@@ -155,11 +165,14 @@ class RatingsReader:
 
     def _text_batches(self, reader: RowReader) -> Iterator[tuple[pl.DataFrame, Array]]:
         user, item, *value = self.columns.values()
-        for rows in reader.quick_batches([user, item], value) if isinstance(reader, TextReader) else reader.batches():
+        texts = {"user": user, "item": item} | self._time
+        for rows in (
+            reader.quick_batches(list(texts.values()), value) if isinstance(reader, TextReader) else reader.batches()
+        ):
             if isinstance(rows, Parsed):
-                yield rows.frame.select(**{role: str(at) for role, at in self.columns.items()}), rows.lines
+                yield rows.frame.select(**{role: str(at) for role, at in (texts | self.columns).items()}), rows.lines
                 continue
-            frame = pl.DataFrame({"user": rows.cells([user]), "item": rows.cells([item])})
+            frame = pl.DataFrame({role: rows.cells([at]) for role, at in texts.items()})
             if value:
                 numbers = reader.numbers(rows, value)
                 if numbers.is_text.any():
@@ -168,7 +181,7 @@ class RatingsReader:
             yield frame, rows.lines
 
     def _typed_batches(self, scan: pl.LazyFrame) -> Iterator[tuple[pl.DataFrame, Array]]:
-        chosen, first = scan.select(**{role: pl.nth(at) for role, at in self.columns.items()}), 1
+        chosen, first = scan.select(**{role: pl.nth(at) for role, at in (self.columns | self._time).items()}), 1
         first += self._part.first if self._part else 0
         with damage_reported(self.name, self.format):
             for frame in chosen.collect_batches(chunk_size=_BATCH_ROWS):
@@ -212,20 +225,36 @@ def read_ratings(
     user: str | None = None,
     item: str | None = None,
     value: str | None = None,
+    by_time: bool = False,
 ) -> Ratings:
     """A whole file, with its ids numbered. The values are float32 where that loses nothing."""
-    reader = RatingsReader(path, options, user=user, item=item, value=value)
-    users, items, held = Numbering(), Numbering(), array("f")
+    reader = RatingsReader(path, options, user=user, item=item, value=value, timed=by_time)
+    users, items, held, times = Numbering(), Numbering(), array("f"), []
     for frame in reader.raw_batches():
         check_memory(_BYTES_PER_RATING * len(held), f"Fitting {reader.name}", "Give --memory, to keep them on disk.")
         map_blocks(lambda side: side[0].add(side[1]), [(users, frame["user"]), (items, frame["item"])])
         if held.typecode == "f" and not frame["value"].cast(pl.Float32).cast(pl.Float64).equals(frame["value"]):
             held = array("d", np.asarray(held, np.float64).tobytes())
         held.frombytes(frame["value"].to_numpy().astype(held.typecode).tobytes())
+        if "time" in frame.columns:
+            times.append(frame["time"].cast(pl.String).fill_null(""))
     values = np.asarray(held)
     refuse_codes(values[:, None], reader.options, lambda *_: reader.value_place)
     (user_ids, rows), (item_ids, cols) = users.finish(), items.finish()
-    return Ratings(user_ids, item_ids, rows, cols, values, reader.n_blank, reader.describe())
+    if (order := _time_order(pl.concat(times)) if times else None) is not None:
+        rows, cols, values = rows[order], cols[order], values[order]
+    name = None if reader.time_column is None else reader.names[reader.time_column]
+    return Ratings(user_ids, item_ids, rows, cols, values, reader.n_blank, reader.describe(), name, order is not None)
+
+
+def _time_order(cells: pl.Series) -> Array | None:
+    """Oldest first, after the rows that have no time. None if these are not times, or do not show their order."""
+    numbers = cells.cast(pl.Float64, strict=False).to_numpy()
+    readings = [numbers] if (numbers > _EARLIEST).mean() > 0.5 else read_dates(cells)
+    counts = [np.isfinite(times).sum() for times in readings]
+    best = [times for times, count in zip(readings, counts, strict=True) if len(cells) < 2 * count == 2 * max(counts)]
+    orders = [np.argsort(np.nan_to_num(times, nan=-np.inf), kind="stable") for times in best]
+    return orders[0] if orders and np.array_equal(orders[0], orders[-1]) else None
 
 
 def _is_blank(ids: pl.Series) -> pl.Series:

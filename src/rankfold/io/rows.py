@@ -101,10 +101,16 @@ class RowReader:
         return Rows(flat, data.lines, width, data.quoted)
 
     def is_note(self, block: Records) -> Array:
-        """Comments and code fences: short lines that start with `#` or a backtick."""
+        """Short lines that start with `#` or a backtick, and the header again where files were joined."""
         notes = (block.fields.list.len() < self.layout.least).to_numpy(writable=True)
         if notes.any():
             notes[notes] = block.fields.filter(notes).list.first().str.contains(r"^\s*(?:#(?:\s|$)|```)").to_numpy()
+        names = self.layout.header or []
+        if (at := next((at for at, name in enumerate(names) if name[:1].isalpha()), None)) is not None:
+            alike = block.fields.list.get(at, null_on_oob=True).str.contains(names[at], literal=True).arg_true()
+            if len(alike):
+                cells = block.fields.gather(alike).list.eval(pl.element().str.strip_chars(' \t"\ufeff')).list.join("\n")
+                notes[alike.to_numpy()] |= (cells == "\n".join(names)).to_numpy()
         return notes
 
     def numbers(self, rows: Rows, columns: Sequence[int] | Array | None = None) -> Numbers:

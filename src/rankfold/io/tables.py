@@ -5,6 +5,7 @@ table.write("filled.csv", estimate)  # the gaps; or `where=` a mask of any cells
 write_frame(table.result(scores, ["score"]), "scores.xlsx", table.dialect)  # a new table, beside the row labels
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,14 +18,16 @@ from rankfold.arrays import Array
 from rankfold.atomic import PathLike
 from rankfold.errors import InputError
 from rankfold.io import binary
-from rankfold.io.codes import refuse_codes
-from rankfold.io.columns import EMPTY, ID, IGNORED, TEXT, find_columns, label_kinds
+from rankfold.io.codes import column_codes, refuse_codes
+from rankfold.io.columns import EMPTY, FORMULA, ID, IGNORED, TEXT, find_columns, label_kinds
 from rankfold.io.dialect import Dialect
 from rankfold.io.frames import distinct, dump_frame
 from rankfold.io.grids import FrameGrid, Grid, open_grid
 from rankfold.io.numbers import unsure_error
 from rankfold.io.options import ReadOptions
 from rankfold.io.streams import Format, Source, format_named, holds_only_numbers, is_standard, suffix_of, writing
+
+_PERCENT_NAME = re.compile(r"(?i)%|percent|(?<![a-z])pct(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,13 @@ class Table:
     def label(self, at: int) -> pl.Series:
         """A column of the grid, for this table's rows."""
         return self.grid.column(at).gather(self.rows)
+
+    def are_percentages(self) -> Array:
+        """The columns that are named or written as percentages, and that stay within 0 and 100."""
+        said = [self.grid.percent_sign(at) or _PERCENT_NAME.search(self.grid.names[at]) for at in self.columns.tolist()]
+        found = np.array([bool(sign) for sign in said])
+        found[found] = ~((self.values[:, found] < 0) | (self.values[:, found] > 100)).any(0)
+        return found
 
     def place(self, row: int, column: int) -> str:
         """Where `values[row, column]` is in the file, in words."""
@@ -177,6 +187,8 @@ def select_measurements(
     ignore: Sequence[str] = (),
     keys: Mapping[str, Sequence[str]] | None = None,
 ) -> Table:
+    for at, code in column_codes(grid.name, grid.names, options):
+        grid.numbers.values[grid.numbers.values[:, at] == code, at] = np.nan
     rows = np.flatnonzero(~grid.is_spacer | (len(grid.names) == 1))
     values = grid.numbers.values if len(rows) == len(grid.is_spacer) else grid.numbers.values[rows]
     n_numbers, n_texts = (~np.isnan(values)).sum(0), grid.numbers.is_text.sum(0)
@@ -185,6 +197,9 @@ def select_measurements(
         left = {int(at): ID for at in np.flatnonzero(grid.zero_padded()) if _is_rounded(values[:, at], 0)} | left
     worded = np.flatnonzero(n_texts > n_numbers).tolist()
     left = {at: TEXT for at in worded if not (n_numbers[at] and _marks_gaps(grid, at))} | left
+    # A formula's stored result takes a gap for zero, and it follows the fills once the workbook is opened.
+    if set(np.flatnonzero(n_numbers).tolist()) - left.keys() - set(calculated := grid.calculated()):
+        left = dict.fromkeys(calculated, FORMULA) | left
     for at in find_columns(grid.name, grid.names, use, "--use"):
         left.pop(at, None)
     left |= {int(at): EMPTY for at in np.flatnonzero(n_numbers + n_texts == 0)}
@@ -217,7 +232,12 @@ def _check(table: Table, options: ReadOptions) -> None:
             f"{grid.name} has no column of measurements ({grid.describe()}). {' '.join(table.describe()[1:])} "
             "If it was misread, name its --separator or --decimal, or a column to --use."
         )
-    if found := first(grid.numbers.is_text):
+    if (found := first(grid.numbers.is_text)) and re.match(r"[<>≤≥]=? ?[0-9.,]", found[1]):
+        raise InputError(
+            f"{found[0]} holds {found[1]!r}, a limit, which a fill would not respect. Put a number in its place, or "
+            f"add --ignore {found[2]} to leave the column as it is, or --missing={found[1]!r} to fill it regardless."
+        )
+    if found:
         raise InputError(
             f"{found[0]} holds {found[1]!r} among numbers. Correct it; or add --missing={found[1]!r} if it marks a "
             f"gap, or --ignore {found[2]} to leave the column as it is."
@@ -226,4 +246,4 @@ def _check(table: Table, options: ReadOptions) -> None:
         raise unsure_error(*found[:2])
     if found := first(np.isinf(grid.numbers.values)):
         raise InputError(f"{found[0]} is infinite. Correct it, or add --missing={found[1]} to treat it as a gap.")
-    refuse_codes(table.values, options, table.place)
+    refuse_codes(table.values, options, table.place, columns=table.columns)

@@ -9,13 +9,15 @@ import polars as pl
 
 from rankfold.arrays import Array
 from rankfold.errors import InputError
-from rankfold.io.columns import EMPTY, IGNORED, TIME
+from rankfold.io.columns import EMPTY, FORMULA, IGNORED, TIME
 from rankfold.io.dates import DAY, read_clock, read_dates
 from rankfold.io.tables import Table
 
 _CALENDAR = {"year": 0.0, "month": 0.0, "day": DAY, "hour": 3600.0, "minute": 60.0, "second": 1.0}
 _MOST_LABELS = 32  # columns that are searched for a time or a series
-_DISTINCT = 0.95  # not all, since clocks are put back and rows are logged twice
+# The share of rows with a time of their own. Not all have one, since clocks are put back and rows are sent twice.
+_DISTINCT, _MOSTLY_DISTINCT = 0.95, 0.6
+_JUDGED_ROWS, _JUDGED_COLUMNS = 4096, 16  # by which series that take turns are told apart
 
 
 class Timeline(NamedTuple):
@@ -34,23 +36,28 @@ class Timeline(NamedTuple):
 def find_timeline(table: Table, *, day_first: bool | None = None, wanted: bool = True) -> Timeline:
     """From the columns set aside as `--time` and `--by`, or else, if `wanted`, from labels that turn out to be such."""
     time, by = ([at for at, why in table.left.items() if why == flag] for flag in ("--time", "--by"))
-    labels = [at for at, why in table.left.items() if why not in (EMPTY, IGNORED, "--by")][: _MOST_LABELS * wanted]
+    labels = [at for at, why in table.left.items() if why not in (EMPTY, FORMULA, IGNORED, "--by")][
+        : _MOST_LABELS * wanted
+    ]
     groups, names = _groups(table, by) if by else None, table.grid.names
+    fallback = None
     for columns, readings in _candidates(table, time or labels, told=bool(time)):
         times = _with_blanks_placed(_choose_reading(table, columns[0], readings, day_first))
-        if unknown := np.flatnonzero(~np.isfinite(times))[:1].tolist():
-            if not time:
+        if len(unknown := np.flatnonzero(~np.isfinite(times))):
+            if time:
+                raise _no_time(table, columns[0], int(unknown[0]))
+            if 10 * len(unknown) > len(times):
                 continue
-            raise _no_time(table, columns[0], unknown[0])
-        keys = list(by)
-        if not by and not _is_distinct(times, None):  # the same times again and again: several series
-            keys = next(([at] for at in labels if at not in columns and _separates(times, _groups(table, [at]))), [])
+            times = _with_blanks_apart(times, unknown)
+        keys = by or _series_column(table, times, [at for at in labels if at not in columns])
         series = _groups(table, keys) if keys else None
-        if time or _is_distinct(times, series):
-            return Timeline(times, series, [names[at] for at in columns], [names[at] for at in keys])
+        found = Timeline(times, series, [names[at] for at in columns], [names[at] for at in keys])
+        if time or (share := _distinct_share(times, series)) >= _DISTINCT:
+            return found
+        fallback = fallback or (found if share >= _MOSTLY_DISTINCT else None)
     if time:
         raise _no_time(table, time[0], 0)
-    return Timeline(None, groups, [], [names[at] for at in by])
+    return fallback or Timeline(None, groups, [], [names[at] for at in by])
 
 
 def _candidates(table: Table, columns: Sequence[int], told: bool) -> Iterator[tuple[list[int], list[Array]]]:
@@ -130,19 +137,47 @@ def _with_blanks_placed(times: Array) -> Array:
     return np.interp(np.arange(len(times)), known, times[known])
 
 
+def _with_blanks_apart(times: Array, unknown: Array) -> Array:
+    """Rows that have no time, and no place in an order, go so far from all others that they have no neighbours."""
+    known, placed = np.delete(times, unknown), times.copy()
+    placed[unknown] = known.max() + 10 * np.ptp(known) * np.arange(1, len(unknown) + 1)
+    return placed
+
+
 def _groups(table: Table, columns: Sequence[int]) -> Array:
     labels = pl.DataFrame({str(at): _as_text(table.label(at)) for at in columns})
     return labels.select(pl.concat_str(pl.all(), separator=", ")).to_series().to_numpy()
 
 
-def _is_distinct(times: Array, groups: Array | None) -> bool:
+def _distinct_share(times: Array, groups: Array | None) -> float:
     pairs = pl.DataFrame({"time": times} | ({} if groups is None else {"group": groups}))
-    return pairs.n_unique() >= _DISTINCT * len(times)
+    return pairs.n_unique() / len(times)
 
 
-def _separates(times: Array, groups: Array) -> bool:
-    """Into series of a useful length: a row's own id also makes every pair distinct."""
-    return 5 * pl.Series(groups).n_unique() <= len(times) and _is_distinct(times, groups)
+def _series_column(table: Table, times: Array, labels: Sequence[int]) -> list[int]:
+    """The label, if any, that tells rows of the same time apart, or within which the values run far more smoothly."""
+    codes = {at: _as_text(table.label(at)).rank("dense").to_numpy() for at in labels}
+    # Series must have a useful length: a row's own id also makes every pair distinct.
+    codes = {at: code for at, code in codes.items() if 1 < code.max() <= len(times) / 5}
+    if codes and (alone := _distinct_share(times, None)) < _DISTINCT:
+        shares = {at: _distinct_share(times, code) for at, code in codes.items()}
+        for enough in (_DISTINCT, max(_MOSTLY_DISTINCT, 1.5 * alone)):
+            if able := [at for at, share in shares.items() if share >= enough]:
+                return able[:1]
+    if not codes:
+        return []
+    rows = np.argsort(times, kind="stable")[:_JUDGED_ROWS]
+    values = table.values[rows, :_JUDGED_COLUMNS]
+    together = _roughness(values, np.zeros(len(rows)))
+    return [at for at, code in codes.items() if (2 * _roughness(values, code[rows]) < together).mean() >= 0.5][:1]
+
+
+def _roughness(values: Array, series: Array) -> Array:
+    """Each column's mean step from one row of a series to its next."""
+    order = np.argsort(series, kind="stable")
+    with np.errstate(all="ignore"):
+        steps = abs(np.diff(values[order], axis=0))[np.diff(series[order]) == 0]
+        return np.nansum(steps, 0) / np.isfinite(steps).sum(0)
 
 
 def _no_time(table: Table, at: int, row: int) -> InputError:

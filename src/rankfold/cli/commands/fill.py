@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rankfold.cli import file_flags as flags
+from rankfold.cli.console import reading
 
 
 def command(
@@ -49,9 +50,11 @@ def command(
     check_level(level)
     outputs = filling.plan_outputs(table, output, in_place, intervals=intervals, mask=mask, report=report)
     options = flags.read_options(separator, decimal, encoding, header, skip, sheet, missing, keep)
-    read = read_table(table, options, use=use or (), ignore=ignore or (), keys={"--time": time or (), "--by": by or ()})
-    limits = filling.parse_bounds(read, bounds or ())
-    timeline = find_timeline(read, day_first=day_first, wanted=time_series is not False)
+    with reading():
+        keys = {"--time": time or (), "--by": by or ()}
+        read = read_table(table, options, use=use or (), ignore=ignore or (), keys=keys)
+        limits = filling.parse_bounds(read, bounds or ())
+        timeline = find_timeline(read, day_first=day_first, wanted=time_series is not False)
     filling.fill(
         read, timeline, outputs, time_series=time_series, bounds=limits, level=level, max_iter=max_iter, seed=seed
     )

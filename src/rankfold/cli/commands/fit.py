@@ -11,7 +11,7 @@ from typer import Argument, Option
 from rankfold.atomic import replacing
 from rankfold.cli import file_flags as flags
 from rankfold.cli import scale_flags
-from rankfold.cli.console import Device, check_output, progress, say
+from rankfold.cli.console import Device, check_output, progress, reading, say
 from rankfold.cli.ratings_files import ItemColumn, Threads, UserColumn
 from rankfold.devices import using_device
 from rankfold.errors import ConvergenceWarning, InputError
@@ -77,7 +77,7 @@ def command(
         ExitStack() as cluster,
     ):
         start = RatingsModel.load(add_to) if add_to else None
-        with progress("Reading"):
+        with reading():
             columns = {"user": user, "item": item, "value": value}
             found = placement.read(cluster, ratings, options, **columns) or _read(ratings, options, **columns)
             log, (read, notes) = found.log, _account(found)
@@ -128,20 +128,27 @@ def _read(
     from rankfold.ratings.ids import Ids
     from rankfold.ratings.log import Log
 
-    found = read_ratings(path, options, user=user, item=item, value=value)
-    users, items = Ids.of_text(found.users.to_list()), Ids.of_text(found.items.to_list())
-    log = Log.of_codes(users, items, found.rows, found.cols, found.values)
-    return scale_flags.Found(log, (found.values.min(), found.values.max()), found.n_blank, found.description)
+    # Times matter only if a pair was rated twice, so they are read only then, if the input can be read again.
+    for by_time in (False, True) if str(path) != "-" and (path.is_file() or path.is_dir()) else (True,):
+        found = read_ratings(path, options, user=user, item=item, value=value, by_time=by_time)
+        users, items = Ids.of_text(found.users.to_list()), Ids.of_text(found.items.to_list())
+        log = Log.of_codes(users, items, found.rows, found.cols, found.values)
+        if not (log.repeats and found.time_name):
+            break
+    ends, ordered_by = (found.values.min(), found.values.max()), found.time_name if found.in_time_order else None
+    return scale_flags.Found(log, ends, found.n_blank, found.description, ordered_by)
 
 
 def _account(found: scale_flags.Found) -> tuple[str, list[str]]:
     """A line on what was read, and notes."""
-    log, (low, high), n_blank, description = found
+    log, (low, high), n_blank, description, ordered_by = found
     read = (
         f"Read {log.ratings.nnz + log.repeats:,} ratings, from {low:g} to {high:g}, "
         f"by {len(log.users):,} users of {len(log.items):,} items ({description})."
     )
-    return read, [f"Rows with no rating, left out: {n_blank:,}."] if n_blank else []
+    latest = f"the latest by {ordered_by}" if ordered_by else "the last in the file"
+    notes = [f"Rows with no rating, left out: {n_blank:,}."] * bool(n_blank)
+    return read, notes + [f"Where a user rated an item twice, {latest} counts."] * bool(log.repeats)
 
 
 def _judgement(trial: "Trial | None", what: str) -> str:

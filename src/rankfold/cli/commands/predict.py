@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rankfold.cli import file_flags as flags
-from rankfold.cli.console import Device, check_output, say
+from rankfold.cli.console import Device, check_output, reading, say
 from rankfold.cli.ratings_files import ItemColumn, Model, Output, Threads, UserColumn, write_blocks
 from rankfold.devices import using_device
 from rankfold.errors import check_level
@@ -50,9 +50,10 @@ def command(
     reader = RatingsReader(pairs, options, user=user, item=item, pairs=True)
     # The pairs are held as numbers, and checked to the end before any output.
     numberings = Numbering(), Numbering()
-    for batch in reader.raw_batches():
-        for numbering, role in zip(numberings, ("user", "item"), strict=True):
-            numbering.add(batch[role])
+    with reading():
+        for batch in reader.raw_batches():
+            for numbering, role in zip(numberings, ("user", "item"), strict=True):
+                numbering.add(batch[role])
     (users, who), (items, what) = (numbering.finish() for numbering in numberings)
     user_codes = fitted.users.codes_of(Ids.of_text(users.to_list()))
     item_codes = fitted.items.codes_of(Ids.of_text(items.to_list()))

@@ -1,5 +1,6 @@
 """`rankfold recommend`: top-N lists for known users or a new one, and similar items."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -49,6 +50,7 @@ def command(
         if similar_to is not None:
             _write_list(fitted.similar_items(similar_to, top)._asdict(), output)
         elif new_ratings:
+            _check_scale(new_ratings, *fitted.bounds)
             shortlist = fitted.recommend_new(new_ratings, top, caution=caution)._asdict()
             unknown = shortlist.pop("unknown_items")
             _write_list(shortlist, output)
@@ -64,6 +66,12 @@ def _rating(given: str) -> tuple[str, float]:
         return item, float(value if sign else "")
     except ValueError:
         raise InputError(f"--rated takes an item and a number, as in --rated Alien=4.5; got {given!r}.") from None
+
+
+def _check_scale(ratings: dict[str, float], low: float, high: float) -> None:
+    for item, value in ratings.items():
+        if not (low <= value <= high or math.isinf(value)):  # the model has its own words for infinity
+            raise InputError(f"--rated gives {item!r} {value:g}, off the model's scale of {low:g} to {high:g}.")
 
 
 def _write_list(columns: dict[str, Any], output: Path) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from rankfold.cli import file_flags as flags
-from rankfold.cli.console import Device, check_output, progress, say
+from rankfold.cli.console import Device, check_output, progress, reading, say
 from rankfold.errors import InputError
 
 
@@ -47,7 +47,8 @@ def command(
     check_output(output, matrices, values)
     lengths = _parse_shape(shape) if shape else None
     options = flags.read_options(separator, decimal, encoding, header, skip, sheet, missing, keep)
-    A, y, n_lacking = read_measurements(matrices, values, lengths, options, ignore or ())
+    with reading():
+        A, y, n_lacking = read_measurements(matrices, values, lengths, options, ignore or ())
     if "c" in (A.dtype.kind, y.dtype.kind) and not real and output.suffix.lower() not in (".npy", ".npz"):
         raise InputError(f"Cannot write {output}: the matrix is complex. Write a .npy or .npz file, or add --real.")
     say(f"Read {len(y):,} measurements" + (f", and left out {n_lacking:,} with no value." if n_lacking else "."))

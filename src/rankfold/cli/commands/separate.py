@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rankfold.cli import file_flags as flags
-from rankfold.cli.console import Device
+from rankfold.cli.console import Device, reading
 from rankfold.devices import using_device
 
 _VIDEO_SUFFIXES = (
@@ -69,6 +69,7 @@ def command(
     if grey or contact_sheet:
         raise InputError(f"{source} is taken for a table, and a flag for video was given. Drop it, or add --video.")
     cleaned, suspects = table_outputs(source, output, outliers)
-    table = read_table(source, options, use=use or (), ignore=ignore or ())
+    with reading():
+        table = read_table(source, options, use=use or (), ignore=ignore or ())
     with using_device(device):
         separate_table(table, cleaned, suspects, rank=rank, threshold=threshold, seed=seed)
