@@ -58,7 +58,21 @@ def test_search_is_exact_for_a_user_unlike_all_the_others():
     stranger, rated = 50 * np.random.default_rng(2).standard_normal(8), np.arange(0, 2000, 3, dtype=np.int32)
     scores = items @ stranger + bonus
     scores[rated] = -np.inf
-    assert_best(Ranker(users, items, bonus).best_for_one(stranger, 10, rated)[None], scores[None], 10)
+    assert_best(Ranker(users, items, bonus).best_for_one(stranger, 10, rated)[0][None], scores[None], 10)
+
+
+@pytest.mark.parametrize("n", [1, 2, 3, 4, 10, 200, 300])
+@pytest.mark.parametrize("decay", [0.0, 0.7])
+def test_one_list_is_a_full_sort_with_ties_by_item(n, decay):
+    users, items, bonus, rated = problem(20, 300, 6, decay, n)
+    if n == 300:
+        items[100:], bonus[100:] = items[100], bonus[100]
+    own, products = rated[[3]].indices, (items * users[3]).sum(1)
+    order = np.argsort(-(products + bonus), kind="stable")
+    best = order[~np.isin(order, own)][:n]
+    chosen, *values = Ranker(users, items, bonus).best_for_one(users[3], n, own)
+    np.testing.assert_array_equal(chosen, best)
+    np.testing.assert_allclose(values, [products[best], (products + bonus)[best]])
 
 
 def test_threads_change_nothing():

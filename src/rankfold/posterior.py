@@ -73,13 +73,13 @@ class SidePosterior:
             spread = ((self.noise_variance + unexplained**2 @ self.energy) / (1 - slope).clip(_EXACT))[:, None]
         return (spread / (information + spread))[which], self.loadings**2
 
-    def fold_in(self, positions: Array, values: Array) -> tuple[Array, Array]:
-        """The mean and covariance of the factor of a new row with these entries; with none, the prior."""
-        loadings = self.loadings[positions]
-        precision = loadings.T @ loadings + self.noise_variance * np.eye(len(self.energy))
-        gain = np.linalg.solve(precision, self.basis.T).T
-        mean = self.mean + gain @ (loadings.T @ (values - self.baseline[positions]) / self.unit)
-        return mean, self.noise_variance * gain @ self.basis.T
+    def fold_in(self, positions: Array, values: Array) -> Array:
+        """The expected factor of a new row with these entries; with none, the prior's mean."""
+        loadings = self.loadings.take(positions, 0)
+        precision = loadings.T @ loadings
+        precision.flat[:: len(precision) + 1] += self.noise_variance
+        pull = (values - self.baseline.take(positions)) / self.unit @ loadings
+        return self.mean + self.basis @ np.linalg.solve(precision, pull)
 
 
 def _sample_prior(factor: Array) -> Prior:

@@ -25,6 +25,7 @@ from rankfold.ratings.training import train
 from rankfold.solvers.loop import Callback
 
 _BYTES_PER_LISTED = 82  # six columns, held twice while their blocks are joined
+_LIVE_PAIRS = 32  # up to so many, a loop is quicker than setting up arrays
 
 
 class Recommender(RegressorMixin, BaseEstimator):
@@ -90,6 +91,10 @@ class Recommender(RegressorMixin, BaseEstimator):
         That draws a warning, unless `return_known` asks for a second array that says whether each row's user (column 0)
         and item (column 1) were seen.
         """
+        self._check_fitted()
+        is_live = type(X) is list and 0 < len(X) <= _LIVE_PAIRS and not return_known and self.device is None
+        if is_live and (predictions := self.model_.predict_few(X)) is not None:
+            return predictions
         rows, cols = self._locate(X, warn=not return_known)
         with using_threads(self.n_threads), using_device(self.device):
             predictions = self.model_.predict(rows, cols)
@@ -104,6 +109,8 @@ class Recommender(RegressorMixin, BaseEstimator):
     def recommend(self, users: Any = None, *, n: int = 10, include_rated: bool = False) -> Recommendations:
         """The best `n` unrated items for one user, a list of users, or everyone, as the columns of a table."""
         self._check_fitted()
+        if self.device is None and (own := self.model_.recommend_one(users, n, self.caution, include_rated)):
+            return own
         asked = None
         if users is not None:
             is_one = isinstance(users, str | bytes) or not isinstance(users, Iterable)
@@ -118,8 +125,7 @@ class Recommender(RegressorMixin, BaseEstimator):
     def recommend_new(self, ratings: Mapping[Any, float], *, n: int = 10) -> Shortlist:
         """The best `n` other items for someone who gave these `{item: rating}`. The model does not change."""
         self._check_fitted()
-        with using_device(self.device):
-            return self.model_.recommend_new(ratings, n, caution=self.caution)
+        return self.model_.recommend_new(ratings, n, caution=self.caution)
 
     def predict_new(self, ratings: Mapping[Any, float], items: Any) -> Array:
         """What someone who gave these `{item: rating}` would give each of `items`. The model does not change."""

@@ -13,7 +13,7 @@ _SCORES_PER_BLOCK = 1 << 26
 
 
 class GpuRanker:
-    """As `Ranker`. Scores are float64, which no setting of PyTorch rounds to TF32."""
+    """As `Ranker.best`. Scores are float64, which no setting of PyTorch rounds to TF32."""
 
     def __init__(self, items: Array, bonus: Array) -> None:
         self._items, self._bonus = upload(items, np.float64), upload(bonus, np.float64)
@@ -29,8 +29,3 @@ class GpuRanker:
             top, items = scores.topk(n)
             chosen.append(items.int().masked_fill_(top == -torch.inf, NO_ITEM))
         return download(torch.cat(chosen))
-
-    def best_for_one(self, user: Array, n: int, rated: Array) -> Array:
-        lists = scipy.sparse.csr_array((np.ones(len(rated)), rated, [0, len(rated)]), (1, len(self._items)))
-        chosen = self.best(user[None], n, lists, np.zeros(1, int))[0]
-        return chosen[chosen != NO_ITEM]

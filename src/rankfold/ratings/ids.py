@@ -36,6 +36,10 @@ class Ids:
     def _codes(self) -> dict[str, int]:
         return dict(zip(map(str, self.labels.tolist()), range(len(self)), strict=True))
 
+    def code(self, raw: Any) -> int:
+        """A shortcut for one id: `UNKNOWN` also if it is not plain text or an integer, which is left to `find`."""
+        return self._codes.get(str(raw), UNKNOWN) if type(raw) in _PLAIN else UNKNOWN
+
     def find(self, raw: Any, name: str) -> Array:
         """The code of each raw id, or `UNKNOWN`."""
         if isinstance(raw, list | tuple | dict) and len(raw) <= _FEW and _PLAIN.issuperset(map(type, raw)):
@@ -93,7 +97,7 @@ class Ids:
 def distinct(raw: Any, name: str) -> tuple[Ids, Array]:
     """The distinct ids in a list, an array or a pandas or polars series, and the code of each element."""
     if grouped := _grouped_by_library(raw):
-        return Ids.of_text(grouped[0]), grouped[1].astype(np.int32)
+        return Ids(grouped[0]), grouped[1].astype(np.int32)
     values = np.asarray(raw) if hasattr(raw, "dtype") else np.fromiter(raw, object)
     if values.ndim != 1:
         raise InputError(f"The {name} ids must form a flat list; got shape {values.shape}.")
@@ -121,21 +125,22 @@ def distinct(raw: Any, name: str) -> tuple[Ids, Array]:
     return Ids.of_text(codes), positions
 
 
-def _grouped_by_library(raw: Any) -> tuple[list[str], Array] | None:
+def _grouped_by_library(raw: Any) -> tuple[Array, Array] | None:
     """For a long series of text with no gap: its distinct values and codes, with no Python object made per row."""
     if not hasattr(raw, "dtype") or len(raw) <= _FEW:
         return None
     if hasattr(raw, "factorize") and str(raw.dtype).startswith(("str", "large_string", "category")):
         codes, found = raw.factorize()
-        texts = np.asarray(found).tolist()
-        return (texts, codes) if codes.min() >= 0 and set(map(type, texts)) == {str} else None
+        texts = np.asarray(found, object)
+        is_text = str(raw.dtype) != "category" or set(map(type, texts)) == {str}
+        return (texts, codes) if is_text and codes.min() >= 0 else None
     if type(raw).__module__.startswith("polars.") and not raw.has_nulls():
         import polars as pl
 
         if raw.dtype in (pl.String, pl.Categorical, pl.Enum):
             column = raw.cast(pl.String)
             found = column.unique()
-            return found.to_list(), column.cast(pl.Enum(found)).to_physical().to_numpy()
+            return found.to_numpy(), column.cast(pl.Enum(found)).to_physical().to_numpy()
     return None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -22,9 +22,6 @@ from rankfold.ratings.ids import UNKNOWN, Ids
 from rankfold.ratings.log import Log, as_ratings
 from rankfold.ratings.ranking import NO_ITEM, Ranker
 from rankfold.ratings.storage import bounds_from_array, check_fit, ratings_from_arrays, ratings_to_arrays
-
-if TYPE_CHECKING:
-    from rankfold.ratings.gpu_ranking import GpuRanker
 
 CAUTION = 1.0
 _LISTED_PER_BLOCK = 1 << 18
@@ -102,6 +99,18 @@ class RatingsModel:
         """An `UNKNOWN` user or item is taken to be an average one."""
         return self._ask(Fit.predict, rows, cols).clip(*self.bounds)
 
+    def predict_few(self, pairs: list[Any]) -> Array | None:
+        """As `locate` and `predict` for a live query, pair by pair. None unless all are of plain ids that are known."""
+        (low, high), left, right, answers = self.bounds, self.fit.left, self.fit.right, []
+        for pair in pairs:
+            if type(pair) not in (tuple, list) or len(pair) != 2:
+                return None
+            if UNKNOWN in (row := self.users.code(pair[0]), col := self.items.code(pair[1])):
+                return None
+            rating = left[row].dot(right[col])
+            answers.append(low if rating < low else high if rating > high else rating)
+        return np.array(answers, float)
+
     def interval(self, rows: Array, cols: Array, level: float) -> tuple[Array, Array]:
         ends = self._ask(lambda fit, i, j: np.array(fit.interval(i, j, level=level)), rows, cols)
         low, high = ends.clip(*self.bounds, out=ends)
@@ -128,17 +137,31 @@ class RatingsModel:
         blocks = slices(len(rows), -(-_LISTED_PER_BLOCK // max(n, 10)))
         return (self._lists(labels[block], rows[block], n, caution, rated) for block in blocks)
 
+    def recommend_one(self, user: Any, n: int, caution: float, include_rated: bool) -> Recommendations | None:
+        """As `recommend`, for a live query. None unless `user` is one plain id that is known, with ratings at hand."""
+        if (row := self.users.code(user)) == UNKNOWN or not isinstance(rated := self.ratings, scipy.sparse.csr_array):
+            return None
+        n, own = (
+            self._list_length(n, caution),
+            rated.indices[rated.indptr[row] : rated.indptr[row + (not include_rated)]],
+        )
+        chosen, predictions, scores = self._ranker(caution).best_for_one(self.fit.left[row], n, own)
+        label = np.array([str(user)], object) if isinstance(user, str) else np.array([user], np.int64)
+        return Recommendations(
+            label.repeat(n := len(chosen)),
+            np.arange(1, n + 1),
+            self.items.labels[chosen],
+            predictions.clip(*self.bounds),
+            scores,
+            np.ones(n, bool),
+        )
+
     def recommend_new(self, ratings: Mapping[Any, float], n: int, *, caution: float = CAUTION) -> Shortlist:
         """The list of a user who is not in the fit, from their rating of each of some items."""
         n = self._list_length(n, caution)
         factor, cols, unknown = self._fold_in(ratings)
-        chosen = self._ranker(caution).best_for_one(factor, n, cols)
-        predictions = self.fit.right[chosen] @ factor
-        scores = predictions - caution * self._doubt[chosen]
-        order = np.lexsort((chosen, -scores))
-        return Shortlist(
-            self.items.labels[chosen[order]], predictions[order].clip(*self.bounds), scores[order], unknown
-        )
+        chosen, predictions, scores = self._ranker(caution).best_for_one(factor, n, cols)
+        return Shortlist(self.items.labels[chosen], predictions.clip(*self.bounds), scores, unknown)
 
     def predict_new(self, ratings: Mapping[Any, float], cols: Array) -> Array:
         """What a user who is not in the fit, with these ratings, would give these items."""
@@ -147,12 +170,10 @@ class RatingsModel:
     def similar_items(self, item: Any, n: int) -> Neighbours:
         """By how users' predicted ratings of two items go together, shrunk toward 0 where either is in doubt."""
         n = self._list_length(n)
-        if (col := self.items.find([item], "item")[0]) == UNKNOWN:
+        if (col := self.items.code(item)) == UNKNOWN == (col := self.items.find([item], "item")[0]):
             raise InputError(f"The model does not know the item {item!r}. Its items look like {self.items.examples()}.")
-        near = self._profile_ranker.best_for_one(self._profiles[col], n, np.array([col]))
-        similarity = self._profiles[near] @ self._profiles[col]
-        order = np.lexsort((near, -similarity))
-        return Neighbours(self.items.labels[near[order]], similarity[order])
+        near, similarity, _ = self._profile_ranker.best_for_one(self._profiles[col], n, np.array([col], np.int32))
+        return Neighbours(self.items.labels[near], similarity)
 
     def save(self, path: PathLike) -> None:
         """Write a `.npz` with no pickle (docs/ratings.md lists its members)."""
@@ -205,11 +226,7 @@ class RatingsModel:
     def _rankers(self) -> dict[float, Ranker]:
         return {}
 
-    def _ranker(self, caution: float) -> "Ranker | GpuRanker":
-        if on_gpu():
-            from rankfold.ratings.gpu_ranking import GpuRanker
-
-            return GpuRanker(self.fit.right, -caution * self._doubt)
+    def _ranker(self, caution: float) -> Ranker:
         if (ranker := self._rankers.get(caution)) is None:
             with using_threads():
                 ranker = Ranker(self.fit.left, self.fit.right, -caution * self._doubt)
@@ -218,15 +235,21 @@ class RatingsModel:
         return ranker
 
     def _list_length(self, n: int, caution: float = CAUTION) -> int:
-        check_count("n", n or 0)
-        check_amount("caution", caution, zero_allowed=True)
-        return min(n, len(self.items))
+        if not (type(n) is int and n > 0 and caution is CAUTION):  # the checks would be a third of a live query
+            check_count("n", n or 0)
+            check_amount("caution", caution, zero_allowed=True)
+        return min(n, len(self.fit.right))
 
     def _lists(
         self, labels: Array, rows: Array, n: int, caution: float, rated: scipy.sparse.csr_array | None
     ) -> Recommendations:
         factors = _factor_rows(self.fit, ROWS, rows)
-        chosen = self._ranker(caution).best(factors, n, rated, rows)
+        if on_gpu():
+            from rankfold.ratings.gpu_ranking import GpuRanker
+
+            chosen = GpuRanker(self.fit.right, -caution * self._doubt).best(factors, n, rated, rows)
+        else:
+            chosen = self._ranker(caution).best(factors, n, rated, rows)
         owners = np.arange(len(rows)).repeat(n).reshape(chosen.shape)
         predictions = paired_dots(factors, self.fit.right, owners, np.maximum(chosen, 0))
         scores = np.where(chosen == NO_ITEM, -np.inf, predictions - caution * self._doubt[chosen])
@@ -249,12 +272,11 @@ class RatingsModel:
         ratings = dict(ratings.items())
         cols = self.items.find(ratings, "item")
         values = as_ratings(list(ratings.values()))
-        known = cols != UNKNOWN
-        if ratings and not known.any():
+        unknown = [item for item, col in zip(ratings, cols.tolist(), strict=True) if col == UNKNOWN]
+        if len(unknown) == len(ratings) > 0:
             raise InputError(f"The model knows none of these items. Its items look like {self.items.examples()}.")
-        unknown = [item for item, seen in zip(ratings, known, strict=True) if not seen]
-        used = known & ~np.isnan(values)
-        return self.fit.posterior.rows.fold_in(cols[used], values[used])[0], cols[used], unknown
+        cols = cols[used := (cols != UNKNOWN) & ~np.isnan(values)]
+        return self.fit.posterior.rows.fold_in(cols, values[used]), cols, unknown
 
 
 def rearranged(fit: Fit, rows: Array, cols: Array) -> Fit:

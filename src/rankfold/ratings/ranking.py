@@ -9,14 +9,12 @@ import scipy.sparse
 
 from rankfold.arrays import Array
 from rankfold.kernels.lanes import aligned_zeros
-from rankfold.kernels.ranking import NO_ITEM, TILE, keep_best, mark_rated
+from rankfold.kernels.ranking import NO_ITEM, ROUNDING, TILE, WILDEST, keep_best, list_for_one, mark_rated
 from rankfold.kernels.threads import map_blocks, slices
 
 _USERS_PER_BLOCK = 256
 _MARKS_PER_BLOCK = 1 << 20
-_ROUNDING = 1e-4  # headroom in a ceiling for float32 sums; scores are scaled to be near 1
 _TYPICAL_USERS = 4096
-_WILDEST = 1e15  # times a typical taste; keeps float32 squares finite whatever a new user's ratings
 
 
 class Ranker:
@@ -42,10 +40,13 @@ class Ranker:
         self._offsets, self._lengths = table[:, -1].copy(), np.linalg.norm(table[:, :-1], axis=1)
         self._tiles = aligned_zeros((len(table) // TILE, table.shape[1], TILE), np.float32)
         self._tiles[:] = table.reshape(-1, TILE, table.shape[1]).transpose(0, 2, 1)
+        peaks = np.stack([self._offsets, self._lengths]).reshape(2, -1, TILE).max(2)
+        exact = (np.ascontiguousarray(part, float) for part in (items, bonus, self._centre, self._to_user))
+        self._catalogue = *exact, self._tiles, peaks, self._items, self._places
 
     def best(self, users: Array, n: int, rated: scipy.sparse.csr_array | None, rows: Array) -> Array:
         """Each user's `n` best items outside their row of `rated`, unordered, and `NO_ITEM` where these run out."""
-        tastes = ((users - self._centre) @ self._to_user).clip(-_WILDEST, _WILDEST).astype(np.float32)
+        tastes = ((users - self._centre) @ self._to_user).clip(-WILDEST, WILDEST).astype(np.float32)
         reach = np.sqrt(np.einsum("ij,ij->i", tastes, tastes))
         order = np.argsort(reach, kind="stable")
         chosen = np.empty((len(users), n), np.int32)
@@ -58,18 +59,17 @@ class Ranker:
         map_blocks(search, slices(len(users), min(_USERS_PER_BLOCK, -(-_MARKS_PER_BLOCK // len(self._tiles)))))
         return chosen
 
-    def best_for_one(self, user: Array, n: int, rated: Array) -> Array:
-        """As `best`, for one user who rated these items; the list may be short."""
-        taste = ((user - self._centre) @ self._to_user).clip(-_WILDEST, _WILDEST).astype(np.float32)
-        offsets = np.array([0, len(rated)], rated.dtype)
-        chosen = self._search(taste[None], float(taste @ taste) ** 0.5, n, (offsets, rated, np.zeros(1, np.int32)))[0]
-        return chosen[chosen != NO_ITEM]
+    def best_for_one(self, user: Array, n: int, rated: Array) -> tuple[Array, Array, Array]:
+        """For one user who rated these items: up to `n` others, best first, with their exact products and scores."""
+        chosen, values = np.empty(n, np.intp), np.empty((2, n))
+        length = list_for_one(user, rated, chosen, values, self._catalogue)
+        return chosen[:length], values[0, :length], values[1, :length]
 
     def _search(self, tastes: Array, reach: float, n: int, rated: tuple[Array, Array, Array] | None) -> Array:
         marks = np.zeros((len(self._tiles), len(tastes)), np.uint64)
         if rated is not None:
             mark_rated(*rated, self._places, marks)
-        ceilings = (self._offsets + reach * self._lengths).reshape(-1, TILE).max(1) + _ROUNDING * (1 + reach)
+        ceilings = (self._offsets + reach * self._lengths).reshape(-1, TILE).max(1) + ROUNDING * (1 + reach)
         scores, places = np.full((len(tastes), n), -np.inf, np.float32), np.full((len(tastes), n), NO_ITEM, np.int32)
         keep_best(tastes, self._tiles, ceilings, marks, scores, places)
         return self._items[places]
