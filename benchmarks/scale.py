@@ -22,7 +22,7 @@ SIZES = {  # users, items, and the draws that leave this many distinct pairs
 }
 RANK = 20
 TEST_ROWS = 200_000
-SPARK_SETTINGS = {"rank": 20, "regParam": 0.07, "maxIter": 10}
+SPARK_SETTINGS = {"rank": 24, "regParam": 0.05, "maxIter": 10}  # the best of ranks 12 and 24, and 0.035 to 0.11, on 2M
 
 
 def plant(folder, users, items, draws):

@@ -11,7 +11,7 @@ from rankfold.io.streams import Format, Source, is_standard
 from rankfold.scale.files import parquet_parts
 
 PROGRAM_BYTES = 400e6  # Python, the libraries and the reader's buffers
-BYTES_IN_MEMORY = 48  # per rating: the log, its copy for the trial fit, and both groupings
+BYTES_IN_MEMORY = 64  # per rating: half for the log and both groupings, half for factors of a size not yet known
 BYTES_PER_ID = 1000  # the copies of a factor of rank 20 or so, and the id itself
 BYTES_ON_DISK = 32  # per rating
 

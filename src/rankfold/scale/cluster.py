@@ -123,10 +123,9 @@ def _shuffled(client: Client, readings: list[Future], name: str) -> tuple[Log, N
 
     dealt, shards = client.map(_deal, readings, tables, layout=layout, pure=False), []
     for address, share in shares(len(cuts) - 1, workers).items():
-        for number in share:
-            hands = client.map(operator.itemgetter(number), dealt, pure=False)
-            placement = {"workers": [address], "allow_other_workers": True}
-            shards.append(client.submit(sharding.assemble, hands, layout, number, pure=False, **placement))
+        hands = client.map(_hands, dealt, share=share, pure=False)  # one transfer for all of a worker's shards
+        placement = {"workers": [address], "allow_other_workers": True, "pure": False}
+        shards += [client.submit(_assemble, hands, layout, number, **placement) for number in share]
     del readings[:], tables, dealt, hands
     matrix = ShardedMatrix(ClusterStore(client, shards), *layout)
     return Log(users, items, matrix, n_read - matrix.nnz), overall
@@ -204,3 +203,11 @@ def _sample(reading: Reading, tables: Sequence[Array], long: int, shard_entries:
 def _deal(reading: Reading, tables: Sequence[Array], layout: Layout) -> list[Piece]:
     assert reading.piece
     return sharding.deal(reading.piece, tables, layout)
+
+
+def _hands(dealt: Sequence[Piece], share: range) -> dict[int, Piece]:
+    return {number: dealt[number] for number in share}
+
+
+def _assemble(hands: Sequence[Mapping[int, Piece]], layout: Layout, number: int) -> Shard:
+    return sharding.assemble([hand[number] for hand in hands], layout, number)
