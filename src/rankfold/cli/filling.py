@@ -18,6 +18,7 @@ from rankfold.io.numbers import as_codes
 from rankfold.io.streams import holds_only_numbers, is_standard, writing
 from rankfold.io.tables import Table
 from rankfold.io.timeline import Timeline
+from rankfold.verdicts import HELPS
 
 if TYPE_CHECKING:
     from rankfold.tables.model import TableModel
@@ -170,7 +171,7 @@ def _accuracy(found: "Validation") -> list[str]:
         f"Error on {int(found.held_out.sum()):,} held-out cells, in column standard deviations: {ours:.3g} "
         f"(column means {mean:.3g}, interpolation {line:.3g})."
     ]
-    if ours >= 0.98 * min(mean, line):
+    if ours >= HELPS * min(mean, line):
         lines.append(
             f"Low rank does not help here: {'column means do' if mean < line else 'interpolation does'} as well."
         )

@@ -146,7 +146,8 @@ class RatingsModel:
             rated.indices[rated.indptr[row] : rated.indptr[row + (not include_rated)]],
         )
         chosen, predictions, scores = self._ranker(caution).best_for_one(self.fit.left[row], n, own)
-        label = np.array([str(user)], object) if isinstance(user, str) else np.array([user], np.int64)
+        is_text = isinstance(user, str) or abs(int(user)) >= 2**63
+        label = np.array([str(user)], object) if is_text else np.array([user], np.int64)
         return Recommendations(
             label.repeat(n := len(chosen)),
             np.arange(1, n + 1),

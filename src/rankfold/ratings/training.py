@@ -15,11 +15,11 @@ from rankfold.problems.sharded import ShardedMatrix
 from rankfold.ratings.log import Log
 from rankfold.ratings.model import RatingsModel, rearranged
 from rankfold.solvers.loop import StopReason
+from rankfold.verdicts import HELPS
 
 LEVELS = (0.5, 0.8, 0.9, 0.95)
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 100_000
 _FEWEST_HELD_OUT = 5
-_HELPS = 0.98  # an error above this share of a simple rule's is no gain worth the name
 _MOST_STEPS = 21  # so few distinct values are a rating scale
 
 
@@ -75,7 +75,7 @@ class Trial:
     def helps(self) -> bool:
         """Whether the model clearly beats both simple rules."""
         errors = self.errors()
-        return errors.pop("model") < _HELPS * min(errors.values())
+        return errors.pop("model") < HELPS * min(errors.values())
 
 
 def try_out(log: Log, *, random_state: Any = 0, **settings: Any) -> tuple[RatingsModel | None, Trial | None]:

@@ -15,7 +15,6 @@ from rankfold.report import charts
 from rankfold.report.charts import Trace, chart
 from rankfold.solvers.loop import StopReason
 
-HELPS = 0.98  # an error above this share of a baseline's is no gain worth the name
 _NAMED = 12
 _MOST_SINGULAR_VALUES = 80
 _COVERAGE_SLACK = 0.03

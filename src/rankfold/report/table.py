@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 from rankfold.arrays import Array
 from rankfold.report.charts import Chart, Grid, Trace, bin_edges, chart, grid
 from rankfold.report.page import (
-    HELPS,
     Shortfall,
     Verdict,
     block_shortfall,
@@ -22,6 +21,7 @@ from rankfold.report.page import (
 )
 from rankfold.tables.model import TableModel
 from rankfold.tables.validation import Validation
+from rankfold.verdicts import HELPS
 
 _MOST_COLUMNS = 200
 _SAMPLES, _WINDOW = 4, 120
