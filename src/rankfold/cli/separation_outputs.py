@@ -15,7 +15,7 @@ def plan_outputs(source: Path, *outputs: tuple[Path | None, str]) -> list[Path]:
     """Each output is the user's path, if given, and the ending of its default name. The others follow the first."""
     first, base = outputs[0][0], source.resolve() if source.is_dir() else source
     if first and first.is_dir():
-        first, base = None, first / base.name
+        base, first = first / base.name, None
     elif first and str(first) != "-":
         base = first
     stem = base.name.removesuffix(suffixes(base))

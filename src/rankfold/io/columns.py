@@ -67,10 +67,11 @@ def label_kinds(names: Sequence[str], values: Array) -> dict[int, str]:
                 kinds[at] = kind
         head = values[:64] - np.arange(len(values[:64]))[:, None]  # a counter with gaps is constant in this
         level = np.fmin.reduce(head)
-        for at in np.flatnonzero((level == np.fmax.reduce(head)) & (abs(level) < 1e15) & (2 * n_gaps < len(values))):
+        steady = (level == np.fmax.reduce(head)) & (abs(level) < 1e15) & (2 * n_gaps < len(values))
+        for at in np.flatnonzero(steady).tolist():
             known = np.flatnonzero(abs(values[:, at]) < 1e15)
             if len(known) >= _FEWEST_TO_COUNT and np.mean(np.diff(values[known, at]) == np.diff(known)) > 0.8:
-                kinds.setdefault(int(at), COUNTER)
+                kinds.setdefault(at, COUNTER)
     return kinds
 
 

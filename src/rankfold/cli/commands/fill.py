@@ -7,16 +7,17 @@ from typer import Argument, Option
 
 from rankfold.cli import file_flags as flags
 from rankfold.cli.console import reading
+from rankfold.io.options import ReadOptions
 
 
+@flags.with_read_options()
 def command(
+    options: ReadOptions,
     table: Annotated[Path, Argument(help="CSV or other text, xlsx, Parquet, .npy or .mtx; - for standard input.")],
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="OUT", help="Default: NAME.filled.EXT; - for standard output.")
     ] = None,
     in_place: Annotated[bool, Option("--in-place", help="Replace TABLE itself.")] = False,
-    missing: flags.Missing = None,
-    keep: flags.Keep = None,
     report: Annotated[Path | None, Option(metavar="PAGE", help="Write an HTML page: can the fills be trusted?")] = None,
     intervals: Annotated[Path | None, Option(metavar="FILE", help="Write each fill's low and high end.")] = None,
     level: Annotated[float, Option(metavar="SHARE", help="The share of true values inside their intervals.")] = 0.9,
@@ -32,12 +33,6 @@ def command(
     day_first: Annotated[bool | None, Option("--day-first/--month-first", help="How to read 01/02/2024.")] = None,
     use: flags.Use = None,
     ignore: flags.Ignore = None,
-    separator: flags.Separator = None,
-    decimal: flags.Decimal = None,
-    encoding: flags.Encoding = None,
-    header: flags.Header = None,
-    skip: flags.Skip = None,
-    sheet: flags.Sheet = None,
     max_iter: Annotated[int | None, Option(min=1, metavar="N", help="The most sweeps over the data.")] = None,
     seed: Annotated[int, Option(min=0, metavar="N", help="Chooses the cells that are held out.")] = 0,
 ) -> None:
@@ -49,7 +44,6 @@ def command(
 
     check_level(level)
     outputs = filling.plan_outputs(table, output, in_place, intervals=intervals, mask=mask, report=report)
-    options = flags.read_options(separator, decimal, encoding, header, skip, sheet, missing, keep)
     with reading():
         keys = {"--time": time or (), "--by": by or ()}
         read = read_table(table, options, use=use or (), ignore=ignore or (), keys=keys)

@@ -13,15 +13,16 @@ from rankfold.cli import file_flags as flags
 from rankfold.cli import scale_flags
 from rankfold.cli.console import Device, check_output, progress, reading, say
 from rankfold.cli.ratings_files import ItemColumn, Threads, UserColumn
-from rankfold.devices import using_device
 from rankfold.errors import ConvergenceWarning, InputError
+from rankfold.io.options import ReadOptions
 
 if TYPE_CHECKING:
-    from rankfold.io.options import ReadOptions
     from rankfold.ratings.training import Trial
 
 
+@flags.with_read_options()
 def command(
+    options: ReadOptions,
     ratings: Annotated[
         Path, Argument(metavar="RATINGS", help="Rows of user, item, value: text, xlsx, Parquet, Matrix Market, or -.")
     ],
@@ -47,22 +48,14 @@ def command(
     scheduler: scale_flags.Scheduler = None,
     workers: scale_flags.Workers = None,
     checkpoint: scale_flags.CheckpointFile = None,
-    separator: flags.Separator = None,
-    decimal: flags.Decimal = None,
-    encoding: flags.Encoding = None,
-    header: flags.Header = None,
-    skip: flags.Skip = None,
-    sheet: flags.Sheet = None,
-    missing: flags.Missing = None,
-    keep: flags.Keep = None,
 ) -> None:
     """Learn a model from ratings, for `predict` and `recommend`."""
     _check_outputs(output, report, [ratings, add_to] if add_to else [ratings])
     scale_flags.check_checkpoint(checkpoint, ratings, output, report, add_to)
     in_memory_for = "--add-to" if add_to else "--device" if device != "cpu" else None
     placement = scale_flags.Placement(memory, scratch or output.resolve().parent, scheduler, workers, in_memory_for)
-    options = flags.read_options(separator, decimal, encoding, header, skip, sheet, missing, keep)
 
+    from rankfold.devices import using_device
     from rankfold.kernels.threads import using_threads
     from rankfold.ratings.model import RatingsModel
     from rankfold.ratings.training import train, try_on_new, try_out
@@ -120,9 +113,7 @@ def _check_outputs(output: Path, report: Path | None, inputs: list[Path]) -> Non
         raise InputError(f"The model and the report cannot both be written to {output}. Name another file.")
 
 
-def _read(
-    path: Path, options: "ReadOptions", user: str | None, item: str | None, value: str | None
-) -> scale_flags.Found:
+def _read(path: Path, options: ReadOptions, user: str | None, item: str | None, value: str | None) -> scale_flags.Found:
     """Into memory. The rows as they came are freed on return."""
     from rankfold.io.ratings import read_ratings
     from rankfold.ratings.ids import Ids

@@ -8,13 +8,15 @@ from typer import Argument, Option
 from rankfold.cli import file_flags as flags
 from rankfold.cli.console import Device, check_output, reading, say
 from rankfold.cli.ratings_files import ItemColumn, Model, Output, Threads, UserColumn, write_blocks
-from rankfold.devices import using_device
 from rankfold.errors import check_level
+from rankfold.io.options import ReadOptions
 
 _BLOCK = 1 << 18
 
 
+@flags.with_read_options(without=("missing", "keep"))
 def command(
+    options: ReadOptions,
     model: Model,
     pairs: Annotated[Path, Argument(metavar="PAIRS", help="Rows of user and item; other columns are ignored.")],
     output: Output = Path("-"),
@@ -25,21 +27,15 @@ def command(
     item: ItemColumn = None,
     threads: Threads = None,
     device: Device = "cpu",
-    separator: flags.Separator = None,
-    decimal: flags.Decimal = None,
-    encoding: flags.Encoding = None,
-    header: flags.Header = None,
-    skip: flags.Skip = None,
-    sheet: flags.Sheet = None,
 ) -> None:
     """Predict the rating of each pair of user and item."""
     check_output(output, model, pairs)
     if interval is not None:
         check_level(interval)
-    options = flags.read_options(separator, decimal, encoding, header, skip, sheet)
 
     import polars as pl
 
+    from rankfold.devices import using_device
     from rankfold.io.numbering import Numbering
     from rankfold.io.ratings import RatingsReader
     from rankfold.kernels.threads import slices, using_threads

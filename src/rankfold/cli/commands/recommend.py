@@ -9,7 +9,6 @@ from typer import Option
 
 from rankfold.cli.console import Device, check_output, progress, say
 from rankfold.cli.ratings_files import Model, Output, Threads, frame_of, write_blocks
-from rankfold.devices import using_device
 from rankfold.errors import InputError
 
 if TYPE_CHECKING:
@@ -42,6 +41,7 @@ def command(
         raise InputError("--user, --rated and --similar-to ask for different lists. Give one of them.")
     new_ratings = dict(map(_rating, rated or ()))
 
+    from rankfold.devices import using_device
     from rankfold.kernels.threads import using_threads
     from rankfold.ratings.model import RatingsModel
 

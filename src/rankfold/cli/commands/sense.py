@@ -9,9 +9,12 @@ from typer import Argument, Exit, Option
 from rankfold.cli import file_flags as flags
 from rankfold.cli.console import Device, check_output, progress, reading, say
 from rankfold.errors import InputError
+from rankfold.io.options import ReadOptions
 
 
+@flags.with_read_options()
 def command(
+    options: ReadOptions,
     matrices: Annotated[
         Path, Argument(metavar="A", help="A .npy of shape (m, rows, columns), or a table of m flattened matrices.")
     ],
@@ -30,14 +33,6 @@ def command(
     seed: Annotated[int, Option(min=0, metavar="N", help="For random starts and probes.")] = 0,
     device: Device = "cpu",
     ignore: Annotated[list[str] | None, Option(metavar="COLUMN", help="A column of Y to leave out.")] = None,
-    separator: flags.Separator = None,
-    decimal: flags.Decimal = None,
-    encoding: flags.Encoding = None,
-    header: flags.Header = None,
-    skip: flags.Skip = None,
-    sheet: flags.Sheet = None,
-    missing: Annotated[list[str] | None, Option(metavar="VALUE", help="Marks a measurement as lacking.")] = None,
-    keep: flags.Keep = None,
 ) -> None:
     """Recover a matrix M from linear measurements, Y[i] = sum(A[i] * M). Exits with 1 if they do not settle it."""
     from rankfold.io.measurements import read_measurements, write_matrix
@@ -46,7 +41,6 @@ def command(
 
     check_output(output, matrices, values)
     lengths = _parse_shape(shape) if shape else None
-    options = flags.read_options(separator, decimal, encoding, header, skip, sheet, missing, keep)
     with reading():
         A, y, n_lacking = read_measurements(matrices, values, lengths, options, ignore or ())
     if "c" in (A.dtype.kind, y.dtype.kind) and not real and output.suffix.lower() not in (".npy", ".npz"):

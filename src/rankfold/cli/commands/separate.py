@@ -7,14 +7,16 @@ from typer import Argument, Option
 
 from rankfold.cli import file_flags as flags
 from rankfold.cli.console import Device, reading
-from rankfold.devices import using_device
+from rankfold.io.options import ReadOptions
 
 _VIDEO_SUFFIXES = (
     ".3gp .asf .avi .flv .gif .h264 .m2ts .m4v .mjpeg .mkv .mov .mp4 .mpeg .mpg .mts .ogv .ts .webm .wmv .y4m"
 )
 
 
+@flags.with_read_options()
 def command(
+    options: ReadOptions,
     source: Annotated[Path, Argument(help="A video, or a table as `fill` reads it; - for a table on standard input.")],
     output: Annotated[
         Path | None,
@@ -30,29 +32,21 @@ def command(
     video: Annotated[bool | None, Option("--video/--table", help="Default: told by the suffix.")] = None,
     contact_sheet: Annotated[Path | None, Option(metavar="PNG", help="Video. Default: NAME.sheet.png.")] = None,
     grey: Annotated[bool, Option("--grey", help="Video. Drop its colour.")] = False,
-    missing: flags.Missing = None,
-    keep: flags.Keep = None,
     use: flags.Use = None,
     ignore: flags.Ignore = None,
-    separator: flags.Separator = None,
-    decimal: flags.Decimal = None,
-    encoding: flags.Encoding = None,
-    header: flags.Header = None,
-    skip: flags.Skip = None,
-    sheet: flags.Sheet = None,
     seed: Annotated[int, Option(min=0, metavar="N", help="Chooses the samples and the random start.")] = 0,
     device: Device = "cpu",
 ) -> None:
     """Find a table's gross errors, or split a video into background and foreground."""
     from rankfold.cli.separation_outputs import plan_outputs
+    from rankfold.devices import using_device
     from rankfold.errors import InputError, check_amount
 
     check_amount("--threshold", threshold)
-    options = flags.read_options(separator, decimal, encoding, header, skip, sheet, missing, keep)
     if source.suffix.lower() in _VIDEO_SUFFIXES.split() if video is None else video:
         from rankfold.cli.video_separation import separate_video
 
-        if use or ignore or options != flags.read_options():
+        if use or ignore or options != ReadOptions():
             raise InputError(
                 f"{source} is taken for a video, and a flag for tables was given. Drop it, or add --table."
             )

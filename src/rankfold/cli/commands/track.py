@@ -6,9 +6,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rankfold.cli import file_flags as flags
+from rankfold.io.options import ReadOptions
 
 
+@flags.with_read_options()
 def command(
+    options: ReadOptions,
     table: Annotated[Path, Argument(help="CSV or other text, Parquet, .npy or xlsx; - for standard input.")] = Path(
         "-"
     ),
@@ -33,16 +36,8 @@ def command(
         Path | None, Option(metavar="FILE", help="Write each column's final mean, scale and components.")
     ] = None,
     from_line: Annotated[int, Option(min=1, metavar="N", help="Pass over the rows before this line.")] = 1,
-    missing: flags.Missing = None,
-    keep: flags.Keep = None,
     use: flags.Use = None,
     ignore: flags.Ignore = None,
-    separator: flags.Separator = None,
-    decimal: flags.Decimal = None,
-    encoding: flags.Encoding = None,
-    header: flags.Header = None,
-    skip: flags.Skip = None,
-    sheet: flags.Sheet = None,
 ) -> None:
     """Score and fill each row of a file or pipe from the rows before it, in constant memory.
 
@@ -52,7 +47,7 @@ def command(
     from rankfold.io.pieces import TableStream
 
     outputs = tracking.plan_outputs(table, output, state, components)
-    stream = TableStream(table, flags.read_options(separator, decimal, encoding, header, skip, sheet, missing, keep))
+    stream = TableStream(table, options)
     settings = {"rank": rank, "half_life": half_life, "standardize": standardize}
     run = tracking.Run(stream, stream.labels(use or (), ignore or ()), settings, state)
     run.follow(outputs, from_line=from_line, scores_only=scores_only)
