@@ -58,11 +58,11 @@ def test_gaussian_measurements_keep_the_norm_on_average(symmetric):
     assert ratio == pytest.approx(1, abs=0.02)  # four standard errors
 
 
-def test_first_guess_from_all_distances_is_exact():
+def test_the_guess_from_all_distances_is_exact():
     points = np.random.default_rng(0).standard_normal((150, 3))
     points -= points.mean(0)
     operator = ops.Distances(150, *np.triu_indices(150, 1))
-    guess, _ = operator.first_guess(operator.measure(points, points))
+    guess, _ = operator.guess(operator.measure(points, points), 5, np.random.default_rng(0))
     np.testing.assert_allclose(guess @ guess.T, points @ points.T, atol=1e-9)
 
 

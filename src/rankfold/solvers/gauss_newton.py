@@ -28,6 +28,8 @@ _BRISK = 2  # steps to a fivefold fall
 _FADING = 20  # after a slower fall, directions below this many times the residual are put to the test
 _PATIENCE = 2  # ranks tried beyond the best one
 _ESCAPE = 0.9
+_MOST_OPINIONS = 3
+_AGREEMENT = 0.05  # the distance between two fits, as a share of the matrix, within which they are the same
 _MOST_ADDED = 8
 _MOST_INNER = 300
 _ROUNDING = 1e-14
@@ -70,7 +72,8 @@ class GaussNewton:
         return Estimate(*balanced(u, s, v.conj().T))
 
     def _search(self) -> Iterator[StopReason | None]:
-        if not self.point.s.size and (guess := self.problem.operator.first_guess(self.problem.y)):
+        guess = None if self.point.s.size else self.problem.operator.guess(self.problem.y, self.max_rank, self.rng)
+        if guess:
             point = yield from self._best_part(self._from_factors(guess))
         else:
             point = yield from self._descend(self.point, _LEVEL, grow=not self.point.s.size)
@@ -82,6 +85,9 @@ class GaussNewton:
                 break
             point = best
         best = yield from self._descend(best, _SETTLED)
+        confirmed = True
+        if guess:
+            best, confirmed = yield from self._cross_checked(best)
         while not (determined := is_determined(self.problem, best.u, best.v, self.rng)):
             # Many matrices of this rank fit. If one of lower rank does too, that may be the only one.
             if best.residual > self.goal or len(best.s) == 1:
@@ -91,9 +97,28 @@ class GaussNewton:
                 break
             best = narrower
         self.point = best
-        if not determined:
+        if not (determined and confirmed):
             yield StopReason.UNDERDETERMINED
         yield StopReason.CONVERGED if best.residual <= self.goal else StopReason.NOISE_FLOOR
+
+    def _cross_checked(self, best: _Point) -> Generator[None, None, tuple[_Point, bool]]:
+        """A false minimum passes for noise. Return the best of further guesses, and whether two led to it."""
+        for _ in range(_MOST_OPINIONS):
+            rank = len(best.s)
+            if best.residual <= self.goal:
+                break
+            if not (guess := self.problem.operator.guess(self.problem.y, rank, self.rng)):
+                continue
+            other = yield from self._descend(self._from_factors(guess), _SETTLED)
+            while 0 < len(other.s) < rank:
+                wider = yield from self._descend(self._widened(other, force=True), _SETTLED)
+                if len(wider.s) <= len(other.s):
+                    break
+                other = wider
+            best, other = sorted((best, other), key=lambda point: point.residual)
+            if _distance(best, other) < _AGREEMENT * np.linalg.norm(best.s):
+                return best, True
+        return best, best.residual <= self.goal
 
     def _best_part(self, guess: _Point) -> _Work:
         """Fit from the first column of a guess, then from its first two, and so on: a spurious one bends the rest."""
@@ -225,6 +250,11 @@ class GaussNewton:
         """Whether the weakest direction is small enough to be noise, or what the tolerance left over."""
         spare = max(1 - self.problem.free_share(len(point.s)), 0.01)
         return bool(point.s[-1] < 3 * max(point.residual, self.goal) / spare)
+
+
+def _distance(one: _Point, other: _Point) -> float:
+    difference = np.hstack([one.u * one.s, -other.u * other.s]), np.hstack([one.v, other.v])
+    return float(np.linalg.norm(thin_svd(*difference)[1]))
 
 
 def _unfitted(point: _Point) -> float:

@@ -43,8 +43,8 @@ class Operator(LinearOperator):
         """The conventional choice among factors that these measurements can never tell apart."""
         return factor
 
-    def first_guess(self, values: Array) -> tuple[Array, Array] | None:
-        """Factors to start the default method from, where the back-projection of these values would mislead it."""
+    def guess(self, values: Array, max_rank: int, rng: np.random.Generator) -> tuple[Array, Array] | None:
+        """Factors to start the default method from, where the back-projection would mislead it. Each call differs."""
         return None
 
     def __call__(self, matrix: ArrayLike) -> Array:

@@ -3,15 +3,17 @@
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse import coo_array
-from scipy.sparse.csgraph import dijkstra
 from scipy.sparse.linalg import LinearOperator
 
 from rankfold.arrays import Array
 from rankfold.errors import InputError, check_count
 from rankfold.problems.implicit import implicit_matrix
 from rankfold.problems.operators.base import Operator, as_positions, check_paired
+from rankfold.problems.operators.rough_maps import landmark_map, stitched_map
 
-_LANDMARKS = 100
+_LOCAL = 3  # long distances across the map, beyond which its paths may bend
+_MOST_STITCHED = 3  # dimensions
+_LEAST_GAIN = 0.75  # a third dimension must leave less than this share of the misfit
 
 
 class Distances(Operator):
@@ -52,22 +54,25 @@ class Distances(Operator):
     def canonical(self, factor: Array) -> Array:
         return factor - factor.mean(0)
 
-    def first_guess(self, values: Array) -> tuple[Array, Array] | None:
-        """Classical scaling of the shortest paths to some landmarks. Without it, local distances give a folded map."""
+    def guess(self, values: Array, max_rank: int, rng: np.random.Generator) -> tuple[Array, Array] | None:
+        """The best of a few rough maps. Without one, local distances give a folded map."""
         n_points = self.matrix_shape[0]
         once = np.unique(self._ends[0] * n_points + self._ends[1], return_index=True)[1]
-        graph = coo_array((np.sqrt(np.abs(values[once])), tuple(self._ends[:, once])), shape=self.matrix_shape)
-        landmarks = np.random.default_rng(0).permutation(n_points)[:_LANDMARKS]
-        products = dijkstra(graph.tocsr(), directed=False, indices=landmarks) ** 2 / -2
-        if not np.isfinite(products).all():
+        ends, lengths = self._ends[:, once], np.sqrt(np.abs(values[once]))
+        graph = coo_array((np.tile(lengths, 2), tuple(np.hstack([ends, ends[::-1]]))), shape=self.matrix_shape).tocsr()
+        if (points := landmark_map(graph, rng)) is None:
             return None
-        products -= products.mean(0)
-        products -= products[:, landmarks].mean(1, keepdims=True)
-        spreads, axes = np.linalg.eigh(products[:, landmarks])
-        # Paths are not straight. The negative eigenvalues show how much of a dimension that alone can make.
-        kept = spreads > max(-2 * spreads[0], 1e-10 * spreads[-1])
-        if not kept.any():
-            return None
-        points = self.canonical(products.T @ axes[:, kept] / np.sqrt(spreads[kept]))
-        points *= np.sqrt(np.abs(values).sum() / self.measure(points, points).sum())
+        points, misfit = self._rescaled(points[:, :max_rank], values)
+        is_local = np.ptp(points[:, 0]) > _LOCAL * np.quantile(lengths, 0.9)
+        for dimension in range(2, min(max_rank, _MOST_STITCHED) + 1) if is_local else ():
+            if (stitched := stitched_map(graph, dimension, rng)) is not None:
+                stitched, its_misfit = self._rescaled(stitched, values)
+                if its_misfit < misfit * (_LEAST_GAIN if dimension > 2 else 1):
+                    points, misfit = stitched, its_misfit
         return points, points
+
+    def _rescaled(self, points: Array, values: Array) -> tuple[Array, float]:
+        """The points, centred and at the scale of the values, and how far they are from giving them."""
+        squares = self.measure(points, points)
+        ratio = np.abs(values).sum() / (squares.sum() or 1)
+        return self.canonical(points) * np.sqrt(ratio), float(np.linalg.norm(ratio * squares - values))
