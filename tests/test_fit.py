@@ -6,6 +6,7 @@ import pytest
 
 import rankfold as rf
 from rankfold import planted
+from rankfold.kernels.queries import queried_dots
 from rankfold.posterior import SidePosterior
 from rankfold.solvers.loop import Prior
 
@@ -13,6 +14,16 @@ from rankfold.solvers.loop import Prior
 @pytest.fixture(scope="module")
 def fit():
     return rf.complete(planted.ratings(150, 90, 5000, np.random.default_rng(0)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64])
+@pytest.mark.parametrize("count", [0, 3, 200_000])
+def test_short_and_long_queries_are_exact(dtype, count):
+    rng = np.random.default_rng(0)
+    left, right = rng.standard_normal((2, 30, 10)).astype(np.finfo(dtype).dtype).view(dtype)
+    rows, cols = rng.integers(30, size=(2, count), dtype=np.uint8)
+    exact = left.astype(complex) @ right.conj().T
+    np.testing.assert_allclose(queried_dots(left, right, rows, cols), exact[rows, cols], rtol=0, atol=1e-13)
 
 
 def test_views_of_the_estimate_agree(fit):

@@ -170,6 +170,24 @@ def test_lists_come_in_the_order_asked_and_end_when_items_run_out(world, model):
         model.recommend(9, n=0)
 
 
+@pytest.mark.parametrize("user", [7, "7", np.int64(7), 7.0, 2**70])
+@pytest.mark.parametrize("include_rated", [False, True])
+def test_a_live_query_is_answered_as_in_a_batch(world, user, include_rated):
+    rows = [(2**70 if who == 8 else who, what) for who, what in world.pairs.tolist()]
+    model = rf.Recommender(caution=2).fit(rows, world.values.round().clip(2, 4))
+    pairs = [(user, item) for item in range(120)]
+    live = np.concatenate([model.predict(pairs[start : start + 3]) for start in range(0, 120, 3)])
+    np.testing.assert_allclose(live, model.predict(pairs), rtol=1e-12)
+    for n in (5, 500):
+        alone, listed = (model.recommend(asked, n=n, include_rated=include_rated) for asked in (user, [user]))
+        pd.testing.assert_frame_equal(pd.DataFrame(alone._asdict()), pd.DataFrame(listed._asdict()), rtol=1e-12)
+    np.testing.assert_array_equal(model.similar_items(3.0).item, model.similar_items("3").item)
+    with pytest.warns(UserWarning, match="1 of 2 pairs"):
+        model.predict([(user, 3), (user, "unheard of")])
+    with pytest.raises(rf.InputError, match="n must be"):
+        model.recommend(user, n=0)
+
+
 def test_ranking_is_on_unclipped_scores(world):
     lists = rf.Recommender().fit(world.pairs, world.values.clip(2, 3.6)).recommend(n=5)
     assert lists.prediction.max() == 3.6 < lists.score.max()

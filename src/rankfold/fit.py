@@ -16,7 +16,7 @@ from rankfold.arrays import Array, check_memory
 from rankfold.atomic import PathLike
 from rankfold.devices import on_gpu, using_device
 from rankfold.errors import ConvergenceWarning, InputError, check_level
-from rankfold.kernels.products import paired_dots
+from rankfold.kernels.queries import queried_dots
 from rankfold.posterior import Posterior
 from rankfold.solvers.factors import thin_svd
 from rankfold.solvers.loop import HISTORY, Limits, Prior, Solver, StopReason, iterate
@@ -72,7 +72,7 @@ class Fit:
 
                 return predict(self, rows, cols)
         i, j = self._positions(rows, cols)
-        return paired_dots(self.left, self.right, i, j)
+        return queried_dots(self.left, self.right, i, j)
 
     def interval(self, rows: ArrayLike, cols: ArrayLike, *, level: float = 0.9) -> tuple[Array, Array]:
         """(low, high) for a new observation at each position: noise, and what is not known of its row and column."""

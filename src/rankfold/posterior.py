@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from rankfold.arrays import Array
-from rankfold.kernels.products import paired_dots
+from rankfold.kernels.queries import queried_dots
 from rankfold.solvers.loop import Prior
 
 _NEWTON_STEPS = 20
@@ -56,7 +56,7 @@ class SidePosterior:
 
     def deviation(self, own: Array, other: Array) -> Array:
         """The doubt about each `own` row's entry at `other`."""
-        return self.unit * np.sqrt(paired_dots(*self._variance_factors, own, other))
+        return self.unit * np.sqrt(queried_dots(*self._variance_factors, own, other))
 
     def typical_variance(self) -> Array:
         """The square of `deviation` for every row, averaged over the other factor's rows by their counts."""

@@ -24,7 +24,7 @@ def no_cpu_passes(monkeypatch):
             for name in {"improve", "gradient", "refit", "measure"} & set(vars(owner)):
                 monkeypatch.setattr(owner, name, None)
         monkeypatch.setattr("rankfold.ratings.model.Ranker", None)
-        monkeypatch.setattr("rankfold.fit.paired_dots", None)
+        monkeypatch.setattr("rankfold.fit.queried_dots", None)
 
     return forbid
 

@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.sparse
 
 from rankfold.arrays import Array
 from rankfold.errors import InputError
-from rankfold.kernels.repeats import group_latest
 from rankfold.kernels.threads import slices
-from rankfold.problems.sharded import ShardedMatrix
 from rankfold.ratings.ids import Ids, distinct
+
+if TYPE_CHECKING:
+    from rankfold.problems.sharded import ShardedMatrix
 
 LARGEST_RATING = 1e100  # variances must stay finite
 _LONG_LOG = 2_000_000
@@ -23,7 +24,7 @@ _LONG_LOG = 2_000_000
 class Log:
     users: Ids
     items: Ids
-    ratings: scipy.sparse.csr_array | ShardedMatrix
+    ratings: "scipy.sparse.csr_array | ShardedMatrix"
     repeats: int
     """The rows that a later row for the same pair replaced."""
 
@@ -71,7 +72,7 @@ class Log:
     def hiding(self, places: Array) -> Iterator["Log"]:
         """The log without the ratings at these sorted places. It borrows this one's memory until the block ends."""
         whole, size = self.ratings, self.ratings.nnz - len(places)
-        if isinstance(whole, ShardedMatrix):
+        if not isinstance(whole, scipy.sparse.csr_array):
             yield replace(self, ratings=whole.without(places))
             return
         hidden = [(array, array[places]) for array in (whole.data, whole.indices)]
@@ -121,6 +122,8 @@ def _is_number(value: Any) -> bool:
 
 def latest(rows: Array, cols: Array, values: Array, shape: tuple[int, int]) -> scipy.sparse.csr_array:
     """The last value at each position, in canonical form."""
+    from rankfold.kernels.repeats import group_latest  # reading a saved model needs no Numba
+
     offsets, slots = np.zeros(shape[0] + 1, np.int64), np.full(shape[1], -1, np.int64)
     index, kept = np.empty(len(values), np.int32), np.empty(len(values), values.dtype)
     size = group_latest(rows, cols, np.ascontiguousarray(values), offsets, slots, index, kept)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -14,16 +14,18 @@ from rankfold.atomic import PathLike
 from rankfold.devices import on_gpu
 from rankfold.errors import InputError, check_amount, check_count
 from rankfold.fit import Fit
-from rankfold.kernels.products import paired_dots
+from rankfold.kernels.queries import queried_dots
 from rankfold.kernels.threads import slices, using_threads
-from rankfold.problems.grouped import COLS, ROWS
-from rankfold.problems.sharded import ShardedMatrix
 from rankfold.ratings.ids import UNKNOWN, Ids
 from rankfold.ratings.log import Log, as_ratings
-from rankfold.ratings.ranking import NO_ITEM, Ranker
 from rankfold.ratings.storage import bounds_from_array, check_fit, ratings_from_arrays, ratings_to_arrays
 
+if TYPE_CHECKING:  # these bring Numba, which a model that only predicts may never need
+    from rankfold.problems.sharded import ShardedMatrix
+    from rankfold.ratings.ranking import Ranker
+
 CAUTION = 1.0
+_USERS, _ITEMS = 0, 1
 _LISTED_PER_BLOCK = 1 << 18
 
 
@@ -66,7 +68,7 @@ class RatingsModel:
     items: Ids
     bounds: tuple[float, float] = (-np.inf, np.inf)
     """The ends of the rating scale, to which predictions and intervals are clipped."""
-    ratings: scipy.sparse.csr_array | ShardedMatrix | None = None
+    ratings: "scipy.sparse.csr_array | ShardedMatrix | None" = None
     """What was fitted. Without it, lists cannot leave out rated items, and there is no refit."""
 
     def __post_init__(self) -> None:
@@ -166,7 +168,7 @@ class RatingsModel:
 
     def predict_new(self, ratings: Mapping[Any, float], cols: Array) -> Array:
         """What a user who is not in the fit, with these ratings, would give these items."""
-        return (_factor_rows(self.fit, COLS, cols) @ self._fold_in(ratings)[0]).clip(*self.bounds)
+        return (_factor_rows(self.fit, _ITEMS, cols) @ self._fold_in(ratings)[0]).clip(*self.bounds)
 
     def similar_items(self, item: Any, n: int) -> Neighbours:
         """By how users' predicted ratings of two items go together, shrunk toward 0 where either is in doubt."""
@@ -219,18 +221,16 @@ class RatingsModel:
         return profiles / np.where(lengths > 0, lengths, 1)[:, None]
 
     @cached_property
-    def _profile_ranker(self) -> Ranker:
-        with using_threads():
-            return Ranker(self._profiles, self._profiles, np.zeros(len(self.items)))
+    def _profile_ranker(self) -> "Ranker":
+        return _new_ranker(self._profiles, self._profiles, np.zeros(len(self.items)))
 
     @cached_property
-    def _rankers(self) -> dict[float, Ranker]:
+    def _rankers(self) -> dict[float, "Ranker"]:
         return {}
 
-    def _ranker(self, caution: float) -> Ranker:
+    def _ranker(self, caution: float) -> "Ranker":
         if (ranker := self._rankers.get(caution)) is None:
-            with using_threads():
-                ranker = Ranker(self.fit.left, self.fit.right, -caution * self._doubt)
+            ranker = _new_ranker(self.fit.left, self.fit.right, -caution * self._doubt)
             self._rankers.clear()
             self._rankers[caution] = ranker
         return ranker
@@ -244,7 +244,7 @@ class RatingsModel:
     def _lists(
         self, labels: Array, rows: Array, n: int, caution: float, rated: scipy.sparse.csr_array | None
     ) -> Recommendations:
-        factors = _factor_rows(self.fit, ROWS, rows)
+        factors = _factor_rows(self.fit, _USERS, rows)
         if on_gpu():
             from rankfold.ratings.gpu_ranking import GpuRanker
 
@@ -252,10 +252,10 @@ class RatingsModel:
         else:
             chosen = self._ranker(caution).best(factors, n, rated, rows)
         owners = np.arange(len(rows)).repeat(n).reshape(chosen.shape)
-        predictions = paired_dots(factors, self.fit.right, owners, np.maximum(chosen, 0))
-        scores = np.where(chosen == NO_ITEM, -np.inf, predictions - caution * self._doubt[chosen])
+        predictions = queried_dots(factors, self.fit.right, owners, np.maximum(chosen, 0))
+        scores = np.where(chosen < 0, -np.inf, predictions - caution * self._doubt[chosen])
         order = np.argsort(-scores, axis=1, kind="stable")
-        who, place = np.nonzero(np.arange(n) < (chosen != NO_ITEM).sum(1, keepdims=True))
+        who, place = np.nonzero(np.arange(n) < (chosen >= 0).sum(1, keepdims=True))
         at = who * n + order[who, place]
         return Recommendations(
             labels[who],
@@ -284,8 +284,15 @@ def rearranged(fit: Fit, rows: Array, cols: Array) -> Fit:
     """These rows and columns of a fit. One that is `UNKNOWN` gets the prior's mean, and no entries."""
     counts = fit.counts or (fit.posterior.rows.counts, fit.posterior.cols.counts)
     row_counts, col_counts = (np.where(at == UNKNOWN, 0, n[at]) for n, at in zip(counts, (rows, cols), strict=True))
-    left, right = _factor_rows(fit, ROWS, rows), _factor_rows(fit, COLS, cols)
+    left, right = _factor_rows(fit, _USERS, rows), _factor_rows(fit, _ITEMS, cols)
     return replace(fit, left=left, right=right, counts=(row_counts, col_counts))
+
+
+def _new_ranker(users: Array, items: Array, bonus: Array) -> "Ranker":
+    from rankfold.ratings.ranking import Ranker
+
+    with using_threads():
+        return Ranker(users, items, bonus)
 
 
 def _factor_rows(fit: Fit, side: int, at: Array) -> Array:

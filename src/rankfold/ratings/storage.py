@@ -1,6 +1,7 @@
 """The members that a model file adds to a fit's, and the checks without which a damaged file could mislead a query."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy.sparse
@@ -8,15 +9,19 @@ import scipy.sparse
 from rankfold.archive import Streamed
 from rankfold.arrays import Array
 from rankfold.fit import Fit
-from rankfold.problems.sharded import ShardedMatrix, row_blocks
 from rankfold.ratings.log import LARGEST_RATING, compressed
+
+if TYPE_CHECKING:
+    from rankfold.problems.sharded import ShardedMatrix
 
 _CSR_PARTS = ("data", "indices", "indptr")
 _LARGEST_FACTOR = 1e60  # room above the root of the largest rating; a product's square is still finite
 
 
-def ratings_to_arrays(ratings: scipy.sparse.csr_array | ShardedMatrix | None) -> dict[str, Array | Streamed]:
-    if isinstance(ratings, ShardedMatrix):
+def ratings_to_arrays(ratings: "scipy.sparse.csr_array | ShardedMatrix | None") -> dict[str, Array | Streamed]:
+    if ratings is not None and not isinstance(ratings, scipy.sparse.csr_array):
+        from rankfold.problems.sharded import row_blocks
+
         index, blocks = np.dtype(scipy.sparse.get_index_dtype(maxval=ratings.nnz)), row_blocks(ratings)
         return {
             "ratings_data": Streamed(ratings.dtype, ratings.nnz, (ratings[rows].data for rows in blocks)),

@@ -1,0 +1,17 @@
+"""Entries that a user asks for. A short query is answered without Numba, which takes half a second to start."""
+
+import numpy as np
+
+from rankfold.arrays import Array
+
+_FEW_TERMS = 1 << 19  # about a millisecond's work
+
+
+def queried_dots(left: Array, right: Array, rows: Array, cols: Array) -> Array:
+    """As `products.paired_dots`, to rounding."""
+    if rows.size * left.shape[1] > _FEW_TERMS:
+        from rankfold.kernels.products import paired_dots
+
+        return paired_dots(left, right, rows, cols)
+    i, j = (positions.astype(np.intp).ravel() for positions in (rows, cols))
+    return np.einsum("ik,ik->i", left[i], right[j].conj(), dtype=np.result_type(left, right, float)).reshape(rows.shape)
