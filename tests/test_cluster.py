@@ -160,6 +160,19 @@ def test_too_many_ratings_for_the_workers_are_refused(client, folder, monkeypatc
         read(client, folder)
 
 
+def test_a_worker_killed_in_the_shuffle_and_sweeps_through_the_scheduler(client, folder, expected, monkeypatch):
+    place_cuts = cluster.sharding.cuts_between
+
+    def kill_and_place_cuts(*arguments):
+        psutil.Process(next(iter(client.cluster.workers.values())).pid).kill()
+        return place_cuts(*arguments)
+
+    monkeypatch.setattr(cluster.sharding, "cuts_between", kill_and_place_cuts)
+    monkeypatch.setattr(client, "direct_to_workers", False)
+    assert_same_fit(train(read(client, folder)).fit, expected.fit_)
+    client.wait_for_workers(2, PATIENCE)  # its nanny starts another
+
+
 def test_a_killed_worker_costs_only_time_and_a_new_one_takes_its_share(client, folder, expected, monkeypatch):
     monkeypatch.setattr(crew, "_FEWEST_KEPT_STEPS", 2)
     monkeypatch.setattr(connection, "POLL_SECONDS", 0.05)

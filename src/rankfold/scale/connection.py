@@ -24,7 +24,7 @@ POLL_SECONDS = 1.0
 CONNECT_SECONDS = 5
 WORKER_WAIT_SECONDS = 60  # long enough for a nanny or an autoscaler to bring one back
 _LOOPBACK = "127.0.0.1"
-_NO_WEB_PAGES = {"distributed.scheduler.http.routes": [], "distributed.worker.http.routes": []}
+_NO_WEB_PAGES: dict[str, list[str]] = {f"distributed.{role}.http.routes": [] for role in ("scheduler", "worker")}
 
 
 class _IgnoreInterrupts(distributed.WorkerPlugin):
