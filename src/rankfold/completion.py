@@ -93,7 +93,7 @@ def complete(
             automatic = partial(_automatic, observed, rank, max_rank, rng)
             fit = automatic(limits, init, as_checkpoint(checkpoint, random_state))
             in_memory = observed.exact is not None
-            if in_memory and fit.n_iter < limits.max_iter and trust.needs_second_opinion(fit, observed.entries):
+            if in_memory and fit.n_iter < limits.max_iter and trust.needs_second_opinion(fit, observed.entries()):
                 fit = _cross_checked(fit, automatic, limits)
         else:
             fit = _published(method, observed, limits, rank=rank or max_rank, rng=rng, init=init, **published)
@@ -105,7 +105,8 @@ def complete(
 class _Observed(NamedTuple):
     """All that differs by device: the entries as they were read, and how each kind of solver gets its layout."""
 
-    entries: Any
+    entries: Callable[[], Any]
+    shape: tuple[int, int]
     itemsize: int
     held: Callable[[], HeldEntries]
     exact: Callable[..., Any] | None
@@ -115,7 +116,7 @@ def _observed(X: Any) -> _Observed:
     if isinstance(X, ShardedMatrix):
         if on_gpu():
             raise InputError("Shards are fitted by CPUs. Use the device 'cpu', or read the entries into memory.")
-        return _Observed(X, X.dtype.itemsize, X.held, None)
+        return _Observed(lambda: X, X.shape, X.dtype.itemsize, X.held, None)
     passes: tuple[Any, ...] = as_triplets, LocalEntries.from_triplets, EntryProblem
     if on_gpu():
         from rankfold.problems.gpu.entries import GpuEntryProblem
@@ -124,17 +125,25 @@ def _observed(X: Any) -> _Observed:
 
         passes = as_gpu_triplets, GpuEntries, GpuEntryProblem
     read, held, exact = passes
-    entries = read(X)
-    return _Observed(entries, entries.values.itemsize, partial(held, entries), partial(exact, entries))
+    kept = [read(X)]
+    shape, itemsize = kept[0].shape, kept[0].values.itemsize
+
+    def entries() -> Any:
+        """Those of a CSR matrix are quickly read again, so their row numbers are not held through the solve."""
+        if getattr(X, "format", None) != "csr" or on_gpu():
+            return kept[0]
+        return kept.pop() if kept else read(X)
+
+    return _Observed(entries, shape, itemsize, lambda: held(entries()), lambda *scale: exact(entries(), *scale))
 
 
 def _published(method: str, observed: _Observed, limits: Limits, **settings: Any) -> Fit:
     assert observed.exact is not None
-    if settings["psd"] and len(set(shape := observed.entries.shape)) > 1:
+    if settings["psd"] and len(set(shape := observed.shape)) > 1:
         raise InputError(f"psd=True needs a square matrix; got shape {shape}.")
     problem = observed.exact()
     if method == "scaled_sgd":
-        return solve(scaled_sgd_solver(problem, observed.entries, **settings), limits, method, problem.counts)
+        return solve(scaled_sgd_solver(problem, observed.entries(), **settings), limits, method, problem.counts)
     return solve(named_solver(method, problem, **settings), limits, method, problem.counts)
 
 
@@ -147,7 +156,7 @@ def _automatic(
     init: Any = None,
     checkpoint: Checkpoint | None = None,
 ) -> Fit:
-    shape, start = observed.entries.shape, None
+    shape, start = observed.shape, None
     if init is not None:
         start = Estimate(*given_start(shape, np.dtype(float), init, copy=False), noise=getattr(init, "noise", np.inf))
     build = partial(
@@ -161,7 +170,7 @@ def _automatic(
         start=start,
     )
     if checkpoint:
-        return solve_resumably(build, limits, checkpoint, observed.entries, rng, {"rank": rank, "max_rank": max_rank})
+        return solve_resumably(build, limits, checkpoint, observed.entries(), rng, {"rank": rank, "max_rank": max_rank})
     with closing(build()) as solver:
         return solve(solver, limits, "auto", solver.counts)
 
