@@ -83,6 +83,11 @@ def test_percentages_are_filled_as_written_and_stay_within_100(cli):
     assert float(re.fullmatch(r"mid,20.5,(.*)%,41", mid)[1]) == pytest.approx(41, abs=1)
 
 
+def test_percentages_are_data_unless_they_stand_above_plain_numbers():
+    assert read_table(saved("a;1,5 %;3 %", "b;2,5 %;9 %", "c;0,5 %;7 %")).values[0].tolist() == [1.5, 3]
+    assert read_table(saved("Sample,5%,50%,95%", *SAMPLES)).names == ["5%", "50%", "95%"]
+
+
 @pytest.mark.parametrize("codes", [(9,), (8, 9), (98, 99), (-8, -9)])
 def test_survey_codes_are_not_taken_for_answers(codes):
     frame = answers()
@@ -192,6 +197,11 @@ def test_the_newest_rating_counts_whatever_the_order_of_the_rows(header, new, ol
 def test_a_duration_does_not_order_ratings():
     found = read_ratings(saved("user,item,rating,watch time", "a,x,1,900", "a,x,5,30"), by_time=True)
     assert (found.values.tolist(), found.in_time_order) == ([1, 5], False)
+
+
+def test_a_code_may_name_the_column_of_ratings():
+    path = saved("user,item,stars", "a,x,0", "a,y,5")
+    assert read_ratings(path, ReadOptions(missing=("stars=0",))).values.tolist() == [5]
 
 
 def test_a_new_users_rating_must_be_on_the_scale(cli):

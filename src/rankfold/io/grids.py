@@ -15,7 +15,7 @@ from rankfold.io import binary
 from rankfold.io.dialect import Dialect
 from rankfold.io.fields import joiner, trimmed
 from rankfold.io.frames import dump_array, dump_parquet
-from rankfold.io.numbers import Numbers, as_codes, parse_numbers
+from rankfold.io.numbers import PERCENTAGE, Numbers, as_codes, parse_numbers
 from rankfold.io.options import SPACES, ReadOptions
 from rankfold.io.rows import Records, RowReader
 from rankfold.io.streams import Format, Source, damage_reported
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from rankfold.io.excel import SheetReader
 
 _CHUNK_CELLS = 1 << 17
-_PERCENT = r"^[+-]?[0-9.,]*[0-9]\s?%$"
 
 
 class Grid(ABC):
@@ -120,12 +119,13 @@ class _TypedInGrid(Grid):
             self._read_percentages(at)
 
     def _read_percentages(self, at: int) -> None:
-        found, width = self.numbers, self.rows.width
+        found, width, dialect = self.numbers, self.rows.width, self.reader.dialect
         first = trimmed(self.rows.fields.slice(int(found.is_text[:, at].argmax()) * width + at, 1), self.rows.quoted)
-        if not first.str.contains(_PERCENT)[0] or not np.isnan(found.values[:, at]).all():
+        if not first.str.contains(PERCENTAGE)[0] or not np.isnan(found.values[:, at]).all():
             return
         cells = self.column(at).str.replace(r"([0-9])\s?%$", "$1")
-        bare = parse_numbers(cells, 1, self.reader.options, decimal=found.decimal)
+        bare = parse_numbers(cells, 1, self.reader.options, decimal=dialect.decimal)
+        dialect.decimal = bare.decimal
         for whole, part in zip(found[:-1], bare[:-1], strict=True):
             whole[..., at] = part[..., 0]
         self._signs[at] = first.str.extract(r"(\s?%)$")[0]

@@ -11,7 +11,7 @@ import polars as pl
 
 from rankfold.arrays import Array
 from rankfold.io.fields import split_fields, split_records, trimmed
-from rankfold.io.numbers import classify
+from rankfold.io.numbers import PERCENTAGE, classify
 from rankfold.io.options import SPACES, ReadOptions
 
 HEAD_LINES = 64
@@ -99,6 +99,8 @@ class _Head:
         seen = min(self.width, _HEAD_CELLS)
         cells = pl.Series([cell for row in rows for cell in (row[:seen] + [""] * seen)[:seen]], dtype=pl.String)
         is_number, is_gap = (kind.reshape(-1, seen) for kind in classify(cells, options))
+        is_share = cells.str.contains(PERCENTAGE).to_numpy().reshape(-1, seen)
+        is_number = is_number | (is_share & is_share[later].any(0))  # above plain numbers, `95%` is a name
         is_number, is_text = is_number & ~is_gap, ~is_number & ~is_gap
         numeric = is_number[later].sum(0) >= is_text[later].sum(0)
         self.n_numeric, self.rows_are_labelled = int(numeric.sum()), bool(is_text[later, 0].all())

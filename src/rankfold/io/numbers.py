@@ -20,6 +20,7 @@ MISSING = (
     *("?", ".", "..", "-", "--", "---", "–", "—"),
     *("#n/a", "#na", "#nv", "#div/0!", "#value!", "#num!", "#ref!", "#null!", "#name?"),
 )
+PERCENTAGE = r"^[+-]?[0-9.,]*[0-9]\s?%$"
 
 
 def _spelling(decimal: str, thousands: str) -> str:

@@ -14,6 +14,7 @@ them all should give a sample to `codes.refuse_codes`.
 import re
 from array import array
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from rankfold.arrays import Array, check_memory
 from rankfold.atomic import PathLike
 from rankfold.errors import InputError
 from rankfold.io import binary
-from rankfold.io.codes import refuse_codes
+from rankfold.io.codes import column_codes, refuse_codes
 from rankfold.io.columns import find_column
 from rankfold.io.dates import read_dates
 from rankfold.io.dialect import Dialect
@@ -119,6 +120,11 @@ class RatingsReader:
         else:
             self.names = header = self._input.collect_schema().names()
         self.columns = assign_columns(self.name, self.names, header, flags)
+        if codes := column_codes(self.name, self.names, self.options):
+            ours = tuple(str(code) for at, code in codes if at == self.columns.get("value"))
+            self.options = replace(self.options, missing=self.options.missing + ours)
+            if isinstance(self._input, RowReader):
+                self._input.options = self.options
         free = (at for at in range(len(self.names)) if at not in self.columns.values())
         self.time_column = next((at for at in free if not header or _TIME.fullmatch(_plain(header[at]))), None)
         self._time = {"time": self.time_column} if timed and self.time_column is not None else {}
@@ -236,8 +242,8 @@ def read_ratings(
         if held.typecode == "f" and not frame["value"].cast(pl.Float32).cast(pl.Float64).equals(frame["value"]):
             held = array("d", np.asarray(held, np.float64).tobytes())
         held.frombytes(frame["value"].to_numpy().astype(held.typecode).tobytes())
-        if "time" in frame.columns:
-            times.append(frame["time"].cast(pl.String).fill_null(""))
+        if "time" in frame.columns and not (frame["time"].dtype.is_nested() or frame["time"].dtype == pl.Duration):
+            times.append(binary.as_text(frame["time"]).fill_null(""))
     values = np.asarray(held)
     refuse_codes(values[:, None], reader.options, lambda *_: reader.value_place)
     (user_ids, rows), (item_ids, cols) = users.finish(), items.finish()
