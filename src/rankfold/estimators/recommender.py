@@ -25,7 +25,7 @@ from rankfold.ratings.training import train
 from rankfold.solvers.loop import Callback
 
 _BYTES_PER_LISTED = 82  # six columns, held twice while their blocks are joined
-_LIVE_PAIRS = 32  # up to so many, a loop is quicker than setting up arrays
+_LIVE_PAIRS = 64  # up to so many, a loop is quicker than setting up arrays
 
 
 class Recommender(RegressorMixin, BaseEstimator):
