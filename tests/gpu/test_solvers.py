@@ -23,7 +23,7 @@ def no_cpu_passes(monkeypatch):
         for owner in (held.LocalEntries, entries.EntryProblem, cells.HostCells, Stack, Bilinear):
             for name in {"improve", "gradient", "refit", "measure"} & set(vars(owner)):
                 monkeypatch.setattr(owner, name, None)
-        monkeypatch.setattr("rankfold.ratings.model.Ranker", None)
+        monkeypatch.setattr("rankfold.ratings.ranking.Ranker.best", None)
         monkeypatch.setattr("rankfold.fit.queried_dots", None)
 
     return forbid

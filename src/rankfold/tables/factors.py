@@ -54,12 +54,10 @@ class Factors:
     def predict(self, scores: Array, order: RowOrder | None) -> Belief:
         means, variances = [], []
         for gaps, factor, root in self._factors(scores):
-            loadings = self.loadings[gaps]
+            loadings, noise = self.loadings.take(gaps, 0), self.noise.take(gaps)
             spread = loadings @ root
-            means.append(self.mean[gaps] + self.noise[gaps] * (loadings @ factor))
-            variances.append(
-                self.noise[gaps] ** 2 * (1 + self.blur @ factor**2 + np.einsum("ij,ij->i", spread, spread))
-            )
+            means.append(self.mean.take(gaps) + noise * (loadings @ factor))
+            variances.append(noise**2 * (1 + self.blur @ factor**2 + np.einsum("ij,ij->i", spread, spread)))
         return Belief(np.concatenate([[], *means]), np.concatenate([[], *variances]))
 
     def scatter(self, scores: Array, order: RowOrder | None, rng: np.random.Generator) -> Array:
@@ -80,11 +78,13 @@ class Factors:
     def _factors(self, scores: Array) -> Iterator[tuple[Array, Array, Array]]:
         """For each row with gaps: where they are, the mean of its z, and a root of z's covariance."""
         missing, gram = np.isnan(scores), self.loadings.T @ self.loadings
-        pulls = np.where(missing, 0, (scores - self.mean) / self.noise) @ self.loadings
+        centred = scores - self.mean
+        centred.put(np.flatnonzero(missing), 0)
+        pulls = centred @ (self.loadings / self.noise[:, None])
         for row in np.flatnonzero(missing.any(1)):
             gaps = np.flatnonzero(missing[row])
             seen = len(self.mean) - len(gaps)
-            fewer = self.loadings[gaps if len(gaps) < seen else ~missing[row]]
+            fewer = self.loadings.take(gaps if len(gaps) < seen else np.flatnonzero(~missing[row]), 0)
             precision = gram - fewer.T @ fewer if len(gaps) < seen else fewer.T @ fewer
             precision.flat[:: len(gram) + 1] += 1 + seen * self.blur + 1e-14 * gram.trace()
             root = lapack.dtrtri(np.linalg.cholesky(precision).T)[0] if len(gram) else precision
