@@ -105,6 +105,33 @@ def test_positions_from_local_distances_are_not_folded(rng):
     assert procrustes(points, fit.left)[2] < 1e-16
 
 
+def horseshoe(seed, neighbours, noise):
+    rng = np.random.default_rng(seed)
+    angle, radius = rng.uniform(0.15, 1.85, 300) * np.pi, np.sqrt(rng.uniform(0.5, 1, 300))
+    points = np.c_[radius * np.cos(angle), radius * np.sin(angle)]
+    nearest = KDTree(points).query(points, neighbours + 1)[1]
+    A = ops.Distances(300, *np.unique(np.sort([(row[0], other) for row in nearest for other in row[1:]]), axis=0).T)
+    return points - points.mean(0), A, A.measure(points, points) * rng.normal(1, noise, A.n_measurements) ** 2
+
+
+@pytest.mark.parametrize(("seed", "noise"), [(4, 0), (16, 0), (1, 0.05), (7, 0.02)])
+def test_a_thin_bent_shape_fits_as_well_as_from_its_true_positions(seed, noise):
+    points, A, y = horseshoe(seed, 20, noise)
+    fit, best = rf.sense(A, y, rank=2), rf.sense(A, y, rank=2, init=(points, points))
+    assert procrustes(best.left, fit.left)[2] < 1e-4
+
+
+def test_a_map_that_no_other_guess_leads_to_is_reported(rng):
+    class Misled(ops.Distances):
+        def guess(self, values, max_rank, rng):
+            return (rng.standard_normal((100, 2)),) * 2
+
+    points = rng.random((100, 2)) * [10, 1]
+    A = Misled(100, *KDTree(points).query_pairs(1.2, output_type="ndarray").T)
+    with pytest.warns(rf.ConvergenceWarning, match="equally well"):
+        rf.sense(A, A.measure(points, points) * rng.normal(1, 0.05, A.n_measurements), rank=2)
+
+
 def test_a_subclass_needs_only_two_methods(rng):
     class Sketches(ops.Operator):
         def measure(self, left, right):

@@ -13,6 +13,7 @@ from rankfold.robust import Split
 from rankfold.solvers.line_model import Folded, RowModel
 
 _LEAST_REPEATS = 3  # of a flag's rarer value
+_LONGEST_TAIL = 1.5  # in deviations of the column's values
 
 
 class Suspects(NamedTuple):
@@ -40,7 +41,9 @@ class Cleaner:
         cls, values: Array | scipy.sparse.sparray, cells: Cells, result: Split, threshold: float = 1
     ) -> "Cleaner":
         is_flag = _flags(values)
-        model = replace(result.model, limit=np.where(is_flag, np.inf, threshold * result.model.limit))
+        # What moves in a video looks like a long tail too, so only a table's limits may follow one this far.
+        limit = np.maximum(result.model.limit, result.model.tail.clip(max=_LONGEST_TAIL))
+        model = replace(result.model, limit=np.where(is_flag, np.inf, threshold * limit))
         excused = model.outliers(cells, result.rows).tocoo()
         wrongly_negative = np.bincount(excused.col, _at(values, *excused.coords) < 0, cells.shape[1])
         return cls(model, is_flag, np.where((values < 0).sum(0) > wrongly_negative, -np.inf, 0))

@@ -18,6 +18,7 @@ from rankfold.solvers.line_model import Folded, RowModel
 from rankfold.solvers.loop import Callback, Estimate, Limits, StopReason
 from rankfold.solvers.reweighted import Reweighted
 from rankfold.solvers.sampled_start import started
+from rankfold.solvers.second_opinion import cross_checked
 
 METHODS = ("auto", "scaled_gd", "gd")
 _TOL = 1e-9
@@ -121,7 +122,7 @@ def split(
         solver = started(cells, rng, rank=rank, max_rank=max_rank)
     else:
         solver = Reweighted(cells, rng, rank=rank, max_rank=max_rank, start=_start(init, cells, rank or max_rank))
-    fit = solve(solver, limits, "auto", cells.counts)
+    solver, fit = cross_checked(solver, solve(solver, limits, "auto", cells.counts), limits)
     model, rows = solver.row_model(exact=fit.stop_reason is StopReason.CONVERGED)
     if fit.converged and solver.underdetermined():
         fit = replace(fit, stop_reason=StopReason.UNDERDETERMINED)

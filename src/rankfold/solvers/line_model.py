@@ -87,6 +87,8 @@ class RowModel:
     """Of the rows of the left factor."""
     counts: Array
     cells_per_row: float
+    tail: Array
+    """Per column and in units: the residual that noise with tails as long as these passes once in 10,000 cells."""
 
     @property
     def loadings(self) -> Array:
@@ -95,7 +97,7 @@ class RowModel:
 
     def of_columns(self, kept: Array) -> "RowModel":
         """The model of rows that have these columns alone."""
-        parts = {name: getattr(self, name)[kept] for name in ("right", "unit", "noise", "limit", "counts")}
+        parts = {name: getattr(self, name)[kept] for name in ("right", "unit", "noise", "limit", "counts", "tail")}
         return replace(self, **parts, cells_per_row=self.cells_per_row * len(kept) / len(self.right))
 
     def fold_in(self, cells: Cells, dtype: type[np.floating] = np.float64) -> Folded:

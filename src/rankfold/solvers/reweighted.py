@@ -12,7 +12,8 @@ from scipy.linalg import qr
 from scipy.special import stdtrit
 
 from rankfold.arrays import Array
-from rankfold.problems.passes import Cells, Regression
+from rankfold.problems.passes import Cells, Columns, Regression
+from rankfold.problems.protocol import degrees_of_freedom
 from rankfold.solvers.line_model import (
     FINAL_WINDOW,
     MEDIAN_SIZE,
@@ -26,19 +27,22 @@ from rankfold.solvers.line_model import (
 )
 from rankfold.solvers.loop import Estimate, Prior, Step, StopReason
 from rankfold.solvers.probes import Side, parameters, probed_directions
-from rankfold.solvers.second_look import look_again, rejected_block, suspects
+from rankfold.solvers.second_look import has_lone_line, look_again, rejected_block, suspects
 
 _FLOAT32_REACH = 1e-5  # noise below this share of a column's values needs float64
 _ROUNDING = 0.4  # just above the deviation that a median finds in rounding to whole numbers
 _NORMAL_SHOULDER = 0.0027  # the share of normal noise between 3 and 6 deviations
+_SHORT_TAIL = 0.008  # the most that chance and small errors add to that share
+_NORMAL_ENERGY = 0.3  # of a cell of normal noise within the search window, in squared deviations
 _FALSE_ALARMS = 0.01  # expected in the whole of a matrix with normal noise
 _PROBE_SWEEPS = 6  # before probes that have found nothing are believed
 _MOST_PROBES = 16
 # How far windows may close ahead of the slowest lines: while those may yet catch up, and before their weights would
 # be lost in rounding.
 _LEAD, _MOST_LEAD = 10.0, 1e5
-_CAUTIOUS_PACE = 0.4  # how far windows may close in a sweep, once they have been found to shut out a block
+_CAUTIOUS_PACE = 0.6  # how far windows may close in a sweep, once they have been found to shut out a block
 _MOST_LOOKS = 10
+_BLOATED_RANK = 8  # narrow tables rightly spend half their cells on fewer directions
 _MOST_CATCH_UP_PASSES = 16
 _CATCH_UP_NOISE = 0.01  # in units: as far as a few passes over one side can close its windows
 
@@ -54,16 +58,17 @@ class Reweighted:
         rank: int | None = None,
         max_rank: int | None = None,
         start: Estimate | None = None,
+        columns: Columns | None = None,
     ) -> None:
         self.cells, self.rng, self.rank_given = cells, rng, rank is not None
         self.n_observed = int(cells.counts[0].sum())
-        deviation, magnitude = cells.columns()
+        deviation, magnitude = columns or cells.columns()
         magnitude = np.where(magnitude > 0, magnitude, np.median(magnitude[magnitude > 0]) if magnitude.any() else 1)
         varies = deviation > 1e-9 * magnitude
         unit = np.where(varies, deviation, magnitude) / MEDIAN_SIZE
         self.typical = varies if varies.any() else cells.counts[1] > 0  # constant columns say nothing of the noise
         self.magnitude = magnitude / MEDIAN_SIZE / unit
-        self.steady = deviation < magnitude / 4
+        self.steady, self.offset = deviation < magnitude / 4, np.zeros(len(unit), bool)
         precision = max(float(np.finfo(cells.dtype).eps) if cells.dtype.kind == "f" else 0, 1e-14)
         self.resolution = precision * self.magnitude
         self.floor = np.maximum(self.resolution, _ROUNDING / unit if cells.dtype == np.uint8 else 0)
@@ -73,10 +78,10 @@ class Reweighted:
         self.cols = Side(cells.counts[1], unit, np.ones(len(right)), right / unit[:, None])
         self.ceiling = min(rank or max_rank or len(left), self.rows.n_lines, self.cols.n_lines)
         self.lag, self.lead, self.waiting = np.zeros(len(left)), _LEAD, False
-        self.pace = 0.0
+        self.pace, self.tail = 0.0, np.zeros(len(right))
         self._set_noise(start.noise / unit if start and start.noise else self.magnitude)
         self.finishing, self.looked_at, self.looks_left = False, 1.0, _MOST_LOOKS
-        self.energy = self.shoulder = self.movement = 0.0
+        self.energy = self.shoulder = self.long_tail = self.movement = 0.0
         self._begin_stage(self.cols.probes)
 
     @property
@@ -115,14 +120,39 @@ class Reweighted:
 
     def underdetermined(self) -> bool:
         """Whether the fit has about as many parameters as there are cells, so that errors cannot show."""
-        return parameters(self.rows, self.cols) > 0.9 * self.n_observed
+        return parameters(self.rows, self.cols) > 0.9 * self.n_observed or self._spends(0.9)
+
+    def n_suspects(self) -> int:
+        return sum(len(suspects(side.counts, side.inliers, self.rank)) for side in (self.rows, self.cols))
+
+    def looks_locked(self) -> bool:
+        """Whether errors crowd into some lines, where no long tail explains them, or have got into the factors."""
+        if self._spends(0.5):
+            return True
+        rejected = 1 - self.cols.inliers.sum() / self.n_observed
+        if self.long_tail > max(rejected / 10, _SHORT_TAIL):
+            return False
+        return bool(self.n_suspects() or (rejected > 0.01 and has_lone_line(self.rows.factor, self.cols.factor)))
+
+    def was_locked(self, final_rank: int) -> bool:
+        """Whether lines had to be freed on the way, or most directions came to nothing."""
+        strayed = self.looks_left < _MOST_LOOKS or self.rank > 2 * final_rank + 1
+        return strayed and self.long_tail < _SHORT_TAIL
+
+    def restarted(self, start: Estimate, sizes: Array, error: Array) -> "Reweighted":
+        """A cautious solver of the same problem, from a start whose columns have these sizes and relative errors."""
+        rank, columns = self.ceiling if self.rank_given else None, Columns(MEDIAN_SIZE * sizes, MEDIAN_SIZE * sizes)
+        fresh = Reweighted(self.cells, self.rng, rank=rank, max_rank=self.ceiling, start=start, columns=columns)
+        fresh._set_noise(error)
+        fresh.pace, fresh.steady = _CAUTIOUS_PACE, self.steady
+        return fresh
 
     def row_model(self, exact: bool) -> tuple[RowModel, Folded]:
         """The model of a row, and the fitted rows. An `exact` fit leaves its own error, which has long tails."""
         limit = np.maximum((100 if exact else self._normal_limit()) * self.noise, 100 * self.resolution)
         cols, per_row = self.cols, self.n_observed / self.rows.n_lines
         limit[~cols.seen] = np.inf
-        model = RowModel(cols.factor, cols.unit, self.noise, limit, self.rows.prior(), cols.counts, per_row)
+        model = RowModel(cols.factor, cols.unit, self.noise, limit, self.rows.prior(), cols.counts, per_row, self.tail)
         return model, Folded(self.rows.factor, self.rows.spread)
 
     def catch_up(self, pilot: "Reweighted", axis: int) -> None:
@@ -148,6 +178,11 @@ class Reweighted:
             self._finish()
         else:
             self._begin_stage(self.cols.probes[:, :0])
+
+    def _spends(self, share: float) -> bool:
+        """Whether a high rank has more degrees of freedom than this share of the cells."""
+        shape = self.rows.n_lines, self.cols.n_lines
+        return self.rank > _BLOATED_RANK and degrees_of_freedom(shape, self.rank) > share * self.n_observed
 
     def _pose(self, axis: int, prior: Prior, windows: Array, probes: Array) -> tuple[Regression, Frame]:
         """The regression of one axis's lines. Both factors are turned to its frame."""
@@ -233,8 +268,9 @@ class Reweighted:
             return
         # Real noise has long tails. The limit that Student's t with this shoulder passes once in 10,000 cells is
         # taken for noise too, up to half a column's own deviation.
-        tail = 3.9 * np.exp(58 * (self.shoulder - _NORMAL_SHOULDER)) * self.noise
-        self.floor = np.maximum(self.floor, tail.clip(max=0.5) / self._normal_limit())
+        self.long_tail = self.shoulder - _NORMAL_SHOULDER
+        self.tail = 3.9 * np.exp(58 * self.long_tail) * self.noise
+        self.floor = np.maximum(self.floor, self.tail.clip(max=0.5) / self._normal_limit())
         self._set_noise(self.noise)
         self.finishing = True
         self._begin_stage(self.cols.probes)
@@ -245,11 +281,11 @@ class Reweighted:
 
     def _add_offset(self) -> bool:
         """A lone steady column among centred ones needs a constant direction, which is too narrow for the probes."""
-        missed = self.steady & self.cols.seen & (self.noise > self.magnitude / 2)
+        missed = self.steady & ~self.offset & self.cols.seen & (self.noise > self.magnitude / 2)
         if self.rank >= self.ceiling or not missed.any():
             return False
         self._append(np.ones(self.cells.shape[0]), missed * self.magnitude)
-        self.steady &= ~missed
+        self.offset |= missed
         return True
 
     def _free_lines(self) -> bool:
@@ -294,6 +330,9 @@ class Reweighted:
             # left of those looks like one.
             useful = found.stand_out(2 * (self.shoulder - _NORMAL_SHOULDER) if self.rank else 0)
             useful &= (settled or found.share[0] > 0.2) and parameters(rows, cols) < self.n_observed / 2
+        if self.waiting:  # a few lines that are wrong throughout then hold most of the energy, yet are only noise
+            beats_noise = found.share * self.energy > found.chance * _NORMAL_ENERGY * self.n_observed
+            useful &= beats_noise | (found.cover > 0.05)
         useful &= found.sizes > 0.6 * found.sizes[0]  # weaker ones may be mere echoes of the threshold
         useful &= np.cumsum(useful) <= self.ceiling - self.rank
         if not useful.any():

@@ -12,11 +12,14 @@ import scipy.sparse
 
 from rankfold.arrays import Array
 from rankfold.problems.passes import Cells, Regression
+from rankfold.solvers.factors import thin_svd
 
 _PASSES = 6
 _BATCHES = 16  # the worst lines go first, and the rest only while that pays
 _LEAST_BATCH = 16
 _POWER_STEPS = 8
+_LONE = 0.8  # leverage
+_PEAKED = 4.5  # kurtosis
 _LEAST_BLOCK, _LEAST_SHARE = 0.02, 0.15  # of all cells, and of the rejected ones
 
 
@@ -36,6 +39,16 @@ def suspects(counts: Array, inliers: Array, rank: int) -> Array:
     excess = (rejected - usual - rank) / np.sqrt(usual + 1)
     lines = np.flatnonzero(excess > 4)
     return lines[np.argsort(-excess[lines], kind="stable")]
+
+
+def has_lone_line(left: Array, right: Array) -> bool:
+    """Whether some row or column has a direction nearly to itself, that is peaked, as its own errors would be."""
+    u, sizes, vt = thin_svd(left, right)
+    for side, other in ((u, vt.T), (vt.T, u)) if min(len(left), len(right)) > 4 * len(sizes) else ():
+        own = side[np.square(side).sum(1) > _LONE] @ other.T
+        if (len(other) * np.sum(own**4, 1) > _PEAKED * np.sum(own**2, 1) ** 2).any():
+            return True
+    return False
 
 
 def look_again(cells: Cells, axis: int, lines: Array, factor: Array, regression: Regression, widest: Array) -> Freed:

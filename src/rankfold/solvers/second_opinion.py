@@ -1,0 +1,130 @@
+"""Checking a robust fit that looks locked against fits from other starts. The shortest description of the data wins."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from rankfold.arrays import Array
+from rankfold.fit import Fit, Interrupted, solve
+from rankfold.problems.passes import Cells
+from rankfold.solvers.absolute_start import absolute_start, description_length, mended_lines
+from rankfold.solvers.factors import thin_svd
+from rankfold.solvers.loop import Estimate, Limits, StopReason
+from rankfold.solvers.reweighted import Reweighted
+
+_MOST_CELLS = 1 << 18  # gaps included
+_MOST_OPINIONS = 3
+_MOST_RANK = 20
+_EXACT = 1e-6  # in magnitudes
+_START_ERRORS = 0.03, 0.3  # likewise
+_UNCHECKED, _UNSEEN = 0.97, 30.0  # leverages, of a cell that was fitted and of one that was not
+_LOST = 0.7  # a line with this share of its cells rejected is reported as wrong throughout
+
+
+class _Opinion(NamedTuple):
+    solver: Reweighted
+    fit: Fit
+    errors: Array
+    noise: Array
+    """Both in magnitudes."""
+
+    @property
+    def allowed(self) -> Array:
+        """Per column, the error beyond which a cell is plainly rejected."""
+        return 6 * self.noise + 1e-3
+
+    @property
+    def kept_lines(self) -> tuple[Array, Array]:
+        rejected, counts = np.abs(self.errors) > self.allowed, self.solver.cells.counts
+        return rejected.sum(1) < _LOST * counts[0], rejected.sum(0) < _LOST * counts[1]
+
+    @property
+    def length(self) -> float:
+        in_noise = self.solver.cells.counts[1] @ np.log(self.noise)
+        return description_length(self.errors, self.fit.rank, self.noise) + float(in_noise)
+
+
+def cross_checked(solver: Reweighted, fit: Fit, limits: Limits) -> tuple[Reweighted, Fit]:
+    """The best fit found. It is `underdetermined` if it still looks locked, and no other start led to it."""
+    cells = solver.cells
+    if not fit.converged or fit.n_iter >= limits.max_iter or np.prod(cells.shape) > _MOST_CELLS:
+        return solver, fit
+    if not (solver.looks_locked() or solver.was_locked(fit.rank)):
+        return solver, fit
+    values, magnitude = _in_magnitudes(cells)
+
+    def judged(solver: Reweighted, fit: Fit) -> _Opinion:
+        noise = solver.noise * solver.cols.unit / magnitude
+        return _Opinion(solver, fit, values - fit.left @ fit.right.T / magnitude, noise.clip(_EXACT))
+
+    best, history = judged(solver, fit), fit.history
+
+    def improve(left: Array, right: Array) -> _Opinion:
+        """Fit from this start, keep the better as `best`, and return the other."""
+        nonlocal best, history
+        # A median sees the commonest kind of row alone, so the units are taken from the start.
+        sizes = np.sqrt(np.mean(np.square(left @ right.T), 0)).clip(1)
+        error = (best.noise / sizes).clip(*_START_ERRORS)
+        fresh = solver.restarted(Estimate(left, right * magnitude[:, None]), sizes * magnitude, error)
+        budget = replace(limits, max_iter=limits.max_iter - len(history), callback=None)
+        other = judged(fresh, solve(fresh, budget, fit.method, cells.counts))
+        other.fit.history["seconds"] += history["seconds"][-1]
+        history = np.concatenate([history, other.fit.history])
+        if other.fit.stop_reason is StopReason.INTERRUPTED:
+            raise Interrupted(replace(best.fit, history=history, stop_reason=StopReason.INTERRUPTED))
+        if other.fit.converged and _is_better(other, best):
+            best, other = other, best
+        return other
+
+    confirmed = False
+    for _ in range(_MOST_OPINIONS):
+        if confirmed or len(history) >= limits.max_iter:
+            break
+        other = improve(*absolute_start(values, best.noise, min(solver.ceiling, _MOST_RANK), solver.rng))
+        if 0 < best.fit.rank <= _MOST_RANK and len(history) < limits.max_iter:
+            u, sizes, vt = thin_svd(best.fit.left, best.fit.right / magnitude[:, None])
+            if mended := mended_lines(values, best.noise, u * sizes, vt.T):
+                improve(*mended)
+        confirmed = not best.solver.looks_locked() or _agree(best, other)
+    reason = best.fit.stop_reason if confirmed and not _rests_on_one_cell(best) else StopReason.UNDERDETERMINED
+    return best.solver, replace(best.fit, history=history, stop_reason=reason)
+
+
+def _in_magnitudes(cells: Cells) -> tuple[Array, Array]:
+    """A dense copy with NaN in its gaps and each column divided by its magnitude, and those magnitudes."""
+    n_rows, n_cols = cells.shape
+    listed = cells.outliers((np.zeros((n_rows, 1)), np.zeros((n_cols, 1))), (np.ones(n_rows), -np.ones(n_cols))).tocoo()
+    values = np.full(cells.shape, np.nan)
+    values[listed.coords] = listed.data
+    magnitude = cells.columns().magnitude
+    magnitude = np.where(magnitude > 0, magnitude, 1)
+    return values / magnitude, magnitude
+
+
+def _is_better(other: _Opinion, best: _Opinion) -> bool:
+    """More rank must also clear most suspects: a slow object in a video can be nibbled at, one direction at a time."""
+    cleared = other.solver.n_suspects() <= best.solver.n_suspects() / 4
+    return other.length < best.length and (other.fit.rank <= best.fit.rank or cleared)
+
+
+def _agree(best: _Opinion, other: _Opinion) -> bool:
+    return not (np.abs(best.errors - other.errors) > best.allowed)[np.ix_(*best.kept_lines)].any()
+
+
+def _rests_on_one_cell(best: _Opinion) -> bool:
+    """Whether some line has a direction that rejected cells would settle, and that one accepted cell at most does."""
+    u, sizes, vt = thin_svd(best.fit.left, best.fit.right / best.solver.cols.unit[:, None])
+    if not 0 < len(sizes) <= _MOST_RANK:
+        return False
+    rows, cols = best.kept_lines
+    errors = np.abs(best.errors[np.ix_(rows, cols)])
+    accepted, rejected = errors <= best.allowed[cols], errors > best.allowed[cols]
+    for basis, inside, outside in ((vt.T[cols], accepted, rejected), (u[rows], accepted.T, rejected.T)):
+        products = (basis[:, :, None] * basis[:, None]).reshape(len(basis), len(sizes) ** 2)
+        grams = (inside @ products).reshape(len(inside), len(sizes), len(sizes)) + 1e-9 * np.eye(len(sizes))
+        leverage = np.linalg.inv(grams).reshape(len(inside), len(sizes) ** 2) @ products.T
+        unchecked = (inside & (leverage > _UNCHECKED)).any(1, keepdims=True)
+        if (outside & (leverage > np.where(unchecked, _UNCHECKED, _UNSEEN))).any():
+            return True
+    return False
