@@ -206,6 +206,29 @@ def test_blocks_that_overlap_are_recovered():
     assert relative_error(rf.complete(X).to_dense(), truth) < 1e-9
 
 
+def test_a_few_spikes_on_a_level_are_not_passed_off_as_a_recovery():
+    rng = np.random.default_rng(3)
+    spikes = rng.standard_normal((25, 2)) @ rng.standard_normal((2, 12)) + rng.standard_normal((25, 12)) > 3
+    with pytest.warns(rf.ConvergenceWarning):
+        rf.complete(np.where(rng.random(spikes.shape) < 0.7, spikes, np.nan))
+
+
+def test_communities_of_zeros_and_ones_are_recovered():
+    rng = np.random.default_rng(0)
+    truth = np.equal.outer(rng.integers(3, size=90), rng.integers(3, size=80))
+    np.testing.assert_allclose(
+        rf.complete(np.where(rng.random(truth.shape) < 0.5, truth, np.nan)).to_dense(), truth, atol=1e-9
+    )
+
+
+def test_rounded_ratings_are_not_memorised():
+    rng = np.random.default_rng(0)
+    stars = np.round(3.5 + rng.normal(0, 0.8, (60, 1)) * rng.standard_normal(30)).clip(2, 5)
+    seen = rng.random(stars.shape) < 0.55
+    fit = rf.complete(np.where(seen, stars, np.nan))
+    assert fit.noise > 0.3 * (fit.to_dense() - stars)[~seen].std()
+
+
 def test_max_iter_counts_every_stage():
     with pytest.warns(rf.ConvergenceWarning, match="max_iter"):
         assert rf.complete(exact((300, 300), 5, 1e4, 3)[1], max_iter=40).n_iter == 40

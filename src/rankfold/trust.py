@@ -29,23 +29,26 @@ def has_too_few_entries(fit: Fit, psd: bool = False) -> bool:
 
 
 def needs_second_opinion(fit: Fit, triplets: Triplets) -> bool:
-    """A close fit to entries that are scarce, or that lie in bands or blocks, may be one of many."""
+    """A close fit to entries that are scarce, lie in bands or blocks, or are mostly alike may be one of many."""
     n_entries = len(triplets.values)
-    spread = standard_units(np.ascontiguousarray(on_host(triplets.values[:: 1 + n_entries // _PROBES]))).scale
+    sample = np.ascontiguousarray(on_host(triplets.values[:: 1 + n_entries // _PROBES]))
+    spread = standard_units(sample).scale
     if not fit.converged or n_entries == fit.shape[0] * fit.shape[1] or fit.noise >= _PRECISE * spread:
         return False
     scarce = n_entries < _SCARCE * degrees_of_freedom(fit.shape, fit.left.shape[1])
-    return (scarce and fit.stop_reason is StopReason.NOISE_FLOOR) or _is_clustered(triplets)
+    alike = np.unique(sample, return_counts=True)[1].max() > len(sample) / 2  # a few spikes on a level have low rank
+    return (scarce and fit.stop_reason is StopReason.NOISE_FLOOR) or alike or _is_clustered(triplets)
 
 
 def disagree(fit: Fit, other: Fit, tol: float) -> bool:
-    """Whether, in more than a few cells, another fit to the same entries lies well outside this one's own doubt."""
+    """Whether, in more than a few cells or on the whole, another fit to the same entries lies well outside this one's own doubt."""
     assert fit.counts is not None
     rng = np.random.default_rng(0)
     rows, cols = (rng.choice(np.flatnonzero(counts), _PROBES) for counts in fit.counts)
     ours = fit.predict(rows, cols)
     allowed = 2 * fit.posterior.deviation(rows, cols) + np.sqrt(max(tol, 1e-12)) * np.abs(ours).mean()
-    return bool(np.mean(np.abs(other.predict(rows, cols) - ours) > allowed) > _MOST_DISSENT)
+    dissent = np.abs(other.predict(rows, cols) - ours) / allowed.clip(np.finfo(float).tiny)
+    return bool(np.mean(dissent > 1) > _MOST_DISSENT or np.mean(dissent.clip(max=1e6) ** 2) > 1)
 
 
 def _is_clustered(triplets: Triplets) -> bool:

@@ -23,7 +23,7 @@ _FAINT = 1e-5  # the noise deviation, likewise, below which float32 would add to
 _LEAST_GAIN = 0.3  # a spectrum that decays more slowly than this belongs to learned damping
 _MOST_ATTEMPT_STEPS = 2000
 _SCARCE = 2.5  # samples per degree of freedom
-_HOPELESS = 1.1  # likewise
+_HOPELESS = 1.3  # likewise
 _QUENCHING = 0.93  # of the noise, a sweep
 _FAR_CLOSER = 5
 _SEARCH_RANK = 10  # the highest rank worth a blind search when learned damping has found little
@@ -103,7 +103,10 @@ class Automatic:
         start = yield from self._quench(max_rank, standing)
         yield from self._grow(start, max_rank)
         self._fallback = None
-        if (grown := self.estimate()).noise > damped.noise / _FAR_CLOSER:
+        grown = self.estimate()
+        # Columns that go on gaining up to the limit are only memorising, as they can with rounded values.
+        levelled_off = isinstance(self.stage, RankGrowth) and not self.stage.growing and self.stage.rank < max_rank
+        if grown.noise > damped.noise / _FAR_CLOSER or not (levelled_off or self._rank_known):
             self._fallback = damped
             return settled
         self._start_damping(grown)
