@@ -135,7 +135,7 @@ class Crew:
         connection.check_open(self._client)
         try:
             answers = [getattr(seat.actor, method)(*arguments(seat)) for seat in self._seats]
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:  # a lost actor is one or the other, by Dask's version
             raise _Lost(error) from error
         return [self._result(answer) for answer in answers]
 
