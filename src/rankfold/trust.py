@@ -41,7 +41,7 @@ def needs_second_opinion(fit: Fit, triplets: Triplets) -> bool:
 
 
 def disagree(fit: Fit, other: Fit, tol: float) -> bool:
-    """Whether, in more than a few cells or on the whole, another fit to the same entries lies well outside this one's own doubt."""
+    """Whether another fit lies well outside this one's doubt, in more than a few cells or on the whole."""
     assert fit.counts is not None
     rng = np.random.default_rng(0)
     rows, cols = (rng.choice(np.flatnonzero(counts), _PROBES) for counts in fit.counts)

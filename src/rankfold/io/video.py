@@ -103,9 +103,8 @@ def encoding(path: Path, like: Clip) -> Iterator[Callable[[Array], None]]:
         codec.colorspace, codec.color_range = _BT601, _LIMITED_RANGE
 
         def append(pixels: Array) -> None:
-            frame = av.VideoFrame.from_numpy_buffer(
-                *((pixels[..., 0], "gray") if pixels.shape[2] == 1 else (pixels, "rgb24"))  # type: ignore[arg-type]
-            )
+            planes, layout = (pixels[..., 0], "gray") if pixels.shape[2] == 1 else (pixels, "rgb24")
+            frame = av.VideoFrame.from_numpy_buffer(planes, layout)
             converted = reformatter.reformat(
                 frame, format=codec.pix_fmt, src_color_range="JPEG", dst_color_range="MPEG"
             )

@@ -21,8 +21,8 @@ def deal_entries(
     for shard in range(len(ends)):
         ends[shard], start = start, start + ends[shard]
     for entry in range(len(values)):
-        shard = np.uint32(shard_of[np.uint32(keys[entry])])
-        at = np.uint64(ends[shard])
-        ends[shard] += 1
+        home = np.uint32(shard_of[np.uint32(keys[entry])])
+        at = np.uint64(ends[home])
+        ends[home] += 1
         target[0][at], target[1][at] = tables[0][np.uint32(rows[entry])], tables[1][np.uint32(cols[entry])]
         target[2][at] = values[entry]

@@ -21,6 +21,7 @@ from rankfold.kernels.lanes import (
     head,
     lane_count,
     load,
+    load_like,
     load_two,
     pick,
     pointer,
@@ -127,25 +128,21 @@ def run_sum(factor: Array, width: int, records: Array, first: int, n: int, weigh
     """out.flat[at : at + width] += Σ weights[p] · factor[records[first + p].index], for weights that end in zeros."""
     lane = 0
     while lane + lane_count(factor) < width:
-        sums, p = load_two(out, at + lane), 0
-        while p < n:
-            (a, b, c, d), (wa, wb, wc, wd) = _four(records, first, p, width, lane, weights)
-            ab = wa * load_two(factor, a) + wb * load_two(factor, b)
-            sums, p = sums + (ab + wc * load_two(factor, c) + wd * load_two(factor, d)), p + 4
-        store(out, at + lane, sums)
+        store(out, at + lane, _plus_sum(load_two(out, at + lane), factor, width, lane, records, first, n, weights))
         lane += 2 * lane_count(factor)
     if lane < width:
-        rest, p = load(out, at + lane), 0
-        while p < n:
-            (a, b, c, d), (wa, wb, wc, wd) = _four(records, first, p, width, lane, weights)
-            cd = wc * load(factor, c) + wd * load(factor, d)
-            rest, p = rest + (cd + wa * load(factor, a) + wb * load(factor, b)), p + 4
-        store(out, at + lane, rest)
+        store(out, at + lane, _plus_sum(load(out, at + lane), factor, width, lane, records, first, n, weights))
 
 
 @helper
-def _four(records: Array, first: int, p: int, width: int, lane: int, weights: Array) -> Any:
-    a, b = row_start(records, first + p, width), row_start(records, first + p + 1, width)
-    c, d = row_start(records, first + p + 2, width), row_start(records, first + p + 3, width)
-    wa, wb = weights[np.uint64(p)], weights[np.uint64(p + 1)]
-    return (a + lane, b + lane, c + lane, d + lane), (wa, wb, weights[np.uint64(p + 2)], weights[np.uint64(p + 3)])
+def _plus_sum(
+    sums: Any, factor: Array, width: int, lane: int, records: Array, first: int, n: int, weights: Array
+) -> Any:
+    p = 0
+    while p < n:
+        a = weights[np.uint64(p)] * load_like(factor, row_start(records, first + p, width) + lane, sums)
+        b = weights[np.uint64(p + 1)] * load_like(factor, row_start(records, first + p + 1, width) + lane, sums)
+        c = weights[np.uint64(p + 2)] * load_like(factor, row_start(records, first + p + 2, width) + lane, sums)
+        d = weights[np.uint64(p + 3)] * load_like(factor, row_start(records, first + p + 3, width) + lane, sums)
+        sums, p = sums + (a + b + c + d), p + 4
+    return sums

@@ -90,20 +90,27 @@ def zeros(_: Any, array: Any) -> Any:
     return Lanes(array.dtype)(array), lambda context, *_: context.get_constant_null(Lanes(array.dtype))
 
 
-def _loader(lines: int) -> Any:
-    @intrinsic
-    def load_lines(_: Any, array: Any, position: Any) -> Any:
-        lanes = Lanes(array.dtype, lines)
+def _loading(array: Any, lanes: Lanes) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.load(pointer(context, builder, array, *args[:2], to=context.get_value_type(lanes)), align=4)
 
-        def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-            return builder.load(pointer(context, builder, array, *args, to=context.get_value_type(lanes)), align=4)
-
-        return lanes(array, types.int64), emit
-
-    return load_lines
+    return emit
 
 
-load, load_two = _loader(1), _loader(2)
+@intrinsic
+def load(_: Any, array: Any, position: Any) -> Any:
+    return Lanes(array.dtype)(array, types.int64), _loading(array, Lanes(array.dtype))
+
+
+@intrinsic
+def load_two(_: Any, array: Any, position: Any) -> Any:
+    """Two vectors side by side, which behave as one."""
+    return Lanes(array.dtype, 2)(array, types.int64), _loading(array, Lanes(array.dtype, 2))
+
+
+@intrinsic
+def load_like(_: Any, array: Any, position: Any, like: Any) -> Any:
+    return like(array, types.int64, like), _loading(array, like)
 
 
 @intrinsic

@@ -90,7 +90,9 @@ class Station:
 
     def pull(self, short: Array) -> Pull:
         sums = np.zeros(short.shape, np.float32)
-        squares = sum(_add(add_pulls, *by_short, short, rows.factor, sums) for rows, *by_short in self._each())
+        squares = 0.0
+        for rows, by_short, blocks in self._each():
+            squares += _add(add_pulls, by_short, blocks, short, rows.factor, sums)
         return Pull(sums, squares)
 
     def curvatures(self, directions: Array) -> Array:
