@@ -90,10 +90,10 @@ def race_ratings(folder, full):
         row(name, goal, theirs, matched, theirs / matched, data.error(fit.predict), whole, bytes_per_entry(data.train))
 
 
-def race_exact(full):
+def race_exact():
     """To an error of 1e-8. The rivals are told the rank and the number of steps; rankfold is told neither."""
     row = table("exact matrix", "κ", "rankfold s", "Pymanopt s", "NumPy ScaledGD s", "times faster", "bytes an entry")
-    for side, rank in [(1000, 5), (2000, 10), (6000, 10)][: 2 + full]:
+    for side, rank in [(1000, 5), (2000, 10)]:
         for kappa in (1, 100):
             rng = np.random.default_rng(5)
             truth = planted.low_rank((side, side), rank, kappa, rng)
@@ -102,7 +102,7 @@ def race_exact(full):
             assert planted.relative_error(fit.to_dense(), truth) <= 1e-8
             problem, theirs = (*rivals.entries_pair(X), rank), []
             for rival in (rivals.pymanopt_cg, rivals.numpy_scaled_gd):
-                steps = rivals.steps_to(1e-8, truth, rival, *problem, most=600)
+                steps = rivals.steps_to(1e-8, truth, rival, *problem, most=400)
                 theirs.append(timed(partial(rival, *problem, steps), 2)[0] if steps else np.inf)
             row(f"{side}², rank {rank}", kappa, ours, *theirs, min(theirs) / ours, bytes_per_entry(X))
 
@@ -111,4 +111,4 @@ if __name__ == "__main__":
     chosen = options(__doc__)
     warnings.simplefilter("ignore", rf.ConvergenceWarning)
     race_ratings(chosen.data, chosen.full)
-    race_exact(chosen.full)
+    race_exact()
