@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import rankfold as rf
+from rankfold.experiments.corruption import corrupted as sign_problem
 from rankfold.planted import low_rank, relative_error
 from rankfold.problems.trimmed import largest
 
@@ -79,6 +80,56 @@ def test_a_second_kind_of_row_is_no_error(minority, turn):
     M = rng.normal(3, 1, (2, 60))[(rng.random(400) < minority).astype(int)]
     Y = M + rng.normal(0, 0.05, M.shape) + (rng.random(M.shape) < 0.05) * rng.uniform(-10, 10, M.shape)
     assert np.abs(rf.robust_pca(turn(Y)).to_dense() - turn(M)).max() < 0.2
+
+
+@pytest.mark.parametrize(("kappa", "seed"), [(10, 1), (10, 3), (10, 7), (20, 4), (50, 7), (1000, 12)])
+def test_repeated_rows_and_columns_are_split_exactly(kappa, seed):
+    (left, right), Y = sign_problem(100, 3, 0.1, kappa, seed)
+    fit = rf.robust_pca(Y)
+    assert (fit.rank, fit.stop_reason) == (3, "converged")
+    assert relative_error(fit.to_dense(), left @ right.T) < 1e-7
+
+
+def two_kinds(n_rare, seed, shape=(300, 60)):
+    rng = np.random.default_rng(seed)
+    return rng.standard_normal((2, shape[1]))[(np.arange(shape[0]) < n_rare).astype(int)], rng
+
+
+@pytest.mark.parametrize("noise", [0, 0.01])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_twentieth_of_the_rows_can_be_of_another_kind(seed, noise):
+    M, rng = two_kinds(15, seed)
+    Y = M + rng.normal(0, noise, M.shape) + (rng.random(M.shape) < 0.05) * rng.uniform(-10, 10, M.shape)
+    assert np.abs(rf.robust_pca(Y).to_dense() - M).max() < max(5 * noise, 1e-6)
+
+
+def test_a_split_that_the_cells_do_not_settle_is_reported():
+    M, _ = two_kinds(15, 0)
+    M[2:15, 7], M[1, 7] = np.nan, 5  # the rare kind has two values in this column, and either could be the error
+    with pytest.warns(rf.ConvergenceWarning, match="equally well"):
+        assert rf.robust_pca(M).stop_reason == "underdetermined"
+
+
+@pytest.mark.parametrize("noise", [0, 0.02])
+def test_rows_that_are_wrong_throughout_earn_no_rank(noise):
+    M, Y, _ = corrupted((80, 80), share=0.03, noise=noise)
+    Y[:3] += np.random.default_rng(1).uniform(-10, 10, (3, 80))
+    fit = rf.robust_pca(Y)
+    assert fit.rank == 3
+    assert np.abs(fit.to_dense() - M)[3:].max() < max(5 * noise, 1e-5)
+
+
+def test_more_errors_than_can_be_told_apart_are_reported():
+    with pytest.warns(rf.ConvergenceWarning):
+        rf.robust_pca(corrupted((200, 200), share=0.65, noise=0.01)[1])
+
+
+def test_a_table_keeps_its_long_tails_and_loses_its_errors():
+    M, Y, wrong = corrupted((2000, 30), kappa=2, share=0.01, sizes=(6, 10))
+    Y += 0.1 * np.random.default_rng(1).standard_t(3, Y.shape) * M.std(0)
+    flagged = rf.RobustPCA().fit(Y).outliers(Y).toarray() != 0
+    assert flagged[wrong].all()
+    assert flagged[~wrong].mean() < 1e-3
 
 
 def test_a_column_at_rest_half_the_time_is_no_error():

@@ -45,7 +45,7 @@ def robust_pca(
 
     Args:
         Y: An array with NaN in its gaps, a masked array, or a sparse matrix whose absent cells are missing. An array
-            is read in place, in its own dtype, and a sparse matrix is never made dense.
+            is read in place, in its own dtype, and only a small matrix is ever copied or made dense.
         rank: The rank, offsets included. Directions that cannot be told from noise are left out. Default: chosen.
         max_rank: A limit on the chosen rank.
         method: "auto", or the published "scaled_gd" or "gd", which need every cell.

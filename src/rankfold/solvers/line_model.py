@@ -20,7 +20,7 @@ from rankfold.solvers.loop import Prior
 SEARCH_WINDOW, FINAL_WINDOW = 3.0, 4.685
 MEDIAN_SIZE = 0.6745  # of a standard normal
 _WIDEST = 1e12  # in units: sums of squares within any window must fit float32
-_EXCUSED_SPREAD = 4.0  # a row noisier than this is itself in error, and its cells count as outliers
+EXCUSED_SPREAD = 4.0  # a row noisier than this is itself in error, and its cells count as outliers
 # How far each pass has gone from the data's spread to the noise, and its window.
 _FOLD_STAGES = [(stage / 4, SEARCH_WINDOW) for stage in (0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 4)] + [(1.0, FINAL_WINDOW)] * 3
 _EXTRA_PASSES = 20
@@ -70,7 +70,7 @@ class Folded(NamedTuple):
     @property
     def excuse(self) -> Array:
         """What each row's limits are multiplied by."""
-        return self.spread.clip(max=_EXCUSED_SPREAD)
+        return self.spread.clip(max=EXCUSED_SPREAD)
 
 
 @dataclass(frozen=True, eq=False)

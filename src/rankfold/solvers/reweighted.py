@@ -15,6 +15,7 @@ from rankfold.arrays import Array
 from rankfold.problems.passes import Cells, Columns, Regression
 from rankfold.problems.protocol import degrees_of_freedom
 from rankfold.solvers.line_model import (
+    EXCUSED_SPREAD,
     FINAL_WINDOW,
     MEDIAN_SIZE,
     SEARCH_WINDOW,
@@ -27,12 +28,12 @@ from rankfold.solvers.line_model import (
 )
 from rankfold.solvers.loop import Estimate, Prior, Step, StopReason
 from rankfold.solvers.probes import Side, parameters, probed_directions
-from rankfold.solvers.second_look import has_lone_line, look_again, rejected_block, suspects
+from rankfold.solvers.second_look import has_lone_line, look_again, n_crowded, rejected_block, suspects
 
 _FLOAT32_REACH = 1e-5  # noise below this share of a column's values needs float64
 _ROUNDING = 0.4  # just above the deviation that a median finds in rounding to whole numbers
 _NORMAL_SHOULDER = 0.0027  # the share of normal noise between 3 and 6 deviations
-_SHORT_TAIL = 0.008  # the most that chance and small errors add to that share
+_SHORT_TAIL = 0.015  # the most that chance and small errors add to that share
 _NORMAL_ENERGY = 0.3  # of a cell of normal noise within the search window, in squared deviations
 _FALSE_ALARMS = 0.01  # expected in the whole of a matrix with normal noise
 _PROBE_SWEEPS = 6  # before probes that have found nothing are believed
@@ -119,11 +120,14 @@ class Reweighted:
         return Estimate(self.rows.factor, self.cols.factor * self.cols.unit[:, None], noise)
 
     def underdetermined(self) -> bool:
-        """Whether the fit has about as many parameters as there are cells, so that errors cannot show."""
-        return parameters(self.rows, self.cols) > 0.9 * self.n_observed or self._spends(0.9)
+        """Whether errors cannot show for all the parameters, or an inexact fit rests on a minority of the cells."""
+        outvoted = self.finishing and self.cols.inliers.sum() < 0.45 * self.n_observed
+        return outvoted or parameters(self.rows, self.cols) > 0.9 * self.n_observed or self._spends(0.9)
 
-    def n_suspects(self) -> int:
-        return sum(len(suspects(side.counts, side.inliers, self.rank)) for side in (self.rows, self.cols))
+    def n_crowded(self) -> int:
+        """The lines that errors crowd into. A row far noisier than the rest is one, though its window lets them in."""
+        n_noisy = int(np.sum(self.rows.spread > EXCUSED_SPREAD))
+        return n_noisy * (n_noisy > 2) + sum(n_crowded(side.counts, side.inliers) for side in (self.rows, self.cols))
 
     def looks_locked(self) -> bool:
         """Whether errors crowd into some lines, where no long tail explains them, or have got into the factors."""
@@ -132,7 +136,7 @@ class Reweighted:
         rejected = 1 - self.cols.inliers.sum() / self.n_observed
         if self.long_tail > max(rejected / 10, _SHORT_TAIL):
             return False
-        return bool(self.n_suspects() or (rejected > 0.01 and has_lone_line(self.rows.factor, self.cols.factor)))
+        return bool(self.n_crowded() or (rejected > 0.01 and has_lone_line(self.rows.factor, self.cols.factor)))
 
     def was_locked(self, final_rank: int) -> bool:
         """Whether lines had to be freed on the way, or most directions came to nothing."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
+from scipy.special import bdtrc
 
 from rankfold.arrays import Array
 from rankfold.problems.passes import Cells, Regression
@@ -18,6 +19,7 @@ _PASSES = 6
 _BATCHES = 16  # the worst lines go first, and the rest only while that pays
 _LEAST_BATCH = 16
 _POWER_STEPS = 8
+_CHANCE, _LEAST_RATE = 1e-3, 0.005  # of a false alarm in any line, and of rejections under plain noise
 _LONE = 0.8  # leverage
 _PEAKED = 4.5  # kurtosis
 _LEAST_BLOCK, _LEAST_SHARE = 0.02, 0.15  # of all cells, and of the rejected ones
@@ -39,6 +41,13 @@ def suspects(counts: Array, inliers: Array, rank: int) -> Array:
     excess = (rejected - usual - rank) / np.sqrt(usual + 1)
     lines = np.flatnonzero(excess > 4)
     return lines[np.argsort(-excess[lines], kind="stable")]
+
+
+def n_crowded(counts: Array, inliers: Array) -> int:
+    """The lines that reject so many cells that evenly spread errors would hardly do it in any line."""
+    rejected = np.rint(counts - inliers).astype(int).clip(0, counts)
+    rate = max(rejected.sum() / counts.sum(), _LEAST_RATE)
+    return int(np.sum(bdtrc(rejected - 1, counts, rate) < _CHANCE / len(counts)))
 
 
 def has_lone_line(left: Array, right: Array) -> bool:

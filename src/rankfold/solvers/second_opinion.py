@@ -29,6 +29,11 @@ class _Opinion(NamedTuple):
     noise: Array
     """Both in magnitudes."""
 
+    def factors(self, units: Array) -> tuple[Array, Array, Array]:
+        """The SVD of the fit in these units, without the directions that came to nothing."""
+        u, sizes, vt = self.fit.svd()
+        return thin_svd(u * sizes, vt.T / units[:, None])
+
     @property
     def allowed(self) -> Array:
         """Per column, the error beyond which a cell is plainly rejected."""
@@ -38,11 +43,6 @@ class _Opinion(NamedTuple):
     def kept_lines(self) -> tuple[Array, Array]:
         rejected, counts = np.abs(self.errors) > self.allowed, self.solver.cells.counts
         return rejected.sum(1) < _LOST * counts[0], rejected.sum(0) < _LOST * counts[1]
-
-    @property
-    def length(self) -> float:
-        in_noise = self.solver.cells.counts[1] @ np.log(self.noise)
-        return description_length(self.errors, self.fit.rank, self.noise) + float(in_noise)
 
 
 def cross_checked(solver: Reweighted, fit: Fit, limits: Limits) -> tuple[Reweighted, Fit]:
@@ -83,7 +83,7 @@ def cross_checked(solver: Reweighted, fit: Fit, limits: Limits) -> tuple[Reweigh
             break
         other = improve(*absolute_start(values, best.noise, min(solver.ceiling, _MOST_RANK), solver.rng))
         if 0 < best.fit.rank <= _MOST_RANK and len(history) < limits.max_iter:
-            u, sizes, vt = thin_svd(best.fit.left, best.fit.right / magnitude[:, None])
+            u, sizes, vt = best.factors(magnitude)
             if mended := mended_lines(values, best.noise, u * sizes, vt.T):
                 improve(*mended)
         confirmed = not best.solver.looks_locked() or _agree(best, other)
@@ -103,9 +103,11 @@ def _in_magnitudes(cells: Cells) -> tuple[Array, Array]:
 
 
 def _is_better(other: _Opinion, best: _Opinion) -> bool:
-    """More rank must also clear most suspects: a slow object in a video can be nibbled at, one direction at a time."""
-    cleared = other.solver.n_suspects() <= best.solver.n_suspects() / 4
-    return other.length < best.length and (other.fit.rank <= best.fit.rank or cleared)
+    """More rank must also clear most crowded lines, or a slow object in a video would be nibbled away."""
+    cleared = other.solver.n_crowded() <= best.solver.n_crowded() / 4
+    precision = np.minimum(other.noise, best.noise)
+    theirs, ours = (description_length(opinion.errors, opinion.fit.rank, precision) for opinion in (other, best))
+    return theirs < ours and (other.fit.rank <= best.fit.rank or cleared)
 
 
 def _agree(best: _Opinion, other: _Opinion) -> bool:
@@ -114,9 +116,10 @@ def _agree(best: _Opinion, other: _Opinion) -> bool:
 
 def _rests_on_one_cell(best: _Opinion) -> bool:
     """Whether some line has a direction that rejected cells would settle, and that one accepted cell at most does."""
-    u, sizes, vt = thin_svd(best.fit.left, best.fit.right / best.solver.cols.unit[:, None])
-    if not 0 < len(sizes) <= _MOST_RANK:
+    if not 0 < best.fit.rank <= _MOST_RANK:
         return False
+    # Every column gets the same size, since a large one would hold the leverage of any row.
+    u, sizes, vt = best.factors(np.linalg.norm(best.fit.to_dense(), axis=0) + best.solver.noise * best.solver.cols.unit)
     rows, cols = best.kept_lines
     errors = np.abs(best.errors[np.ix_(rows, cols)])
     accepted, rejected = errors <= best.allowed[cols], errors > best.allowed[cols]

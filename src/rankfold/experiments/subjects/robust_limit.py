@@ -43,7 +43,7 @@ def run(options: Options) -> Outcome:
         at_least("ScaledGD solves most at κ = 10: of 5", plain[0], 4),
         at_most("It fails at κ = 1,000: solved of 5", plain[-1], 1),
         at_least("With the rank grown it solves all: of 20", grown.sum(), 19),
-        at_least("The default method solves most, untold: of 20", default.sum(), 15),
+        at_least("The default method solves all, untold: of 20", default.sum(), 19),
     ]
     return Outcome(figure, ("κ", *_METHODS.values()), list(zip(_KAPPAS, *solved.tolist(), strict=True)), claims)
 
