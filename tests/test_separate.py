@@ -47,6 +47,14 @@ def test_a_clean_table_comes_back_as_it_was(cli, lab, tmp_path):
     assert pl.read_parquet(tmp_path / "list.parquet").height == 0
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_no_table_appears_if_its_list_cannot_be_written(cli, lab):
+    run = cli("separate", lab[0], "--outliers", "/dev/full")
+    assert run.status == 1
+    assert "No space" in run.err
+    assert list(lab[0].parent.iterdir()) == [lab[0]]
+
+
 def test_threshold(cli, lab):
     assert "Replaced 1 suspect cell " in cli("separate", lab[0], "--threshold", 500).err
 

@@ -96,8 +96,8 @@ def fill(
     with ExitStack() as files:  # every file is written out before the first takes its place
 
         def save(path: Path, dump: Callable[[BinaryIO], object]) -> None:
-            dump(file := files.enter_context(writing(path)))
-            file.flush()
+            with writing(path, files) as file:
+                dump(file)
 
         if outputs.mask:
             save(outputs.mask, _beside_labels(table, outputs.mask, np.isnan(table.values).astype(np.int8), table.names))

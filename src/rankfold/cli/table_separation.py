@@ -58,8 +58,10 @@ def separate_table(
     found = found._replace(expected=cleaned[found.rows, found.cols])
     with ExitStack() as files:  # both appear, or neither does
         if listing:
-            dump_frame(_worst_first(table, found), listing, files.enter_context(writing(listing)), table.dialect)
-        table.dump(output, files.enter_context(writing(output)), cleaned, ~np.isnan(cleaned))
+            with writing(listing, files) as file:
+                dump_frame(_worst_first(table, found), listing, file, table.dialect)
+        with writing(output, files) as file:
+            table.dump(output, file, cleaned, ~np.isnan(cleaned))
     written = ["standard output" if is_standard(path) else str(path) for path in (output, listing) if path]
     say(*table.describe(), *_summary(table, fit, cleaner, found), f"Wrote {', '.join(written)}.")
 

@@ -150,14 +150,17 @@ def damage_reported(name: str, kind: Format) -> Iterator[None]:
 
 
 @contextmanager
-def writing(path: PathLike) -> Iterator[BinaryIO]:
-    """A file that appears whole or not at all, gzipped if its name ends in `.gz`; or standard output for `-`."""
+def writing(path: PathLike, together: ExitStack | None = None) -> Iterator[BinaryIO]:
+    """A file that appears whole or not at all, gzipped if its name ends in `.gz`; or standard output for `-`.
+
+    With `together`, it is written out and closed here, but takes its place only when that stack ends well.
+    """
     if is_standard(path):
         # Under PYTHONUNBUFFERED, sys.stdout.buffer may write part of what it is given, and raise nothing.
         with open(sys.stdout.fileno(), "wb", closefd=False) as output:
             yield output
         return
-    with replacing(path) as scratch, scratch.open("wb") as file:
+    with ExitStack() as alone, (together or alone).enter_context(replacing(path)).open("wb") as file:
         if Path(path).suffix.lower() != ".gz":
             yield file
             return
