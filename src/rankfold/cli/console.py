@@ -1,7 +1,7 @@
 """What commands share: messages and progress on standard error, and the guard on output paths."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -37,6 +37,15 @@ def progress(description: str, total: float | None = None, *, counted: bool = Tr
 def reading() -> AbstractContextManager[object]:
     """A bar that moves while a file is read. Its length in rows is not known beforehand."""
     return progress("Reading", counted=False)
+
+
+def check_outputs(outputs: Iterable[Path | None], *inputs: Path) -> None:
+    """`check_output` for each that is given, and no two may be the same."""
+    paths = [path for path in outputs if path]
+    for path in paths:
+        check_output(path, *inputs)
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise InputError("Two outputs have the same name, and one would be lost. Give them names of their own.")
 
 
 def check_output(output: Path, *inputs: Path) -> None:

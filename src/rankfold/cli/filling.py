@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NamedTuple
 import numpy as np
 
 from rankfold.arrays import Array
-from rankfold.cli.console import check_output, progress, say
+from rankfold.cli.console import check_outputs, progress, say
 from rankfold.errors import ConvergenceWarning, InputError
 from rankfold.io.columns import EMPTY, find_column
 from rankfold.io.frames import dump_frame
 from rankfold.io.numbers import as_codes
-from rankfold.io.streams import holds_only_numbers, is_standard, writing
+from rankfold.io.streams import holds_only_numbers, is_standard, suffixes, writing
 from rankfold.io.tables import Table
 from rankfold.io.timeline import Timeline
 from rankfold.verdicts import HELPS
@@ -37,11 +37,7 @@ def plan_outputs(source: Path, output: Path | None, in_place: bool, **others: Pa
     if in_place and (output or not source.is_file()):
         raise InputError("--in-place replaces a file, and takes no -o. Give one or the other.")
     outputs = Outputs(source if in_place else output or _beside(source), **others)
-    paths = [path for path in outputs if path]
-    for path in paths[in_place:]:
-        check_output(path, source)
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise InputError("Two outputs have the same name, and one would be lost. Give each its own.")
+    check_outputs(outputs[in_place:], source)
     return outputs
 
 
@@ -50,8 +46,8 @@ def _beside(source: Path) -> Path:
         return source.resolve().with_name(f"{source.resolve().stem}.filled.parquet")
     if is_standard(source) or not source.is_file():
         return Path("-")
-    suffixes = "".join(source.suffixes[-2 if source.suffix.lower() == ".gz" else -1 :])
-    return source.with_name(f"{source.name.removesuffix(suffixes)}.filled{suffixes}")
+    ending = suffixes(source)
+    return source.with_name(f"{source.name.removesuffix(ending)}.filled{ending}")
 
 
 def parse_bounds(table: Table, texts: Sequence[str]) -> tuple[Array, Array] | None:

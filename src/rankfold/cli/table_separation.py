@@ -9,11 +9,11 @@ import polars as pl
 from rankfold.arrays import Array
 from rankfold.cleaning import Cleaner, Suspects
 from rankfold.cli.console import progress, say
-from rankfold.cli.separation_outputs import plan_outputs, suffixes
+from rankfold.cli.separation_outputs import plan_outputs
 from rankfold.errors import InputError
 from rankfold.fit import Fit, delivered
 from rankfold.io.frames import distinct, dump_frame
-from rankfold.io.streams import holds_only_numbers, is_standard, writing
+from rankfold.io.streams import holds_only_numbers, is_pipe, is_standard, suffixes, writing
 from rankfold.io.tables import Table
 from rankfold.kernels.threads import using_threads
 from rankfold.problems.cells import as_cells
@@ -26,11 +26,11 @@ _MANY = 0.1  # of a column's cells
 
 def table_outputs(source: Path, output: Path | None, outliers: Path | None) -> tuple[Path, Path | None]:
     """The cleaned table and the list. A pipe has no name to put the list under, so there it is written on request."""
-    piped = is_standard(source) or (source.exists() and not source.is_file() and not source.is_dir())
+    piped = is_pipe(source)
     if piped and output and output.is_dir():
         raise InputError(f"{output} is a folder, and a pipe has no name to use in it. Give -o a file.")
     first = output or (Path("-") if piped else None), "cleaned" + (".parquet" if source.is_dir() else suffixes(source))
-    if outliers is None and first[0] and (is_standard(first[0]) or first[0].is_char_device() or first[0].is_fifo()):
+    if outliers is None and first[0] and is_pipe(first[0]):
         return plan_outputs(source, first)[0], None
     cleaned, suspects = plan_outputs(source, first, (outliers, "suspects.csv"))
     if holds_only_numbers(suspects):

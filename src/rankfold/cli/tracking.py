@@ -17,13 +17,13 @@ import polars as pl
 
 from rankfold.archive import read_archive, write_archive
 from rankfold.arrays import Array
-from rankfold.cli.console import check_output, progress, say
+from rankfold.cli.console import check_outputs, progress, say
 from rankfold.errors import InputError
 from rankfold.io.columns import EMPTY
 from rankfold.io.frames import distinct, write_frame
 from rankfold.io.pieces import Piece, TableStream
 from rankfold.io.scored_rows import ScoredRows
-from rankfold.io.streams import Format, format_named, holds_only_numbers, is_standard, writing
+from rankfold.io.streams import Format, format_named, holds_only_numbers, is_pipe, is_standard, writing
 from rankfold.kernels.threads import using_threads
 from rankfold.solvers.tracker import ARCHIVE_KIND, Oversized, Tracker
 
@@ -39,15 +39,12 @@ class Outputs(NamedTuple):
 
 
 def plan_outputs(source: Path, rows: Path, state: Path | None, components: Path | None) -> Outputs:
-    paths = [path for path in (rows, state, components) if path]
-    for path in paths:
-        check_output(path, source)
-    if len({path.resolve() for path in paths}) < len(paths) or (state and is_standard(state)):
-        raise InputError("-o, --state and --components each need a file of their own, and only one can be -.")
+    check_outputs((rows, state, components), source)
+    if state and is_standard(state):
+        raise InputError("--state is read as well as written, so it cannot be -. Name a file.")
     if format_named(rows) != Format.TEXT:
         raise InputError(f"Cannot write {rows} row by row. Name a text file: .csv, .tsv or .csv.gz.")
-    piped = is_standard(source) or not (source.is_file() or source.is_dir())
-    return Outputs(rows, state, components, is_standard(rows) or (piped and rows.suffix.lower() != ".gz"))
+    return Outputs(rows, state, components, is_standard(rows) or (is_pipe(source) and rows.suffix.lower() != ".gz"))
 
 
 class Run:

@@ -42,6 +42,16 @@ def is_standard(path: PathLike) -> bool:
     return str(path) == "-"
 
 
+def is_pipe(path: Path) -> bool:
+    """Standard input, a named pipe or a device: it can be read only once."""
+    return is_standard(path) or (path.exists() and not path.is_file() and not path.is_dir())
+
+
+def suffixes(path: Path) -> str:
+    """`.csv.gz` for `lab.v2.csv.gz`."""
+    return "".join(path.suffixes[-2 if path.suffix.lower() == ".gz" else -1 :])
+
+
 def suffix_of(path: PathLike) -> str:
     """The suffix that names the format: `.csv` for `TABLE.CSV.gz`."""
     return Path(Path(path).name.lower().removesuffix(".gz")).suffix

@@ -12,7 +12,7 @@ from rankfold.io.codes import refuse_codes
 from rankfold.io.numbering import Numbering
 from rankfold.io.options import ReadOptions
 from rankfold.io.ratings import RatingsReader
-from rankfold.io.streams import Format, Source, is_standard
+from rankfold.io.streams import Format, Source, is_pipe
 from rankfold.problems.sharded import ShardedMatrix
 from rankfold.ratings.log import LARGEST_RATING
 from rankfold.scale.sharding import Piece, joined
@@ -75,7 +75,7 @@ class PieceReader:
 def parquet_parts(path: Path) -> list[binary.ParquetPart] | None:
     """None for any other input. A pipe is not opened."""
     if not binary.is_folder(path):
-        if is_standard(path) or (path.exists() and not path.is_file()):
+        if is_pipe(path):
             return None
         if (source := Source(path)).format != Format.PARQUET or not source.is_plain_file:
             return None
