@@ -178,6 +178,15 @@ def test_a_full_disk_leaves_the_old_files(suffix, converted, cli, tmp_path):
     assert run.err.count("\n") == run.err.count("File too large") == 1
 
 
+def test_a_file_of_an_input_folder_is_not_written_over(cli, tmp_path):
+    planted(40)
+    (tmp_path / "parts").mkdir()
+    pd.read_csv("t.csv").to_parquet(part := tmp_path / "parts" / "0.parquet")
+    before = part.read_bytes()
+    assert "also an input" in cli("fill", "parts", "-o", part).err
+    assert part.read_bytes() == before
+
+
 def test_ctrl_c_in_mid_write_leaves_nothing(cli, monkeypatch):
     def interrupted(self, path, file, values):
         file.write(b"half")

@@ -153,6 +153,7 @@ def test_a_column_may_start_late_or_never(cli):
         (["-o", "in.csv"], "also an input"),
         (["--state", "in.csv"], "also an input"),
         (["-o", "x.csv", "--components", "x.csv"], "of their own"),
+        (["--components", "."], "it is a folder"),
         (["-o", "x.parquet"], "text file"),
         (["--state", "other.csv"], "not saved by rankfold"),
         (["--rank", 7], "only 6 columns"),

@@ -52,7 +52,15 @@ def check_output(output: Path, *inputs: Path) -> None:
     """Before any work: refuse an output that cannot be written, or that would replace an input."""
     if str(output) == "-":
         return
+    if output.is_dir():
+        raise InputError(f"Cannot write {output}: it is a folder. Name a file.")
     if not output.resolve().parent.is_dir():
         raise InputError(f"Cannot write {output}: there is no folder {output.parent}. Create it, or name another file.")
-    if output.is_file() and any(source.exists() and output.samefile(source) for source in inputs):
+    if output.is_file() and any(_is_read_from(source, output) for source in inputs):
         raise InputError(f"{output} is also an input, and would be lost. Name another output.")
+
+
+def _is_read_from(source: Path, file: Path) -> bool:
+    if source.is_dir():
+        return file.suffix.lower() in (".parquet", ".pq") and file.resolve().is_relative_to(source.resolve())
+    return source.exists() and file.samefile(source)
