@@ -18,6 +18,10 @@ def say(*lines: str) -> None:
     typer.echo("\n".join(lines), err=True)
 
 
+def wrote(*outputs: Path | None) -> str:
+    return f"Wrote {', '.join('standard output' if str(path) == '-' else str(path) for path in outputs if path)}."
+
+
 @contextmanager
 def progress(description: str, total: float | None = None, *, counted: bool = True) -> Iterator[Callable[..., None]]:
     """A bar on a terminal, and nothing when piped. Yields `advance`, which also serves as a solver's callback."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NamedTuple
 import numpy as np
 
 from rankfold.arrays import Array
-from rankfold.cli.console import check_outputs, progress, say
+from rankfold.cli.console import check_outputs, progress, say, wrote
 from rankfold.errors import ConvergenceWarning, InputError
 from rankfold.io.columns import EMPTY, find_column
 from rankfold.io.frames import dump_frame
@@ -18,6 +18,7 @@ from rankfold.io.numbers import as_codes
 from rankfold.io.streams import holds_only_numbers, is_standard, suffixes, writing
 from rankfold.io.tables import Table
 from rankfold.io.timeline import Timeline
+from rankfold.phrases import counted, listed
 from rankfold.verdicts import HELPS
 
 if TYPE_CHECKING:
@@ -109,7 +110,7 @@ def fill(
             save(outputs.report, lambda file: file.write(page.encode(errors="replace")))
         save(outputs.table, partial(table.dump, outputs.table, values=filled))
 
-    say(*table.describe(), *_summary(table, model, timeline), _written(outputs))
+    say(*table.describe(), *_summary(table, model, timeline), wrote(*outputs))
     if model and not model.validation.stop_reason.converged:
         advice = model.validation.stop_reason.advice.replace("max_iter", "--max-iter")
         warnings.warn(advice, ConvergenceWarning, stacklevel=1)
@@ -145,14 +146,14 @@ def _summary(table: Table, model: "TableModel | None", timeline: Timeline) -> li
     found, count = model.validation, int(gaps.sum())
     sources = "the other columns" + f" and the neighbouring rows, in {timeline}" * found.uses_row_order
     lines = [
-        f"Filled {count:,} gap{'s' * (count > 1)} ({gaps.mean():.1%} of the cells) from {sources}.",
+        f"Filled {counted(count, 'gap')} ({gaps.mean():.1%} of the cells) from {sources}.",
         f"Rank {found.rank}; stopped after {len(found.history)} sweeps: {found.stop_reason.replace('_', ' ')}.",
         *_accuracy(found),
     ]
     if constant := [table.names[at] for at in found.constant_columns if gaps[:, at].any()]:
-        lines.append(f"Filled with their only value: {', '.join(constant[:8])}{', ...' * (len(constant) > 8)}.")
+        lines.append(f"Filled with their only value: {listed(constant)}.")
     if wild := [f"{table.values[row, col]:g} in {table.names[col]}" for row, col in found.wild_cells[:9]]:
-        lines.append(f"Kept, but too far out to learn from: {', '.join(wild[:8])}{', ...' * (len(wild) > 8)}.")
+        lines.append(f"Kept, but too far out to learn from: {listed(wild)}.")
     if count := len(found.empty_rows):
         fallback = "the rows around" if found.uses_row_order else "column means"
         lines.append(f"Rows with no value to go by, filled from {fallback}: {count:,}.")
@@ -172,7 +173,3 @@ def _accuracy(found: "Validation") -> list[str]:
             f"Low rank does not help here: {'column means do' if mean < line else 'interpolation does'} as well."
         )
     return lines
-
-
-def _written(outputs: Outputs) -> str:
-    return f"Wrote {', '.join('standard output' if is_standard(path) else str(path) for path in outputs if path)}."

@@ -8,14 +8,15 @@ import polars as pl
 
 from rankfold.arrays import Array
 from rankfold.cleaning import Cleaner, Suspects
-from rankfold.cli.console import progress, say
+from rankfold.cli.console import progress, say, wrote
 from rankfold.cli.separation_outputs import plan_outputs
 from rankfold.errors import InputError
 from rankfold.fit import Fit, delivered
 from rankfold.io.frames import distinct, dump_frame
-from rankfold.io.streams import holds_only_numbers, is_pipe, is_standard, suffixes, writing
+from rankfold.io.streams import holds_only_numbers, is_pipe, suffixes, writing
 from rankfold.io.tables import Table
 from rankfold.kernels.threads import using_threads
+from rankfold.phrases import counted, listed
 from rankfold.problems.cells import as_cells
 from rankfold.robust import auto_limits, split
 
@@ -62,8 +63,7 @@ def separate_table(
                 dump_frame(_worst_first(table, found), listing, file, table.dialect)
         with writing(output, files) as file:
             table.dump(output, file, cleaned, ~np.isnan(cleaned))
-    written = ["standard output" if is_standard(path) else str(path) for path in (output, listing) if path]
-    say(*table.describe(), *_summary(table, fit, cleaner, found), f"Wrote {', '.join(written)}.")
+    say(*table.describe(), *_summary(table, fit, cleaner, found), wrote(output, listing))
 
 
 def _dithered(values: Array, rng: np.random.Generator) -> Array:
@@ -101,8 +101,7 @@ def _worst_first(table: Table, found: Suspects) -> pl.DataFrame:
 
 def _summary(table: Table, fit: Fit, cleaner: Cleaner, found: Suspects) -> list[str]:
     def named(chosen: np.ndarray) -> str:
-        names = [table.names[at] for at in np.flatnonzero(chosen)]
-        return ", ".join(names[:8]) + ", ..." * (len(names) > 8)
+        return listed([table.names[at] for at in np.flatnonzero(chosen)])
 
     count, counts = len(found.rows), np.count_nonzero(~np.isnan(table.values), axis=0)
     lines = [f"Rank {fit.rank}; stopped after {fit.n_iter} sweeps: {fit.stop_reason.replace('_', ' ')}."]
@@ -110,7 +109,7 @@ def _summary(table: Table, fit: Fit, cleaner: Cleaner, found: Suspects) -> list[
         worst = int(np.argmax(np.abs(found.deviations)))
         row, col = found.rows[worst], found.cols[worst]
         lines += [
-            f"Replaced {count:,} suspect cell{'s' * (count > 1)} ({count / counts.sum():.2%}).",
+            f"Replaced {counted(count, 'suspect cell')} ({count / counts.sum():.2%}).",
             f"Worst: {table.place(row, col)} is {table.values[row, col]:.6g}; expected {found.expected[worst]:.6g}.",
         ]
     else:

@@ -25,6 +25,7 @@ from rankfold.io.pieces import Piece, TableStream
 from rankfold.io.scored_rows import ScoredRows
 from rankfold.io.streams import Format, format_named, holds_only_numbers, is_pipe, is_standard, writing
 from rankfold.kernels.threads import using_threads
+from rankfold.phrases import listed
 from rankfold.solvers.tracker import ARCHIVE_KIND, Oversized, Tracker
 
 _SAVE_SECONDS = 60
@@ -163,7 +164,7 @@ class Run:
         tracker, left = self.tracker, [f"{self.names[at]} ({why})" for at, why in self.labels.items()]
         after = f", after {tracker.n_rows:,} earlier rows" * bool(tracker.n_rows)
         lines = [f"Tracking {tracker.n_columns:,} columns at rank {tracker.settings.rank}{after}."]
-        return lines + [f"Left as they are: {', '.join(left[:8])}{', ...' * (len(left) > 8)}."] * bool(left)
+        return lines + [f"Left as they are: {listed(left)}."] * bool(left)
 
     def _summary(self) -> list[str]:
         found = self.tracker.subspace()
@@ -176,7 +177,7 @@ class Run:
         )
         lines += [f"Rows of totals passed over: {self.stream.n_totals:,}."] * bool(self.stream.n_totals)
         if empty := [self.names[at] for at in self.columns[np.isnan(found.mean)]]:
-            lines.append(f"Left empty, having had no value: {', '.join(empty[:8])}{', ...' * (len(empty) > 8)}.")
+            lines.append(f"Left empty, having had no value: {listed(empty)}.")
         return lines
 
 

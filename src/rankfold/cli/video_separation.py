@@ -8,7 +8,7 @@ import numpy as np
 
 from rankfold.atomic import replacing
 from rankfold.background import segments
-from rankfold.cli.console import progress, say
+from rankfold.cli.console import progress, say, wrote
 from rankfold.errors import InputError
 from rankfold.io.video import Clip, check_video_name, encoding
 from rankfold.report.contact_sheet import ContactSheet
@@ -46,6 +46,6 @@ def separate_video(
         f"at {float(clip.rate):.4g} a second.",
         f"Background of rank {' or '.join(map(str, sorted(ranks)))}; "
         f"{np.mean(shares):.1%} of the pixels are foreground.",
-        f"Wrote {', '.join(map(str, outputs))}.",
+        wrote(*outputs),
     )
     clip.warn_if_cut_short(len(shares))

@@ -11,6 +11,7 @@ from rankfold.errors import InputError
 from rankfold.io.columns import find_columns
 from rankfold.io.numbers import as_codes
 from rankfold.io.options import ReadOptions
+from rankfold.phrases import counted
 
 _CUSTOMARY = re.compile(r"-9|-?99+(\.9+)?|-999\.25|-(777|888)\d?|-?3276[78]|65535|-?214748364[78]|-?[\d.]+e\+(20|3\d)")
 _REPEATS = 3
@@ -57,8 +58,8 @@ def refuse_codes(
         keep = " ".join(f"--keep={_text(code)}" for code in found)
         raise InputError(
             f"{place(int(np.argmax(values[:, column] == code)), column)} holds {_text(code)}, which looks like a code "
-            f"for a missing value: it lies far from the column's other values, and the file has it {count:,} "
-            f"time{'s' * (count > 1)}. Add {missing} to treat it as a gap, or {keep} if it is real data."
+            f"for a missing value: it lies far from the column's other values, and the file has it "
+            f"{counted(count, 'time')}. Add {missing} to treat it as a gap, or {keep} if it is real data."
         )
 
 

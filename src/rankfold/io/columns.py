@@ -8,6 +8,7 @@ import numpy as np
 
 from rankfold.arrays import Array
 from rankfold.errors import InputError
+from rankfold.phrases import listed
 
 TEXT, EMPTY, COUNTER, ID, TIME, IGNORED = "text", "empty", "counter", "id", "time", "--ignore"
 FORMULA = "formula"
@@ -35,9 +36,9 @@ def find_column(source: str, names: Sequence[str], wanted: str, flag: str) -> in
             raise InputError(f"{source} has {len(matches)} columns named {wanted!r}. Give {flag} a column's number.")
     if re.fullmatch("[0-9]{1,9}", wanted) and 1 <= int(wanted) <= len(names):
         return int(wanted) - 1
-    listed = ", ".join(names[:20]) + ", ..." * (len(names) > 20)
     raise InputError(
-        f"{source} has no column {wanted!r}. Give {flag} a number from 1 to {len(names)}, or one of: {listed}."
+        f"{source} has no column {wanted!r}. Give {flag} a number from 1 to {len(names)}, "
+        f"or one of: {listed(names, 20)}."
     )
 
 

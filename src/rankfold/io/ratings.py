@@ -35,6 +35,7 @@ from rankfold.io.rows import RowReader
 from rankfold.io.streams import Format, Source, damage_reported
 from rankfold.io.text import Parsed, TextReader
 from rankfold.kernels.threads import map_blocks
+from rankfold.phrases import listed
 
 _BATCH_ROWS, _SAMPLE_BYTES = 1 << 18, 20 << 20
 _BYTES_PER_RATING = 32  # the least that a fit in memory needs
@@ -291,9 +292,8 @@ def assign_columns(
         free = [at for at in free if plain[at] not in ("", "unnamed") and not _TIME.fullmatch(plain[at])]
     spare = int("value" not in flags | found) if header else _SPARE_COLUMNS + ("value" not in flags)
     if unnamed and not 0 <= len(free) - len(unnamed) <= spare:
-        listed = ", ".join(names[:12]) + ", ..." * (len(names) > 12)
         raise InputError(
-            f"Cannot tell which column of {source} holds the {' and the '.join(unnamed)}: it has {listed}. "
+            f"Cannot tell which column of {source} holds the {' and the '.join(unnamed)}: it has {listed(names, 12)}. "
             f"Each row needs {', '.join(flags)}; name them with {' '.join(f'--{role} COLUMN' for role in unnamed)}."
             + " For a table with a column for each item, use `rankfold fill`."
             * (len(free) > 4)

@@ -15,6 +15,7 @@ from rankfold.io.layout import HEAD_LINES, Layout, NameTest, find_layout, head_l
 from rankfold.io.numbers import Numbers, parse_numbers, unsure_error
 from rankfold.io.options import ReadOptions
 from rankfold.io.streams import check_packing
+from rankfold.phrases import counted
 
 
 class Records(NamedTuple):
@@ -141,7 +142,7 @@ class RowReader:
     def describe(self) -> str:
         parts = [self.describe_format()] + ["no header"] * (self.layout.header is None)
         titles = self.layout.n_titles
-        return ", ".join(parts + [f"{titles} {self.unit}{'s' * (titles > 1)} of titles or units"] * (titles > 0))
+        return ", ".join(parts + [f"{counted(titles, self.unit)} of titles or units"] * (titles > 0))
 
     def _ragged(self, data: Records) -> Array:
         lengths = data.fields.list.len().to_numpy()
@@ -154,7 +155,7 @@ class RowReader:
     def _ragged_error(self, data: Records, at: int) -> InputError:
         found, whose = len(data.fields[at]), "the header has" if self.layout.header else "the other lines have"
         return InputError(
-            f"{self.name}, {self.unit} {data.lines[at]} has {found} field{'s' * (found > 1)}, but {whose} "
+            f"{self.name}, {self.unit} {data.lines[at]} has {counted(found, 'field')}, but {whose} "
             f"{self.layout.width} (read as {self.dialect}). Mend or delete that {self.unit}, or name the separator "
             "with --separator, or the lines above the header with --skip."
         )

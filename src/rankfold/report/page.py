@@ -10,6 +10,7 @@ import scipy.sparse
 from scipy.sparse.csgraph import connected_components
 
 from rankfold.arrays import Array
+from rankfold.phrases import counted
 from rankfold.problems.sharded import ShardedMatrix, row_blocks
 from rankfold.report import charts
 from rankfold.report.charts import Trace, chart
@@ -67,10 +68,6 @@ def block_shortfall(
 
     what = f"Blocks cut off from the largest one. Nothing links their {nouns[0]}s to the other {nouns[1]}s, so"
     return shortfall(np.arange(1, col_blocks.max(initial=0) + 1), f"{what} values across blocks are guesses.", describe)
-
-
-def counted(count: Any, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * int(count != 1)}"
 
 
 def cautions(stop_reason: StopReason, coverage: Mapping[float, float], n_held_out: int) -> list[str]:

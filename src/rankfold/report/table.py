@@ -8,17 +8,9 @@ import scipy.sparse
 from numpy.typing import ArrayLike
 
 from rankfold.arrays import Array
+from rankfold.phrases import counted
 from rankfold.report.charts import Chart, Grid, Trace, bin_edges, chart, grid
-from rankfold.report.page import (
-    Shortfall,
-    Verdict,
-    block_shortfall,
-    cautions,
-    counted,
-    render,
-    shortfall,
-    stray_blocks,
-)
+from rankfold.report.page import Shortfall, Verdict, block_shortfall, cautions, render, shortfall, stray_blocks
 from rankfold.tables.model import TableModel
 from rankfold.tables.validation import Validation
 from rankfold.verdicts import HELPS

@@ -10,6 +10,7 @@ from typer import Option
 from rankfold.cli.console import Device, check_output, progress, say
 from rankfold.cli.ratings_files import Model, Output, Threads, frame_of, write_blocks
 from rankfold.errors import InputError
+from rankfold.phrases import counted
 
 if TYPE_CHECKING:
     import polars as pl
@@ -94,6 +95,6 @@ def _write_lists(
 
     length = write_blocks(frames(), output)
     scope = "" if include_rated else ", leaving out what they have rated"
-    say(f"Listed {length:,} items for {n_users:,} user{'s' * (n_users > 1)}{scope}.")
+    say(f"Listed {length:,} items for {counted(n_users, 'user')}{scope}.")
     if asked and (unseen := asked.labels[model.users.codes_of(asked) == UNKNOWN].tolist()):
         say(f"Unseen, and given an average user's list (see known_user): {', '.join(map(repr, unseen))}.")
