@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
+from scipy.sparse import issparse
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 from rankfold.arrays import Array
@@ -24,12 +25,19 @@ def implicit_matrix(
     )
 
 
+def as_operator(matrix: Any) -> LinearOperator:
+    """SciPy's own wrapper copies a sparse matrix to conjugate it."""
+    if issparse(matrix) and matrix.dtype.kind != "c":
+        return implicit_matrix(matrix.shape, matrix.dtype, matrix.dot, matrix.T.dot)
+    return aslinearoperator(matrix)
+
+
 def densified(matrix: Any) -> Array:
     """An array, sparse array or `LinearOperator` as an array."""
     if isinstance(matrix, np.ndarray):
         return matrix
     n1, n2 = matrix.shape
-    operator = aslinearoperator(matrix)
+    operator = as_operator(matrix)
     return operator.matmat(np.eye(n2)) if n2 <= n1 else operator.rmatmat(np.eye(n1)).conj().T
 
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 from scipy.linalg import eigh
-from scipy.sparse.linalg import aslinearoperator, eigsh, svds
+from scipy.sparse.linalg import eigsh, svds
 
 from rankfold.arrays import Array
 from rankfold.errors import InputError
-from rankfold.problems.implicit import densified
+from rankfold.problems.implicit import as_operator, densified
 from rankfold.problems.protocol import Problem
 from rankfold.solvers.factors import balanced
 
@@ -40,7 +40,7 @@ def leading_triplets(
             return u[:, :count], s[:count], vh[:count]
         s, u = np.linalg.eigh((dense + dense.conj().T) / 2)
     else:
-        operator = aslinearoperator(matrix)
+        operator = as_operator(matrix)
         operator = (operator + operator.H) / 2 if psd else operator
         start = rng.standard_normal(min(n1, n2))
         size = np.abs(operator.matvec(start) if n2 <= n1 else operator.rmatvec(start)).max()
