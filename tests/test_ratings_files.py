@@ -160,3 +160,10 @@ def test_values_are_float32_only_where_that_is_exact(tmp_path):
     for value, dtype in [(4.5, np.float32), (0.1, np.float64)]:
         (path := tmp_path / "r.csv").write_text(f"1,2,3\n4,5,{value}\n")
         assert read_ratings(path).values.dtype == dtype
+
+
+def test_a_code_among_float32_ratings_can_be_named(tmp_path):
+    values = np.float32([1, 2.5, 4, 5, -99.9] * 6)
+    pl.DataFrame({"user": range(30), "item": 1, "rating": values}).write_parquet(path := tmp_path / "log.parquet")
+    assert read_ratings(path, ReadOptions(missing=("-99.9",))).n_blank == 6
+    assert read_ratings(path, ReadOptions(keep=("-99.9",))).values.tolist() == values.tolist()

@@ -125,6 +125,17 @@ def test_blocks_may_end_anywhere(size, encoding, saved, tmp_path, monkeypatch):
     assert filled(table, tmp_path / "out.csv").read_bytes() == path.read_bytes()
 
 
+def test_a_code_is_found_in_a_float32_column(tmp_path):
+    values = np.random.default_rng(0).uniform(1, 5, (60, 2)).astype(np.float32)
+    values[[3, 9], 0] = -99.9
+    pl.DataFrame(values, ["a", "b"]).write_parquet(path := tmp_path / "t.parquet")
+    with pytest.raises(InputError, match=r"--missing=-99\.9 "):
+        read_table(path)
+    for code in ("-99.9", "a=-99.9"):
+        assert np.isnan(read_table(path, ReadOptions(missing=(code,))).values).sum() == 2
+    assert_array_equal(read_table(path, ReadOptions(keep=("-99.9",))).values, values)
+
+
 def test_flags_override_what_is_found(saved):
     path = saved("Отчёт\n10#20\n1.234#ND\n2.500#3\n".encode("cp1251"))
     options = ReadOptions(separator="#", decimal=",", encoding="cp1251", skip=1, header=True, missing=("nd",))

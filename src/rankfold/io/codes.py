@@ -9,7 +9,7 @@ import numpy as np
 from rankfold.arrays import Array
 from rankfold.errors import InputError
 from rankfold.io.columns import find_columns
-from rankfold.io.numbers import as_codes
+from rankfold.io.numbers import as_codes, is_code
 from rankfold.io.options import ReadOptions
 from rankfold.phrases import counted
 
@@ -47,7 +47,7 @@ def refuse_codes(
     for ends in (np.fmin.reduce(values), np.fmax.reduce(values)):
         counts = (values == ends).sum(0)
         customary = np.isin(ends, [end for end in np.unique(ends[abs(ends) >= 9]) if _CUSTOMARY.fullmatch(_text(end))])
-        suspect = (customary | ((counts >= _REPEATS) & (ends == ends.round()) & (ends != 0))) & ~np.isin(ends, kept)
+        suspect = (customary | ((counts >= _REPEATS) & (ends == ends.round()) & (ends != 0))) & ~is_code(ends, kept)
         for column in np.flatnonzero(suspect).tolist():
             if ends[column] not in found and _stands_apart(values[:, column], ends[column], customary[column]):
                 found[ends[column]] = column
@@ -71,7 +71,8 @@ def _scope(values: Array, code: float, columns: Array | None) -> str:
 
 
 def _text(code: float) -> str:
-    return str(code).removesuffix(".0")
+    was_float32 = abs(code) < 1e6 and float(np.float32(code)) == code
+    return str(np.float32(code) if was_float32 else code).removesuffix(".0")
 
 
 def _stands_apart(column: Array, code: float, customary: bool) -> bool:

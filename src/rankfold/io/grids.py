@@ -15,7 +15,7 @@ from rankfold.io import binary
 from rankfold.io.dialect import Dialect
 from rankfold.io.fields import joiner, trimmed
 from rankfold.io.frames import dump_array, dump_parquet
-from rankfold.io.numbers import PERCENTAGE, Numbers, as_codes, parse_numbers
+from rankfold.io.numbers import PERCENTAGE, Numbers, as_codes, is_code, parse_numbers
 from rankfold.io.options import SPACES, ReadOptions
 from rankfold.io.rows import Records, RowReader
 from rankfold.io.streams import Format, Source, damage_reported
@@ -305,9 +305,7 @@ class ArrayGrid(Grid):
 
 
 def _as_numbers(values: Array, options: ReadOptions) -> Numbers:
-    codes = as_codes(options.missing)
-    with np.errstate(over="ignore"):
-        values[np.isin(values, [*codes, *codes.astype(np.float32)])] = np.nan  # -99.9 in a float32 column is not -99.9
+    values[is_code(values, as_codes(options.missing))] = np.nan
     return Numbers(
         values, np.zeros(values.shape, bool), np.zeros(values.shape[1], bool), np.zeros(values.shape, bool), None
     )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import polars as pl
+from numpy.typing import ArrayLike
 
 from rankfold.arrays import Array
 from rankfold.errors import InputError
@@ -92,6 +93,13 @@ def as_codes(texts: Sequence[str]) -> Array:
     """The numbers among the values of a flag."""
     codes = pl.Series(texts, dtype=pl.String).str.replace(",", ".").cast(pl.Float64, strict=False)
     return codes.drop_nulls().to_numpy()
+
+
+def is_code(values: Array, codes: ArrayLike) -> Array:
+    """Which values are among these codes, also as float32 stores them: there -99.9 is not -99.9."""
+    with np.errstate(over="ignore"):
+        narrow = np.asarray(codes, float).astype(np.float32)
+    return np.isin(values, np.append(codes, narrow[np.isfinite(narrow)]))
 
 
 def classify(cells: pl.Series, options: ReadOptions) -> tuple[Array, Array]:

@@ -15,7 +15,7 @@ from rankfold.io.codes import column_codes, refuse_codes
 from rankfold.io.columns import EMPTY, ID, IGNORED, TEXT, find_columns, label_kinds
 from rankfold.io.dialect import Dialect
 from rankfold.io.grids import FrameGrid, Grid, open_grid
-from rankfold.io.numbers import as_codes, parse_numbers
+from rankfold.io.numbers import as_codes, is_code, parse_numbers
 from rankfold.io.options import ReadOptions
 from rankfold.io.rows import Rows
 from rankfold.io.streams import Format, Source, damage_reported
@@ -90,7 +90,8 @@ class TableStream:
                 continue
             values, is_text = (part[start:] for part in piece.numbers(columns))
             for at, code in codes:
-                values[:, columns == at] = np.where(values[:, columns == at] == code, np.nan, values[:, columns == at])
+                for place in np.flatnonzero(columns == at):
+                    values[is_code(values[:, place], code), place] = np.nan
             bad = is_text | np.isinf(values)
             count, column = divmod(int(bad.argmax()), len(columns)) if bad.any() else (len(values), 0)
             if count >= _ROWS_TO_SHOW_A_CODE or piece is self._first:

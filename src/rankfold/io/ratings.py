@@ -29,7 +29,7 @@ from rankfold.io.columns import find_column
 from rankfold.io.dates import read_dates
 from rankfold.io.dialect import Dialect
 from rankfold.io.numbering import Numbering
-from rankfold.io.numbers import as_codes, parse_numbers, unsure_error
+from rankfold.io.numbers import as_codes, is_code, parse_numbers, unsure_error
 from rankfold.io.options import ReadOptions
 from rankfold.io.rows import RowReader
 from rankfold.io.streams import Format, Source, damage_reported
@@ -202,7 +202,7 @@ class RatingsReader:
     def _typed_values(self, column: pl.Series, lines: Array) -> Array:
         if column.dtype.is_numeric() or column.dtype == pl.Boolean:
             values = column.cast(pl.Float64).to_numpy()
-            return np.where(np.isin(values, as_codes(self.options.missing)), np.nan, values)
+            return np.where(is_code(values, as_codes(self.options.missing)), np.nan, values)
         cells = column.cast(pl.String)
         numbers = parse_numbers(cells, 1, self.options)
         if numbers.is_text.any():

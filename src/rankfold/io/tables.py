@@ -23,7 +23,7 @@ from rankfold.io.columns import EMPTY, FORMULA, ID, IGNORED, TEXT, find_columns,
 from rankfold.io.dialect import Dialect
 from rankfold.io.frames import distinct, dump_frame
 from rankfold.io.grids import FrameGrid, Grid, open_grid
-from rankfold.io.numbers import unsure_error
+from rankfold.io.numbers import is_code, unsure_error
 from rankfold.io.options import ReadOptions
 from rankfold.io.streams import Format, Source, format_named, holds_only_numbers, is_standard, suffix_of, writing
 
@@ -188,7 +188,7 @@ def select_measurements(
     keys: Mapping[str, Sequence[str]] | None = None,
 ) -> Table:
     for at, code in column_codes(grid.name, grid.names, options):
-        grid.numbers.values[grid.numbers.values[:, at] == code, at] = np.nan
+        grid.numbers.values[is_code(grid.numbers.values[:, at], code), at] = np.nan
     rows = np.flatnonzero(~grid.is_spacer | (len(grid.names) == 1))
     values = grid.numbers.values if len(rows) == len(grid.is_spacer) else grid.numbers.values[rows]
     n_numbers, n_texts = (~np.isnan(values)).sum(0), grid.numbers.is_text.sum(0)
