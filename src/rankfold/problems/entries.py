@@ -7,7 +7,8 @@ import scipy.sparse
 
 from rankfold.arrays import Array
 from rankfold.kernels.gather import width_tag
-from rankfold.kernels.lanes import aligned_zeros, padded_width
+from rankfold.kernels.lanes import aligned_zeros
+from rankfold.kernels.padding import padded
 from rankfold.kernels.products import paired_dots
 from rankfold.kernels.quartic import line_sums, pull_both
 from rankfold.kernels.threads import map_blocks
@@ -39,7 +40,7 @@ class EntryProblem:
         self._blocks = self._grouped.blocks(int(np.clip(most // 2 * 2, 1, _MOST_BLOCKS)), row_cost=4)
 
     def gradient(self, left: Array, right: Array) -> Gradient:
-        own, other = map(_padded, self._oriented(left, right))
+        own, other = (padded(factor, float) for factor in self._oriented(left, right))
         own_pull = aligned_zeros(own.shape, np.float64)
 
         def pull(rows: slice) -> tuple[float, Array]:
@@ -54,7 +55,8 @@ class EntryProblem:
         return Gradient(float(np.sqrt(sum(squares) / self._seen)), *pulls)
 
     def along(self, left: Array, right: Array, d_left: Array, d_right: Array) -> Array:
-        own, other, d_own, d_other = map(_padded, self._oriented(left, right) + self._oriented(d_left, d_right))
+        factors = self._oriented(left, right) + self._oriented(d_left, d_right)
+        own, other, d_own, d_other = (padded(factor, float) for factor in factors)
 
         def sums(rows: slice) -> tuple[float, ...]:
             return line_sums(*self._grouped.part(rows), own[rows], other, d_own[rows], d_other, width_tag(other))
@@ -79,9 +81,3 @@ class EntryProblem:
     def _oriented(self, first: Array, second: Array) -> tuple[Array, Array]:
         """From (rows, columns) to (longer side, shorter side), and back."""
         return (first, second) if self._side == ROWS else (second, first)
-
-
-def _padded(factor: Array) -> Array:
-    padded = aligned_zeros((len(factor), padded_width(factor.shape[1], np.float64)), np.float64)
-    padded[:, : factor.shape[1]] = factor
-    return padded

@@ -11,7 +11,8 @@ import numpy as np
 
 from rankfold.arrays import Array
 from rankfold.kernels.gather import width_tag
-from rankfold.kernels.lanes import aligned_empty, aligned_zeros, padded_width
+from rankfold.kernels.lanes import aligned_empty
+from rankfold.kernels.padding import padded
 from rankfold.kernels.row_step import step_rows
 from rankfold.kernels.threads import map_blocks, slices
 from rankfold.problems.grouped import COLS, ROWS, Grouped, Units, group, standard_units
@@ -107,8 +108,8 @@ class LocalRows:
 
     def improve(self, other: Array, plan: HalfSweep) -> Moments:
         size = self.factor.shape[1]
-        rebase, doubt = _padded(plan.own, size, size), _padded(plan.doubt, size, size)
-        constants = other, _padded(plan.terms, len(plan.terms), size), plan.noise, plan.reach, width_tag(other)
+        rebase, doubt = padded(plan.own, np.float32, size), padded(plan.doubt, np.float32, size)
+        constants = other, padded(plan.terms, np.float32), plan.noise, plan.reach, width_tag(other)
 
         def step(rows: slice) -> Moments:
             own = self.factor[rows]
@@ -120,9 +121,8 @@ class LocalRows:
 
     def transformed(self, transform: Array) -> Array:
         """factor @ transform, padded and aligned for the kernels."""
-        size = padded_width(transform.shape[1], np.float32)
-        out = aligned_empty((len(self.factor), size), np.float32)
-        return self._times(_padded(transform, self.factor.shape[1], size), out)
+        transform = padded(transform, np.float32, self.factor.shape[1])
+        return self._times(transform, aligned_empty((len(self.factor), transform.shape[1]), np.float32))
 
     def mix(self, transform: Array, jitter: Array, seed: int) -> Moments:
         self.factor = self.transformed(transform)
@@ -136,7 +136,7 @@ class LocalRows:
         return summed(map_blocks(self.block_moments, self.blocks), transform.shape[1])
 
     def assign(self, factor: Array) -> Moments:
-        self.factor = _padded(factor, len(factor), padded_width(factor.shape[1], np.float32))
+        self.factor = padded(factor, np.float32)
         return summed(map_blocks(self.block_moments, self.blocks), factor.shape[1])
 
     def export(self, transform: Array) -> Array:
@@ -157,9 +157,3 @@ def summed(parts: list[Moments], width: int) -> Moments:
     """Add the moments of blocks, in order and in float64, without their padding."""
     plain, weighted, squares = (np.array(terms).sum(0, np.float64) for terms in zip(*parts, strict=True))
     return Moments(plain[:width, :width], weighted[:width, :width], float(squares))
-
-
-def _padded(matrix: Array, n_rows: int, n_cols: int) -> Array:
-    padded = aligned_zeros((n_rows, n_cols), np.float32)
-    padded[: matrix.shape[0], : matrix.shape[1]] = matrix
-    return padded

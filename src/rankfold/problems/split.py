@@ -13,6 +13,7 @@ import numpy as np
 from rankfold.arrays import Array
 from rankfold.kernels.gather import width_tag
 from rankfold.kernels.lanes import LINE_BYTES, aligned_empty
+from rankfold.kernels.padding import padded
 from rankfold.kernels.row_step import TINY
 from rankfold.kernels.split_step import add_curvatures, add_pulls, find_directions
 from rankfold.kernels.threads import map_blocks, slices, using_threads
@@ -118,11 +119,7 @@ def _add(
 
 def _aligned(factor: Array) -> Array:
     """A factor that came over the network may start anywhere, and gathers are slower across cache lines."""
-    if factor.flags.writeable and not factor.ctypes.data % LINE_BYTES:
-        return factor
-    copy = aligned_empty(factor.shape, np.float32)
-    copy[:] = factor
-    return copy
+    return factor if factor.flags.writeable and not factor.ctypes.data % LINE_BYTES else padded(factor, np.float32)
 
 
 class SplitEntries:
@@ -179,9 +176,8 @@ class SplitEntries:
     def _improve_short(self, plan: HalfSweep) -> Moments:
         """`LocalRows.improve`, in place and a block at a time, around the one exchange that the line search needs."""
         short, counts, pull = self._sides[1 - self._long], self.counts[1 - self._long], self._pull(plan)
-        own, spare = short.factor, (0, short.factor.shape[1] - len(plan.own))
-        rebase, other, doubt = (np.pad(np.float32(matrix), spare) for matrix in (plan.own, plan.other, plan.doubt))
-        terms = np.pad(plan.terms.astype(np.float32), ((0, 0), spare))
+        own, terms = short.factor, padded(plan.terms, np.float32)
+        rebase, other, doubt = (padded(part, np.float32, own.shape[1]) for part in (plan.own, plan.other, plan.doubt))
         if self._directions.shape[1:] != own.shape:
             self._directions = np.empty((2, *own.shape), np.float32)
         (directions, held_directions), lines = self._directions, np.empty((len(own), 3))
