@@ -13,6 +13,11 @@ from harness import options, table, timed
 
 import rankfold as rf
 from rankfold import planted
+from rankfold.kernels.gather import OVERHANG, row_start, width_tag
+from rankfold.kernels.jit import kernel
+from rankfold.kernels.lanes import aligned_zeros, load_two, total
+from rankfold.kernels.row_step import step_rows
+from rankfold.problems.grouped import record_type
 
 LIBMF_RANKS, LIBMF_PENALTIES = (32, 64), (0.03, 0.05, 0.1)
 
@@ -107,8 +112,34 @@ def race_exact():
             row(f"{side}², rank {rank}", kappa, ours, *theirs, min(theirs) / ours, bytes_per_entry(X))
 
 
+@kernel
+def only_gather(records, factor):
+    """Add up the factor rows that a pass reads, and do nothing else."""
+    sums = load_two(factor, 0)
+    for place in range(0, len(records) - 1, 2):
+        first, second = row_start(records, place, 32), row_start(records, place + 1, 32)
+        sums = sums + (load_two(factor, first) + load_two(factor, second))
+    return total(sums)
+
+
+def kernel_limit():
+    """A half-sweep at width 32 on one thread, which reads each entry's factor row twice."""
+    row = table("other factor, MB", "ns an entry", "ns to gather it twice")
+    rng, n_rows, length = np.random.default_rng(0), 10_000, 200
+    for n_other in (4000, 70_000, 1_000_000):
+        other, own = aligned_zeros((n_other, 32), "f4"), aligned_zeros((n_rows, 32), "f4")
+        other[:] = rng.random(other.shape, "f4")
+        records = np.ones(n_rows * length + OVERHANG, record_type("f4"))
+        records["index"] = rng.integers(n_other, size=len(records))
+        rest = own, np.zeros_like(own), other, np.ones((3, 32), "f4"), 1.0, 1.0, width_tag(other)
+        step, _ = timed(partial(step_rows, length * np.arange(n_rows + 1), records, *rest), 7)
+        gather, _ = timed(partial(only_gather, records, other), 7)
+        row(other.nbytes / 1e6, 1e9 * step / len(records), 2e9 * gather / len(records))
+
+
 if __name__ == "__main__":
     chosen = options(__doc__)
     warnings.simplefilter("ignore", rf.ConvergenceWarning)
     race_ratings(chosen.data, chosen.full)
     race_exact()
+    kernel_limit()

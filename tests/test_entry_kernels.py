@@ -12,7 +12,7 @@ from rankfold.problems.held import HalfSweep, LocalEntries
 from rankfold.problems.triplets import as_triplets
 
 # Around the lengths of a vector and of a run, where masks and loops end.
-ROW_LENGTHS = [0, 1, 3, 7, 8, 9, 15, 16, 17, 63, 64, 65, 130, 0, 2]
+ROW_LENGTHS = [0, 1, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 130, 0, 2]
 
 
 @pytest.fixture

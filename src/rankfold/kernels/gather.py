@@ -30,7 +30,7 @@ from rankfold.kernels.lanes import (
     zeros,
 )
 
-RUN = 64
+RUN = 32
 OVERHANG = 64
 _AHEAD = 32  # records; enough to cover a trip to the last-level cache
 _MOST_UNROLLED = 4  # vectors; each width up to this is compiled by itself and runs a third faster for it
@@ -105,17 +105,23 @@ def row_start(records: Array, place: int, width: int) -> int:
 
 
 @helper
+def prefetch_rows(factor: Array, width: int, records: Array, first: int) -> None:
+    """Start to fetch the rows of a vector's worth of the records that are to come."""
+    for ahead in range(lane_count(factor)):
+        start, lane = row_start(records, first + _AHEAD + ahead, width), 0
+        while lane < width:
+            prefetch(factor, start + lane)
+            lane += lane_count(factor)
+
+
+@helper
 def run_residuals(
     factor: Array, width: int, records: Array, first: int, n: int, source: Array, at: int, out: Array
 ) -> Any:
     """out[p] = value − fitted value of each record, with zeros to the end of the vector; returns their squares."""
     squares, p = zeros(factor), 0
     while p < n:
-        for ahead in range(lane_count(factor)):
-            start, lane = row_start(records, first + p + _AHEAD + ahead, width), 0
-            while lane < width:
-                prefetch(factor, start + lane)
-                lane += lane_count(factor)
+        prefetch_rows(factor, width, records, first + p)
         fitted = gathered_dots(factor, width, records, first + p, source, at)
         residuals = head(record_values(records, first + p) - fitted, n - p)
         store(out, p, residuals)

@@ -8,7 +8,7 @@ entry (ENERGY), the diagonal of S (SPREAD), and 1 for each column that may move 
 import numpy as np
 
 from rankfold.arrays import Array
-from rankfold.kernels.gather import RUN, gathered_dots, run_residuals, run_sum, tagged_width
+from rankfold.kernels.gather import RUN, gathered_dots, prefetch_rows, run_residuals, run_sum, tagged_width
 from rankfold.kernels.jit import helper, kernel
 from rankfold.kernels.lanes import head, lane_count, load, store, total, zeros
 
@@ -53,6 +53,7 @@ def row_curvature(other: Array, width: int, records: Array, low: int, high: int,
     """‖F d‖²"""
     squares = zeros(other)
     while low < high:
+        prefetch_rows(other, width, records, low)
         change = head(gathered_dots(other, width, records, low, d, 0), min(RUN, high - low))
         squares, low = squares + change * change, low + lane_count(other)
     return total(squares)
