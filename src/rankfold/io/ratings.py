@@ -11,9 +11,8 @@ Batches are checked cell by cell. Codes such as -999 show only against the other
 them all should give a sample to `codes.refuse_codes`.
 """
 
-import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,33 +24,19 @@ from rankfold.atomic import PathLike
 from rankfold.errors import InputError
 from rankfold.io import binary
 from rankfold.io.codes import column_codes, refuse_codes
-from rankfold.io.columns import find_column
 from rankfold.io.dates import read_dates
 from rankfold.io.dialect import Dialect
 from rankfold.io.numbering import Numbering
 from rankfold.io.numbers import as_codes, is_code, parse_numbers, unsure_error
 from rankfold.io.options import ReadOptions
+from rankfold.io.roles import assign_columns, names_a_role, time_column
 from rankfold.io.rows import RowReader
 from rankfold.io.streams import Format, Source, damage_reported
 from rankfold.io.text import Parsed, TextReader
 from rankfold.kernels.threads import map_blocks
-from rankfold.phrases import listed
 
 _BATCH_ROWS, _SAMPLE_BYTES = 1 << 18, 20 << 20
 _BYTES_PER_RATING = 32  # the least that a fit in memory needs
-_SPARE_COLUMNS = 2  # such as a time, in a file with no header; one with more may well be a matrix
-_ID = "(?:id|ids|idx|index|name|key|no|number|code)?"
-# For each role, the names that say it outright, and then those that merely suggest it.
-_NAMES = {
-    "user": (f"(?:user|u){_ID}", f"(?:customer|cust|client|member|reviewer|rater|visitor|account|person|row){_ID}|i"),
-    "item": (
-        f"item{_ID}|iid",
-        f"(?:movie|film|product|book|song|track|artist|game|anime|joke|business|article|col|column){_ID}|asin|isbn|sku|j",
-        "title",
-    ),
-    "value": (".*ratings?", "value|val|score|stars?|overall|vote|grade|rate", "count|plays|weight|quantity|amount"),
-}
-_TIME = re.compile(".*(?:time|timestamp|date|edat|edon)|ts|when")
 _EARLIEST = 1e7  # a smaller number is no Unix time and no date like 20240131, and may be a duration
 
 
@@ -101,8 +86,7 @@ class RatingsReader:
         self.name, self.format = (source.name, source.format) if source else (str(path), Format.PARQUET)
 
         def is_name(cell: str) -> bool:
-            known = (pattern for patterns in _NAMES.values() for pattern in patterns)
-            return cell in flags.values() or any(re.fullmatch(pattern, _plain(cell)) for pattern in known if cell[2:])
+            return cell in flags.values() or names_a_role(cell)
 
         if part:
             self.name, self._input = str(part.file), part.scan()
@@ -126,8 +110,7 @@ class RatingsReader:
             self.options = replace(self.options, missing=self.options.missing + ours)
             if isinstance(self._input, RowReader):
                 self._input.options = self.options
-        free = (at for at in range(len(self.names)) if at not in self.columns.values())
-        self.time_column = next((at for at in free if not header or _TIME.fullmatch(_plain(header[at]))), None)
+        self.time_column = time_column(len(self.names), header, self.columns.values())
         self._time = {"time": self.time_column} if timed and self.time_column is not None else {}
 
     @property
@@ -266,37 +249,3 @@ def _time_order(cells: pl.Series) -> Array | None:
 
 def _is_blank(ids: pl.Series) -> pl.Series:
     return ids.is_null() if ids.dtype.is_integer() else (ids == "").fill_null(True)
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.partition(":")[0].lower())
-
-
-def assign_columns(
-    source: str, names: list[str], header: Sequence[str] | None, flags: dict[str, str | None]
-) -> dict[str, int]:
-    """The position of each role's column: by flag, then by name, then by order where only one order is possible."""
-    found = {role: find_column(source, names, flag, f"--{role}") for role, flag in flags.items() if flag is not None}
-    if len(set(found.values())) < len(found):
-        raise InputError("--user, --item and --value must name different columns.")
-    plain = [_plain(name) for name in header or []]
-    for role, patterns in _NAMES.items():
-        for pattern in patterns:
-            matches = [at for at, name in enumerate(plain) if re.fullmatch(pattern, name) and at not in found.values()]
-            matches = [at for at in matches if plain[at].endswith("id")] or matches
-            if role not in found and len(matches) == 1:
-                found[role] = matches[0]
-    unnamed = [role for role in flags if role not in found]
-    free = [at for at in range(len(names)) if at not in found.values()]
-    if header:  # pandas' row numbers and times are never ids or ratings
-        free = [at for at in free if plain[at] not in ("", "unnamed") and not _TIME.fullmatch(plain[at])]
-    spare = int("value" not in flags | found) if header else _SPARE_COLUMNS + ("value" not in flags)
-    if unnamed and not 0 <= len(free) - len(unnamed) <= spare:
-        raise InputError(
-            f"Cannot tell which column of {source} holds the {' and the '.join(unnamed)}: it has {listed(names, 12)}. "
-            f"Each row needs {', '.join(flags)}; name them with {' '.join(f'--{role} COLUMN' for role in unnamed)}."
-            + " For a table with a column for each item, use `rankfold fill`."
-            * (len(free) > 4)
-        )
-    found |= zip(unnamed, free, strict=False)
-    return {role: found[role] for role in flags}
