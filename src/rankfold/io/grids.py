@@ -15,7 +15,7 @@ from rankfold.io import binary
 from rankfold.io.dialect import Dialect
 from rankfold.io.fields import joiner, trimmed
 from rankfold.io.frames import dump_array, dump_parquet
-from rankfold.io.numbers import PERCENTAGE, Numbers, as_codes, is_code, parse_numbers
+from rankfold.io.numbers import PERCENTAGE, ZERO_PADDED, Numbers, as_codes, is_code, parse_numbers
 from rankfold.io.options import SPACES, ReadOptions
 from rankfold.io.rows import Records, RowReader
 from rankfold.io.streams import Format, Source, damage_reported
@@ -162,7 +162,7 @@ class _TypedInGrid(Grid):
 
     def zero_padded(self) -> Array:
         head = trimmed(self.rows.fields.head(max(8, min(1000, _CHUNK_CELLS // len(self.names))) * len(self.names)))
-        return head.str.contains("^0[0-9]+$").to_numpy().reshape(-1, len(self.names)).sum(0) > 0
+        return head.str.contains(ZERO_PADDED).to_numpy().reshape(-1, len(self.names)).sum(0) > 0
 
 
 class TextGrid(_TypedInGrid):

@@ -15,7 +15,7 @@ from rankfold.io.codes import column_codes, refuse_codes
 from rankfold.io.columns import EMPTY, ID, IGNORED, TEXT, find_columns, label_kinds
 from rankfold.io.dialect import Dialect
 from rankfold.io.grids import FrameGrid, Grid, open_grid
-from rankfold.io.numbers import as_codes, is_code, parse_numbers
+from rankfold.io.numbers import ZERO_PADDED, as_codes, is_code, parse_numbers
 from rankfold.io.options import ReadOptions
 from rankfold.io.rows import Rows
 from rankfold.io.streams import Format, Source, damage_reported
@@ -119,7 +119,7 @@ class TableStream:
             values, is_text = (part[:OPENING_ROWS] for part in self._first.numbers(np.arange(width)))
             return values, is_text, np.zeros(width, bool)
         found = parse_numbers(self._opening_cells, width, self.options, separator=self.dialect.separator)
-        padded = self._opening_cells.str.contains("^0[0-9]+$").to_numpy().reshape(-1, width)
+        padded = self._opening_cells.str.contains(ZERO_PADDED).to_numpy().reshape(-1, width)
         return found.values, found.is_text, padded.any(0) & ~(found.values != found.values.round()).any(0)
 
     def _text(self, reader: TextReader) -> Iterator[Piece]:
