@@ -103,6 +103,15 @@ def test_a_twentieth_of_the_rows_can_be_of_another_kind(seed, noise):
     assert np.abs(rf.robust_pca(Y).to_dense() - M).max() < max(5 * noise, 1e-6)
 
 
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_other_starts_take_any_scale(scale):
+    M, _ = two_kinds(15, 0)
+    M[:, 3] = 0
+    Y = M * scale
+    Y[-1, -1] = 1e300
+    assert np.abs(rf.robust_pca(Y).to_dense() / scale - M).max() < 1e-6
+
+
 def test_a_split_that_the_cells_do_not_settle_is_reported():
     M, _ = two_kinds(15, 0)
     M[2:15, 7], M[1, 7] = np.nan, 5  # the rare kind has two values in this column, and either could be the error

@@ -61,7 +61,7 @@ def mended_lines(values: Array, noise: Array, left: Array, right: Array) -> tupl
 
 
 def _prepared(values: Array, noise: Array) -> tuple[Array, Array, Array]:
-    return np.nan_to_num(values).clip(-1e6, 1e6), ~np.isnan(values), noise.clip(_FINEST, _COARSEST)
+    return np.nan_to_num(values), ~np.isnan(values), noise.clip(_FINEST, _COARSEST)
 
 
 def _lengths(errors: Array, precision: Array) -> Array:
@@ -76,8 +76,10 @@ def _weights(errors: Array, seen: Array, floor: Array) -> Array:
 def _regress(values: Array, weights: Array, basis: Array) -> Array:
     rank = basis.shape[1]
     grams = (weights @ (basis[:, :, None] * basis[:, None]).reshape(len(basis), -1)).reshape(-1, rank, rank)
-    ridge = 1e-4 * basis.T @ basis / len(basis) + 1e-12 * np.eye(rank)
-    return np.linalg.solve(grams + ridge, ((weights * values) @ basis)[:, :, None])[:, :, 0]
+    grams += 1e-4 * basis.T @ basis / len(basis)
+    return np.linalg.solve(grams + (1e-10 * grams + 1e-12) * np.eye(rank), ((weights * values) @ basis)[:, :, None])[
+        :, :, 0
+    ]
 
 
 def _leading_pair(errors: Array, precision: Array, rng: np.random.Generator) -> tuple[Array, Array]:

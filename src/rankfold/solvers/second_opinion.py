@@ -10,13 +10,14 @@ from rankfold.fit import Fit, Interrupted, solve
 from rankfold.problems.passes import Cells
 from rankfold.solvers.absolute_start import absolute_start, description_length, mended_lines
 from rankfold.solvers.factors import thin_svd
+from rankfold.solvers.line_model import MEDIAN_SIZE
 from rankfold.solvers.loop import Estimate, Limits, StopReason
 from rankfold.solvers.reweighted import Reweighted
 
-_MOST_CELLS = 1 << 18  # gaps included
+_MOST_CELLS, _MOST_EXACT_CELLS = 1 << 18, 1 << 20  # gaps included; data without noise locks far more often
 _MOST_OPINIONS = 3
 _MOST_RANK = 20
-_EXACT = 1e-6  # in magnitudes
+_EXACT, _HUGE = 1e-6, 1e6  # in magnitudes
 _START_ERRORS = 0.03, 0.3  # likewise
 _UNCHECKED, _UNSEEN = 0.97, 30.0  # leverages, of a cell that was fitted and of one that was not
 _LOST = 0.7  # a line with this share of its cells rejected is reported as wrong throughout
@@ -31,8 +32,8 @@ class _Opinion(NamedTuple):
 
     def factors(self, units: Array) -> tuple[Array, Array, Array]:
         """The SVD of the fit in these units, without the directions that came to nothing."""
-        u, sizes, vt = self.fit.svd()
-        return thin_svd(u * sizes, vt.T / units[:, None])
+        u, sizes, vt = thin_svd(self.fit.left, self.fit.right / units[:, None])
+        return u[:, : self.fit.rank], sizes[: self.fit.rank], vt[: self.fit.rank]
 
     @property
     def allowed(self) -> Array:
@@ -48,11 +49,14 @@ class _Opinion(NamedTuple):
 def cross_checked(solver: Reweighted, fit: Fit, limits: Limits) -> tuple[Reweighted, Fit]:
     """The best fit found. It is `underdetermined` if it still looks locked, and no other start led to it."""
     cells = solver.cells
-    if not fit.converged or fit.n_iter >= limits.max_iter or np.prod(cells.shape) > _MOST_CELLS:
+    most_cells = _MOST_EXACT_CELLS if solver.residual < _EXACT else _MOST_CELLS
+    if not fit.converged or fit.n_iter >= limits.max_iter or np.prod(cells.shape) > most_cells:
         return solver, fit
     if not (solver.looks_locked() or solver.was_locked(fit.rank)):
         return solver, fit
-    values, magnitude = _in_magnitudes(cells)
+    magnitude = MEDIAN_SIZE * solver.magnitude * solver.cols.unit
+    with np.errstate(over="ignore"):
+        values = (_dense(cells) / magnitude).clip(-_HUGE, _HUGE)
 
     def judged(solver: Reweighted, fit: Fit) -> _Opinion:
         noise = solver.noise * solver.cols.unit / magnitude
@@ -91,15 +95,13 @@ def cross_checked(solver: Reweighted, fit: Fit, limits: Limits) -> tuple[Reweigh
     return best.solver, replace(best.fit, history=history, stop_reason=reason)
 
 
-def _in_magnitudes(cells: Cells) -> tuple[Array, Array]:
-    """A dense copy with NaN in its gaps and each column divided by its magnitude, and those magnitudes."""
+def _dense(cells: Cells) -> Array:
+    """A copy with NaN in its gaps."""
     n_rows, n_cols = cells.shape
     listed = cells.outliers((np.zeros((n_rows, 1)), np.zeros((n_cols, 1))), (np.ones(n_rows), -np.ones(n_cols))).tocoo()
     values = np.full(cells.shape, np.nan)
     values[listed.coords] = listed.data
-    magnitude = cells.columns().magnitude
-    magnitude = np.where(magnitude > 0, magnitude, 1)
-    return values / magnitude, magnitude
+    return values
 
 
 def _is_better(other: _Opinion, best: _Opinion) -> bool:
@@ -111,7 +113,9 @@ def _is_better(other: _Opinion, best: _Opinion) -> bool:
 
 
 def _agree(best: _Opinion, other: _Opinion) -> bool:
-    return not (np.abs(best.errors - other.errors) > best.allowed)[np.ix_(*best.kept_lines)].any()
+    """In the lines that neither has given up."""
+    kept = (ours & theirs for ours, theirs in zip(best.kept_lines, other.kept_lines, strict=True))
+    return not (np.abs(best.errors - other.errors) > best.allowed)[np.ix_(*kept)].any()
 
 
 def _rests_on_one_cell(best: _Opinion) -> bool:
@@ -119,7 +123,7 @@ def _rests_on_one_cell(best: _Opinion) -> bool:
     if not 0 < best.fit.rank <= _MOST_RANK:
         return False
     # Every column gets the same size, since a large one would hold the leverage of any row.
-    u, sizes, vt = best.factors(np.linalg.norm(best.fit.to_dense(), axis=0) + best.solver.noise * best.solver.cols.unit)
+    u, sizes, vt = best.factors(np.abs(best.fit.to_dense()).max(0) + best.solver.noise * best.solver.cols.unit)
     rows, cols = best.kept_lines
     errors = np.abs(best.errors[np.ix_(rows, cols)])
     accepted, rejected = errors <= best.allowed[cols], errors > best.allowed[cols]
