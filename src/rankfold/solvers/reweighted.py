@@ -126,8 +126,10 @@ class Reweighted:
 
     def n_crowded(self) -> int:
         """The lines that errors crowd into. A row far noisier than the rest is one, though its window lets them in."""
-        n_noisy = int(np.sum(self.rows.spread > EXCUSED_SPREAD))
-        return n_noisy * (n_noisy > 2) + sum(n_crowded(side.counts, side.inliers) for side in (self.rows, self.cols))
+        n_noisy = int(np.sum(self.rows.spread > EXCUSED_SPREAD)) if self.finishing else 0  # or they only lag
+        return n_noisy * (n_noisy > max(2, self.rows.n_lines / 100)) + sum(
+            n_crowded(side.counts, side.inliers) for side in (self.rows, self.cols)
+        )
 
     def looks_locked(self) -> bool:
         """Whether errors crowd into some lines, where no long tail explains them, or have got into the factors."""

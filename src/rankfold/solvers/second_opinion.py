@@ -15,6 +15,7 @@ from rankfold.solvers.loop import Estimate, Limits, StopReason
 from rankfold.solvers.reweighted import Reweighted
 
 _MOST_CELLS, _MOST_EXACT_CELLS = 1 << 18, 1 << 20  # gaps included; data without noise locks far more often
+_FEW_CELLS = 1 << 16  # up to which a slight doubt is worth the time
 _MOST_OPINIONS = 3
 _MOST_RANK = 20
 _EXACT, _HUGE = 1e-6, 1e6  # in magnitudes
@@ -52,7 +53,7 @@ def cross_checked(solver: Reweighted, fit: Fit, limits: Limits) -> tuple[Reweigh
     most_cells = _MOST_EXACT_CELLS if solver.residual < _EXACT else _MOST_CELLS
     if not fit.converged or fit.n_iter >= limits.max_iter or np.prod(cells.shape) > most_cells:
         return solver, fit
-    if not (solver.looks_locked() or solver.was_locked(fit.rank)):
+    if not (solver.looks_locked() or (np.prod(cells.shape) <= _FEW_CELLS and solver.was_locked(fit.rank))):
         return solver, fit
     magnitude = MEDIAN_SIZE * solver.magnitude * solver.cols.unit
     with np.errstate(over="ignore"):
