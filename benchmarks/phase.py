@@ -110,7 +110,7 @@ def draw_diagram(cases, outcomes, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=600)
-    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--first-seed", type=int, default=2000)
     parser.add_argument("-o", "--output", help="where to draw the phase diagram")
     options = parser.parse_args()
     cases = [draw_case(options.first_seed + number) for number in range(options.count)]

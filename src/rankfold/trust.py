@@ -15,7 +15,7 @@ _SCARCE = 2.0  # samples per degree of freedom
 _POWER_STEPS = 5
 _ENOUGH_PER_LINE = 30  # entries, to show the pattern
 _PROBES = 4000
-_MOST_DISSENT = 0.05
+_MOST_DISSENT = 0.35  # of a cell's deviation, as a root mean square; fits that are well posed differ by far less
 
 
 def has_too_few_entries(fit: Fit, psd: bool = False) -> bool:
@@ -41,14 +41,14 @@ def needs_second_opinion(fit: Fit, triplets: Triplets) -> bool:
 
 
 def disagree(fit: Fit, other: Fit, tol: float) -> bool:
-    """Whether another fit lies well outside this one's doubt, in more than a few cells or on the whole."""
+    """Whether another fit to the same entries differs from this one by a fair part of its stated doubt."""
     assert fit.counts is not None
     rng = np.random.default_rng(0)
     rows, cols = (rng.choice(np.flatnonzero(counts), _PROBES) for counts in fit.counts)
     ours = fit.predict(rows, cols)
-    allowed = 2 * fit.posterior.deviation(rows, cols) + np.sqrt(max(tol, 1e-12)) * np.abs(ours).mean()
+    allowed = fit.posterior.deviation(rows, cols) + np.sqrt(max(tol, 1e-12)) * np.abs(ours).mean()
     dissent = np.abs(other.predict(rows, cols) - ours) / allowed.clip(np.finfo(float).tiny)
-    return bool(np.mean(dissent > 1) > _MOST_DISSENT or np.mean(dissent.clip(max=1e6) ** 2) > 1)
+    return bool(np.mean(dissent.clip(max=1e6) ** 2) > _MOST_DISSENT**2)
 
 
 def _is_clustered(triplets: Triplets) -> bool:

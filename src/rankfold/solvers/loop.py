@@ -51,7 +51,8 @@ _ADVICE = {
     StopReason.STALLED: "Progress stopped short of the tolerance. Try a higher rank, method='auto', or more data.",
     StopReason.DIVERGED: "The iteration blew up, and its factors mean nothing. Use a smaller step, or method='auto'.",
     StopReason.UNDERDETERMINED: (
-        "There is too little data for this rank: other matrices fit it equally well. Add data, or lower the rank."
+        "Other answers fit the data equally well: there is too little data for this rank, or too little of it in "
+        "some rows or columns. Add data, or lower the rank."
     ),
     StopReason.CALLBACK: "The callback asked to stop.",
     StopReason.INTERRUPTED: "The fit was interrupted. Pass it as init= to go on.",
