@@ -167,7 +167,7 @@ class Reweighted:
         (self.cols if axis else self.rows).factor = np.tile(prior.mean, (self.cells.shape[axis], 1))
         if axis:
             self.rows.factor, self.rows.freedom, self.lag = pilot.rows.factor, pilot.rows.freedom, pilot.lag
-            self.leverage = np.full(self.cells.shape[1], np.median(pilot.leverage))
+            self.leverage: Array = np.full(self.cells.shape[1], np.median(pilot.leverage))
         else:
             units = pilot.cols.unit / self.cols.unit
             self.cols.factor, self.cols.freedom = pilot.cols.factor * units[:, None], pilot.cols.freedom
