@@ -14,11 +14,11 @@ from rankfold.kernels.threads import using_threads
 from rankfold.problems.cells import as_cells
 from rankfold.problems.passes import Cells
 from rankfold.problems.triplets import as_dense
+from rankfold.second_opinion import cross_checked
 from rankfold.solvers.line_model import Folded, RowModel
 from rankfold.solvers.loop import Callback, Estimate, Limits, StopReason
 from rankfold.solvers.reweighted import Reweighted
 from rankfold.solvers.sampled_start import started
-from rankfold.solvers.second_opinion import cross_checked
 
 METHODS = ("auto", "scaled_gd", "gd")
 _TOL = 1e-9
