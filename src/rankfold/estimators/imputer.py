@@ -15,6 +15,7 @@ from rankfold.arrays import Array
 from rankfold.errors import ConvergenceWarning, InputError
 from rankfold.estimators.containers import Container, as_frame
 from rankfold.io.columns import TIME, label_kinds
+from rankfold.phrases import listed
 from rankfold.solvers.loop import Callback, StopReason
 from rankfold.tables.columns import Bounds, refuse_infinity
 from rankfold.tables.model import Seed, fit_table
@@ -100,8 +101,8 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         if not found.stop_reason.converged and found.stop_reason is not StopReason.CALLBACK:
             warnings.warn(found.stop_reason.advice, ConvergenceWarning, stacklevel=2)
         if len(empty := self.measured_columns_[found.empty_columns]):
-            listed = ", ".join(repr(table.names[at]) for at in empty[:10]) + ", ..." * (len(empty) > 10)
-            warnings.warn(f"No value to learn from, so filled with 0 or the nearest bound: {listed}.", stacklevel=2)
+            names = listed([repr(table.names[at]) for at in empty], 10)
+            warnings.warn(f"No value to learn from, so filled with 0 or the nearest bound: {names}.", stacklevel=2)
         return self
 
     def transform(self, X: Any, *, times: ArrayLike | None = None, groups: ArrayLike | None = None) -> Any:

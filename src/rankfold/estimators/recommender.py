@@ -16,6 +16,7 @@ from rankfold.arrays import Array, check_memory
 from rankfold.atomic import PathLike
 from rankfold.devices import using_device
 from rankfold.errors import InputError
+from rankfold.io.roles import assign_columns
 from rankfold.kernels.threads import using_threads
 from rankfold.problems.triplets import as_triplets
 from rankfold.ratings.ids import UNKNOWN, Ids, distinct
@@ -206,8 +207,6 @@ def _columns(X: Any, roles: tuple[str, ...]) -> list[Any]:
     if scipy.sparse.issparse(X):
         return list(as_triplets(X)[: len(roles)])
     if isinstance(frame := nw.from_native(X, eager_only=True, pass_through=True), nw.DataFrame):
-        from rankfold.io.ratings import assign_columns
-
         names = list(map(str, frame.columns))
         header = names if all(isinstance(name, str) for name in frame.columns) else None
         try:
