@@ -15,9 +15,8 @@ from rankfold.problems.sharded import ShardedMatrix
 from rankfold.ratings.log import Log
 from rankfold.ratings.model import RatingsModel, rearranged
 from rankfold.solvers.loop import StopReason
-from rankfold.verdicts import HELPS
+from rankfold.verdicts import HELPS, LEVELS
 
-LEVELS = (0.5, 0.8, 0.9, 0.95)
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 100_000
 _FEWEST_HELD_OUT = 5
 _MOST_STEPS = 21  # so few distinct values are a rating scale

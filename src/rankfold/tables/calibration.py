@@ -6,8 +6,8 @@ from statistics import NormalDist
 import numpy as np
 
 from rankfold.arrays import Array
+from rankfold.verdicts import LEVELS
 
-LEVELS = (0.5, 0.8, 0.9, 0.95)
 _PRIOR_GAPS = 20  # the weight of the table's width in a column's own
 _TRUSTED_CELLS = 8  # the weight of the model's own word, which decides in a table too small to hide much
 _KNOTS = np.linspace(0, 5, 51)

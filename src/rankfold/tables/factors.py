@@ -43,8 +43,7 @@ class Factors:
         """From a fit to columns that were divided by `weights`, and had `count` values each."""
         assert estimate.priors is not None
         (rows, cols), noise = estimate.priors, max(estimate.noise, _LEAST_NOISE)
-        variances, axes = np.linalg.eigh(rows.covariance)
-        root = axes * np.sqrt(variances.clip(0))
+        root = matrix_root(rows.covariance)
         gram = count * estimate.left.T @ estimate.left / len(estimate.left) / noise**2
         doubt = root.T @ np.linalg.solve(np.eye(len(gram)) + cols.covariance @ gram, cols.covariance) @ root
         blur, rotation = np.linalg.eigh(doubt / noise**2)
