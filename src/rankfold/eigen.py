@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rankfold.arrays import Array, check_memory
-from rankfold.errors import InputError, check_amount, check_count
+from rankfold.errors import InputError, check_amount, check_count, check_rank_fits
 from rankfold.fit import Fit, delivered, solve
 from rankfold.kernels.lanes import padded_width
 from rankfold.kernels.threads import using_threads
@@ -68,8 +68,7 @@ def alecton(
     if one_at_a_time and not n_samples:
         raise InputError("one_at_a_time shares the samples among the components, so it needs n_samples.")
     size = samples.layout.size
-    if rank > min(samples.layout.shape):
-        raise InputError(f"rank must be at most {min(samples.layout.shape)}, the matrix's shorter side; got {rank}.")
+    check_rank_fits(rank, samples.layout.shape)
     needed = size * (8 * padded_width(rank, np.float32) + 32 * rank)
     check_memory(needed, f"Factors of {size:,} rows", "Lower the rank, or check the shape.")
     with using_threads():

@@ -32,6 +32,17 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
 
+def check_rank_fits(rank: int | None, shape: tuple[int, int]) -> None:
+    if rank is not None and rank > min(shape):
+        raise InputError(f"rank can be at most {min(shape)} for shape {shape}; got {rank}.")
+
+
+def check_within(name: str, low: int, high: int, length: int) -> None:
+    """For positions whose least and greatest are `low` and `high`."""
+    if low < 0 or high >= length:
+        raise InputError(f"{name} must lie between 0 and {length - 1}; got {low if low < 0 else high}.")
+
+
 def check_level(level: float) -> None:
     if not 0 < level < 1:
         raise InputError(f"level must lie between 0 and 1, such as 0.9 for 90%; got {level!r}.")

@@ -15,7 +15,7 @@ from rankfold.archive import read_archive, write_archive
 from rankfold.arrays import Array, check_memory
 from rankfold.atomic import PathLike
 from rankfold.devices import on_gpu, using_device
-from rankfold.errors import ConvergenceWarning, InputError, check_level
+from rankfold.errors import ConvergenceWarning, InputError, check_level, check_within
 from rankfold.kernels.queries import queried_dots
 from rankfold.posterior import Posterior
 from rankfold.solvers.factors import thin_svd
@@ -145,9 +145,8 @@ class Fit:
         for name, given, length in zip(("rows", "cols"), map(np.asarray, (rows, cols)), self.shape, strict=True):
             if given.size and given.dtype.kind not in "iu":
                 raise InputError(f"{name} must be integer positions, not {given.dtype}. Recommender takes raw ids.")
-            if given.size and not 0 <= given.min() <= given.max() < length:
-                stray = given.min() if given.min() < 0 else given.max()
-                raise InputError(f"{name} must lie between 0 and {length - 1}; got {stray}.")
+            if given.size:
+                check_within(name, given.min(), given.max(), length)
             checked.append(given)
         try:
             i, j = np.broadcast_arrays(*checked)

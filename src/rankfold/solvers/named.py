@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from rankfold.arrays import Array
-from rankfold.errors import InputError, check_amount, check_choice, check_count
+from rankfold.errors import InputError, check_amount, check_choice, check_count, check_rank_fits
 from rankfold.problems.protocol import LeastSquares, Problem
 from rankfold.solvers.descent import Descent
 from rankfold.solvers.factors import thin_svd
@@ -101,8 +101,7 @@ def named_start(
 ) -> Factors:
     """The factors that `init` names or holds."""
     check_amount("init_scale", init_scale)
-    if rank is not None and rank > min(problem.shape):
-        raise InputError(f"rank can be at most {min(problem.shape)} for shape {problem.shape}; got {rank}.")
+    check_rank_fits(rank, problem.shape)
     if init_scale is not None and not (isinstance(init, str) and init == "random"):
         raise InputError("init_scale is the size of the random start. Leave it out, or pass init='random'.")
     if not isinstance(init, str):

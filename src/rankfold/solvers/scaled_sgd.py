@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from rankfold.arrays import Array
-from rankfold.errors import InputError, check_amount
+from rankfold.errors import InputError, check_amount, check_rank_fits
 from rankfold.kernels.lanes import aligned_zeros, padded_width
 from rankfold.kernels.scaled_sgd import scaled_sgd_epoch
 from rankfold.problems.entries import EntryProblem
@@ -110,8 +110,7 @@ def scaled_sgd_solver(
     check_amount("step", step)
     if damping is not None:
         raise InputError("damping belongs to method='scaled_gd_lambda'; 'scaled_sgd' has none to set. Leave it out.")
-    if rank is not None and rank > min(problem.shape):
-        raise InputError(f"rank can be at most {min(problem.shape)} for shape {problem.shape}; got {rank}.")
+    check_rank_fits(rank, problem.shape)
     if init is None:
         init = "random"
     if rank is None and isinstance(init, str):

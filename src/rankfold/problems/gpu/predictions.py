@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rankfold.errors import InputError
+from rankfold.errors import InputError, check_within
 from rankfold.kernels.gpu.products import paired_dots
 from rankfold.kernels.gpu.runtime import as_tensor, download, gpu, is_tensor_like
 from rankfold.problems.gpu.entries import held_factor
@@ -38,8 +38,7 @@ def _positions(name: str, given: Any, length: int) -> Tensor:
     positions = as_tensor(given)
     positions = positions if positions.dtype == torch.int32 else positions.long()
     low, high = torch.stack(positions.aminmax()).tolist()
-    if low < 0 or high >= length:
-        raise InputError(f"{name} must lie between 0 and {length - 1}; got {low if low < 0 else high}.")
+    check_within(name, low, high, length)
     return positions
 
 

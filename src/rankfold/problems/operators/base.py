@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from scipy.sparse.linalg import LinearOperator
 
 from rankfold.arrays import Array
-from rankfold.errors import InputError, check_count
+from rankfold.errors import InputError, check_count, check_within
 from rankfold.problems.implicit import densified
 from rankfold.problems.protocol import degrees_of_freedom
 
@@ -101,9 +101,7 @@ def as_positions(positions: Any, name: str, length: int) -> Array:
     array = np.asarray(positions)
     if array.ndim != 1 or not array.size or array.dtype.kind not in "iu":
         raise InputError(f"{name} must be a list of integer positions; got {array.dtype} of shape {array.shape}.")
-    if not 0 <= array.min() <= array.max() < length:
-        stray = array.min() if array.min() < 0 else array.max()
-        raise InputError(f"{name} must lie between 0 and {length - 1}; got {stray}.")
+    check_within(name, array.min(), array.max(), length)
     return array.astype(np.int64)
 
 
