@@ -47,3 +47,9 @@ class LeastSquares(Problem, Protocol):
 def degrees_of_freedom(shape: tuple[int, int], rank: int, *, psd: bool = False) -> int:
     """The numbers that it takes to specify a matrix of this rank."""
     return rank * shape[0] - rank * (rank - 1) // 2 if psd else rank * (sum(shape) - rank)
+
+
+def entry_noise(problem: Problem, residual: float, rank: int, *, psd: bool) -> float:
+    """The deviation of an observed entry around a fit of this rank, whose `Gradient` has this residual."""
+    spare = problem.n_observed - degrees_of_freedom(problem.shape, rank, psd=psd)
+    return float(residual * np.sqrt(problem.n_observed / (problem.shape[0] * problem.shape[1]) / max(spare, 1)))

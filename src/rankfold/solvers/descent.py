@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from rankfold.arrays import Array
-from rankfold.problems.protocol import Gradient, Problem, degrees_of_freedom
+from rankfold.problems.protocol import Gradient, Problem, entry_noise
 from rankfold.solvers.factors import thin_svd
 from rankfold.solvers.loop import Estimate, Step, StopReason
 from rankfold.solvers.starts import Factors, leading_triplets
@@ -65,11 +65,8 @@ class Descent(ABC):
 
     def estimate(self) -> Estimate:
         """`noise` supposes that an observation is an entry; `sense` converts it for other measurements."""
-        problem = self.problem
-        spare = problem.n_observed - degrees_of_freedom(problem.shape, self.left.shape[1], psd=self.psd)
-        cells = problem.shape[0] * problem.shape[1]
-        noise = self.gradient.residual * np.sqrt(problem.n_observed / cells / max(spare, 1))
-        return Estimate(self.left, self.right, float(noise))
+        noise = entry_noise(self.problem, self.gradient.residual, self.left.shape[1], psd=self.psd)
+        return Estimate(self.left, self.right, noise)
 
     def _move_to(self, left: Array, right: Array) -> None:
         gradient = self.problem.gradient(left, right)

@@ -20,7 +20,7 @@ from rankfold.errors import InputError, check_amount, check_rank_fits
 from rankfold.kernels.lanes import aligned_zeros, padded_width
 from rankfold.kernels.scaled_sgd import scaled_sgd_epoch
 from rankfold.problems.entries import EntryProblem
-from rankfold.problems.protocol import degrees_of_freedom
+from rankfold.problems.protocol import entry_noise
 from rankfold.problems.triplets import Triplets
 from rankfold.solvers.loop import Estimate, Step, StopReason
 from rankfold.solvers.named import named_start, pilot_spectrum
@@ -88,10 +88,8 @@ class ScaledSGD:
         return StopReason.STALLED if self.step_size else StopReason.NOISE_FLOOR
 
     def estimate(self) -> Estimate:
-        problem, left = self.problem, self.left.copy()
-        spare = problem.n_observed - degrees_of_freedom(problem.shape, self.width, psd=self.psd)
-        noise = self.residual * np.sqrt(problem.n_observed / (problem.shape[0] * problem.shape[1]) / max(spare, 1))
-        return Estimate(left, left if self.psd else self.right.copy(), float(noise))
+        left, noise = self.left.copy(), entry_noise(self.problem, self.residual, self.width, psd=self.psd)
+        return Estimate(left, left if self.psd else self.right.copy(), noise)
 
 
 def scaled_sgd_solver(
