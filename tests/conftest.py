@@ -14,10 +14,9 @@ settings.load_profile("repeatable")
 @pytest.fixture(scope="session")
 def data():
     """The folder of public data sets, which are not ours to ship."""
-    folder = Path(os.environ.get("RANKFOLD_DATA", Path(__file__).parents[2] / "shared" / "data"))
-    if not folder.is_dir():
+    if "RANKFOLD_DATA" not in os.environ:
         pytest.skip("no public data: set RANKFOLD_DATA to its folder")
-    return folder
+    return Path(os.environ["RANKFOLD_DATA"]).resolve()
 
 
 class Run(NamedTuple):

@@ -12,7 +12,7 @@ from rankfold import trust
 from rankfold.atomic import PathLike
 from rankfold.checkpoint import Checkpoint, as_checkpoint, solve_resumably
 from rankfold.devices import on_gpu, using_device
-from rankfold.errors import InputError, check_choice, check_count
+from rankfold.errors import InputError, check_choice, check_ranks
 from rankfold.fit import Fit, delivered, solve
 from rankfold.kernels.threads import using_threads
 from rankfold.problems.entries import EntryProblem
@@ -70,10 +70,7 @@ def complete(
         checkpoint: A file in which "auto" keeps its state until it ends, and from which it resumes (docs/scale.md).
     """
     check_choice("method", method, ("auto", *NAMED_METHODS, "scaled_sgd"))
-    check_count("rank", rank)
-    check_count("max_rank", max_rank)
-    if rank and max_rank and rank > max_rank:
-        raise InputError(f"rank={rank} is above max_rank={max_rank}. Give only one of them.")
+    check_ranks(rank, max_rank)
     rng = np.random.default_rng(random_state)
     published: dict[str, Any] = {"step": step, "damping": damping, "init_scale": init_scale, "psd": psd}
     if method == "auto":

@@ -19,6 +19,13 @@ def check_count(name: str, value: object, least: int = 1) -> None:
         raise InputError(f"{name} must be a whole number, at least {least}; got {value!r}.")
 
 
+def check_ranks(rank: int | None, max_rank: int | None) -> None:
+    check_count("rank", rank)
+    check_count("max_rank", max_rank)
+    if rank and max_rank and rank > max_rank:
+        raise InputError(f"rank={rank} is above max_rank={max_rank}. Give only one of them.")
+
+
 def check_amount(name: str, value: object, *, zero_allowed: bool = False) -> None:
     """Accept None, which leaves the choice to the solver, or a finite positive number."""
     if value is None or (zero_allowed and value == 0):

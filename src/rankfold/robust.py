@@ -8,7 +8,7 @@ import scipy.sparse
 
 from rankfold.arrays import check_memory
 from rankfold.devices import on_gpu, using_device
-from rankfold.errors import InputError, check_amount, check_choice, check_count
+from rankfold.errors import InputError, check_amount, check_choice, check_count, check_ranks
 from rankfold.fit import Fit, delivered, solve
 from rankfold.kernels.threads import using_threads
 from rankfold.problems.cells import as_cells
@@ -113,9 +113,7 @@ def split(
 ) -> Split:
     """Run "auto". Call it inside `using_threads`, and pass its fit through `delivered`."""
     check_count("rank", rank)
-    check_count("max_rank", max_rank)
-    if rank is not None and max_rank is not None and rank > max_rank:
-        raise InputError(f"rank={rank} is above max_rank={max_rank}. Give one of them.")
+    check_ranks(rank, max_rank)
     if not cells.counts[0].any():
         raise InputError("The matrix has no observed cell. Missing cells are NaN, masked, or absent if it is sparse.")
     if init is None:

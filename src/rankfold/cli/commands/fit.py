@@ -11,7 +11,7 @@ from typer import Argument, Option
 from rankfold.atomic import replacing
 from rankfold.cli import file_flags as flags
 from rankfold.cli import scale_flags
-from rankfold.cli.console import Device, check_output, progress, reading, say
+from rankfold.cli.console import Device, check_outputs, progress, reading, say
 from rankfold.cli.ratings_files import ItemColumn, Threads, UserColumn
 from rankfold.errors import ConvergenceWarning, InputError
 from rankfold.io.options import ReadOptions
@@ -50,7 +50,9 @@ def command(
     checkpoint: scale_flags.CheckpointFile = None,
 ) -> None:
     """Learn a model from ratings, for `predict` and `recommend`."""
-    _check_outputs(output, report, [ratings, add_to] if add_to else [ratings])
+    if "-" in (str(output), str(report)):
+        raise InputError("Cannot write -: the model and the report each need a file. Name one.")
+    check_outputs((output, report), ratings, *filter(None, [add_to]))
     scale_flags.check_checkpoint(checkpoint, ratings, output, report, add_to)
     in_memory_for = "--add-to" if add_to else "--device" if device != "cpu" else None
     placement = scale_flags.Placement(memory, scratch or output.resolve().parent, scheduler, workers, in_memory_for)
@@ -104,23 +106,15 @@ def command(
         )
 
 
-def _check_outputs(output: Path, report: Path | None, inputs: list[Path]) -> None:
-    for path in (output, report) if report else (output,):
-        if str(path) == "-" or path.is_dir():
-            raise InputError(f"Cannot write {path}: the model and the report each need a file. Name one.")
-        check_output(path, *inputs)
-    if report and report.resolve() == output.resolve():
-        raise InputError(f"The model and the report cannot both be written to {output}. Name another file.")
-
-
 def _read(path: Path, options: ReadOptions, user: str | None, item: str | None, value: str | None) -> scale_flags.Found:
     """Into memory. The rows as they came are freed on return."""
     from rankfold.io.ratings import read_ratings
+    from rankfold.io.streams import is_pipe
     from rankfold.ratings.ids import Ids
     from rankfold.ratings.log import Log
 
     # Times matter only if a pair was rated twice, so they are read only then, if the input can be read again.
-    for by_time in (False, True) if str(path) != "-" and (path.is_file() or path.is_dir()) else (True,):
+    for by_time in (True,) if is_pipe(path) else (False, True):
         found = read_ratings(path, options, user=user, item=item, value=value, by_time=by_time)
         users, items = Ids.of_text(found.users.to_list()), Ids.of_text(found.items.to_list())
         log = Log.of_codes(users, items, found.rows, found.cols, found.values)
