@@ -22,7 +22,7 @@ from rankfold.kernels.threads import map_blocks, slices
 _MAX_STEPS = 4
 _SETTLED = 1.05  # the most that one step may raise a wanted eigenvalue, for no other step to follow
 _NEGLIGIBLE = 1e-14  # an eigenvalue, as a share of the largest, that is rounding error
-_THREAD_CELLS = 1 << 18  # of a block, for each piece of a product that a thread takes
+_THREAD_CELLS = 1 << 19  # of a block, for each piece of a product that a thread takes
 
 
 def axis_count(rank: int) -> int:
@@ -98,12 +98,12 @@ def _updated_axes(axes: Array, block: Array, rank: int) -> Array:
         directions = _unit_rows(guess)
         probes = _probes(block, count + rank - len(guess), rng)
         directions = np.vstack([directions, _unit_rows(probes - (probes @ directions.T) @ directions)])
-        scores = np.vstack([axes @ directions.T, _times(directions, block.T).T])
-        gram = scores.T @ scores
-        basis = scores @ _whitening(gram)
-        old, new = basis[: len(axes)], basis[len(axes) :]
+        old_scores, new_scores = axes @ directions.T, _times(directions, block.T)
+        gram = old_scores.T @ old_scores + new_scores @ new_scores.T
+        whitening = _whitening(gram)
+        old, new = old_scores @ whitening, whitening.T @ new_scores
         before = np.linalg.eigvalsh(gram[: len(guess), : len(guess)])[::-1]
-        guess, energies = _leading(old.T @ axes + _times(new.T, block), old, rank)
+        guess, energies = _leading(old.T @ axes + _times(new, block), old, rank)
         wanted = energies[:rank]
         if len(before) >= len(wanted) and (wanted <= _SETTLED * before[: len(wanted)] + 1e-11 * wanted[:1]).all():
             break
