@@ -5,7 +5,7 @@ import pytest
 
 import rankfold as rf
 from rankfold.fit import delivered, solve
-from rankfold.solvers.loop import Estimate, Limits, Step, StopReason
+from rankfold.solvers.loop import HISTORY, Estimate, Limits, Step, StopReason, continued
 
 
 class Scripted:
@@ -69,3 +69,9 @@ def test_ctrl_c_waits_for_the_sweep_and_carries_the_fit():
     finally:
         signal.signal(signal.SIGINT, before)
     assert raised.value.fit.n_iter == raised.value.fit.to_dense().item() == 2
+
+
+def test_a_second_run_goes_on_from_the_first_ones_clock():
+    first, second = np.array([(1, 2, 0.5), (0.1, 2, 2)], HISTORY), np.array([(0.3, 4, 1)], HISTORY)
+    assert continued(first, second).tolist() == [(1, 2, 0.5), (0.1, 2, 2), (0.3, 4, 3)]
+    assert continued(first[:0], second).tolist() == [(0.3, 4, 1)]

@@ -27,7 +27,7 @@ from rankfold.problems.sharded import ShardedMatrix
 from rankfold.problems.triplets import Triplets
 from rankfold.solvers.automatic import Automatic
 from rankfold.solvers.learned_damping import LearnedDamping
-from rankfold.solvers.loop import HISTORY, Limits, Progress, StopReason
+from rankfold.solvers.loop import HISTORY, Limits, Progress, StopReason, continued
 
 _WORK_PER_SAVE = 20  # seconds of solving for each second of saving
 _UNFINISHED = StopReason.INTERRUPTED, StopReason.CALLBACK, StopReason.MAX_ITER
@@ -106,8 +106,7 @@ def solve_resumably(
     past = np.array(history, HISTORY)
     with closing(solver):
         fit = solve(solver, replace(limits, max_iter=limits.max_iter - len(past), callback=after_sweep), "auto")
-    fit.history["seconds"] += spent
-    fit = replace(fit, history=np.concatenate([past, fit.history]), counts=solver.counts)
+    fit = replace(fit, history=continued(past, fit.history), counts=solver.counts)
     if fit.stop_reason in _UNFINISHED:
         if solver.resumable:
             save()

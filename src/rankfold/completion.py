@@ -20,7 +20,7 @@ from rankfold.problems.held import HeldEntries, LocalEntries
 from rankfold.problems.sharded import ShardedMatrix
 from rankfold.problems.triplets import as_triplets
 from rankfold.solvers.automatic import Automatic
-from rankfold.solvers.loop import Callback, Estimate, Limits, StopReason
+from rankfold.solvers.loop import Callback, Estimate, Limits, StopReason, continued
 from rankfold.solvers.named import NAMED_METHODS, named_solver
 from rankfold.solvers.scaled_sgd import scaled_sgd_solver
 from rankfold.solvers.starts import given_start
@@ -175,8 +175,7 @@ def _automatic(
 def _cross_checked(fit: Fit, refit: Callable[[Limits], Fit], limits: Limits) -> Fit:
     """Fit again from another start. If the two differ where there are no entries, the entries do not decide."""
     other = refit(replace(limits, max_iter=limits.max_iter - fit.n_iter, callback=None))
-    other.history["seconds"] += fit.history["seconds"][-1]
-    history = np.concatenate([fit.history, other.history])
+    history = continued(fit.history, other.history)
     if other.stop_reason is StopReason.INTERRUPTED:
         return replace(fit, history=history, stop_reason=StopReason.INTERRUPTED)
     if other.converged and other.noise < fit.noise / 2 and fit.stop_reason is not StopReason.CONVERGED:

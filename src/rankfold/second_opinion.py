@@ -11,7 +11,7 @@ from rankfold.problems.passes import Cells
 from rankfold.solvers.absolute_start import absolute_start, description_length, mended_lines
 from rankfold.solvers.factors import thin_svd
 from rankfold.solvers.line_model import MEDIAN_SIZE
-from rankfold.solvers.loop import Estimate, Limits, StopReason
+from rankfold.solvers.loop import Estimate, Limits, StopReason, continued
 from rankfold.solvers.reweighted import Reweighted
 
 _MOST_CELLS, _MOST_EXACT_CELLS = 1 << 18, 1 << 20  # gaps included; data without noise locks far more often
@@ -74,8 +74,7 @@ def cross_checked(solver: Reweighted, fit: Fit, limits: Limits) -> tuple[Reweigh
         fresh = solver.restarted(Estimate(left, right * magnitude[:, None]), sizes * magnitude, error)
         budget = replace(limits, max_iter=limits.max_iter - len(history), callback=None)
         other = judged(fresh, solve(fresh, budget, fit.method, cells.counts))
-        other.fit.history["seconds"] += history["seconds"][-1]
-        history = np.concatenate([history, other.fit.history])
+        history = continued(history, other.fit.history)
         if other.fit.stop_reason is StopReason.INTERRUPTED:
             raise Interrupted(replace(best.fit, history=history, stop_reason=StopReason.INTERRUPTED))
         if other.fit.converged and _is_better(other, best):

@@ -7,7 +7,8 @@ import numpy as np
 
 from rankfold.arrays import Array
 from rankfold.kernels.jit import helper, kernel
-from rankfold.kernels.lanes import aligned_zeros, lane_count, load, padded_width, prefetch, store, total, zeros
+from rankfold.kernels.lanes import aligned_zeros, lane_count, load, prefetch, store, total, zeros
+from rankfold.kernels.padding import padded
 from rankfold.kernels.stack import row_blocks
 from rankfold.kernels.threads import map_blocks
 
@@ -33,10 +34,8 @@ def thin_products(matrices: Array, u: Array, v: Array, factor: float) -> Array:
 
 
 def _padded_transpose(basis: Array, dtype: np.dtype) -> Array:
-    length, width = basis.shape
-    rows = aligned_zeros((width + width % 2, padded_width(length, dtype)), dtype)
-    rows[:width, :length] = basis.T
-    return rows
+    """With an even number of rows, since the kernel takes two at a time."""
+    return padded(basis.T, dtype, basis.shape[1] + basis.shape[1] % 2)
 
 
 @kernel

@@ -145,6 +145,13 @@ def iterate(solver: Solver, limits: Limits) -> tuple[StopReason, Array]:
     return reason, np.array(history, HISTORY)
 
 
+def continued(history: Array, more: Array) -> Array:
+    """One history for two runs, the second's clock going on from the first's."""
+    joined = np.concatenate([history, more])
+    joined["seconds"][len(history) :] += history["seconds"].max(initial=0)
+    return joined
+
+
 @contextmanager
 def _deferred_interrupt() -> Iterator[threading.Event]:
     """Let the first Ctrl-C wait for the end of the sweep, when the factors are whole. A second one acts at once."""
