@@ -2,6 +2,8 @@
 
 import gzip
 import math
+import os
+import select
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -108,8 +110,13 @@ class Source:
         with ExitStack() as stack:
             file: Any = sys.stdin.buffer if is_standard(self.path) else stack.enter_context(self.path.open("rb"))
             self.packed = file.peek(2).startswith(b"\x1f\x8b")
+            if self.packed:
+                yield from self._unpack(file)
+                return
             # read1 hands over what a pipe holds now, where read would wait for a full block.
-            yield from self._unpack(file) if self.packed else _blocks(file.read1)
+            for block in _blocks(file.read1):
+                yield block
+                _wait_for_more(file)
 
     def _unpack(self, file: BinaryIO) -> Iterator[bytes]:
         counted, size = _Counted(file), 0
@@ -125,6 +132,13 @@ class Source:
 
 def _blocks(read: Callable[[int], bytes]) -> Iterator[bytes]:
     return takewhile(bool, map(read, chain([FIRST_BYTES], repeat(BLOCK_BYTES))))
+
+
+def _wait_for_more(file: BinaryIO) -> None:
+    """In short turns: a read of a quiet pipe sleeps through a signal that came just before it, or to another thread."""
+    if os.name == "posix" and not file.seekable():
+        while not select.select([file], [], [], 0.2)[0]:
+            pass
 
 
 class _Counted:
