@@ -8,7 +8,7 @@ import pytest
 
 import rankfold as rf
 from rankfold import planted
-from rankfold.archive import write_archive
+from rankfold.archive import read_archive, write_archive
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +73,38 @@ def test_damaged_bytes(saved, tmp_path):
         data[at : at + rng.choice([1, 4, len(data)], p=[0.6, 0.3, 0.1])] = rng.bytes(rng.choice([1, 1, 4]))
         (tmp_path / "m.npz").write_bytes(data)
         survives(tmp_path / "m.npz")
+
+
+def test_no_damaged_byte_of_a_member_goes_unnoticed(tmp_path):
+    write_archive(path := tmp_path / "m.npz", "test", {"a": np.arange(5000.0)})
+    whole = path.read_bytes()
+    start = whole.rindex(b"\x93NUMPY")
+    for at in [*range(start, start + 136), start + 128 + 39_999]:
+        for byte in set(b"\0(',9") - {whole[at]}:
+            path.write_bytes(whole[:at] + bytes([byte]) + whole[at + 1 :])
+            with pytest.raises(rf.InputError, match="damaged"), read_archive(path, "test"):
+                pass
+
+
+def test_archives_agree_with_numpys_own_reader_and_writer(tmp_path):
+    table = np.arange(12.0).reshape(3, 4)
+    arrays = {"rows": table, "columns": table.T, "strided": table[:, ::2], "none": table[:0], "text": np.array("é")}
+    arrays |= {"records": np.ones(2, "i4,f8"), "flags": table > 3, "swapped": table.astype(">f4")}
+    write_archive(tmp_path / "ours.npz", "test", arrays)
+    np.savez(tmp_path / "theirs.npz", kind="test", format_version=1, **arrays)
+    with np.load(tmp_path / "ours.npz") as written, read_archive(tmp_path / "theirs.npz", "test") as read:
+        for found in (written, read):
+            assert found["columns"].flags.f_contiguous
+            for name, array in arrays.items():
+                np.testing.assert_array_equal(found[name], array, strict=True)
+
+
+def test_a_pickle_is_neither_written_nor_read(tmp_path):
+    with pytest.raises(TypeError):
+        write_archive(tmp_path / "m.npz", "fit", {"left": np.array([None])})
+    np.savez(tmp_path / "m.npz", left=np.array([None]))
+    with pytest.raises(rf.InputError, match="holds a pickle"):
+        rf.load(tmp_path / "m.npz")
 
 
 def text(data):

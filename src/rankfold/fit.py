@@ -8,7 +8,7 @@ from statistics import NormalDist
 from typing import Any
 
 import numpy as np
-import scipy.sparse
+import scipy  # loads `sparse` on first use: a short prediction never needs it
 from numpy.typing import ArrayLike
 
 from rankfold.archive import read_archive, write_archive
@@ -38,7 +38,7 @@ class Fit:
     """The observed entries in each row and in each column, when the data were entries."""
     priors: tuple[Prior, Prior] | None = None
     """The distributions of the rows of `left` and of `right`, when the method learned them."""
-    outliers: scipy.sparse.csr_array | None = None
+    outliers: "scipy.sparse.csr_array | None" = None
     """From `robust_pca`: the gross errors, as data minus fit."""
 
     @property

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from importlib import import_module
 from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
@@ -43,9 +44,8 @@ if hasattr(os, "register_at_fork"):
 
 
 @functools.cache
-def _blas() -> ThreadpoolController:
-    import scipy.linalg  # noqa: F401  (brings a second BLAS, which must be loaded to be found)
-
+def _blas(numpy_only: bool) -> ThreadpoolController:
+    import_module("numpy" if numpy_only else "scipy.linalg")  # each brings a BLAS, which must be loaded to be found
     return ThreadpoolController().select(user_api="blas")
 
 
@@ -57,13 +57,16 @@ def thread_count() -> int:
 
 
 @contextmanager
-def using_threads(n_threads: int | None = None) -> Iterator[None]:
-    """Set the threads of `map_blocks`, and hold BLAS to one: its idle threads spin, and its sums vary with them."""
+def using_threads(n_threads: int | None = None, *, numpy_only: bool = False) -> Iterator[None]:
+    """Set the threads of `map_blocks`, and hold BLAS to one: its idle threads spin, and its sums vary with them.
+
+    A process that will not call SciPy's BLAS is spared its slow import by `numpy_only`.
+    """
     check_count("n_threads", n_threads)
     token = _n_threads.set(n_threads or _n_threads.get())
     with _shared.lock:
         if not _shared.callers:
-            _shared.blas_limit.enter_context(_blas().limit(limits=1))
+            _shared.blas_limit.enter_context(_blas(numpy_only).limit(limits=1))
         _shared.callers += 1
     try:
         yield
@@ -77,6 +80,8 @@ def using_threads(n_threads: int | None = None) -> Iterator[None]:
 
 def map_blocks(work: Callable[[Block], Result], blocks: Sequence[Block]) -> list[Result]:
     """`work` of each block, in order. Threads take the next block as they finish; `work` should release the GIL."""
+    if len(blocks) == 1:
+        return [work(blocks[0])]
     results: list[Any] = [None] * len(blocks)
     waiting = list(range(len(blocks)))[::-1]
 

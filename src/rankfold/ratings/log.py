@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from rankfold.arrays import Array
 from rankfold.errors import InputError
@@ -120,7 +120,7 @@ def _is_number(value: Any) -> bool:
         return False
 
 
-def latest(rows: Array, cols: Array, values: Array, shape: tuple[int, int]) -> scipy.sparse.csr_array:
+def latest(rows: Array, cols: Array, values: Array, shape: tuple[int, int]) -> "scipy.sparse.csr_array":
     """The last value at each position, in canonical form."""
     from rankfold.kernels.repeats import group_latest  # reading a saved model needs no Numba
 
@@ -132,7 +132,7 @@ def latest(rows: Array, cols: Array, values: Array, shape: tuple[int, int]) -> s
     return ratings
 
 
-def compressed(values: Array, index: Array, offsets: Array, shape: tuple[int, ...]) -> scipy.sparse.csr_array:
+def compressed(values: Array, index: Array, offsets: Array, shape: tuple[int, ...]) -> "scipy.sparse.csr_array":
     """A CSR array. Given 64-bit offsets, SciPy would widen `index` to match even where 32 bits suffice."""
     narrow = offsets[-1] <= np.iinfo(np.int32).max
     return scipy.sparse.csr_array((values, index, offsets.astype(np.int32) if narrow else offsets), shape=shape)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from rankfold.archive import read_archive, write_archive
 from rankfold.arrays import Array
@@ -18,7 +18,13 @@ from rankfold.kernels.queries import queried_dots
 from rankfold.kernels.threads import slices, using_threads
 from rankfold.ratings.ids import UNKNOWN, Ids
 from rankfold.ratings.log import Log, as_ratings
-from rankfold.ratings.storage import bounds_from_array, check_fit, ratings_from_arrays, ratings_to_arrays
+from rankfold.ratings.storage import (
+    RATINGS_MEMBERS,
+    bounds_from_array,
+    check_fit,
+    ratings_from_arrays,
+    ratings_to_arrays,
+)
 
 if TYPE_CHECKING:  # these bring Numba, which a model that only predicts may never need
     from rankfold.problems.sharded import ShardedMatrix
@@ -185,12 +191,13 @@ class RatingsModel:
         write_archive(path, "recommender", arrays | ratings_to_arrays(self.ratings))
 
     @classmethod
-    def load(cls, path: PathLike) -> "RatingsModel":
-        with read_archive(path, "recommender") as arrays:
+    def load(cls, path: PathLike, *, ratings: bool = True) -> "RatingsModel":
+        """The ratings are most of the file, and predictions do not need them."""
+        with read_archive(path, "recommender", unwanted=() if ratings else RATINGS_MEMBERS) as arrays:
             check_fit(fit := Fit.from_arrays(arrays))
             users, items = Ids.from_array(arrays["user_ids"]), Ids.from_array(arrays["item_ids"])
-            bounds, ratings = bounds_from_array(arrays["bounds"]), ratings_from_arrays(arrays, fit.shape)
-            return cls(fit=fit, users=users, items=items, bounds=bounds, ratings=ratings)
+            bounds, rated = bounds_from_array(arrays["bounds"]), ratings_from_arrays(arrays, fit.shape)
+            return cls(fit=fit, users=users, items=items, bounds=bounds, ratings=rated)
 
     def _ask(self, question: Callable[[Fit, Array, Array], Array], rows: Array, cols: Array) -> Array:
         """The answers for pairs, along the last axis. Only a pair with an `UNKNOWN` needs the copy of the factors."""
@@ -242,7 +249,7 @@ class RatingsModel:
         return min(n, len(self.fit.right))
 
     def _lists(
-        self, labels: Array, rows: Array, n: int, caution: float, rated: scipy.sparse.csr_array | None
+        self, labels: Array, rows: Array, n: int, caution: float, rated: "scipy.sparse.csr_array | None"
     ) -> Recommendations:
         factors = _factor_rows(self.fit, _USERS, rows)
         if on_gpu():

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from rankfold.archive import Streamed
 from rankfold.arrays import Array
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rankfold.problems.sharded import ShardedMatrix
 
 _CSR_PARTS = ("data", "indices", "indptr")
+RATINGS_MEMBERS = tuple(f"ratings_{part}" for part in _CSR_PARTS)
 _LARGEST_FACTOR = 1e60  # room above the root of the largest rating; a product's square is still finite
 
 
@@ -31,11 +32,11 @@ def ratings_to_arrays(ratings: "scipy.sparse.csr_array | ShardedMatrix | None") 
     return {} if ratings is None else {f"ratings_{part}": getattr(ratings, part) for part in _CSR_PARTS}
 
 
-def ratings_from_arrays(arrays: Mapping[str, Array], shape: tuple[int, int]) -> scipy.sparse.csr_array | None:
+def ratings_from_arrays(arrays: Mapping[str, Array], shape: tuple[int, int]) -> "scipy.sparse.csr_array | None":
     """SciPy's own check passes some offsets that would send a kernel out of bounds."""
     if not any(name.startswith("ratings_") for name in arrays):
         return None
-    values, index, offsets = (arrays[f"ratings_{part}"] for part in _CSR_PARTS)
+    values, index, offsets = (arrays[name] for name in RATINGS_MEMBERS)
     _check("ratings_data", values, "f", -LARGEST_RATING, LARGEST_RATING)
     _check("ratings_indices", index, "i", 0, shape[1] - 1)
     _check("ratings_indptr", offsets, "i", 0, len(values))

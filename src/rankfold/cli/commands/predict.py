@@ -42,7 +42,7 @@ def command(
     from rankfold.ratings.ids import UNKNOWN, Ids
     from rankfold.ratings.model import RatingsModel
 
-    fitted = RatingsModel.load(model)
+    fitted = RatingsModel.load(model, ratings=False)
     reader = RatingsReader(pairs, options, user=user, item=item, pairs=True)
     # The pairs are held as numbers, and checked to the end before any output.
     numberings = Numbering(), Numbering()
@@ -62,7 +62,7 @@ def command(
             columns["low"], columns["high"] = fitted.interval(rows, cols, interval)
         return pl.DataFrame(columns | {"known_user": rows != UNKNOWN, "known_item": cols != UNKNOWN})
 
-    with using_threads(threads), using_device(device):
+    with using_threads(threads, numpy_only=True), using_device(device):
         write_blocks(map(answers, slices(len(who), _BLOCK)), output, reader.dialect)
     say(f"Predicted {len(who):,} pairs ({reader.describe()}).")
     for role, ids, codes, asked in (("user", users, user_codes, who), ("item", items, item_codes, what)):
