@@ -195,6 +195,11 @@ def test_half_the_cells_missing(width, standardize):
     assert model.fill(given[5:6]) == pytest.approx(filled[5:6], rel=1e-9)
 
 
+def test_rows_with_no_noise_at_all_are_filled_exactly():
+    rows = np.outer(rng().permutation(64), [1, 2, 3])
+    assert StreamingPCA(1).fit(rows).fill([[10, np.nan, 30]])[0, 1] == pytest.approx(20, abs=0.01)
+
+
 def test_scarce_cells_give_no_wild_fill():
     rows = stream(200, 100, rank=5)[0]
     filled = StreamingPCA(5).follow(holed(rows, 0.85))[1]

@@ -16,7 +16,7 @@ from rankfold.kernels.inference import fill_rows
 from rankfold.kernels.lanes import aligned_zeros, padded_width
 from rankfold.kernels.rows import centre_rows, weighted_sum, widen
 from rankfold.kernels.threads import map_blocks, slices
-from rankfold.solvers.scatter import Scatter, SketchedScatter, WholeScatter, inverse
+from rankfold.solvers.scatter import Scatter, SketchedScatter, WholeScatter, axis_count, inverse
 
 WHOLE_COLUMNS = 256  # up to here, summing the whole scatter costs no more than sketching it
 LEAST_NOISE = 1e-6  # as a share of a column's variance: float32 blocks leave less than this unknown
@@ -88,7 +88,11 @@ class Summary:
     @property
     def noise(self) -> Array:
         """As `left_out`, for a new row. Axes fit their own rows too well, by about what the weakest of them hold."""
-        weakest = self.axes[max(len(self.axes) * 3 // 4, min(self.settings.rank, len(self.axes) - 1)) :]
+        rank, n_varied = self.settings.rank, int(np.count_nonzero(self.squares))
+        count = max(
+            len(self.axes), min(axis_count(rank), n_varied, int(self.weight) // 4)
+        )  # exact data leave some at 0
+        weakest = self.axes[max(count * 3 // 4, min(rank, count - 1)) :]
         noise = self.left_out + np.square(weakest).sum(0) / (self.weight or 1)
         # A column that has been nearly still must not be trusted far above the rest once it moves.
         units = self.squares if self.settings.standardize else np.sign(self.squares)
