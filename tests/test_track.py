@@ -1,7 +1,10 @@
+import gzip
 import io
+import os
 import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pandas as pd
@@ -115,6 +118,36 @@ def test_a_row_of_totals_is_not_data(cli, tmp_path):
     run = cli("track", "in.csv")
     assert len(read(io.StringIO(run.out))) == 300
     assert "totals passed over: 1." in run.err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs its named pipes")
+@pytest.mark.parametrize(
+    "sent", [None, b"", gzip.compress(b"a,b\n" + b"1,2\n" * 99)[:-12]], ids=["no writer", "nothing", "gzip"]
+)
+def test_a_quiet_pipe_does_not_hide_a_signal_that_another_thread_received(sent, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    os.mkfifo("pipe")
+    stopped, gave_up = threading.Event(), threading.Event()
+
+    def signal_this_thread():
+        pipe = None if sent is None else os.open("pipe", os.O_WRONLY)
+        if sent:
+            os.write(pipe, sent)
+        stopped.wait(0.3)
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        if not stopped.wait(60):
+            gave_up.set()
+            pipe = pipe or os.open("pipe", os.O_WRONLY)
+        if pipe:
+            os.close(pipe)
+
+    (other := threading.Thread(target=signal_this_thread)).start()
+    with pytest.raises(KeyboardInterrupt):
+        streams.Source("pipe")
+    stopped.set()
+    other.join()
+    assert not gave_up.is_set()
 
 
 def test_an_oversized_cell_is_named(cli):

@@ -1,6 +1,7 @@
 """Bytes in and out: files, standard input and output (`-`), gzip, and which format a file is in."""
 
 import gzip
+import io
 import math
 import os
 import select
@@ -108,15 +109,12 @@ class Source:
 
     def _read(self) -> Iterator[bytes]:
         with ExitStack() as stack:
-            file: Any = sys.stdin.buffer if is_standard(self.path) else stack.enter_context(self.path.open("rb"))
+            file: Any = sys.stdin.buffer if is_standard(self.path) else stack.enter_context(_opened(self.path))
+            if os.name == "posix" and not file.seekable():
+                file = io.BufferedReader(_Wakeful(file.raw))
             self.packed = file.peek(2).startswith(b"\x1f\x8b")
-            if self.packed:
-                yield from self._unpack(file)
-                return
             # read1 hands over what a pipe holds now, where read would wait for a full block.
-            for block in _blocks(file.read1):
-                yield block
-                _wait_for_more(file)
+            yield from self._unpack(file) if self.packed else _blocks(file.read1)
 
     def _unpack(self, file: BinaryIO) -> Iterator[bytes]:
         counted, size = _Counted(file), 0
@@ -134,11 +132,25 @@ def _blocks(read: Callable[[int], bytes]) -> Iterator[bytes]:
     return takewhile(bool, map(read, chain([FIRST_BYTES], repeat(BLOCK_BYTES))))
 
 
-def _wait_for_more(file: BinaryIO) -> None:
-    """In short turns: a read of a quiet pipe sleeps through a signal that came just before it, or to another thread."""
-    if os.name == "posix" and not file.seekable():
-        while not select.select([file], [], [], 0.2)[0]:
+def _opened(path: Path) -> BinaryIO:
+    """Opening a named pipe waits for a writer. Linux lets `_Wakeful` do that waiting instead."""
+    extra = os.O_NONBLOCK if sys.platform == "linux" and path.is_fifo() else 0
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | extra))
+
+
+class _Wakeful(io.RawIOBase):
+    """Waits in short turns: a read of a quiet pipe sleeps through a signal that came just before it, or to a thread."""
+
+    def __init__(self, pipe: io.FileIO) -> None:
+        self._pipe = pipe
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not select.select([self._pipe], [], [], 0.2)[0] or (size := self._pipe.readinto(buffer)) is None:
             pass
+        return size
 
 
 class _Counted:
