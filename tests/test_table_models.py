@@ -10,7 +10,7 @@ from rankfold.kernels.conditional import condition, condition_rows
 from rankfold.tables import blocks
 from rankfold.tables.calibration import Calibration
 from rankfold.tables.factors import Factors
-from rankfold.tables.gaussian import Gaussian
+from rankfold.tables.gaussian import Gaussian, _kinship
 from rankfold.tables.holdout import hold_out, sample_columns, sample_rows
 from rankfold.tables.interpolation import Neighbours
 from rankfold.tables.order import row_order
@@ -378,7 +378,18 @@ def test_a_model_of_a_complete_series_serves_later_outages():
     assert coverage(imputer, given, truth[4000:]).mean() == pytest.approx(0.9, abs=0.05)
 
 
+def test_only_near_twins_share_their_damping():
+    rng = np.random.default_rng(0)
+    table = rng.standard_normal((5000, 6))
+    table[:, 1], table[:, 2], table[:, 3] = -7 * table[:, 0], table[:, 2] + table[:, 4], 0
+    expected = np.eye(6)
+    expected[:2, :2] = [[4, -3.7], [-3.7, 4]]
+    np.testing.assert_allclose(_kinship(np.cov(table.T)), expected, atol=0.2)
+    for rows in (2, 3, 40):  # however few the rows, it is no weaker than a share of the identity
+        assert np.linalg.eigvalsh(_kinship(np.cov(rng.standard_normal((rows, 30)).cumsum(1).T))).min() > 0.3 - 1e-9
+
+
 def test_outages_in_the_chlorine_table_do_not_lock_into_their_first_fills(data):
     truth = np.loadtxt(data / "chlorine" / "chlorine_1000x166.txt.gz")
     truth /= truth.std(0)
-    assert error(hide(truth, run=24, seed=0), truth) < 0.2
+    assert np.mean([error(hide(truth, run=24, seed=seed), truth) for seed in range(4)]) < 0.19

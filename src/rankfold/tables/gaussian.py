@@ -2,10 +2,13 @@
 
 The covariance is left free, so each column has its own noise, and directions fade out instead of ending at a rank.
 Damping adds λI to it, which makes each sweep a step on log det(XᵀX/n + λI), the smooth stand-in for rank.
+Columns that nearly repeat one another share their damping.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from itertools import pairwise
+from operator import add
 
 import numpy as np
 from scipy.linalg import lapack
@@ -25,6 +28,7 @@ _COOLING, _MOST_DAMPING = 0.4, 0.2  # of the damping before, and of the squared 
 # The damping stays above a multiple of squared error × columns / rows, which is about a ridge regression's best. The
 # multiple starts high, since fills that are let go early lock into wrong values.
 _FIRST_RIDGE, _RIDGE_COOLING = 2.0, 0.85
+_OWN_DAMPING, _TWIN_DAMPING = 0.3, 3.0  # the share that a column never has in common, and what a perfect twin adds
 _MOST_MOMENTUM = 0.9
 _OVERSHOOT, _MOST_RINGING = 1.1, 200  # a rise of the error, and the sweeps for which one puts off stopping
 _SETTLED = 0.004  # the relative gain in two sweeps
@@ -194,12 +198,14 @@ class GaussianTrial:
         """The belief under `model`, and the mean and covariance that it implies."""
 
         def expect(index: int) -> tuple[Array, Array, _Moments]:
-            block, scatter = self._blocks.parts[index], np.zeros_like(model.covariance)
+            block, scatter = self._blocks.parts[index], np.zeros(model.covariance.shape)
             offsets, variance = model.solve(block, scatter=scatter)
             fills = offsets + model.mean[block.cols]
             if momentum:
                 offsets += momentum * (fills - self._fills[index])
-            return fills, variance, _moments(block, model.mean, offsets, scatter)
+            doubt = scatter + scatter.T
+            doubt.flat[:: len(doubt) + 1] = scatter.diagonal()
+            return fills, variance, _moments(block, model.mean, offsets, doubt)
 
         fills, variances, parts = zip(*map_blocks(expect, range(len(self._blocks.parts))), strict=True)
         self._fills = list(fills)
@@ -210,10 +216,28 @@ class GaussianTrial:
         return belief, *moments
 
     def _damped(self, mean: Array, covariance: Array, damping: float) -> Gaussian:
-        return Gaussian(mean, covariance + damping * np.eye(len(covariance)), self._count)
+        shape = np.eye(len(covariance)) if self._lags else _kinship(covariance)  # a window's twins are its own past
+        return Gaussian(mean, covariance + damping * shape, self._count)
 
 
 _Moments = tuple[int, Array, Array]
+
+
+def _kinship(covariance: Array) -> Array:
+    """The shape of the damping: the identity, except that near twins get more, and get it together.
+
+    What a fit has yet to learn of such columns is mostly common to them. An odd power of each correlation keeps its
+    sign, leaves only the near twins, and is positive semidefinite by Schur's product theorem.
+    """
+    inverse = np.maximum(covariance.diagonal(), 1e-12) ** -0.5
+    kin = covariance * inverse * inverse[:, None]
+    for _ in range(2):
+        kin *= kin * kin
+    np.fill_diagonal(kin, 0)
+    shared = 1 - _OWN_DAMPING + _TWIN_DAMPING * np.abs(kin).max(1)
+    kin *= (sizes := np.sqrt(shared)) * sizes[:, None]
+    np.fill_diagonal(kin, _OWN_DAMPING + shared)
+    return kin
 
 
 def _moments(block: Block, mean: Array, offsets: Array, doubt: Array | float = 0.0) -> _Moments:
@@ -223,6 +247,6 @@ def _moments(block: Block, mean: Array, offsets: Array, doubt: Array | float = 0
 
 
 def _pooled(parts: Sequence[_Moments], mean: Array) -> tuple[Array, Array]:
-    count, total, scatter = (np.sum(side, 0) for side in zip(*parts, strict=True))
-    shift, scatter = total / count, np.triu(scatter) + np.triu(scatter, 1).T  # the doubt was added to this half only
-    return mean + shift[-len(mean) :], scatter / count - np.outer(shift, shift)
+    count, total, scatter = (reduce(add, side) for side in zip(*parts, strict=True))
+    shift = total / count
+    return mean + shift[-len(mean) :], scatter / count - shift[:, None] * shift

@@ -1,5 +1,6 @@
 """Choosing the rows to learn from, and cells to hide in gaps like the table's own, whose errors speak for those."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +39,8 @@ class HeldOut(NamedTuple):
 
     def error(self, predictions: Array) -> float:
         """Of predictions for the hidden cells; that of the column means if there are none."""
-        return float(np.sqrt(np.mean((predictions - self.truth) ** 2))) if len(self.truth) else 1.0
+        misses = predictions - self.truth
+        return math.sqrt(misses @ misses / len(misses)) if len(misses) else 1.0
 
     def judge(self, fills: Array) -> float:
         """The error of fills for all the missing cells."""

@@ -15,7 +15,9 @@ _RIDGES = np.geomspace(1e-9, 1e3, 49)[:, None]
 def rare_columns(scores: Array) -> Array:
     """A mask. It is empty if the regressions would cost much more than a sweep."""
     counts = len(scores) - np.isnan(scores).sum(0)
-    rare = counts < _RARE * np.quantile(counts, 0.9)
+    rare = counts < _RARE * counts.max()
+    if rare.any():  # a quantile takes as long as a sweep of a small table
+        rare = counts < _RARE * np.quantile(counts, 0.9)
     return rare & (rare.sum() * np.sum(~rare) ** 3 <= _MOST_WORK)
 
 
