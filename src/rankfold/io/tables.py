@@ -129,7 +129,8 @@ class Table:
         """To the decimals that each column uses, or to about a 300th of its range if that is finer."""
         scale = 10.0**self._decimals
         with np.errstate(all="ignore"):
-            nearest = np.rint(values * scale)
+            nearest = values * scale
+            np.rint(nearest, out=nearest)
             nearest /= scale
         nearest += 0.0  # never -0
         np.copyto(nearest, values, where=~np.isfinite(nearest))
