@@ -217,7 +217,7 @@ def test_a_failed_save_leaves_the_old_model_and_no_report(cli, model, tmp_path, 
         raise OSError(errno.ENOSPC, "No space left on device")
 
     (tmp_path / "model.npz").write_text("old")
-    monkeypatch.setattr(np.lib.format, "write_array", fill_the_disk)
+    monkeypatch.setattr(np.lib.format, "write_array_header_1_0", fill_the_disk)
     run = cli("fit", model.with_name("log.csv"), "-o", tmp_path / "model.npz", "--report", tmp_path / "page.html")
     assert (run.status, run.err) == (1, "Error: No space left on device.\n")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

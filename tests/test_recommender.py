@@ -91,6 +91,18 @@ def test_ids_compare_as_text():
     assert Ids(np.array([7, 17])).find(["17", "017", 7.0], "user").tolist() == [1, UNKNOWN, 0]
 
 
+@pytest.mark.parametrize("dtype", ["string[pyarrow]", "string[python]", "large_string[pyarrow]", "category", object])
+@pytest.mark.parametrize("block", [100, 10_000])
+def test_text_ids_are_numbered_across_chunks_and_threads(dtype, block, monkeypatch):
+    monkeypatch.setattr("rankfold.ratings.ids._BLOCK", block)
+    texts = [f"é{k:03}" for k in np.random.default_rng(0).integers(400, size=1000)]
+    column = pd.concat([pd.Series(texts[:333], dtype=dtype), pd.Series(texts[333:], dtype=dtype)])[5:]
+    for raw in (column, column.array, pd.Index(column)):
+        ids, codes = distinct(raw, "user")
+        assert (ids.labels[codes].tolist(), len(ids)) == (texts[5:], len(set(texts[5:])))
+        assert codes.flags.writeable
+
+
 def test_long_ids_keep_their_digits_beside_float_ratings():
     frame = pd.DataFrame({"user": [2**60, 2**60 + 1] * 2, "item": [1, 1, 2, 2], "rating": [1.5, 2.0, 2.5, 3.0]})
     with warnings.catch_warnings(action="ignore", category=rf.ConvergenceWarning):

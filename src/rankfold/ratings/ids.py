@@ -10,9 +10,11 @@ import numpy as np
 
 from rankfold.arrays import Array
 from rankfold.errors import InputError
+from rankfold.kernels.threads import map_blocks, slices
 
 UNKNOWN = -1
 _FEW = 256  # below this, finding the distinct ids first costs more than it saves
+_BLOCK = 1 << 19  # ids that a thread numbers on its own
 _PLAIN = frozenset({str, int, np.str_, np.int32, np.int64})
 
 
@@ -129,6 +131,13 @@ def _grouped_by_library(raw: Any) -> tuple[Array, Array] | None:
     """For a long series of text with no gap: its distinct values and codes, with no Python object made per row."""
     if not hasattr(raw, "dtype") or len(raw) <= _FEW:
         return None
+    if str(raw.dtype).startswith(("str", "large_string")) and getattr(raw.dtype, "storage", None) == "pyarrow":
+        import pyarrow as pa
+
+        text = getattr(raw, "array", raw).__arrow_array__()
+        parts = map_blocks(lambda part: text[part].dictionary_encode().combine_chunks(), slices(len(text), _BLOCK))
+        coded = pa.concat_arrays(parts) if len(parts) > 1 else parts[0]
+        return None if text.null_count else (np.asarray(coded.dictionary), np.asarray(coded.indices))
     if hasattr(raw, "factorize") and str(raw.dtype).startswith(("str", "large_string", "category")):
         codes, found = raw.factorize()
         texts = np.asarray(found, object)
