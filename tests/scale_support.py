@@ -16,6 +16,37 @@ def messy_log(n_users, n_items, draws=12_000):
     return pl.concat([log, again, log.head(7).with_columns(rating=pl.lit(None, pl.Float32))])
 
 
+def timed_log(form):
+    """In no order. Each pair was rated twice, and its later rating is 4 or 5."""
+    pairs, rng = messy_log(400, 120).select("user", "item").unique(maintain_order=True), np.random.default_rng(1)
+    old, new = rng.integers([[0], [400]], [[400], [800]], (2, len(pairs)))
+    log = pl.concat(pairs.with_columns(rating=low + days % 2, days=days) for low, days in ((1, old), (4, new)))
+    moment = pl.datetime(2020, 1, 1) + pl.duration(days="days")
+    if form == "day first":  # which only the last rows show
+        moment = pl.when(pl.int_range(pl.len()) < len(log) - 9).then(moment.dt.replace(day=3)).otherwise(moment)
+        log = log.with_columns(days=pl.col("days") + 100 * (pl.col("rating") > 3))
+    time = {
+        "typed": moment,
+        "Unix": moment.dt.epoch("s"),
+        "serial": 43831 + pl.col("days"),
+        "ISO with gaps": pl.when(pl.col("days") > 200).then(moment.dt.to_string()).otherwise(pl.lit("NA")),
+        "day first": moment.dt.to_string("%d/%m/%Y"),
+        "month first": moment.dt.to_string("%m/%d/%Y %H:%M"),
+    }[form]
+    log = log.with_columns(rated_at=time).drop("days")
+    return pl.concat([log[:-9].sample(fraction=1, shuffle=True, seed=0), log[-9:]])
+
+
+def write_ragged_folder(log, folder):
+    """Each file has its columns in another order or type, and one lacks the ratings."""
+    log = log.rename({"user": "who", "item": "what"})
+    folder.mkdir()
+    first, second, third = log[:4000], log[4000:8000].cast({"what": pl.Float64}), log[8000:]
+    for number, part in enumerate([first, second, third[:, ::-1], first[:50].drop("rating")]):
+        part.write_parquet(folder / f"{number}.parquet")
+    return folder
+
+
 def write_folder(log, folder, rows=3000):
     folder.mkdir()
     for number, part in enumerate([log.clear(), *log.iter_slices(rows)]):

@@ -1,5 +1,6 @@
 """Real worker processes, on loopback."""
 
+import os
 import pickle
 import socket
 import subprocess
@@ -9,7 +10,7 @@ import time
 import numpy as np
 import polars as pl
 import pytest
-from scale_support import assert_same_model, messy_log, write_folder
+from scale_support import assert_same_model, messy_log, timed_log, write_folder, write_ragged_folder
 
 import rankfold as rf
 from rankfold.io.options import ReadOptions
@@ -66,13 +67,15 @@ def test_a_local_cluster_listens_on_loopback_only_and_serves_no_pages(client):
     assert not client.cluster.scheduler.http_application.wildcard_router.rules
 
 
-@pytest.mark.parametrize("form", ["more users", "more items", "one file", "partitioned", "text"])
+@pytest.mark.parametrize("form", ["more users", "more items", "one file", "partitioned", "text", "ragged"])
 def test_the_command_writes_the_model_of_a_fit_in_memory(form, client, log, folder, cli, tmp_path):
     source = tmp_path / "log"
     if form == "more users":
         source = folder
     elif form == "more items":
         write_folder(messy_log(120, 400), source)
+    elif form == "ragged":
+        write_ragged_folder(log, source)
     elif form == "partitioned":
         for (rating,), part in log.drop_nulls().group_by("rating"):
             (source / f"rating={rating}").mkdir(parents=True)
@@ -80,10 +83,33 @@ def test_the_command_writes_the_model_of_a_fit_in_memory(form, client, log, fold
     else:
         (log.write_csv if form == "text" else log.write_parquet)(source)
     alone = cli("fit", source, "-o", tmp_path / "memory.npz")
-    spread = cli("fit", source, "-o", tmp_path / "cluster.npz", "--scheduler", client.scheduler.address)
+    spread = cli(
+        "fit", source, "-o", tmp_path / "cluster.npz", "--store-ratings", "--scheduler", client.scheduler.address
+    )
     assert spread.status == 0, spread.err
     assert spread.err.splitlines()[:-1] == alone.err.splitlines()[:-1]
     assert_same_model(tmp_path / "cluster.npz", tmp_path / "memory.npz")
+
+
+@pytest.mark.parametrize("form", ["typed", "ISO with gaps", "day first", "month first"])
+def test_the_latest_of_repeated_ratings_counts(form, client, tmp_path):
+    log, notes = cluster.read_files(client, write_folder(timed_log(form), tmp_path / "log"), ReadOptions())
+    assert set(log.ratings.tocsr().data) == {4, 5}
+    assert notes.n_read == 2 * log.repeats
+
+
+def test_the_ratings_stay_on_the_cluster_and_their_file_serves_for_lists(client, folder, cli, tmp_path, monkeypatch):
+    monkeypatch.delattr("rankfold.problems.sharded.ShardedMatrix.__getitem__")
+    run = cli("fit", folder, "-o", tmp_path / "cluster.npz", "--scheduler", client.scheduler.address)
+    assert "--exclude" in run.err
+    assert "--exclude" in cli("recommend", tmp_path / "cluster.npz").err
+    cli("fit", folder, "-o", tmp_path / "memory.npz")
+    for users in ((), ("--user", "u7", "--user", "u30")):
+        found, expected = (
+            pl.read_csv(cli("recommend", tmp_path / name, "-n", 120, *users, *flags).out.encode())
+            for name, flags in {"cluster.npz": ("--exclude", folder), "memory.npz": ()}.items()
+        )
+        assert set(found["user", "item"].rows()) == set(expected["user", "item"].rows())
 
 
 def test_recommender_fits_a_dask_frame(client, log, expected, tmp_path):
@@ -92,10 +118,12 @@ def test_recommender_fits_a_dask_frame(client, log, expected, tmp_path):
     for arguments in [(frame,), (frame[["user", "item"]], frame.rating)]:
         with pytest.warns(UserWarning, match="200 ratings repeat"):
             model = rf.Recommender().fit(*arguments)
-        model.save(tmp_path / "cluster.npz"), expected.save(tmp_path / "memory.npz")
+        model.save(tmp_path / "cluster.npz", ratings=True), expected.save(tmp_path / "memory.npz")
         assert_same_model(tmp_path / "cluster.npz", tmp_path / "memory.npz")
     for copy in (model, pickle.loads(pickle.dumps(model))):
         np.testing.assert_array_equal(copy.recommend("u7").item, expected.recommend("u7").item)
+    model.save(tmp_path / "bare.npz")
+    assert "ratings_data" not in np.load(tmp_path / "bare.npz")
     with pytest.raises(rf.InputError, match="partitioned alike"):
         rf.Recommender().fit(frame[["user", "item"]], log["rating"])
 
@@ -147,6 +175,7 @@ def test_bad_input_is_named(client, log, cli, tmp_path):
         tmp_path / "blank.parquet": "has no ratings",
         tmp_path / "absent": f"A worker cannot read {tmp_path / 'absent'}",
         "-": "cannot read standard input",
+        os.devnull: "or a pipe",
     }.items():
         run = cli("fit", source, "-o", tmp_path / "model.npz", "--scheduler", client.scheduler.address)
         assert run.status == 1
@@ -220,7 +249,7 @@ def test_an_unreachable_scheduler_is_reported(folder, cli, tmp_path, monkeypatch
 
 def test_workers_starts_and_stops_its_own_cluster(folder, cli, tmp_path):
     command = [sys.executable, "-m", "rankfold", "fit", folder, "-o", tmp_path / "cluster.npz", "--workers", "1"]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    run = subprocess.run([*command, "--store-ratings"], capture_output=True, text=True, timeout=PATIENCE)
     assert run.stderr.splitlines()[-1].startswith("Wrote"), run.stderr
     cli("fit", folder, "-o", tmp_path / "memory.npz")
     assert_same_model(tmp_path / "cluster.npz", tmp_path / "memory.npz")

@@ -9,7 +9,7 @@ from collections import namedtuple
 import numpy as np
 import polars as pl
 import pytest
-from scale_support import assert_same_model, messy_log, write_folder
+from scale_support import assert_same_model, messy_log, timed_log, write_folder, write_ragged_folder
 
 import rankfold as rf
 from rankfold.io.options import ReadOptions
@@ -130,6 +130,51 @@ def test_other_inputs_give_the_same_model(form, cli, tmp_path, monkeypatch):
     assert "kept on disk" in cli("fit", "-" if form == "pipe" else source, "-o", tmp_path / "disk.npz", *LIMIT).err
     sys.stdin.close()
     assert_same_model(tmp_path / "disk.npz", tmp_path / "memory.npz")
+
+
+@pytest.mark.parametrize("kind", ["folder", "text", "pipe"])
+@pytest.mark.parametrize("form", ["typed", "Unix", "serial", "ISO with gaps", "day first", "month first"])
+def test_the_latest_of_repeated_ratings_counts(form, kind, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("rankfold.io.streams.FIRST_BYTES", 50_000)
+    monkeypatch.setattr("rankfold.io.streams.BLOCK_BYTES", 50_000)
+    log, source = timed_log(form), tmp_path / "log"
+    log.write_csv(text := tmp_path / "log.csv")
+    source = write_folder(log, source) if kind == "folder" else text
+    with io.TextIOWrapper(text.open("rb")) as piped:
+        monkeypatch.setattr(sys, "stdin", piped)
+        for name, flags in {"memory.npz": [source], "disk.npz": ["-" if kind == "pipe" else source, *LIMIT]}.items():
+            assert "the latest by rated_at" in cli("fit", *flags, "-o", tmp_path / name, "--max-iter", 2).err
+    assert set(np.load(tmp_path / "disk.npz")["ratings_data"]) == {4, 5}
+    assert_same_model(tmp_path / "disk.npz", tmp_path / "memory.npz")
+
+
+@pytest.mark.parametrize(("dates", "counts"), [(["01/03/2024", "02/02/2024"], 2), (["01/03/2024", "01/02/2024"], 1)])
+def test_dates_that_read_both_ways_count_only_if_both_give_one_order(dates, counts, cli, tmp_path):
+    pairs = messy_log(400, 120).select("user", "item").unique(maintain_order=True)
+    log = pl.concat(pairs.with_columns(rating=at, date=pl.lit(date)) for at, date in enumerate(dates, 1))
+    folder = write_folder(log, tmp_path / "log", len(pairs))  # neither file shows a doubt by itself
+    for flags in ((), LIMIT):
+        assert ("latest by date" in cli("fit", folder, "-o", tmp_path / "model.npz", *flags).err) == (counts == 1)
+        assert set(np.load(tmp_path / "model.npz")["ratings_data"]) == {counts}
+
+
+def test_files_of_a_folder_are_read_with_the_columns_of_the_whole(tmp_path):
+    log, whole = both_logs(write_ragged_folder(messy_log(400, 120), tmp_path / "log"))
+    assert (
+        log.ratings.shape
+        == whole.ratings.shape
+        == both_logs(write_folder(messy_log(400, 120), tmp_path / "even"))[1].ratings.shape
+    )
+    np.testing.assert_array_equal(log.ratings.tocsr().toarray(), whole.ratings.toarray())
+
+
+@pytest.mark.parametrize(("offset", "dtype"), [(0.1, np.float32), (1000.1, np.float64)])
+def test_a_long_log_is_narrowed_as_in_memory(offset, dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr("rankfold.ratings.log._LONG_LOG", 5000)
+    ratings = messy_log(400, 120).with_columns(pl.col("rating").cast(pl.Float64) + offset)
+    log, whole = both_logs(write_folder(ratings, tmp_path / "log"))
+    assert log.ratings.dtype == whole.ratings.dtype == dtype
+    np.testing.assert_array_equal(log.ratings.tocsr().data, whole.ratings.data)
 
 
 def test_a_code_for_missing_is_refused_with_its_true_count(cli, tmp_path):

@@ -141,6 +141,16 @@ def test_recommend_for_some_users_a_new_user_and_an_item(cli, model):
         assert note in run.err
 
 
+def test_more_pairs_can_be_left_out_of_lists(cli, model, tmp_path):
+    lists = read(io.StringIO(cli("recommend", model, "-n", 3).out))
+    lists[lists["rank"] == 1][["user", "item"]].to_csv(pairs := tmp_path / "pairs.csv", index=False)
+    rest = read(io.StringIO(cli("recommend", model, "-n", 2, "--exclude", pairs).out))
+    assert rest["item"].tolist() == lists[lists["rank"] > 1]["item"].tolist()
+    assert "cannot be combined" in cli("recommend", model, "--exclude", pairs, "--include-rated").err
+    pairs.write_text("user,item\nnobody,nothing\n")
+    assert "knows no pair" in cli("recommend", model, "--exclude", pairs).err
+
+
 def test_a_model_can_leave_the_ratings_out(cli, model, tmp_path):
     cli("fit", model.with_name("log.csv"), "-o", tmp_path / "bare.npz", "--no-store-ratings")
     assert "--include-rated" in cli("recommend", tmp_path / "bare.npz").err

@@ -12,6 +12,8 @@ import pytest
 
 import rankfold as rf
 from rankfold.io import pieces, streams
+from rankfold.io.options import ReadOptions
+from rankfold.io.tables import read_table
 
 
 @pytest.fixture(autouse=True)
@@ -117,7 +119,78 @@ def test_a_row_of_totals_is_not_data(cli, tmp_path):
     (tmp_path / "in.csv").write_text("".join(lines()) + "Total,1500,1500,1500,1500,1500,1500,\n")
     run = cli("track", "in.csv")
     assert len(read(io.StringIO(run.out))) == 300
-    assert "totals passed over: 1." in run.err
+    assert "totals or notes passed over: 1." in run.err
+
+
+def percent(column, sign="%"):
+    return column.map(lambda value: f"{value}{sign}", na_action="ignore")
+
+
+def with_formulas(path):
+    with pd.ExcelWriter(path, engine="xlsxwriter") as book:
+        TABLE.assign(twice=0).to_excel(book, index=False)
+        for row, value in enumerate(np.nan_to_num(VALUES[:, 0]), 1):
+            book.sheets["Sheet1"].write_formula(row, 8, f"=2*B{row + 1}", None, 2 * value)
+
+
+def ending(text):
+    return lambda path: path.write_text("".join(lines()) + text)
+
+
+SPELLINGS = {
+    "percent.csv": TABLE.assign(b=percent(TABLE["b"])).to_csv,
+    "late percent.csv": TABLE.assign(b=percent(TABLE["b"][100:])).to_csv,
+    "spaced percent.csv": lambda path: TABLE.assign(b=percent(TABLE["b"], " %").str.replace(".", ",")).to_csv(
+        path, sep=";", decimal=","
+    ),
+    "late accent.csv": lambda path: TABLE.assign(note=["x"] * 299 + ["é"]).to_csv(path, encoding="cp1252"),
+    "category.csv": lambda path: TABLE.assign(id=["Total", "North", "South"] * 100).to_csv(path, index=False),
+    "source.csv": ending("\nSource: our own survey\n"),
+    "padded source.csv": ending(",,,,,,,\nSource: our own survey,,,,,,,\n"),
+    "sums.csv": ending("," + ",".join(f"{total:.2f}" for total in np.nansum(VALUES, 0)) + ",\n"),
+    "statistics.csv": ending("Mean,5,5,5,5,5,5,\nSD,1,1,1,1,1,1,\n\nNote: none were weighted\n"),
+    "inner total.csv": lambda path: TABLE.assign(id=TABLE["id"].mask(TABLE.index == 99, "Subtotal")).to_csv(
+        path, index=False
+    ),
+    "spacer.xlsx": lambda path: TABLE.reindex([*range(20), -1, *range(20, 300)]).to_excel(path, index=False),
+    "padded.xlsx": TABLE.assign(key2=[f"{row * 37 % 311:04}" for row in range(300)]).to_excel,
+    "formulas.xlsx": with_formulas,
+    "counting.npy": lambda path: np.save(path, np.c_[1:301, VALUES]),
+}
+
+
+@pytest.mark.parametrize("block_bytes", [40, 5000])
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_file_gives_the_measurements_that_fill_finds(name, block_bytes, tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "BLOCK_BYTES", block_bytes)
+    SPELLINGS[name](tmp_path / name)
+    table, stream = read_table(name), pieces.TableStream(name, ReadOptions())
+    assert stream.labels((), ()) == table.left
+    assert table.values.shape == (300 - name.startswith("inner"), 6 + name.endswith("npy"))
+    np.testing.assert_array_equal(np.vstack([values for _, values in stream.measured(table.columns, 1)]), table.values)
+
+
+def test_percentages_are_filled_as_written_and_stay_within_100(cli, tmp_path):
+    rows = [f"{k}.5,{2 * k + 1}%,{3 * k}.1" for k in np.random.default_rng(0).permutation(100) % 50]
+    (tmp_path / "in.csv").write_text("\n".join(["x,passed,z", *rows, "20.5,,60.1", "60.5,,180.1", "9.5,0.19,27.1\n"]))
+    run = cli("track", "in.csv")
+    middle, top = (line.split(",")[1] for line in run.out.splitlines()[-2:])
+    assert (float(middle.removesuffix("%")), middle[-1], top) == (pytest.approx(41, abs=0.1), "%", "100.0%")
+    assert "line 104, column 'passed' holds '0.19', which is not a percentage" in run.err
+
+
+def test_a_note_or_sums_amid_the_rows_are_not_taken_for_the_end(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "BLOCK_BYTES", 1)
+    sums = "," + ",".join(f"{total:.2f}" for total in np.nansum(VALUES[:99], 0)) + ",\n"
+    (tmp_path / "in.csv").write_text("".join([*lines()[:100], sums, lines()[100], "Error: no signal\n", lines()[101]]))
+    run = cli("track", "in.csv")
+    assert "line 103 has 1 field" in run.err
+    assert len(run.out.splitlines()) == 102
+
+
+def test_a_column_with_a_word_for_most_gaps_is_not_dropped_as_text(cli):
+    TABLE.assign(b=TABLE["b"].astype(object).where(TABLE.index % 3 == 0, "ND")).to_csv("in.csv", index=False)
+    assert "--missing='ND'" in cli("track", "in.csv").err
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs its named pipes")

@@ -28,6 +28,10 @@ Workers = Annotated[int | None, Option(min=1, metavar="N", help="Fit on a Dask c
 CheckpointFile = Annotated[
     Path | None, Option(metavar="FILE", help="Keep the state here, so that the same command resumes a killed fit.")
 ]
+RATINGS_STAY = (
+    "The ratings stay on the cluster, so give their file to `recommend --exclude` to leave rated items out of lists. "
+    "--store-ratings would bring them into the model."
+)
 
 
 class Found(NamedTuple):
@@ -58,11 +62,15 @@ class Placement:
                 "GPU need), on disk or on one cluster. Give one of them."
             )
 
+    @property
+    def on_cluster(self) -> bool:
+        return self.scheduler is not None or self.workers is not None
+
     def read(self, resources: ExitStack, path: Path, options: "ReadOptions", **columns: str | None) -> Found | None:
         """The ratings in shards, or None if they belong in memory. A cluster stays until `resources` is closed."""
         if self.in_memory_for:
             return None
-        if self.scheduler is not None or self.workers:
+        if self.on_cluster:
             from rankfold.scale import cluster, connection
 
             start = (
@@ -78,7 +86,6 @@ class Placement:
         n_ratings = budget.estimate_ratings(path)
         if (self.memory is None) if n_ratings is None else budget.fits_in_memory(n_ratings, memory):
             return None
-        budget.check_disk(self.scratch, n_ratings or 0)
 
         from rankfold.scale.out_of_core import Workshop, read_out_of_core
 
@@ -87,8 +94,7 @@ class Placement:
 
 
 def _found(log: "Log", notes: "Notes", remark: str = "") -> Found:
-    extremes = log.ratings.survey.extremes
-    return Found(log, (min(extremes), max(extremes)), notes.n_blank, notes.description + remark)
+    return Found(log, notes.ends, notes.n_blank, notes.description + remark, notes.times.way and notes.time_name)
 
 
 def check_checkpoint(path: Path | None, *others: Path | None) -> None:

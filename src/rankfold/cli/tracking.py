@@ -21,6 +21,7 @@ from rankfold.cli.console import check_outputs, progress, say
 from rankfold.errors import InputError
 from rankfold.io.columns import EMPTY
 from rankfold.io.frames import distinct, write_frame
+from rankfold.io.percentages import names_a_percentage
 from rankfold.io.pieces import Piece, TableStream
 from rankfold.io.scored_rows import ScoredRows
 from rankfold.io.streams import Format, format_named, holds_only_numbers, is_pipe, is_standard, writing
@@ -67,6 +68,8 @@ class Run:
         self.labels = {at: left.get(at, "not in the state") for at in others if left.get(at) != EMPTY}
         self.n_rows = self.n_filled = self.last_line = self.top_line = 0
         self.top_score = 0.0
+        self._named_percentages = np.flatnonzero(list(map(names_a_percentage, self.names)))
+        self._highest = self.tracker.subspace().highest if self.tracker.n_rows else np.full(len(self.columns), np.nan)
 
     def _resume(self, state: Path, settings: dict[str, Any]) -> None:
         """The state names its columns, so that a later file is read as the first was."""
@@ -131,6 +134,7 @@ class Run:
                 except Oversized as cell:
                     place = self.stream.place(piece.lines[cell.row], self.columns[cell.column])
                     raise InputError(f"{place} {cell.complaint}") from None
+                self._cap_percentages(values, filled)
                 with _uninterrupted():
                     writer.write(file, piece, values, filled, scores)
                     self.tracker = tracker
@@ -139,6 +143,13 @@ class Run:
                 if time.monotonic() > saved + _SAVE_SECONDS:
                     self._save(checkpoint)
                     saved = time.monotonic()
+
+    def _cap_percentages(self, values: Array, filled: Array) -> None:
+        """Their fills stay within 100 for as long as their values have."""
+        said = np.isin(self.columns, [*self._named_percentages, *self.stream.percent_signs])
+        highest = np.fmax.accumulate(np.vstack([self._highest[said], values[:, said]]))[1:]
+        capped = np.isnan(values[:, said]) & (highest < 100.001)  # a state knows its extremes to float32
+        filled[:, said], self._highest[said] = np.minimum(filled[:, said], np.where(capped, 100, np.inf)), highest[-1]
 
     def _count(self, lines: Array, scores: Array, n_filled: int) -> None:
         self.n_rows, self.n_filled, self.last_line = self.n_rows + len(lines), self.n_filled + n_filled, int(lines[-1])
@@ -175,7 +186,7 @@ class Run:
         lines += [f"Highest score: {self.top_score:.4g}, at {self.stream.unit} {self.top_line:,}."] * bool(
             self.top_line
         )
-        lines += [f"Rows of totals passed over: {self.stream.n_totals:,}."] * bool(self.stream.n_totals)
+        lines += [f"Lines of totals or notes passed over: {self.stream.n_totals:,}."] * bool(self.stream.n_totals)
         if empty := [self.names[at] for at in self.columns[np.isnan(found.mean)]]:
             lines.append(f"Left empty, having had no value: {listed(empty)}.")
         return lines

@@ -18,6 +18,7 @@ from rankfold.devices import using_device
 from rankfold.errors import InputError
 from rankfold.io.roles import assign_columns
 from rankfold.kernels.threads import using_threads
+from rankfold.problems.sharded import is_remote
 from rankfold.problems.triplets import as_triplets
 from rankfold.ratings.ids import UNKNOWN, Ids, distinct
 from rankfold.ratings.log import Log
@@ -140,9 +141,10 @@ class Recommender(RegressorMixin, BaseEstimator):
         self._check_fitted()
         return self.model_.similar_items(item, n)
 
-    def save(self, path: PathLike, *, ratings: bool = True) -> None:
-        """Write the model, with no pickle. It includes the ratings unless told not to: lists and refits need them."""
+    def save(self, path: PathLike, *, ratings: bool | None = None) -> None:
+        """Write the model, with no pickle. Lists and refits need its ratings: by default only a cluster's stay out."""
         self._check_fitted()
+        ratings = not is_remote(self.model_.ratings) if ratings is None else ratings
         (self.model_ if ratings else replace(self.model_, ratings=None)).save(path)
 
     @classmethod

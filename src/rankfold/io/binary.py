@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,9 +47,14 @@ def scan_parquet(source: Source | PathLike) -> tuple[pl.LazyFrame, dict[str, str
             file = source.path.resolve() if source.is_plain_file else source.whole()
             frame, metadata = _scan_file(source.name, file), pl.read_parquet_metadata(file)
         else:
-            frame = pl.concat((_scan_member(path, source) for path in parquet_files(source)), how="diagonal_relaxed")
+            frame = _joined(_scan_member(path, source) for path in parquet_files(source))
         frame.collect_schema()
     return frame, metadata
+
+
+def _joined(scans: Iterable[pl.LazyFrame]) -> pl.LazyFrame:
+    """Columns are matched by name, and take a type that suits every file."""
+    return pl.concat(scans, how="diagonal_relaxed")
 
 
 def count_rows(scan: pl.LazyFrame) -> int:
@@ -72,27 +78,32 @@ def _scan_member(path: Path, root: PathLike, *, checked: bool = False) -> pl.Laz
 
 
 class ParquetPart(NamedTuple):
-    """Consecutive rows of one file, which is `root` itself or lies in that folder."""
+    """Consecutive rows of one file, which is `root` itself or lies in that folder, with the columns of the whole."""
 
     root: Path
     file: Path
     first: int
     length: int
+    schema: pl.Schema
 
     def scan(self) -> pl.LazyFrame:
         with damage_reported(str(self.file), Format.PARQUET):
             frame = _scan_member(self.file, self.root, checked=True).slice(self.first, self.length)
+            frame = _joined([pl.LazyFrame(schema=self.schema), frame])
             frame.collect_schema()
         return frame
 
 
 def parquet_parts(path: PathLike) -> list[ParquetPart]:
     """Each file of a Parquet folder, or a lone file, whole. Only the footers are read."""
-    parts = []
+    lengths, blanks = {}, []
     for file in parquet_files(path) if is_folder(path) else [Path(path)]:
         with damage_reported(str(file), Format.PARQUET):
-            parts.append(ParquetPart(Path(path), file, 0, count_rows(_scan_member(file, path))))
-    return parts
+            lengths[file] = count_rows(scan := _scan_member(file, path))
+            blanks.append(scan.clear())
+    with damage_reported(str(path), Format.PARQUET):
+        schema = _joined(blanks).collect_schema()
+    return [ParquetPart(Path(path), file, 0, length, schema) for file, length in lengths.items()]
 
 
 def as_text(column: pl.Series) -> pl.Series:

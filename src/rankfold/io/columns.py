@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -47,6 +48,24 @@ def find_columns(source: str, names: Sequence[str], wanted: Sequence[str], flag:
     known = {name.casefold() for name in names} if wanted else set()
     parts = (part for text in wanted for part in ([text] if text.casefold() in known else text.split(",")))
     return [find_column(source, names, part, flag) for part in parts]
+
+
+def find_labels(
+    names: Sequence[str], values: Array, is_text: Array, is_padded: Array, column: Callable[[int], Any]
+) -> dict[int, str]:
+    """`label_kinds`, with the columns of text and those of whole numbers written like `007`. `column` gives cells."""
+    n_numbers, left = (~np.isnan(values)).sum(0), {}
+    for at in np.flatnonzero(is_text.sum(0) > n_numbers).tolist():
+        # Varied numbers with a word or two, such as `ND`, are measurements however common the words are.
+        if (
+            not (n_numbers[at] and len(np.unique(values[:, at])) > 5)
+            or column(at).filter(is_text[:, at]).n_unique() > 2
+        ):
+            left[at] = TEXT
+    for at in np.flatnonzero(is_padded).tolist():
+        if np.array_equal(np.rint(values[:, at]), values[:, at], equal_nan=True):
+            left[at] = ID
+    return left | label_kinds(names, values)
 
 
 def label_kinds(names: Sequence[str], values: Array) -> dict[int, str]:

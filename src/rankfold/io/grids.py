@@ -12,14 +12,16 @@ import polars as pl
 from rankfold.arrays import Array
 from rankfold.errors import InputError
 from rankfold.io import binary
+from rankfold.io.columns import FORMULA, find_labels
 from rankfold.io.dialect import Dialect
 from rankfold.io.fields import joiner, trimmed
 from rankfold.io.frames import dump_array, dump_parquet
-from rankfold.io.numbers import PERCENTAGE, ZERO_PADDED, Numbers, as_codes, is_code, parse_numbers
+from rankfold.io.numbers import ZERO_PADDED, Numbers, as_codes, is_code
 from rankfold.io.options import SPACES, ReadOptions
+from rankfold.io.percentages import Percentages
 from rankfold.io.rows import Records, RowReader
 from rankfold.io.streams import Format, Source, damage_reported
-from rankfold.io.summaries import ends_with_sums, labelled_summaries
+from rankfold.io.summaries import ends_with_sums, is_a_category, labelled_summaries
 from rankfold.io.text import TextReader
 from rankfold.kernels.threads import map_blocks, slices
 
@@ -53,6 +55,15 @@ class Grid(ABC):
 
     def describe(self) -> str:
         return self.format.value
+
+    def labels(self, rows: Array) -> dict[int, str]:
+        """The columns that these rows show to be no measurements, and why."""
+        values, is_text = (cells if len(rows) == len(cells) else cells[rows] for cells in self.numbers[:2])
+        left = find_labels(self.names, values, is_text, self.zero_padded(), lambda at: self.column(at).gather(rows))
+        # A formula's stored result takes a gap for zero, and it follows the fills once the workbook is opened.
+        if (calculated := self.calculated()) and set(np.flatnonzero(~np.isnan(values).all(0))) - {*left, *calculated}:
+            left = dict.fromkeys(calculated, FORMULA) | left
+        return left
 
     def zero_padded(self) -> Array:
         """Which columns have whole numbers written like `007`."""
@@ -89,21 +100,15 @@ class _TypedInGrid(Grid):
         for block in reader.records:
             blocks.append(block)
             binary.check_cells(self.name, count := count + len(block.lines), width)
-        fields, lines, is_empty, quoted = zip(*blocks, strict=True)
-        self.records = records = Records(
-            pl.concat(fields), np.concatenate(lines), np.concatenate(is_empty), any(quoted)
-        )
-        below = (records.lines >= reader.first_line) & ~reader.is_note(records)
+        self.records = records = Records.joined(blocks)
+        below = reader.is_in_table(records)
         filled = np.flatnonzero(below & ~records.is_empty)
-        is_summary = labelled_summaries(self._first_words(filled))
-        end = len(filled)
-        while end > 1 and len(filled) - end < 16 and (is_summary[end - 1] or self._is_footer(int(filled[end - 1]))):
-            end -= 1
-        if not end:
+        is_summary = labelled_summaries(records.first_words(filled))
+        if not (end := reader.body_length(records, filled, is_summary)):
             raise InputError(f"{self.name} has no rows of data ({reader.describe()}). Check that it was saved in full.")
         is_row = below & (~records.is_empty | (records.fields.list.len() >= width).to_numpy())
         is_row[: filled[0]] = is_row[filled[end - 1] + 1 :] = False
-        if 4 * is_summary[:end].sum() <= end:  # more than that, and `Total` is a category
+        if not is_a_category(is_summary[:end]):
             is_row[filled[is_summary]] = False
         self._take_rows(is_row)
         if ends_with_sums(self.numbers.values):
@@ -113,43 +118,11 @@ class _TypedInGrid(Grid):
 
     def _take_rows(self, is_row: Array) -> None:
         self.rows, self.is_spacer = self.reader.rows(self.records.take(is_row)), self.records.is_empty[is_row]
-        self.record_of_row, self.numbers = np.flatnonzero(is_row), self.reader.parse(self.rows)
-        self._signs: dict[int, str] = {}
-        for at in np.flatnonzero(self.numbers.is_text.any(0)).tolist():
-            self._read_percentages(at)
+        self.record_of_row, self.numbers = np.flatnonzero(is_row), self._parse()
 
-    def _read_percentages(self, at: int) -> None:
-        found, width, dialect = self.numbers, self.rows.width, self.reader.dialect
-        first = trimmed(self.rows.fields.slice(int(found.is_text[:, at].argmax()) * width + at, 1), self.rows.quoted)
-        if not first.str.contains(PERCENTAGE)[0] or not np.isnan(found.values[:, at]).all():
-            return
-        cells = self.column(at).str.replace(r"([0-9])\s?%$", "$1")
-        bare = parse_numbers(cells, 1, self.reader.options, decimal=dialect.decimal)
-        dialect.decimal = bare.decimal
-        for whole, part in zip(found[:-1], bare[:-1], strict=True):
-            whole[..., at] = part[..., 0]
-        self._signs[at] = first.str.extract(r"(\s?%)$")[0]
-
-    def percent_sign(self, at: int) -> str:
-        return self._signs.get(at, "")
-
-    def _first_words(self, chosen: Array) -> pl.Series:
-        """Each record's first cell that is not empty, if that is one of its first three."""
-        fields = self.records.fields
-        words = trimmed(fields.list.first().gather(chosen), self.records.quoted)
-        for at in (1, 2):
-            if len(blank := (words == "").arg_true()):
-                later = fields.gather(chosen[blank.to_numpy()]).list.get(at, null_on_oob=True).fill_null("")
-                words = words.scatter(blank, trimmed(later, self.records.quoted))
-        return words
-
-    def _is_footer(self, at: int) -> bool:
-        """A line of words such as a source."""
-        cells = trimmed(self.records.fields[at], self.records.quoted)
-        said = cells.filter(cells != "")
-        is_set_off = len(cells) == 1 < self.reader.layout.least or self.records.is_empty[at - 1]
-        is_prose = len(said) == 1 and cells.head(1).str.contains(r"\p{L}{2}.*[ :]")[0]
-        return bool(is_set_off and is_prose)
+    def _parse(self) -> Numbers:
+        """A worksheet's percentages are numbers already. One that was entered as text stays text."""
+        return self.reader.parse(self.rows)
 
     def column(self, at: int) -> pl.Series:
         return self.rows.cells([at])
@@ -172,6 +145,14 @@ class TextGrid(_TypedInGrid):
     def __init__(self, reader: TextReader) -> None:
         super().__init__(reader)
         self.dialect = reader.dialect
+
+    def _parse(self) -> Numbers:
+        percentages = Percentages(self.reader)
+        self._signs = percentages.signs
+        return percentages.parse(self.rows)
+
+    def percent_sign(self, at: int) -> str:
+        return self._signs.get(at, "")
 
     def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array) -> None:
         dialect, records, count = self.dialect, self.record_of_row[rows], len(self.records.lines)
@@ -219,9 +200,6 @@ class SheetGrid(_TypedInGrid):
     def calculated(self) -> list[int]:
         counts = self.reader.n_formulas
         return [at for at in range(len(self.names)) if 2 * counts.get(at, 0) > len(self.rows.lines)]
-
-    def _read_percentages(self, at: int) -> None:
-        """A worksheet's percentages are numbers already. One that was entered as text stays text."""
 
 
 class FrameGrid(Grid):
@@ -288,6 +266,9 @@ class ArrayGrid(Grid):
             self.numbers = _as_numbers(array.reshape(len(array), -1).astype(np.float64), options)
         self.names = [f"column {at + 1}" for at in range(self.numbers.values.shape[1])]
         self.is_spacer = np.zeros(len(array), bool)
+
+    def labels(self, rows: Array) -> dict[int, str]:
+        return {}
 
     def column(self, at: int) -> pl.Series:
         return pl.Series(self.numbers.values[:, at], nan_to_null=True)

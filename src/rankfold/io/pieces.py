@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -12,14 +12,15 @@ from rankfold.atomic import PathLike
 from rankfold.errors import InputError
 from rankfold.io import binary
 from rankfold.io.codes import column_codes, refuse_codes
-from rankfold.io.columns import EMPTY, ID, IGNORED, TEXT, find_columns, label_kinds
+from rankfold.io.columns import EMPTY, IGNORED, find_columns, find_labels
 from rankfold.io.dialect import Dialect
 from rankfold.io.grids import FrameGrid, Grid, open_grid
-from rankfold.io.numbers import ZERO_PADDED, as_codes, is_code, parse_numbers
+from rankfold.io.numbers import ZERO_PADDED, as_codes, is_code
 from rankfold.io.options import ReadOptions
-from rankfold.io.rows import Rows
-from rankfold.io.streams import Format, Source, damage_reported
-from rankfold.io.summaries import labelled_summaries
+from rankfold.io.percentages import Percentages
+from rankfold.io.rows import Records, Rows
+from rankfold.io.streams import ENCODING_BYTES, Format, Source, damage_reported, is_pipe
+from rankfold.io.summaries import Sums, is_a_category, labelled_summaries
 from rankfold.io.text import TextReader
 
 OPENING_ROWS = 48  # by which columns are judged: a fixed number, so that a pipe is read as a file is
@@ -53,27 +54,26 @@ class TableStream:
         self.options, self.unit, self.n_totals = options, "row", 0
         self.dialect: Dialect | None = None
         self.names, self.has_header = list[str](), True
+        self.percent_signs: dict[int, str] = {}
+        self._labels, self._blank = dict[int, str](), list[int]()
         source = None if binary.is_folder(path) else Source(path)
         self.name = source.name if source else str(path)
         if source is None or source.format == Format.PARQUET:
             pieces = self._parquet(binary.scan_parquet(source or path)[0])
         elif source.format == Format.TEXT:
-            pieces = self._text(TextReader(source, options))
+            pieces = self._text(TextReader(source, options, sample=0 if is_pipe(source.path) else ENCODING_BYTES))
         elif source.format == Format.NUMPY and source.is_plain_file:
             pieces = self._npy(source)
         else:
-            pieces = iter([self._whole(open_grid(source, options), 0)])
+            pieces = iter([self._whole(open_grid(source, options), 0, None)])
         if (first := next(pieces, None)) is None:
             raise InputError(f"{self.name} has no rows of data. Check that it was saved in full.")
         self._first, self._pieces = first, chain([first], pieces)
 
     def labels(self, use: Sequence[str], ignore: Sequence[str]) -> dict[int, str]:
         """The columns that are not measurements, and why. One that is named but empty so far may yet start."""
-        values, is_text, is_padded = self._opening()
-        n_numbers, n_texts = (~np.isnan(values)).sum(0), is_text.sum(0)
-        left = dict.fromkeys(np.flatnonzero(is_padded).tolist(), ID) | label_kinds(self.names, values)
-        left |= dict.fromkeys(np.flatnonzero(n_texts > n_numbers).tolist(), TEXT)
-        for at in np.flatnonzero(n_numbers + n_texts == 0).tolist():
+        left = self._labels.copy()
+        for at in self._blank:
             if self.has_header and self.names[at] == f"column {at + 1}":
                 left[at] = EMPTY
         for at in find_columns(self.name, self.names, use, "--use"):
@@ -84,6 +84,16 @@ class TableStream:
 
     def measured(self, columns: Array, from_line: int) -> Iterator[tuple[Piece, Array]]:
         """Each piece, and its values in these columns. The rows before a bad cell come before its error does."""
+        checked, sums, held = self._checked(columns, from_line), Sums(), list[tuple[Piece, Array]]()
+        for piece, values in checked:  # a row of sums is data after all if another row follows it
+            yield from held
+            count = len(values) - (self.dialect is not None and sums.end(values))
+            held = [(piece.part(count, count + 1), values[count:])] * (count < len(values))
+            if count:
+                yield piece.part(0, count), values[:count]
+        self.n_totals += len(held)
+
+    def _checked(self, columns: Array, from_line: int) -> Iterator[tuple[Piece, Array]]:
         codes = column_codes(self.name, self.names, self.options)
         for piece in self._pieces:
             if (start := int(np.searchsorted(piece.lines, from_line))) == len(piece.lines):
@@ -101,8 +111,9 @@ class TableStream:
             if count < len(values):
                 at = int(columns[column])
                 text = str(piece.column(at)[start + count])[:40]
+                kind = "percentage, as those above are" if at in self.percent_signs else "finite number"
                 raise InputError(
-                    f"{self.place(piece.lines[start + count], at)} holds {text!r}, which is not a finite number. "
+                    f"{self.place(piece.lines[start + count], at)} holds {text!r}, which is not a {kind}. "
                     f"Correct it; or add --missing={text!r} if it marks a gap, or --ignore {at + 1} to skip the column."
                 )
 
@@ -113,27 +124,22 @@ class TableStream:
         if len(values):
             refuse_codes(values, self.options, lambda row, at: self.place(lines[row], columns[at]), columns=columns)
 
-    def _opening(self) -> tuple[Array, Array, Array]:
-        width = len(self.names)
-        if self.dialect is None:
-            values, is_text = (part[:OPENING_ROWS] for part in self._first.numbers(np.arange(width)))
-            return values, is_text, np.zeros(width, bool)
-        found = parse_numbers(self._opening_cells, width, self.options, separator=self.dialect.separator)
-        padded = self._opening_cells.str.contains(ZERO_PADDED).to_numpy().reshape(-1, width)
-        return found.values, found.is_text, padded.any(0) & ~(found.values != found.values.round()).any(0)
+    def _note_opening(self, labels: dict[int, str], values: Array, is_text: Array) -> None:
+        self._labels, self._blank = labels, np.flatnonzero((np.isnan(values) & ~is_text).all(0)).tolist()
 
     def _text(self, reader: TextReader) -> Iterator[Piece]:
         self.names, self.has_header = reader.layout.names, reader.layout.header is not None
         self.dialect, self.unit = reader.dialect, "line"
+        self.percent_signs = (percentages := Percentages(reader)).signs
 
         def piece(rows: Rows) -> Piece:
             def numbers(columns: Array) -> tuple[Array, Array]:
-                found = reader.numbers(rows, None if np.array_equal(columns, np.arange(rows.width)) else columns)
-                return found.values, found.is_text
+                chosen = None if np.array_equal(columns, np.arange(rows.width)) else columns
+                return reader.sure(percentages.parse(rows, chosen), rows, chosen)[:2]
 
             return Piece(rows.lines, numbers, lambda at: rows.cells([at]), rows.fields)
 
-        batches, held, error = self._without_totals(reader.batches()), list[Rows](), None
+        batches, held, error = self._observations(reader), list[Rows](), None
         try:
             while sum(len(rows.lines) for rows in held) < OPENING_ROWS and (rows := next(batches, None)):
                 held.append(rows)
@@ -142,26 +148,45 @@ class TableStream:
         if held:
             fields, lines, widths, quoted = zip(*held, strict=True)
             opening = Rows(pl.concat(fields), np.concatenate(lines), widths[0], any(quoted))
-            self._opening_cells = opening._replace(fields=opening.fields.head(OPENING_ROWS * opening.width)).cells()
+            head = opening._replace(
+                fields=opening.fields.head(OPENING_ROWS * opening.width), lines=opening.lines[:OPENING_ROWS]
+            )
+            values, is_text = percentages.parse(head)[:2]
+            is_padded: Any = head.cells().str.contains(ZERO_PADDED).to_numpy().reshape(values.shape).any(0)
+            self._note_opening(
+                find_labels(self.names, values, is_text, is_padded, lambda at: head.cells([at])), values, is_text
+            )
             yield piece(opening)
         if error:
             raise error
         yield from map(piece, batches)
 
-    def _without_totals(self, batches: Iterator[Rows]) -> Iterator[Rows]:
-        totals = np.zeros(1, bool)
-        for rows in batches:
-            if (totals := labelled_summaries(rows.cells([0]), after_one=totals[-1])).any():
-                self.n_totals += int(totals.sum())
-                rows = rows._replace(fields=rows.fields.filter(~totals.repeat(rows.width)), lines=rows.lines[~totals])
-            if len(rows.lines):
-                yield rows
+    def _observations(self, reader: TextReader) -> Iterator[Rows]:
+        """Lines that may be the table's closing totals and notes wait, until a later row or the end settles it."""
+        held, keeps_totals, given = list[Records](), None, 0
+        for block in chain(reader.records, [None]):
+            if block:
+                held.append(block.take(reader.is_in_table(block)))
+            filled = np.flatnonzero(~(records := Records.joined(held)).is_empty)
+            if len(filled) <= given or (block and keeps_totals is None and len(filled) < OPENING_ROWS):
+                held = [records.take(~records.is_empty | ~np.append(records.is_empty[1:], False))]
+                continue
+            is_summary = labelled_summaries(records.first_words(filled))
+            end = reader.body_length(records, filled, is_summary)
+            if keeps_totals is None:
+                keeps_totals = is_a_category(is_summary[: min(end, OPENING_ROWS)])
+            is_row = np.zeros(len(records.lines), bool)
+            is_row[filled[given:end][keeps_totals | ~is_summary[given:end]]] = True
+            self.n_totals += (end if block else len(filled)) - given - int(is_row.sum())
+            yield from reader.squared(records.take(is_row))
+            # The last row that was given stays too, since `body_length` always keeps a first.
+            held, given = [records.take(np.arange(len(is_row)) >= filled[end - 1])], 1
 
     def _parquet(self, scan: pl.LazyFrame) -> Iterator[Piece]:
         before, step = 0, max(OPENING_ROWS, _PIECE_CELLS // max(1, scan.collect_schema().len()))
         with damage_reported(self.name, Format.PARQUET):
             for frame in scan.collect_batches(chunk_size=step):
-                yield self._whole(FrameGrid(self.name, frame.lazy(), {}, self.options), before)
+                yield self._whole(FrameGrid(self.name, frame.lazy(), {}, self.options), before, OPENING_ROWS)
                 before += len(frame)
 
     def _npy(self, source: Source) -> Iterator[Piece]:
@@ -186,10 +211,13 @@ class TableStream:
 
         return map(piece, range(0, len(array), step))
 
-    def _whole(self, grid: Grid, before: int) -> Piece:
-        self.names, self.has_header, found = grid.names, grid.has_header, grid.numbers
+    def _whole(self, grid: Grid, before: int, judged_by: int | None) -> Piece:
+        self.names, self.has_header, rows = grid.names, grid.has_header, np.flatnonzero(~grid.is_spacer)
+        values, is_text = (cells[rows] if grid.is_spacer.any() else cells for cells in grid.numbers[:2])
+        if not before:
+            self._note_opening(grid.labels(rows[:judged_by]), values[:judged_by], is_text[:judged_by])
         return Piece(
-            np.arange(len(found.values)) + before + 1,
-            lambda columns: (found.values.take(columns, 1), found.is_text.take(columns, 1)),
-            grid.column,
+            rows + before + 1,
+            lambda columns: (values.take(columns, 1), is_text.take(columns, 1)),
+            lambda at: grid.column(at).gather(rows),
         )

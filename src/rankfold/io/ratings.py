@@ -24,20 +24,19 @@ from rankfold.atomic import PathLike
 from rankfold.errors import InputError
 from rankfold.io import binary
 from rankfold.io.codes import column_codes, refuse_codes
-from rankfold.io.dates import read_dates
 from rankfold.io.dialect import Dialect
 from rankfold.io.numbering import Numbering
 from rankfold.io.numbers import as_codes, is_code, parse_numbers, unsure_error
 from rankfold.io.options import ReadOptions
+from rankfold.io.rating_times import TimeReader, oldest_first
 from rankfold.io.roles import assign_columns, names_a_role, time_column
 from rankfold.io.rows import RowReader
-from rankfold.io.streams import Format, Source, damage_reported
+from rankfold.io.streams import ENCODING_BYTES, Format, Source, damage_reported
 from rankfold.io.text import Parsed, TextReader
 from rankfold.kernels.threads import map_blocks
 
-_BATCH_ROWS, _SAMPLE_BYTES = 1 << 18, 20 << 20
+_BATCH_ROWS = 1 << 18
 _BYTES_PER_RATING = 32  # the least that a fit in memory needs
-_EARLIEST = 1e7  # a smaller number is no Unix time and no date like 20240131, and may be a duration
 
 
 class Ratings(NamedTuple):
@@ -63,7 +62,7 @@ class RatingsReader:
 
     `user`, `item` and `value` name a column, or give its number from 1. Otherwise columns are found by their names,
     and without a header they come in that order. With `pairs`, only user and item are read. A `part` stands in
-    for the Parquet file or folder at `path`, and may hold no rating. With `timed`, batches also have the text of
+    for the Parquet file or folder at `path`, and may hold no rating. With `timed`, batches also have
     the column at `time_column`, if there is one, as `time`.
     """
 
@@ -93,7 +92,7 @@ class RatingsReader:
         elif source is None or source.format == Format.PARQUET:
             self._input, _ = binary.scan_parquet(source or path)
         elif source.format == Format.TEXT:
-            self._input = TextReader(source, self.options, is_name, sample=_SAMPLE_BYTES)
+            self._input = TextReader(source, self.options, is_name, sample=ENCODING_BYTES)
         elif source.format == Format.EXCEL:
             from rankfold.io.excel import SheetReader
 
@@ -117,6 +116,10 @@ class RatingsReader:
     def dialect(self) -> Dialect | None:
         """For answering in kind: pass it to `write_frame`."""
         return self._input.dialect if isinstance(self._input, TextReader) else None
+
+    @property
+    def time_name(self) -> str | None:
+        return None if self.time_column is None else self.names[self.time_column]
 
     @property
     def value_place(self) -> str:
@@ -219,32 +222,23 @@ def read_ratings(
 ) -> Ratings:
     """A whole file, with its ids numbered. The values are float32 where that loses nothing."""
     reader = RatingsReader(path, options, user=user, item=item, value=value, timed=by_time)
-    users, items, held, times = Numbering(), Numbering(), array("f"), []
+    users, items, held, clock, times = Numbering(), Numbering(), array("f"), TimeReader(), []
     for frame in reader.raw_batches():
         check_memory(_BYTES_PER_RATING * len(held), f"Fitting {reader.name}", "Give --memory, to keep them on disk.")
         map_blocks(lambda side: side[0].add(side[1]), [(users, frame["user"]), (items, frame["item"])])
         if held.typecode == "f" and not frame["value"].cast(pl.Float32).cast(pl.Float64).equals(frame["value"]):
             held = array("d", np.asarray(held, np.float64).tobytes())
         held.frombytes(frame["value"].to_numpy().astype(held.typecode).tobytes())
-        if "time" in frame.columns and not (frame["time"].dtype.is_nested() or frame["time"].dtype == pl.Duration):
-            times.append(binary.as_text(frame["time"]).fill_null(""))
+        if "time" in frame.columns:
+            times.append(clock.read(frame["time"], reader.time_name))
     values = np.asarray(held)
     refuse_codes(values[:, None], reader.options, lambda *_: reader.value_place)
     (user_ids, rows), (item_ids, cols) = users.finish(), items.finish()
-    if (order := _time_order(pl.concat(times)) if times else None) is not None:
-        rows, cols, values = rows[order], cols[order], values[order]
-    name = None if reader.time_column is None else reader.names[reader.time_column]
-    return Ratings(user_ids, item_ids, rows, cols, values, reader.n_blank, reader.describe(), name, order is not None)
-
-
-def _time_order(cells: pl.Series) -> Array | None:
-    """Oldest first, after the rows that have no time. None if these are not times, or do not show their order."""
-    numbers = cells.cast(pl.Float64, strict=False).to_numpy()
-    readings = [numbers] if (numbers > _EARLIEST).mean() > 0.5 else read_dates(cells)
-    counts = [np.isfinite(times).sum() for times in readings]
-    best = [times for times, count in zip(readings, counts, strict=True) if len(cells) < 2 * count == 2 * max(counts)]
-    orders = [np.argsort(np.nan_to_num(times, nan=-np.inf), kind="stable") for times in best]
-    return orders[0] if orders and np.array_equal(orders[0], orders[-1]) else None
+    if way := clock.tally.way:
+        rows, cols, values = oldest_first(np.concatenate([part[way] for part in times]), rows, cols, values)
+    return Ratings(
+        user_ids, item_ids, rows, cols, values, reader.n_blank, reader.describe(), reader.time_name, bool(way)
+    )
 
 
 def _is_blank(ids: pl.Series) -> pl.Series:

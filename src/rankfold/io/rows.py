@@ -17,6 +17,8 @@ from rankfold.io.options import ReadOptions
 from rankfold.io.streams import check_packing
 from rankfold.phrases import counted
 
+_MOST_CLOSING_LINES = 16
+
 
 class Records(NamedTuple):
     """Every record of a stretch of the file, empty ones too: its fields as typed, and the line on which it starts."""
@@ -31,6 +33,20 @@ class Records(NamedTuple):
         is_run = len(at) and at[-1] - at[0] == len(at) - 1  # then nothing is copied
         fields = self.fields.slice(at[0], len(at)) if is_run else self.fields.filter(chosen)
         return Records(fields, self.lines[chosen], self.is_empty[chosen], self.quoted)
+
+    @classmethod
+    def joined(cls, blocks: Sequence["Records"]) -> "Records":
+        fields, lines, is_empty, quoted = zip(*blocks, strict=True)
+        return cls(pl.concat(fields), np.concatenate(lines), np.concatenate(is_empty), any(quoted))
+
+    def first_words(self, chosen: Array) -> pl.Series:
+        """Each record's first cell that is not empty, if that is one of its first three."""
+        words = trimmed(self.fields.list.first().gather(chosen), self.quoted)
+        for at in (1, 2):
+            if len(blank := (words == "").arg_true()):
+                later = self.fields.gather(chosen[blank.to_numpy()]).list.get(at, null_on_oob=True).fill_null("")
+                words = words.scatter(blank, trimmed(later, self.quoted))
+        return words
 
 
 class Rows(NamedTuple):
@@ -82,8 +98,28 @@ class RowReader:
         for block in self.records:
             yield from self._data(block)
 
+    def body_length(self, records: Records, filled: Array, is_summary: Array) -> int:
+        """How many of the records at `filled` come before the totals and notes that end them."""
+        end, least = len(filled), max(len(filled) - _MOST_CLOSING_LINES, 1)
+        while end > least and (is_summary[end - 1] or self._is_footer(records, int(filled[end - 1]))):
+            end -= 1
+        return end
+
+    def _is_footer(self, records: Records, at: int) -> bool:
+        """A line of words such as a source."""
+        if not (len(records.fields[at]) == 1 < self.layout.least or records.is_empty[at - 1]):
+            return False
+        cells = trimmed(records.fields[at], records.quoted)
+        return bool((cells != "").sum() == 1 and cells.head(1).str.contains(r"\p{L}{2}.*[ :]")[0])
+
     def _data(self, block: Records) -> Iterator[Rows]:
-        data = block.take(~block.is_empty & (block.lines >= self.first_line) & ~self.is_note(block))
+        return self.squared(block.take(~block.is_empty & self.is_in_table(block)))
+
+    def is_in_table(self, block: Records) -> Array:
+        return (block.lines >= self.first_line) & ~self.is_note(block)
+
+    def squared(self, data: Records) -> Iterator[Rows]:
+        """As `rows`, except that those before a ragged one come before its error does."""
         ragged = self._ragged(data)
         if (before := np.cumsum(ragged) == 0).any():
             yield self.rows(data.take(before) if ragged.any() else data)
@@ -116,7 +152,10 @@ class RowReader:
 
     def numbers(self, rows: Rows, columns: Sequence[int] | Array | None = None) -> Numbers:
         """These columns as numbers, with the decimal mark carried from batch to batch."""
-        found = self.parse(rows, columns)
+        return self.sure(self.parse(rows, columns), rows, columns)
+
+    def sure(self, found: Numbers, rows: Rows, columns: Sequence[int] | Array | None) -> Numbers:
+        """Refuse a cell that reads either way."""
         if found.unsure.any():
             row, at = np.argwhere(found.unsure)[0].tolist()
             column = at if columns is None else columns[at]

@@ -49,7 +49,10 @@ class ScoredRows:
         assert piece.fields is not None
         count, width, dialect = len(scores), len(self.names), self.dialect
         rows, columns = np.nonzero(changed)
-        fields = piece.fields.clone().scatter(rows * width + self.columns[columns], self._spelled(fills))
+        places, texts = self.columns[columns], self._spelled(fills)
+        if signs := self.stream.percent_signs:
+            texts += pl.Series(places).replace_strict(signs, default="", return_dtype=pl.String)
+        fields = piece.fields.clone().scatter(rows * width + places, texts)
         if len(self.kept) < width:
             fields = fields.gather((np.arange(count)[:, None] * width + self.kept).ravel())
         lines = fields.reshape((count, -1)).arr.join(dialect.separator) + dialect.separator + self._spelled(scores)

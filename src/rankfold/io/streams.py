@@ -19,6 +19,7 @@ from rankfold.atomic import PathLike, replacing
 from rankfold.errors import InputError
 
 FIRST_BYTES, BLOCK_BYTES = 1 << 18, 1 << 21
+ENCODING_BYTES = 20 << 20  # by which a file that is not read whole shows its encoding
 # Real tables pack 3 to 30 times, and nearly empty ones a few hundred; deflate cannot do better than 1,032.
 MAX_PACKING = 500
 FREELY_UNPACKED = 1 << 24

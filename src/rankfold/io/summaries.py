@@ -29,14 +29,34 @@ def labelled_summaries(labels: pl.Series, after_one: bool = False) -> Array:
     return (either & np.isin(run, run[sure]) & ~lone_first)[1:]
 
 
-def ends_with_sums(values: Array) -> bool:
-    """Whether the last row has nothing but the sums of its columns, as a spreadsheet's AutoSum leaves them."""
-    given = np.flatnonzero(np.isfinite(values[-1]))
-    if len(values) < 6 or not len(given):
-        return False
-    for columns in (given[:1], given):  # one column rules out most tables cheaply
-        above, last = values[:-1, columns], values[-1, columns]
+def is_a_category(is_summary: Array) -> bool:
+    """Whether so many rows have a label such as `Total` that it must name a kind of observation."""
+    return bool(4 * is_summary.sum() > len(is_summary))
+
+
+class Sums:
+    """Of the columns of rows that come in batches."""
+
+    def __init__(self) -> None:
+        self._count, self._totals, self._largest = 0, np.zeros(1), np.zeros(1)
+
+    def end(self, values: Array) -> bool:
+        """Take in more rows. Whether the last has nothing but the sums of those above, as AutoSum leaves them."""
+        self._add(values[:-1])
+        last, given = values[-1], np.isfinite(values[-1])
         with np.errstate(all="ignore"):
-            if not np.allclose(np.nansum(above, 0), last, rtol=1e-3, atol=0):
-                return False
-    return bool((abs(last) > 2 * np.fmax.reduce(abs(above))).any())
+            matches = self._count >= 5 and np.allclose(self._totals[given], last[given], rtol=1e-3, atol=0)
+            found = matches and (abs(last) / 2 > self._largest)[given].any()
+        self._add(values[-1:])
+        return bool(found)
+
+    def _add(self, values: Array) -> None:
+        with np.errstate(all="ignore"):
+            self._count, self._totals = self._count + len(values), self._totals + np.nansum(values, 0)
+        self._largest = np.fmax(self._largest, np.fmax.reduce(abs(values), initial=0))
+
+
+def ends_with_sums(values: Array) -> bool:
+    """`Sums.end` of a whole table. One column rules out most tables cheaply."""
+    given = np.flatnonzero(np.isfinite(values[-1]))
+    return all(Sums().end(values[:, columns]) for columns in (given[:1], given))

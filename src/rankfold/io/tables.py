@@ -19,15 +19,14 @@ from rankfold.atomic import PathLike
 from rankfold.errors import InputError
 from rankfold.io import binary
 from rankfold.io.codes import column_codes, refuse_codes
-from rankfold.io.columns import EMPTY, FORMULA, ID, IGNORED, TEXT, find_columns, label_kinds
+from rankfold.io.columns import EMPTY, IGNORED, find_columns
 from rankfold.io.dialect import Dialect
 from rankfold.io.frames import distinct, dump_frame
 from rankfold.io.grids import FrameGrid, Grid, open_grid
 from rankfold.io.numbers import is_code, unsure_error
 from rankfold.io.options import ReadOptions
-from rankfold.io.streams import Format, Source, format_named, holds_only_numbers, is_standard, suffix_of, writing
-
-_PERCENT_NAME = re.compile(r"(?i)%|percent|(?<![a-z])pct(?![a-z])")
+from rankfold.io.percentages import names_a_percentage
+from rankfold.io.streams import Source, format_named, holds_only_numbers, is_standard, suffix_of, writing
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Table:
 
     def are_percentages(self) -> Array:
         """The columns that are named or written as percentages, and that stay within 0 and 100."""
-        said = [self.grid.percent_sign(at) or _PERCENT_NAME.search(self.grid.names[at]) for at in self.columns.tolist()]
+        said = [self.grid.percent_sign(at) or names_a_percentage(self.grid.names[at]) for at in self.columns.tolist()]
         found = np.array([bool(sign) for sign in said])
         found[found] = ~((self.values[:, found] < 0) | (self.values[:, found] > 100)).any(0)
         return found
@@ -191,31 +190,16 @@ def select_measurements(
     for at, code in column_codes(grid.name, grid.names, options):
         grid.numbers.values[is_code(grid.numbers.values[:, at], code), at] = np.nan
     rows = np.flatnonzero(~grid.is_spacer | (len(grid.names) == 1))
-    values = grid.numbers.values if len(rows) == len(grid.is_spacer) else grid.numbers.values[rows]
-    n_numbers, n_texts = (~np.isnan(values)).sum(0), grid.numbers.is_text.sum(0)
-    left = {} if grid.format in (Format.NUMPY, Format.MATRIX_MARKET) else label_kinds(grid.names, values)
-    with np.errstate(invalid="ignore"):
-        left = {int(at): ID for at in np.flatnonzero(grid.zero_padded()) if _is_rounded(values[:, at], 0)} | left
-    worded = np.flatnonzero(n_texts > n_numbers).tolist()
-    left = {at: TEXT for at in worded if not (n_numbers[at] and _marks_gaps(grid, at))} | left
-    # A formula's stored result takes a gap for zero, and it follows the fills once the workbook is opened.
-    if set(np.flatnonzero(n_numbers).tolist()) - left.keys() - set(calculated := grid.calculated()):
-        left = dict.fromkeys(calculated, FORMULA) | left
+    left = grid.labels(rows)
     for at in find_columns(grid.name, grid.names, use, "--use"):
         left.pop(at, None)
-    left |= {int(at): EMPTY for at in np.flatnonzero(n_numbers + n_texts == 0)}
+    left |= {int(at): EMPTY for at in np.flatnonzero((np.isnan(grid.numbers.values) & ~grid.numbers.is_text).all(0))}
     for flag, wanted in {IGNORED: ignore, **(keys or {})}.items():
         left |= dict.fromkeys(find_columns(grid.name, grid.names, wanted, flag), flag)
     columns = np.setdiff1d(np.arange(len(grid.names)), np.array(list(left), int))
     table = Table(grid, rows, columns, dict(sorted(left.items())), suffix)
     _check(table, options)
     return table
-
-
-def _marks_gaps(grid: Grid, at: int) -> bool:
-    """Whether a column that is mostly text is really one of varied numbers, with a word or two such as `ND`."""
-    values = grid.numbers.values[:, at]
-    return len(np.unique(values)) > 5 and grid.column(at).filter(grid.numbers.is_text[:, at]).n_unique() <= 2
 
 
 def _check(table: Table, options: ReadOptions) -> None:

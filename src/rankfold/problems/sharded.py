@@ -6,7 +6,7 @@ Everything here is a function of one shard, which a `Store` runs where the shard
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import scipy.sparse
@@ -47,6 +47,9 @@ class Shard(NamedTuple):
 
 class Store(Protocol):
     """Where the shards are. They are numbered in order along the longer side."""
+
+    is_remote: ClassVar[bool]
+    """Whether other processes hold them."""
 
     def map(self, function: Callable[[Shard, Any], Result], arguments: Mapping[int, Any]) -> Iterator[Result]:
         """`function` of each shard that is named and of its argument, in order."""
@@ -93,7 +96,7 @@ class ShardedMatrix:
         shared = {end: sum(found.get(end, 0) for found in extremes) for end in ends}
         sample = _with_extremes(np.concatenate(samples), shared)
         digest = sum(digests) % DIGEST_RANGE
-        return Survey((counts[ROWS], counts[COLS]), sums, _pooled(units, sizes), digest, sample, shared)
+        return Survey((counts[ROWS], counts[COLS]), sums, pooled(units, sizes), digest, sample, shared)
 
     @cached_property
     def indptr(self) -> Array:
@@ -156,6 +159,10 @@ class ShardedMatrix:
         return slice(*self.cuts[number : number + 2]) if side == self.long else slice(0, self.shape[side])
 
 
+def is_remote(matrix: object) -> bool:
+    return isinstance(matrix, ShardedMatrix) and matrix.store.is_remote
+
+
 def row_blocks(matrix: scipy.sparse.csr_array | ShardedMatrix) -> list[slice]:
     """Consecutive rows, with few enough entries to handle at once."""
     n_blocks = 1 + matrix.nnz // max(_BLOCK_ENTRIES, matrix.shape[COLS])
@@ -179,7 +186,7 @@ def _with_extremes(sample: Array, extremes: Mapping[float, int]) -> Array:
     return np.r_[sample[~np.isin(sample, ends)], ends.repeat(np.minimum(list(extremes.values()), _ALIKE))]
 
 
-def _pooled(parts: Sequence[Units], sizes: Sequence[int]) -> Units:
+def pooled(parts: Sequence[Units], sizes: Sequence[int]) -> Units:
     """Constant data keep a scale of exactly 0, and no square overflows."""
     (centres, scales), shares = np.transpose(parts), np.divide(sizes, sum(sizes))
     centre = centres[0] + shares @ (centres - centres[0])

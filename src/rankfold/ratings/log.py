@@ -30,16 +30,7 @@ class Log:
 
     @classmethod
     def of_raw(cls, users: Any, items: Any, values: Any) -> "Log":
-        """From three columns. A row whose value is NaN is no rating, and is left out."""
-        (user_ids, rows), (item_ids, cols) = distinct(users, "user"), distinct(items, "item")
-        values = as_ratings(values)
-        if not len(rows) == len(cols) == len(values):
-            raise InputError(f"Users, items and ratings must pair up; got {len(rows)}, {len(cols)} and {len(values)}.")
-        if not (given := ~np.isnan(values)).any():
-            raise InputError("There is no rating to learn from: no row has a value.")
-        if not given.all():
-            return cls.of_raw(user_ids.labels[rows[given]], item_ids.labels[cols[given]], values[given])
-        return cls.of_codes(user_ids, item_ids, rows, cols, values)
+        return cls.of_codes(*coded(users, items, values))
 
     @classmethod
     def of_codes(cls, users: Ids, items: Ids, rows: Array, cols: Array, values: Array) -> "Log":
@@ -86,6 +77,19 @@ class Log:
                 array[:] = np.insert(array[:size], places - np.arange(len(places)), taken)
 
 
+def coded(users: Any, items: Any, values: Any) -> tuple[Ids, Ids, Array, Array, Array]:
+    """Three columns, as `Log.of_codes` takes them. A row whose value is NaN is no rating, and is left out."""
+    (user_ids, rows), (item_ids, cols) = distinct(users, "user"), distinct(items, "item")
+    values = as_ratings(values)
+    if not len(rows) == len(cols) == len(values):
+        raise InputError(f"Users, items and ratings must pair up; got {len(rows)}, {len(cols)} and {len(values)}.")
+    if not (given := ~np.isnan(values)).any():
+        raise InputError("There is no rating to learn from: no row has a value.")
+    if not given.all():
+        return coded(user_ids.labels[rows[given]], item_ids.labels[cols[given]], values[given])
+    return user_ids, item_ids, rows, cols, values
+
+
 def as_ratings(values: Any) -> Array:
     """A flat float32 or float64 array, with NaN where there is no rating."""
     column = np.asarray(values) if hasattr(values, "dtype") else np.array(values, object)
@@ -106,11 +110,17 @@ def as_ratings(values: Any) -> Array:
 
 
 def _narrowed(values: Array) -> Array:
-    """A long log's values as float32, if that moves none by a millionth of their standard deviation."""
+    from rankfold.problems.grouped import standard_units  # reading a saved model needs no Numba
+
     if len(values) < _LONG_LOG or values.dtype == np.float32:
         return values
-    spread, size = values[:: len(values) // 100_000 + 1].std(), max(-values.min(), values.max())
-    return values.astype(np.float32) if 1e-20 < size < min(16 * spread, 1e20) else values
+    ends = values.min(), values.max()
+    return values.astype(np.float32) if suits_float32(len(values), standard_units(values).scale, ends) else values
+
+
+def suits_float32(count: int, deviation: float, ends: tuple[float, float]) -> bool:
+    """Whether a log is long, and float32 moves none of its values by a millionth of their standard deviation."""
+    return count >= _LONG_LOG and 1e-20 < max(map(abs, ends)) < min(16 * deviation, 1e20)
 
 
 def _is_number(value: Any) -> bool:

@@ -132,7 +132,8 @@ class RatingsModel:
         if self.ratings is None and not include_rated:
             raise InputError(
                 "This model was saved without its ratings, so it cannot leave out what users have rated. "
-                "Allow them with --include-rated (include_rated=True), or save it with its ratings."
+                "Name their file with --exclude, allow them with --include-rated (include_rated=True), or save the "
+                "model with --store-ratings (ratings=True)."
             )
         rows = np.arange(len(self.users), dtype=np.int32) if users is None else self.users.codes_of(users)
         if len(rows) and rows.max() == UNKNOWN:

@@ -14,6 +14,7 @@ PROGRAM_BYTES = 400e6  # Python, the libraries and the reader's buffers
 BYTES_IN_MEMORY = 64  # per rating: half for the log and both groupings, half for factors of a size not yet known
 BYTES_PER_ID = 1000  # the copies of a factor of rank 20 or so, and the id itself
 BYTES_ON_DISK = 32  # per rating
+BYTES_OF_TIMES = 24  # per rating, on disk or on workers, while the times are read and dealt
 
 _CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SHARE = 0.75  # of the machine's memory, by default
@@ -65,10 +66,10 @@ def check_floor(memory: float, n_users: int = 0, n_items: int = 0) -> None:
         )
 
 
-def check_disk(folder: Path, n_ratings: int) -> None:
+def check_disk(folder: Path, n_ratings: int, *, timed: bool = False) -> None:
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder} for scratch files. Create it, or name another with --scratch.")
-    if (needed := BYTES_ON_DISK * n_ratings) > (free := shutil.disk_usage(folder).free):
+    if (needed := (BYTES_ON_DISK + timed * BYTES_OF_TIMES) * n_ratings) > (free := shutil.disk_usage(folder).free):
         raise InputError(
             f"Fitting about {n_ratings:,} ratings out of core needs {readable(needed)} of scratch space, and {folder} "
             f"has {readable(free)} free. Make room, or name a folder on another disk with --scratch."

@@ -9,23 +9,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
 from rankfold.arrays import Array
 from rankfold.errors import InputError
 from rankfold.io.options import ReadOptions
-from rankfold.io.streams import is_standard
+from rankfold.io.streams import is_pipe
 from rankfold.problems.grouped import Units
 from rankfold.problems.sharded import Shard, ShardedMatrix
 from rankfold.ratings.ids import UNKNOWN, Ids
-from rankfold.ratings.log import Log, as_ratings
+from rankfold.ratings.log import Log, as_ratings, coded
 from rankfold.scale import files, sharding
-from rankfold.scale.budget import readable
+from rankfold.scale.budget import BYTES_OF_TIMES, readable
 from rankfold.scale.connection import Client, Future, check_installed, check_open, gathered, workers_of
 from rankfold.scale.crew import Crew, shares
-from rankfold.scale.files import Notes, Parts
+from rankfold.scale.files import Notes, Parts, Request
 from rankfold.scale.sharding import SHARD_ENTRIES, Layout, Piece
 
 Result = TypeVar("Result")
@@ -49,6 +49,7 @@ class Reading(NamedTuple):
 class ClusterStore:
     """A `Store`."""
 
+    is_remote: ClassVar[bool] = True
     client: Client
     shards: Sequence[Future]
 
@@ -71,26 +72,28 @@ class ClusterStore:
 
 def read_files(client: Client, path: Path, options: ReadOptions, **columns: str | None) -> tuple[Log, Notes]:
     """Parquet is shared out among the workers. One of them reads any other file."""
-    if is_standard(path):
-        raise InputError("Workers read the ratings themselves, and cannot read standard input. Name a file or folder.")
+    if is_pipe(path):
+        raise InputError("Workers read the ratings themselves, and cannot read standard input or a pipe. Name a file.")
     check_installed(client)
-    path = path.absolute()
     try:
-        (parts,) = gathered(client, [client.submit(files.parquet_parts, path, pure=False)])
-        tasks: Sequence[Parts] = [[None]]
-        if parts and (n_rows := sum(part.length for part in parts)):
-            _check_room(client, n_rows)
-            tasks = files.packed(parts, math.ceil(n_rows / _share_count(n_rows, sum(workers_of(client).values()))))
-        readings = [client.submit(_read_parts, path, task, options, columns, pure=False) for task in tasks]
-        log, notes = _shuffled(client, readings, str(path))
+        return files.read_latest(lambda request: _read(client, request), Request(path.absolute(), options, columns))
     except OSError as error:
         if not error.filename:
             raise
         raise InputError(
             f"A worker cannot read {error.filename}: {error.strerror}. Every worker must see the ratings at this path."
         ) from None
-    files.check_values(log.ratings, options, notes)
-    return log, notes
+
+
+def _read(client: Client, request: Request) -> tuple[Log, Notes]:
+    (parts,) = gathered(client, [client.submit(files.parquet_parts, request.path, pure=False)])
+    tasks: Sequence[Parts] = [[None]]
+    if parts and (n_rows := sum(part.length for part in parts)):
+        _check_room(client, n_rows, _WORKER_BYTES + request.timed * BYTES_OF_TIMES)
+        tasks = files.packed(parts, math.ceil(n_rows / _share_count(n_rows, sum(workers_of(client).values()))))
+    first_time = client.submit(request.first_time, pure=False) if request.timed and len(tasks) > 1 else None
+    readings = [client.submit(_read_parts, request, task, first_time, pure=False) for task in tasks]
+    return _shuffled(client, readings, str(request.path))
 
 
 def read_partitions(client: Client, columns: Callable[..., Sequence[Any]], *frames: Any) -> Log:
@@ -108,7 +111,7 @@ def read_partitions(client: Client, columns: Callable[..., Sequence[Any]], *fram
 def _shuffled(client: Client, readings: list[Future], name: str) -> tuple[Log, Notes]:
     """Empties `readings`, so that workers can drop each once it is dealt."""
     notes = gathered(client, client.map(operator.attrgetter("notes"), readings, pure=False))
-    (overall := reduce(Notes.followed_by, notes)).check_any(name)
+    (overall := reduce(Notes.followed_by, notes)).check(name)
     n_read = overall.n_read
     readings[:] = [reading for reading, note in zip(readings, notes, strict=True) if note.n_read]
     ids = _all_ids(client, readings)
@@ -121,7 +124,7 @@ def _shuffled(client: Client, readings: list[Future], name: str) -> tuple[Log, N
     cuts = sharding.cuts_between(gathered(client, samples), n_shards, shape[long])
     layout = Layout(shape, overall.dtype, long, cuts)
 
-    dealt, shards = client.map(_deal, readings, tables, layout=layout, pure=False), []
+    dealt, shards = client.map(_deal, readings, tables, layout=layout, way=overall.times.way, pure=False), []
     for address, share in shares(len(cuts) - 1, workers).items():
         hands = client.map(_hands, dealt, share=share, pure=False)  # one transfer for all of a worker's shards
         placement = {"workers": [address], "allow_other_workers": True, "pure": False}
@@ -136,11 +139,11 @@ def _share_count(n_ratings: int, multiple: int) -> int:
     return multiple * math.ceil(n_ratings / (multiple * SHARD_ENTRIES))
 
 
-def _check_room(client: Client, n_ratings: int) -> None:
+def _check_room(client: Client, n_ratings: int, bytes_each: int) -> None:
     limits = [worker["memory_limit"] for worker in client.scheduler_info(n_workers=-1)["workers"].values()]
-    if limits and all(limits) and _WORKER_BYTES * n_ratings > sum(limits):
+    if limits and all(limits) and bytes_each * n_ratings > sum(limits):
         raise InputError(
-            f"{n_ratings:,} ratings need {readable(_WORKER_BYTES * n_ratings)} on the workers, which have "
+            f"{n_ratings:,} ratings need {readable(bytes_each * n_ratings)} on the workers, which have "
             f"{readable(sum(limits))} in all. Add workers, or fit out of core on one machine with --memory."
         )
 
@@ -156,12 +159,12 @@ def _all_ids(client: Client, readings: Sequence[Future]) -> Future:
 # What follows runs on the workers.
 
 
-def _read_parts(path: Path, parts: Parts, options: ReadOptions, columns: Mapping[str, str | None]) -> Reading:
-    reader = files.PieceReader(path, options, columns)
+def _read_parts(request: Request, parts: Parts, first_time: str | None) -> Reading:
+    reader = files.PieceReader(request, first_time)
     piece = next(iter(list(reader.pieces(parts, math.inf))), None)
     (users, user_places), (items, item_places) = (numbering.places() for numbering in reader.numberings)
     if piece:
-        piece = Piece(user_places[piece.rows], item_places[piece.cols], piece.values)
+        piece = piece._replace(rows=user_places[piece.rows], cols=item_places[piece.cols])
     return Reading(piece, (Ids.of_text(users.to_list()), Ids.of_text(items.to_list())), reader.notes)
 
 
@@ -170,11 +173,11 @@ def _read_partition(number: int, columns: Callable[..., Sequence[Any]], *partiti
         users, items, values = columns(*partitions)
         if np.isnan(as_ratings(values)).all():
             return Reading(None, (Ids.of_text([]), Ids.of_text([])), Notes())
-        log = Log.of_raw(users, items, values)
+        users, items, rows, cols, values = coded(users, items, values)
     except InputError as error:
         raise InputError(f"Partition {number}: {error}") from None
-    piece = Piece(*Shard(log.ratings, (0, 0)).triplets()[:3])
-    return Reading(piece, (log.users, log.items), Notes(log.ratings.nnz + log.repeats, piece.values.dtype))
+    piece = Piece(rows, cols, np.ascontiguousarray(values))
+    return Reading(piece, (users, items), Notes.of(piece.values))
 
 
 def _merged(*parts: Sides) -> Sides:
@@ -200,9 +203,9 @@ def _sample(reading: Reading, tables: Sequence[Array], long: int, shard_entries:
     return sharding.sample_codes(reading.piece, tables, long, shard_entries)
 
 
-def _deal(reading: Reading, tables: Sequence[Array], layout: Layout) -> list[Piece]:
+def _deal(reading: Reading, tables: Sequence[Array], layout: Layout, way: str | None) -> list[Piece]:
     assert reading.piece
-    return sharding.deal(reading.piece, tables, layout)
+    return sharding.deal(reading.piece, tables, layout, way)
 
 
 def _hands(dealt: Sequence[Piece], share: range) -> dict[int, Piece]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import scipy.sparse
 
@@ -18,7 +18,7 @@ from rankfold.problems.split import Station
 from rankfold.ratings.ids import Ids
 from rankfold.ratings.log import Log
 from rankfold.scale import budget, files, sharding
-from rankfold.scale.files import Notes
+from rankfold.scale.files import Notes, Request
 from rankfold.scale.sharding import SHARD_ENTRIES, Layout, Piece
 from rankfold.scale.spill import Extent, Spill
 
@@ -63,6 +63,7 @@ class Workshop:
 class DiskStore:
     """A `Store`. Entries that were taken out stay in the file, and are left out as each shard is read."""
 
+    is_remote: ClassVar[bool] = False
     workshop: Workshop
     spill: Spill
     shards: Sequence[Shard]
@@ -95,12 +96,20 @@ class DiskStore:
 
 
 def read_out_of_core(path: Path, options: ReadOptions, workshop: Workshop, **columns: str | None) -> tuple[Log, Notes]:
+    return files.read_latest(lambda request: _read(request, workshop), Request(path, options, columns))
+
+
+def _read(request: Request, workshop: Workshop) -> tuple[Log, Notes]:
     """Three passes, each of which frees the file before it: number the ids, deal the ratings to shards, sort each."""
-    reader, spool, size = files.PieceReader(path, options, columns), Spill(workshop.folder), workshop.shard_entries
+    path = request.path
+    budget.check_disk(workshop.folder, budget.estimate_ratings(path) or 0, timed=request.timed)
+    if request.timed:  # sorting by time takes as much memory again
+        workshop = replace(workshop, shard_entries=workshop.shard_entries // 2)
+    reader, spool, size = files.PieceReader(request), Spill(workshop.folder), workshop.shard_entries
     whole = files.parquet_parts(path)  # cut up, or polars would read far ahead on a machine with many cores
     parts: files.Parts = [part for task in files.packed(whole, size) for part in task] if whole else [None]
     pieces = [spool.write(piece) for piece in reader.pieces(parts, size)]
-    (notes := reader.notes).check_any(str(path))
+    (notes := reader.notes).check(str(path))
     (users, user_table), (items, item_table) = map(_ordered, reader.numberings)
     del reader
     budget.check_floor(workshop.memory, len(users), len(items))
@@ -108,7 +117,6 @@ def read_out_of_core(path: Path, options: ReadOptions, workshop: Workshop, **col
     del spool
     matrix = ShardedMatrix(_assemble(dealt, hands, layout, workshop), *layout)
     del dealt
-    files.check_values(matrix, options, notes)
     return Log(users, items, matrix, notes.n_read - matrix.nnz), notes
 
 
@@ -133,11 +141,11 @@ def _deal(
         return sharding.sample_codes(Piece(*spool.read(pieces[number])), tables, long, workshop.shard_entries)
 
     def deal(number: int) -> list[list[Extent]]:
-        return [dealt.write(hand) for hand in sharding.deal(Piece(*spool.read(pieces[number])), tables, layout)]
+        return list(map(dealt.write, sharding.deal(Piece(*spool.read(pieces[number])), tables, layout, way)))
 
     n_shards = math.ceil(notes.n_read / workshop.shard_entries)
     cuts = sharding.cuts_between(workshop.run(sample, numbers, spool), n_shards, shape[long])
-    layout = Layout(shape, notes.dtype, long, cuts)
+    layout, way = Layout(shape, notes.dtype, long, cuts), notes.times.way
     return layout, dealt, workshop.run(deal, numbers, spool)
 
 

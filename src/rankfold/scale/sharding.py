@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from rankfold.arrays import Array
+from rankfold.io.rating_times import oldest_first
 from rankfold.kernels.dealing import deal_entries
 from rankfold.problems.grouped import COLS, ROWS
 from rankfold.problems.sharded import Shard
@@ -23,6 +24,8 @@ class Piece(NamedTuple):
     rows: Array
     cols: Array
     values: Array
+    times: Array = np.empty(0)
+    """Empty, unless they were read: `TIMES`, and once dealt the one way of reading them that holds."""
 
 
 class Layout(NamedTuple):
@@ -35,8 +38,8 @@ class Layout(NamedTuple):
 
 
 def joined(pieces: Sequence[Piece], dtype: DTypeLike | None = None) -> Piece:
-    rows, cols, values = zip(*pieces, strict=True)
-    return Piece(np.concatenate(rows), np.concatenate(cols), np.concatenate(values, dtype=dtype))
+    rows, cols, values, times = zip(*pieces, strict=True)
+    return Piece(np.concatenate(rows), np.concatenate(cols), np.concatenate(values, dtype=dtype), np.concatenate(times))
 
 
 def longer_side(shape: tuple[int, int]) -> int:
@@ -55,18 +58,22 @@ def cuts_between(samples: Sequence[Array], n_shards: int, length: int) -> Array:
     return np.unique(np.r_[0, codes[len(codes) * np.arange(1, n_shards) // n_shards], length])
 
 
-def deal(piece: Piece, tables: Sequence[Array], layout: Layout) -> list[Piece]:
+def deal(piece: Piece, tables: Sequence[Array], layout: Layout, way: str | None) -> list[Piece]:
     """The ratings of a piece that belong to each shard, with their codes put through `tables`."""
     shard_of = (np.searchsorted(layout.cuts, tables[layout.long], "right") - 1).astype(np.int32)
-    dealt, ends = tuple(map(np.empty_like, piece)), np.zeros(len(layout.cuts) - 1, np.int64)
-    deal_entries(tuple(piece), tuple(tables), layout.long, shard_of, dealt, ends)
+    piece = Piece(*piece[:3], np.ascontiguousarray(piece.times[way])) if way else Piece(*piece[:3])
+    dealt = Piece(*map(np.empty_like, piece))
+    for at in (2, 3) if way else (2,):
+        ends = np.zeros(len(layout.cuts) - 1, np.int64)
+        deal_entries((*piece[:2], piece[at]), tuple(tables), layout.long, shard_of, (*dealt[:2], dealt[at]), ends)
     return [Piece(*(column[start:end] for column in dealt)) for start, end in pairwise([0, *ends])]
 
 
 def assemble(hands: Sequence[Piece], layout: Layout, number: int) -> Shard:
-    """A shard from what each piece dealt it. Of several ratings for one pair, the last counts."""
-    whole, (first, last) = joined(hands, layout.dtype), layout.cuts[number : number + 2].tolist()
-    np.subtract(whole[layout.long], first, out=whole[layout.long])
+    """A shard from what each piece dealt it. Of several ratings for one pair the latest counts, or else the last."""
+    (*entries, times), (first, last) = joined(hands, layout.dtype), layout.cuts[number : number + 2].tolist()
+    entries[layout.long] -= first
+    rows, cols, values = oldest_first(times, *entries) if len(times) else entries
     if layout.long == ROWS:
-        return Shard(latest(*whole, (last - first, layout.shape[COLS])), (first, 0))
-    return Shard(latest(*whole, (layout.shape[ROWS], last - first)), (0, first))
+        return Shard(latest(rows, cols, values, (last - first, layout.shape[COLS])), (first, 0))
+    return Shard(latest(rows, cols, values, (layout.shape[ROWS], last - first)), (0, first))

@@ -45,6 +45,11 @@ class Subspace:
     def variance_shares(self) -> Array:
         return self.energies / (self.column_energies.sum() or 1)
 
+    @property
+    def highest(self) -> Array:
+        """Each column's greatest value."""
+        return self.origin + self.unit * self.summary.extremes[1]
+
     def project(self, rows: Array) -> Array:
         """The coordinates of each row along the components."""
         return self._deviations(rows) * self.gains @ self.components.T * self.size

@@ -32,8 +32,9 @@ def command(
         Path | None, Option(metavar="MODEL", help="Add RATINGS to this model's, and refit from it.")
     ] = None,
     store_ratings: Annotated[
-        bool, Option(help="Keep the ratings in the model file, for --add-to and to leave rated items out of lists.")
-    ] = True,
+        bool | None,
+        Option(help="Keep the ratings in the model file, for --add-to and lists. The default, except on a cluster."),
+    ] = None,
     user: UserColumn = None,
     item: ItemColumn = None,
     value: Annotated[str | None, Option(metavar="COLUMN", help="The column of ratings.")] = None,
@@ -56,6 +57,8 @@ def command(
     scale_flags.check_checkpoint(checkpoint, ratings, output, report, add_to)
     in_memory_for = "--add-to" if add_to else "--device" if device != "cpu" else None
     placement = scale_flags.Placement(memory, scratch or output.resolve().parent, scheduler, workers, in_memory_for)
+    stay = store_ratings is None and placement.on_cluster
+    store_ratings = store_ratings is not False and not stay
 
     from rankfold.devices import using_device
     from rankfold.kernels.threads import using_threads
@@ -102,6 +105,7 @@ def command(
             f"Fitted {log.ratings.nnz:,} ratings at rank {fit.rank} in {fit.n_iter} sweeps.",
             advice if fit.converged else f"Warning: {advice}",
             _judgement(trial, "new ratings, before the refit" if add_to else "held-out ratings"),
+            *[scale_flags.RATINGS_STAY] * stay,
             f"Wrote {output}{', which includes the ratings' * store_ratings}{f'; and {report}' if report else ''}.",
         )
 

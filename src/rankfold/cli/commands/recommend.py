@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -30,6 +31,9 @@ def command(
     ] = None,
     similar_to: Annotated[str | None, Option(metavar="ITEM", help="List the items most like this one.")] = None,
     include_rated: Annotated[bool, Option("--include-rated", help="Also list what a user has rated.")] = False,
+    exclude: Annotated[
+        Path | None, Option(metavar="PAIRS", help="Leave out these pairs of user and item, such as the ratings file's.")
+    ] = None,
     caution: Annotated[
         float, Option(min=0, metavar="X", help="Standard deviations of doubt about an item to take off its score.")
     ] = 1.0,
@@ -37,9 +41,13 @@ def command(
     device: Device = "cpu",
 ) -> None:
     """List the best items that each user has not rated."""
-    check_output(output, model)
+    check_output(output, model, *filter(None, [exclude]))
     if sum(asked is not None for asked in (user, rated, similar_to)) > 1:
         raise InputError("--user, --rated and --similar-to ask for different lists. Give one of them.")
+    if exclude and (rated or similar_to is not None or include_rated):
+        raise InputError(
+            "--exclude cannot be combined with --rated, --similar-to or --include-rated. Give one of them."
+        )
     new_ratings = dict(map(_rating, rated or ()))
 
     from rankfold.devices import using_device
@@ -58,7 +66,9 @@ def command(
             if unknown:
                 say(f"The model does not know these items, so they had no effect: {', '.join(map(repr, unknown))}.")
         else:
-            _write_lists(fitted, user, top, caution, include_rated, output)
+            _write_lists(
+                _excluding(fitted, exclude, user) if exclude else fitted, user, top, caution, include_rated, output
+            )
 
 
 def _rating(given: str) -> tuple[str, float]:
@@ -73,6 +83,25 @@ def _check_scale(ratings: dict[str, float], low: float, high: float) -> None:
     for item, value in ratings.items():
         if not (low <= value <= high or math.isinf(value)):  # the model has its own words for infinity
             raise InputError(f"--rated gives {item!r} {value:g}, off the model's scale of {low:g} to {high:g}.")
+
+
+def _excluding(model: "RatingsModel", path: Path, users: list[str] | None) -> "RatingsModel":
+    """With the file's pairs counted as rated. Only those of `users` are held."""
+    import numpy as np
+
+    from rankfold.io.ratings import RatingsReader
+    from rankfold.ratings.ids import UNKNOWN
+    from rankfold.ratings.log import latest
+
+    pairs, n_known = [] if model.ratings is None else [np.array(model.ratings.tocsr().tocoo().coords, np.int32)], 0
+    for batch in RatingsReader(path, pairs=True).raw_batches():
+        codes = np.array([model.users.find(batch["user"], "user"), model.items.find(batch["item"], "item")])
+        n_known += int((known := (codes != UNKNOWN).all(0)).sum())
+        pairs.append(codes[:, known & np.isin(codes[0], model.users.find(users, "user")) if users else known])
+    if not n_known:
+        raise InputError(f"The model knows no pair in {path}. Check that its columns are named user and item.")
+    rows, cols = np.ascontiguousarray(np.hstack(pairs))
+    return replace(model, ratings=latest(rows, cols, np.ones(len(rows), np.float32), model.fit.shape))
 
 
 def _write_list(columns: dict[str, Any], output: Path) -> None:
