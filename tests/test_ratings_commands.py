@@ -249,13 +249,18 @@ def test_fit_reads_a_pipe_and_never_imports_scikit_learn(model, tmp_path):
     np.testing.assert_array_equal(rf.load(tmp_path / "model.npz").left, rf.load(model).left)
 
 
-def test_a_short_prediction_imports_neither_numba_nor_scipys_parts(model):
-    arguments = ["predict", model, model.with_name("log.csv"), "--interval", "0.9"]
+@pytest.mark.parametrize("length", [100, 600_000])
+def test_a_prediction_imports_neither_numba_nor_scipys_parts(model, tmp_path, length):
+    pairs = read(model.with_name("log.csv")).iloc[:, :2].sample(length, replace=True, random_state=0)
+    pairs.to_csv(tmp_path / "pairs.csv", index=False)
+    arguments = ["predict", model, tmp_path / "pairs.csv", "--interval", "0.9"]
     run = subprocess.run(
         [sys.executable, "-Ximporttime", "-m", "rankfold", *arguments], capture_output=True, check=True
     )
     assert b"polars" in run.stderr
     assert not any(name in run.stderr for name in (b"numba", b"scipy.sparse", b"scipy.linalg"))
+    expected = rf.Recommender.load(model).predict(pairs)
+    np.testing.assert_allclose(read(io.BytesIO(run.stdout)).prediction, expected, rtol=1e-12)
 
 
 def test_movielens_from_file_to_predictions(cli, data, tmp_path):

@@ -38,6 +38,7 @@ def command(
     from rankfold.devices import using_device
     from rankfold.io.numbering import Numbering
     from rankfold.io.ratings import RatingsReader
+    from rankfold.kernels.queries import block_length
     from rankfold.kernels.threads import slices, using_threads
     from rankfold.ratings.ids import UNKNOWN, Ids
     from rankfold.ratings.model import RatingsModel
@@ -62,8 +63,9 @@ def command(
             columns["low"], columns["high"] = fitted.interval(rows, cols, interval)
         return pl.DataFrame(columns | {"known_user": rows != UNKNOWN, "known_item": cols != UNKNOWN})
 
+    length = block_length(len(who), fitted.fit.left.shape[1], _BLOCK) if device == "cpu" else _BLOCK
     with using_threads(threads, numpy_only=True), using_device(device):
-        write_blocks(map(answers, slices(len(who), _BLOCK)), output, reader.dialect)
+        write_blocks(map(answers, slices(len(who), length)), output, reader.dialect)
     say(f"Predicted {len(who):,} pairs ({reader.describe()}).")
     for role, ids, codes, asked in (("user", users, user_codes, who), ("item", items, item_codes, what)):
         if (unseen := (codes == UNKNOWN)[asked]).any():
