@@ -206,6 +206,47 @@ def test_blocks_that_overlap_are_recovered():
     assert relative_error(rf.complete(X).to_dense(), truth) < 1e-9
 
 
+def banded(shape, rank, kappa, half_width, share, noise=0.0):
+    rng = np.random.default_rng(0)
+    truth = planted.low_rank(shape, rank, kappa, rng)
+    truth /= truth.std()
+    rows, cols = np.indices(shape)
+    seen = (np.abs(rows / shape[0] - cols / shape[1]) < half_width) & (rng.random(shape) < share)
+    return truth, np.where(seen, truth + noise * rng.standard_normal(shape), np.nan)
+
+
+@pytest.mark.parametrize(
+    ("shape", "rank", "kappa", "half_width", "share"),
+    [((300, 300), 3, 3, 0.04, 0.9), ((200, 400), 5, 1000, 0.12, 0.6), ((600, 60), 2, 1, 0.1, 1)],
+)
+def test_a_band_is_recovered_far_from_its_entries(shape, rank, kappa, half_width, share):
+    truth, X = banded(shape, rank, kappa, half_width, share)
+    fit = rf.complete(X)
+    assert (fit.rank, fit.stop_reason) == (rank, "converged")
+    assert relative_error(fit.to_dense(), truth) < 1e-8
+
+
+def test_a_noisy_band_is_recovered_to_about_its_noise():
+    truth, X = banded((300, 300), 3, 3, 0.08, 1, noise=0.01)
+    assert relative_error(rf.complete(X).to_dense(), truth) < 0.015
+
+
+def test_blocks_joined_by_fewer_lines_than_the_rank_are_flagged():
+    truth, _ = noisy(0, shape=(120, 120))
+    X = truth.copy()
+    X[:60, 61:] = X[60:, :59] = np.nan
+    with pytest.warns(rf.ConvergenceWarning, match="too little data"):
+        rf.complete(X)
+
+
+def test_max_iter_counts_the_sweeps_of_further_starts():
+    _, X = banded((300, 300), 3, 3, 0.15, 0.9, noise=0.1)
+    first = []
+    rf.complete(X, callback=first.append)
+    with pytest.warns(rf.ConvergenceWarning, match="max_iter"):
+        assert rf.complete(X, max_iter=len(first) + 5).n_iter == len(first) + 5
+
+
 def test_a_few_spikes_on_a_level_are_not_passed_off_as_a_recovery():
     rng = np.random.default_rng(3)
     spikes = rng.standard_normal((25, 2)) @ rng.standard_normal((2, 12)) + rng.standard_normal((25, 12)) > 3

@@ -7,8 +7,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 
 from rankfold import trust
+from rankfold.arrays import Array
 from rankfold.atomic import PathLike
 from rankfold.checkpoint import Checkpoint, as_checkpoint, solve_resumably
 from rankfold.devices import on_gpu, using_device
@@ -18,9 +20,10 @@ from rankfold.kernels.threads import using_threads
 from rankfold.problems.entries import EntryProblem
 from rankfold.problems.held import HeldEntries, LocalEntries
 from rankfold.problems.sharded import ShardedMatrix
-from rankfold.problems.triplets import as_triplets
+from rankfold.problems.triplets import Triplets, as_triplets
+from rankfold.restarts import Restarts
 from rankfold.solvers.automatic import Automatic
-from rankfold.solvers.loop import Callback, Estimate, Limits, StopReason, continued
+from rankfold.solvers.loop import Callback, Estimate, Limits, StopReason
 from rankfold.solvers.named import NAMED_METHODS, named_solver
 from rankfold.solvers.scaled_sgd import scaled_sgd_solver
 from rankfold.solvers.starts import given_start
@@ -88,10 +91,13 @@ def complete(
         limits = Limits(max_iter=MAX_ITER if max_iter is None else max_iter, tol=tol, callback=callback)
         if method == "auto":
             automatic = partial(_automatic, observed, rank, max_rank, rng)
-            fit = automatic(limits, init, as_checkpoint(checkpoint, random_state))
-            in_memory = observed.exact is not None
-            if in_memory and fit.n_iter < limits.max_iter and trust.needs_second_opinion(fit, observed.entries()):
-                fit = _cross_checked(fit, automatic, limits)
+            resumable = as_checkpoint(checkpoint, random_state)
+            if observed.sample is None:
+                fit = automatic(limits, init, checkpoint=resumable)
+            else:
+                restarts = Restarts(automatic, observed.entries, observed.sample, limits, rng)
+                first_limits = limits if resumable else restarts.first_limits  # a checkpoint ends with its fit
+                fit = restarts.checked(automatic(first_limits, init, checkpoint=resumable))
         else:
             fit = _published(method, observed, limits, rank=rank or max_rank, rng=rng, init=init, **published)
         if fit.stop_reason is StopReason.CONVERGED and trust.has_too_few_entries(fit, psd):
@@ -106,14 +112,16 @@ class _Observed(NamedTuple):
     shape: tuple[int, int]
     itemsize: int
     held: Callable[[], HeldEntries]
-    exact: Callable[..., Any] | None
+    exact: Callable[..., Any] | None = None
+    sample: Array | None = None
+    """Of the values. Shards have neither this nor the exact layout."""
 
 
 def _observed(X: Any) -> _Observed:
     if isinstance(X, ShardedMatrix):
         if on_gpu():
             raise InputError("Shards are fitted by CPUs. Use the device 'cpu', or read the entries into memory.")
-        return _Observed(lambda: X, X.shape, X.dtype.itemsize, X.held, None)
+        return _Observed(lambda: X, X.shape, X.dtype.itemsize, X.held)
     passes: tuple[Any, ...] = as_triplets, LocalEntries.from_triplets, EntryProblem
     if on_gpu():
         from rankfold.problems.gpu.entries import GpuEntryProblem
@@ -123,7 +131,7 @@ def _observed(X: Any) -> _Observed:
         passes = as_gpu_triplets, GpuEntries, GpuEntryProblem
     read, held, exact = passes
     kept = [read(X)]
-    shape, itemsize = kept[0].shape, kept[0].values.itemsize
+    shape, sample = kept[0].shape, trust.sampled_values(kept[0])
 
     def entries() -> Any:
         """Those of a CSR matrix are quickly read again, so their row numbers are not held through the solve."""
@@ -131,7 +139,8 @@ def _observed(X: Any) -> _Observed:
             return kept[0]
         return kept.pop() if kept else read(X)
 
-    return _Observed(entries, shape, itemsize, lambda: held(entries()), lambda *scale: exact(entries(), *scale))
+    layouts = lambda: held(entries()), lambda *scale: exact(entries(), *scale)
+    return _Observed(entries, shape, sample.itemsize, *layouts, sample)
 
 
 def _published(method: str, observed: _Observed, limits: Limits, **settings: Any) -> Fit:
@@ -151,8 +160,11 @@ def _automatic(
     rng: np.random.Generator,
     limits: Limits,
     init: Any = None,
+    part: Triplets | None = None,
     checkpoint: Checkpoint | None = None,
 ) -> Fit:
+    if part is not None:
+        observed = _observed(scipy.sparse.coo_array((part.values, (part.rows, part.cols)), part.shape))
     shape, start = observed.shape, None
     if init is not None:
         start = Estimate(*given_start(shape, np.dtype(float), init, copy=False), noise=getattr(init, "noise", np.inf))
@@ -170,15 +182,3 @@ def _automatic(
         return solve_resumably(build, limits, checkpoint, observed.entries(), rng, {"rank": rank, "max_rank": max_rank})
     with closing(build()) as solver:
         return solve(solver, limits, "auto", solver.counts)
-
-
-def _cross_checked(fit: Fit, refit: Callable[[Limits], Fit], limits: Limits) -> Fit:
-    """Fit again from another start. If the two differ where there are no entries, the entries do not decide."""
-    other = refit(replace(limits, max_iter=limits.max_iter - fit.n_iter, callback=None))
-    history = continued(fit.history, other.history)
-    if other.stop_reason is StopReason.INTERRUPTED:
-        return replace(fit, history=history, stop_reason=StopReason.INTERRUPTED)
-    if other.converged and other.noise < fit.noise / 2 and fit.stop_reason is not StopReason.CONVERGED:
-        fit, other = other, fit
-    reason = StopReason.UNDERDETERMINED if trust.disagree(fit, other, limits.tol) else fit.stop_reason
-    return replace(fit, history=history, stop_reason=reason)

@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.sparse
 
-from rankfold.arrays import on_host
+from rankfold.arrays import Array, on_host
 from rankfold.fit import Fit
 from rankfold.problems.grouped import standard_units
 from rankfold.problems.protocol import degrees_of_freedom
@@ -12,6 +12,7 @@ from rankfold.solvers.loop import StopReason
 
 _PRECISE = 0.5  # the residual, as a share of the data's deviation, below which wrong factors would mislead
 _SCARCE = 2.0  # samples per degree of freedom
+_CLOSER = 0.5
 _POWER_STEPS = 5
 _ENOUGH_PER_LINE = 30  # entries, to show the pattern
 _PROBES = 4000
@@ -28,16 +29,30 @@ def has_too_few_entries(fit: Fit, psd: bool = False) -> bool:
     return bool(thinnest < fit.rank or rows.sum() < degrees_of_freedom(fit.shape, fit.rank, psd=psd))
 
 
-def needs_second_opinion(fit: Fit, triplets: Triplets) -> bool:
-    """A close fit to entries that are scarce, lie in bands or blocks, or are mostly alike may be one of many."""
-    n_entries = len(triplets.values)
-    sample = np.ascontiguousarray(on_host(triplets.values[:: 1 + n_entries // _PROBES]))
-    spread = standard_units(sample).scale
-    if not fit.converged or n_entries == fit.shape[0] * fit.shape[1] or fit.noise >= _PRECISE * spread:
-        return False
-    scarce = n_entries < _SCARCE * degrees_of_freedom(fit.shape, fit.left.shape[1])
+def sampled_values(triplets: Triplets) -> Array:
+    return np.array(on_host(triplets.values[:: 1 + len(triplets.values) // _PROBES]))
+
+
+def is_close(noise: float, sample: Array) -> bool:
+    """Whether a fit with this noise claims so much that wrong factors would mislead."""
+    return noise < _PRECISE * standard_units(sample).scale
+
+
+def says_little(fit: Fit, sample: Array) -> bool:
+    """Whether the entries are too scarce for an inexact fit to be the only one, or are mostly alike."""
+    assert fit.counts is not None
+    scarce = fit.counts[0].sum() < _SCARCE * degrees_of_freedom(fit.shape, fit.left.shape[1])
     alike = np.unique(sample, return_counts=True)[1].max() > len(sample) / 2  # a few spikes on a level have low rank
-    return (scarce and fit.stop_reason is StopReason.NOISE_FLOOR) or alike or _is_clustered(triplets)
+    return bool((scarce and fit.stop_reason is StopReason.NOISE_FLOOR) or alike)
+
+
+def is_better(fit: Fit, other: Fit) -> bool:
+    """Whether it explains the same entries clearly more closely, or as closely with a lower rank."""
+    if not (fit.converged and other.converged):
+        return fit.converged
+    if other.stop_reason is StopReason.CONVERGED:
+        return fit.stop_reason is StopReason.CONVERGED and fit.rank < other.rank
+    return fit.noise < other.noise * (_CLOSER if fit.rank >= other.rank else 1.05)
 
 
 def disagree(fit: Fit, other: Fit, tol: float) -> bool:
@@ -51,7 +66,7 @@ def disagree(fit: Fit, other: Fit, tol: float) -> bool:
     return bool(np.mean(dissent.clip(max=1e6) ** 2) > _MOST_DISSENT**2)
 
 
-def _is_clustered(triplets: Triplets) -> bool:
+def is_clustered(triplets: Triplets) -> bool:
     """Whether the pattern of entries has a singular value, past its first, well above a random pattern's."""
     stride = 1 + len(triplets.values) // (_ENOUGH_PER_LINE * sum(triplets.shape))
     positions = on_host(triplets.rows[::stride]), on_host(triplets.cols[::stride])
