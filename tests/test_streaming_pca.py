@@ -13,8 +13,9 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import rankfold as rf
 from rankfold.estimators.streaming_pca import StreamingPCA
 from rankfold.kernels.inference import fill_rows
-from rankfold.kernels.rows import centre_rows, deal_rows, take_rows, weighted_sum, widen
-from rankfold.kernels.threads import using_threads
+from rankfold.kernels.rows import survey_columns, take_rows
+from rankfold.kernels.threads import slices, using_threads
+from rankfold.solvers import centred
 
 NARROW_AND_WIDE = pytest.mark.parametrize("width", [40, 300])
 
@@ -50,7 +51,7 @@ def test_scikit_learn_s_checks(estimator, check):
     check(estimator)
 
 
-def test_block_kernels_match_numpy():
+def test_taking_rows_matches_numpy():
     rows, origin, out, gaps = (
         holed(rng().normal(5, 1, (6, 19)), 0.2),
         rng(1).random(19),
@@ -60,17 +61,30 @@ def test_block_kernels_match_numpy():
     assert take_rows(rows, origin, 0.5, out, gaps) == -1
     assert np.array_equal(out, ((rows - origin) / 2).astype("f4"), equal_nan=True)
     assert np.array_equal(gaps, np.isnan(rows).sum(1))
-    ends = np.full((2, 19), 2.5, "f4")
-    widen(out, *ends)
-    assert np.array_equal(ends, [np.nanmin(out, 0, initial=2.5), np.nanmax(out, 0, initial=2.5)])
-    block, weights, total, squares = np.nan_to_num(out), rng(2).random(6), np.zeros(19), np.zeros(19)
-    deal_rows(block, weights.astype("f4"), dealt := np.zeros((2, 19), "f4"))
-    assert dealt == pytest.approx((weights[:, None] * block).reshape(3, 2, 19).sum(0), abs=1e-5)
-    weighted_sum(block, weights, total)
-    centre_rows(block, origin.astype("f4"), weights.astype("f4"), out, squares)
-    assert total == pytest.approx(weights @ block)
-    assert out == pytest.approx(weights[:, None] * (block - origin), abs=1e-6)
-    assert squares == pytest.approx(np.square(out).sum(0))
+
+
+@pytest.mark.parametrize("length", [1, 6, 301])
+def test_a_centred_block_behaves_as_if_it_were_formed(length, monkeypatch):
+    monkeypatch.setattr(centred, "slices", lambda size, _: slices(size, 128))
+    block, weights = rng().normal(2, 1, (length, 290)).astype("f4"), rng(1).random(length)
+    centre, gains = rng(2).uniform(1, 3, (2, 290))
+    for cells in (holed(block, 0.3), block):
+        sums = survey_columns(cells, weights, ends := np.full((2, 290), 2.5, "f4"))
+        assert np.array_equal(ends, [np.nanmin(cells, 0, initial=2.5), np.nanmax(cells, 0, initial=2.5)])
+    assert sums == pytest.approx(np.array([weights @ block, weights @ block.astype(float) ** 2]))
+
+    rows, z = centred.Centred(block, centre, weights, gains), weights[:, None] * (block - centre) * gains
+    directions, mixing = rng(3).standard_normal((5, 290), "f4"), rng(4).standard_normal((length, 3))
+    dealt = (np.arange(length) % 4 == np.arange(4)[:, None]) * mixing[:, 0]
+    for found, expected in [
+        (rows.formed(), z),
+        (rows.gram(np.float32), (z / gains).T @ (z / gains)),
+        (rows.mixtures(mixing[:, 0], 4), dealt @ z),
+        (rows.scores(directions)[0], z @ directions.T),
+        (rows.scores(directions)[1], directions @ z.T @ z @ directions.T),
+        (rows.combining(mixing)(slice(7, 200)), mixing.T @ z[:, 7:200]),
+    ]:
+        np.testing.assert_allclose(found, expected, atol=1e-5 * abs(expected).max())
 
 
 @pytest.mark.parametrize("share", [0.2, 0.7])
@@ -164,14 +178,20 @@ def test_one_row_at_a_time_from_the_first():
     assert model.explained_variance_ == pytest.approx(PCA(4).fit(rows).explained_variance_, rel=1e-4)
 
 
-@pytest.mark.parametrize("width", [100, 300])
-def test_sorted_rows_do_not_bias_it(width):
-    """The directions that matter come last, each block of them weaker than the 40 that have built up before."""
-    axes, random = np.linalg.qr(rng().standard_normal((width, 45)))[0].T, rng(1)
-    rows = np.vstack(
-        [random.standard_normal((6000, 40)) @ axes[:40], 1.3 * random.standard_normal((6000, 5)) @ axes[40:]]
-    )
-    assert share_of_best(StreamingPCA(5).fit(rows), rows) > 0.995
+@pytest.mark.parametrize(("width", "rank", "n_early"), [(100, 5, 40), (300, 5, 40), (300, 10, 40), (300, 20, 80)])
+def test_sorted_rows_do_not_bias_it(width, rank, n_early):
+    """The directions that matter come last, each block of them weaker than those that have built up before."""
+    axes, normal = np.linalg.qr(rng().standard_normal((width, n_early + rank)))[0].T, rng(1).standard_normal
+    rows = np.vstack([normal((6000, n_early)) @ axes[:n_early], 1.3 * normal((6000, rank)) @ axes[n_early:]])
+    assert share_of_best(StreamingPCA(rank).fit(rows), rows) > 0.995
+
+
+def test_a_wild_first_row_does_not_spoil_the_weak_components():
+    """It is the origin of the first block."""
+    rows = stream(2500, 300)[0]
+    rows[0] += 1000 * rng(1).standard_normal(300)
+    exact = PCA(4, svd_solver="full").fit(rows)
+    assert StreamingPCA(4).fit(rows).explained_variance_ == pytest.approx(exact.explained_variance_, rel=1e-3)
 
 
 def test_real_data_in_its_natural_order(data):

@@ -4,25 +4,25 @@ Narrow rows are cheapest to sum whole, which is exact in any order. For wide row
 old axes stacked on a block of new rows, one step of subspace iteration from the old axes Ω gives Q = orth(Z Ωᵀ), and
 the new axes as the SVD of QᵀZ: two thin products with the block, where an incremental SVD decomposes all of Z.
 
-Two things keep sorted rows from misleading that sketch. Ω includes `rank` random mixtures of the new rows, and
-the step repeats while it still gains, so directions that appear suddenly are caught in their first block. And half the
-places go to the directions that are strongest lately, so that a late one can build up instead of being cut each time.
+Two things keep sorted rows from misleading that sketch. Ω includes `rank` or more random mixtures of the new rows,
+and the step repeats while it still gains, so directions that appear suddenly are caught in their first block. And half
+the places go to the directions that are strongest lately, so that a late one can build up instead of being cut.
 
 Where a method takes `gains`, the axes are the leading ones once the columns have been multiplied by them.
 """
 
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from rankfold.arrays import Array
-from rankfold.kernels.rows import deal_rows
-from rankfold.kernels.threads import map_blocks, slices
+from rankfold.kernels.threads import map_blocks
+from rankfold.solvers.centred import Centred, column_pieces
 
 _MAX_STEPS = 4
 _SETTLED = 1.05  # the most that one step may raise a wanted eigenvalue, for no other step to follow
 _NEGLIGIBLE = 1e-14  # an eigenvalue, as a share of the largest, that is rounding error
-_THREAD_CELLS = 1 << 19  # of a block, for each piece of a product that a thread takes
 
 
 def axis_count(rank: int) -> int:
@@ -33,23 +33,18 @@ def axis_count(rank: int) -> int:
 class WholeScatter(NamedTuple):
     matrix: Array
 
-    def axes(self, rank: int, gains: Array | None) -> Array:
-        scaled = self.matrix if gains is None else self.matrix * gains * gains[:, None]
-        energies, vectors = np.linalg.eigh(scaled)
+    def axes(self, rank: int, gains: Array) -> Array:
+        energies, vectors = np.linalg.eigh(self.matrix * gains * gains[:, None])
         kept = _significant(energies)[: axis_count(rank)]
-        axes = np.sqrt(energies[kept, None]) * vectors.T[kept]
-        return axes if gains is None else axes * inverse(gains)
+        return np.sqrt(energies[kept, None]) * vectors.T[kept] * inverse(gains)
 
     def faded(self, share: float) -> "WholeScatter":
         return WholeScatter(self.matrix * share)
 
-    def added(self, block: Array, rank: int, gains: Array | None) -> "WholeScatter":
+    def added(self, rows: Centred, rank: int) -> "WholeScatter":
         with np.errstate(over="ignore", invalid="ignore"):
-            total = self.matrix + block.T @ block
-        if not _survives_float32(total, rank):
-            block = block.astype(float)
-            total = self.matrix + block.T @ block
-        return WholeScatter(total)
+            total = self.matrix + rows.gram(np.float32)
+        return WholeScatter(total if _survives_float32(total, rank) else self.matrix + rows.gram(np.float64))
 
     def exchanged(self, old_axes: Array, new_axes: Array) -> "WholeScatter":
         return WholeScatter(self.matrix - old_axes.T @ old_axes + new_axes.T @ new_axes)
@@ -58,18 +53,14 @@ class WholeScatter(NamedTuple):
 class SketchedScatter(NamedTuple):
     matrix: Array
 
-    def axes(self, rank: int, gains: Array | None) -> Array:
+    def axes(self, rank: int, gains: Array) -> Array:
         return self.matrix
 
     def faded(self, share: float) -> "SketchedScatter":
         return SketchedScatter(self.matrix * np.sqrt(share))
 
-    def added(self, block: Array, rank: int, gains: Array | None) -> "SketchedScatter":
-        if gains is None:
-            return SketchedScatter(_updated_axes(self.matrix, block, rank))
-        return SketchedScatter(
-            _updated_axes(self.matrix * gains, (block * gains).astype(np.float32), rank) * inverse(gains)
-        )
+    def added(self, rows: Centred, rank: int) -> "SketchedScatter":
+        return SketchedScatter(_updated_axes(self.matrix * rows.gains, rows, rank) * inverse(rows.gains))
 
     def exchanged(self, old_axes: Array, new_axes: Array) -> "SketchedScatter":
         return SketchedScatter(new_axes)
@@ -88,47 +79,54 @@ def _survives_float32(scatter: Array, rank: int) -> bool:
     return bool(np.linalg.eigvalsh(scatter[some, some] * gains * gains[:, None])[-rank] > 1e-5 * len(gains))
 
 
-def _updated_axes(axes: Array, block: Array, rank: int) -> Array:
-    """Orthogonal rows, largest first, for the scatter of `axes` and `block` together."""
+def _updated_axes(axes: Array, rows: Centred, rank: int) -> Array:
+    """Orthogonal rows, largest first, for the scatter of `axes` and `rows` together."""
     count = axis_count(rank)
-    if len(axes) + len(block) <= 2 * count:
-        return _leading(np.vstack([axes, block]), np.eye(len(axes), len(axes) + len(block)), rank)[0]
-    guess, rng = axes, np.random.default_rng(0)
-    for _ in range(_MAX_STEPS):
+    if len(axes) + len(rows.block) <= 2 * count:
+        both = np.vstack([axes, rows.formed()])
+        return _leading(both @ both.T, np.eye(len(axes), len(both)), rank)[0].T @ both
+    width = -(-(count + rank) // 8) * 8  # BLAS is quicker at the next multiple of eight than short of it
+    guess, narrow = axes, axes.astype(np.float32)
+    for step in range(_MAX_STEPS):
         directions = _unit_rows(guess)
-        probes = _probes(block, count + rank - len(guess), rng)
-        directions = np.vstack([directions, _unit_rows(probes - (probes @ directions.T) @ directions)])
-        old_scores, new_scores = axes @ directions.T, _times(directions, block.T)
-        gram = old_scores.T @ old_scores + new_scores @ new_scores.T
-        whitening = _whitening(gram)
-        old, new = old_scores @ whitening, whitening.T @ new_scores
+        probes = _unit_rows(rows.mixtures(_normals(step, len(rows.block)), width - len(guess)))
+        directions = np.vstack([directions, probes - (probes @ directions.T) @ directions])
+        old_scores, (new_scores, gram) = (narrow @ directions.T).astype(float), rows.scores(directions)
+        gram += old_scores.T @ old_scores
         before = np.linalg.eigvalsh(gram[: len(guess), : len(guess)])[::-1]
-        guess, energies = _leading(old.T @ axes + _times(new, block), old, rank)
+        whitening = _whitening(gram)
+        guess, energies = _projected(axes, rows, old_scores @ whitening, new_scores @ whitening, rank)
         wanted = energies[:rank]
         if len(before) >= len(wanted) and (wanted <= _SETTLED * before[: len(wanted)] + 1e-11 * wanted[:1]).all():
             break
     return guess
 
 
-def _times(thin: Array, block: Array) -> Array:
-    """A product taken in float32, on all threads, and returned in float64."""
-    thin, out = thin.astype(np.float32), np.empty((len(thin), block.shape[1]))
+def _projected(axes: Array, rows: Centred, old: Array, new: Array, rank: int) -> tuple[Array, Array]:
+    """The axes to keep of oldᵀ `axes` + newᵀ `rows`, and their energies."""
+    combined, pieces = rows.combining(new), column_pieces(rows.block)
 
-    def multiply(columns: slice) -> None:
-        out[:, columns] = thin @ block[:, columns]
+    def multiply(part: slice) -> tuple[Array, Array]:
+        found = combined(part)
+        found += old.T @ axes[:, part]
+        return found, found @ found.T
 
-    map_blocks(multiply, slices(block.shape[1], max(128, _THREAD_CELLS // len(block))))
-    return out
+    parts, grams = zip(*map_blocks(multiply, pieces), strict=True)
+    rotation, energies = _leading(reduce(np.add, grams), old, rank)
+    kept = np.empty((len(energies), axes.shape[1]))
+    for part, found in zip(pieces, parts, strict=True):
+        np.matmul(rotation.T, found, out=kept[:, part])
+    return kept, energies
 
 
-def _leading(rows: Array, old: Array, rank: int) -> tuple[Array, Array]:
-    """The axes to keep of `rows`, and their energies. `old` gives the earlier axes as combinations of `rows`."""
-    energies, rotation = np.linalg.eigh(rows @ rows.T)
+def _leading(gram: Array, old: Array, rank: int) -> tuple[Array, Array]:
+    """The combinations to keep of rows with this Gram matrix, and their energies. `old` has the earlier axes'."""
+    energies, rotation = np.linalg.eigh(gram)
     kept, half = _significant(energies), axis_count(rank) // 2
     if len(kept) > 2 * half:
         lately = energies[kept[half:]] * (1 - np.square(old @ rotation[:, kept[half:]]).sum(0))
         kept = np.concatenate([kept[:half], kept[half + np.sort(np.argsort(-lately)[:half])]])
-    return rotation[:, kept].T @ rows, energies[kept]
+    return rotation[:, kept], energies[kept]
 
 
 def _significant(energies: Array) -> Array:
@@ -137,22 +135,20 @@ def _significant(energies: Array) -> Array:
 
 
 def _whitening(gram: Array) -> Array:
-    """T with TᵀGT = I, leaving out dependent columns."""
+    """T with TᵀGT = I, except that a column that depends on earlier ones shrinks to nearly nothing."""
     gains = inverse(np.sqrt(gram.diagonal()))
-    values, vectors = np.linalg.eigh(gram * gains * gains[:, None])
-    kept = values > 1e-10
-    return vectors[:, kept] / np.sqrt(values[kept]) * gains[:, None]
+    root = np.linalg.cholesky(gram * gains * gains[:, None] + 1e-13 * len(gram) * np.eye(len(gram)))
+    return np.linalg.inv(root.T) * gains[:, None]
 
 
 def _unit_rows(rows: Array) -> Array:
-    return rows * inverse(np.sqrt(np.einsum("ij,ij->i", rows, rows)))[:, None]
+    gains = inverse(np.sqrt(np.einsum("ij,ij->i", rows, rows)))
+    return np.multiply(rows, gains[:, None], out=np.empty(rows.shape, np.float32))
 
 
-def _probes(block: Array, count: int, rng: np.random.Generator) -> Array:
-    """Random mixtures of the rows. Each row joins only one, so they cost a single pass."""
-    probes = np.zeros((count, block.shape[1]), np.float32)
-    deal_rows(block, rng.standard_normal(len(block), np.float32), probes)
-    return probes.astype(float)
+@lru_cache(4 * _MAX_STEPS)
+def _normals(step: int, length: int) -> Array:
+    return np.random.default_rng(step).standard_normal(length)
 
 
 def inverse(sizes: Array) -> Array:

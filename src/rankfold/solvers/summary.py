@@ -14,8 +14,9 @@ import numpy as np
 from rankfold.arrays import Array
 from rankfold.kernels.inference import fill_rows
 from rankfold.kernels.lanes import aligned_zeros, padded_width
-from rankfold.kernels.rows import centre_rows, weighted_sum, widen
+from rankfold.kernels.rows import LARGEST, survey_columns
 from rankfold.kernels.threads import map_blocks, slices
+from rankfold.solvers.centred import Centred
 from rankfold.solvers.scatter import Scatter, SketchedScatter, WholeScatter, axis_count, inverse
 
 WHOLE_COLUMNS = 256  # up to here, summing the whole scatter costs no more than sketching it
@@ -71,8 +72,8 @@ class Summary:
     def axes(self) -> Array:
         return self.scatter.axes(self.settings.rank, self._gains(self.squares))
 
-    def _gains(self, squares: Array) -> Array | None:
-        return inverse(np.sqrt(squares)) if self.settings.standardize else None
+    def _gains(self, squares: Array) -> Array:
+        return inverse(np.sqrt(squares)).clip(max=LARGEST) if self.settings.standardize else np.ones(len(squares))
 
     @property
     def degrees_of_freedom(self) -> float:
@@ -113,10 +114,10 @@ class Summary:
     def fill(self, rows: Array, rng: np.random.Generator | None = None) -> Filling:
         """Put the posterior mean in each gap or, with `rng`, a draw of the part that lies along the axes."""
         model, shape = self._whitened, (len(rows), len(self.axes))
-        rows, draws = np.ascontiguousarray(rows, float), rng.standard_normal(shape) if rng else np.zeros(shape)
+        draws = rng.standard_normal(shape) if rng else np.zeros(shape)
         filled, misfits = np.empty(rows.shape), np.empty((len(rows), 3))
         map_blocks(
-            lambda part: fill_rows(rows[part], *model, draws[part], filled[part], misfits[part]),
+            lambda part: fill_rows(rows[part].astype(float, "C"), *model, draws[part], filled[part], misfits[part]),
             slices(len(rows), max(8, 32768 // rows.shape[1])),
         )
         cells, quadratic, rest = misfits.sum(0)
@@ -128,10 +129,10 @@ class Summary:
             return self
         fading = 0.5 ** (1 / self.settings.half_life)
         weights, kept = fading ** np.arange(len(block) - 1.0, -1, -1), fading ** len(block)
-        widen(block, *(extremes := self.extremes.astype(np.float32)))
+        sums = survey_columns(block, weights, extremes := self.extremes.astype(np.float32))
         past = replace(self if kept == 1 else self._faded(kept), extremes=extremes.astype(float))
         if not gaps.any() and (self.known.all() or not self.weight):
-            return past._with_rows(block, weights, np.ones_like(self.known), 0.0)
+            return past._with_rows(block, weights, sums, np.ones_like(self.known), 0.0)
         return past._with_gaps(block[some], weights[some], np.random.default_rng(seed))
 
     def _faded(self, share: float) -> "Summary":
@@ -153,7 +154,8 @@ class Summary:
         for round_ in range(_MAX_ROUNDS):
             filling = model.fill(holed, rng)
             rows[gappy] = filling.rows
-            model = past._with_rows(rows, weights, known, unseen_weight * model.left_out)
+            sums = survey_columns(rows, weights, self.extremes.astype(np.float32))
+            model = past._with_rows(rows, weights, sums, known, unseen_weight * model.left_out)
             foreseen = not round_ and filling.surprise < 1.5 and 4 * weights.sum() < past.weight
             if foreseen or filling.deviance > deviance - _LEAST_GAIN:
                 break
@@ -175,15 +177,14 @@ class Summary:
             self, mean=mean, scatter=self.scatter.exchanged(self.axes, axes), squares=squares, known=self.known | new
         )
 
-    def _with_rows(self, rows: Array, weights: Array, known: Array, unseen_squares: Array | float) -> "Summary":
-        added, total = weights.sum(), np.zeros(len(self.mean))
-        weighted_sum(rows, weights, total)
-        weight, move = self.weight + added, total / added - self.mean
+    def _with_rows(self, rows: Array, weights: Array, sums: Array, known: Array, unseen: Array | float) -> "Summary":
+        """`sums` are those of `survey_columns`, and `unseen` the squares that the rows' gaps hide."""
+        added = weights.sum()
+        weight, move = self.weight + added, sums[0] / added - self.mean
         # About this point, the rows' own scatter includes what the moving of the mean adds.
-        centre = (self.mean + (1 - np.sqrt(self.weight / weight)) * move).astype(np.float32)
-        centred, squares = np.empty_like(rows), self.squares + unseen_squares
-        centre_rows(rows, centre, np.sqrt(weights, dtype=np.float32), centred, squares)
-        scatter = self.scatter.added(centred, self.settings.rank, self._gains(squares))
+        centre = self.mean + (1 - np.sqrt(self.weight / weight)) * move
+        squares = self.squares + unseen + (sums[1] - centre * (2 * sums[0] - added * centre)).clip(0)
+        scatter = self.scatter.added(Centred(rows, centre, np.sqrt(weights), self._gains(squares)), self.settings.rank)
         mean = self.mean + added / weight * move
         squared_weight = self.squared_weight + weights @ weights
         return Summary(self.settings, mean, scatter, squares, known, self.extremes, weight, squared_weight)
