@@ -185,6 +185,15 @@ def test_an_empty_row_gets_the_typical_row_and_a_wide_interval():
     assert np.mean(high - low) == pytest.approx(2 * 1.645 * truth.std(0).mean(), rel=0.2)
 
 
+@pytest.mark.parametrize("options", [{}, {"max_iter": 25}, {"method": "scaled_gd", "rank": 3, "step": 0.003}])
+@tolerant
+def test_empty_lines_do_not_change_the_noise(options):
+    _, X = noisy(0.01)
+    spaced = np.full((10 * len(X), 10 * len(X.T)), np.nan)
+    spaced[::10, ::10] = X
+    assert rf.complete(spaced, **options).noise == pytest.approx(0.01, rel=0.1)
+
+
 def test_an_exact_fit_to_a_thin_row_is_flagged():
     _, X = noisy(0)
     X[7, np.flatnonzero(np.isfinite(X[7]))[2:]] = np.nan

@@ -6,7 +6,7 @@ import scipy.sparse
 from rankfold.arrays import Array, on_host
 from rankfold.fit import Fit
 from rankfold.problems.grouped import standard_units
-from rankfold.problems.protocol import degrees_of_freedom
+from rankfold.problems.protocol import degrees_of_freedom, occupied_shape
 from rankfold.problems.triplets import Triplets
 from rankfold.solvers.loop import StopReason
 
@@ -41,7 +41,7 @@ def is_close(noise: float, sample: Array) -> bool:
 def says_little(fit: Fit, sample: Array) -> bool:
     """Whether the entries are too scarce for an inexact fit to be the only one, or are mostly alike."""
     assert fit.counts is not None
-    scarce = fit.counts[0].sum() < _SCARCE * degrees_of_freedom(fit.shape, fit.left.shape[1])
+    scarce = fit.counts[0].sum() < _SCARCE * degrees_of_freedom(occupied_shape(fit.counts), fit.left.shape[1])
     alike = np.unique(sample, return_counts=True)[1].max() > len(sample) / 2  # a few spikes on a level have low rank
     return bool((scarce and fit.stop_reason is StopReason.NOISE_FLOOR) or alike)
 
@@ -72,11 +72,12 @@ def is_clustered(triplets: Triplets) -> bool:
     positions = on_host(triplets.rows[::stride]), on_host(triplets.cols[::stride])
     pattern = scipy.sparse.coo_array((np.ones(len(positions[0]), np.float32), positions), triplets.shape)
     counts = [np.bincount(line, minlength=length) for line, length in zip(positions, triplets.shape, strict=True)]
+    means = pattern.nnz / np.array(occupied_shape((counts[0], counts[1])))
     # Adding the mean count keeps a few stray rows from passing for a cluster, and halves every singular value.
-    weights = [(count + count.mean()) ** -0.5 for count in counts]
+    weights = [(count + mean) ** -0.5 for count, mean in zip(counts, means, strict=True)]
     vector = np.random.default_rng(0).standard_normal(triplets.shape[1])
     for side, matrix in [(0, pattern), (1, pattern.T)] * _POWER_STEPS:
         spread = weights[1 - side] * vector / (np.linalg.norm(vector) or 1)
         expected = counts[side] * (counts[1 - side] @ spread) / pattern.nnz
         vector = weights[side] * (matrix @ spread.astype(np.float32) - expected)
-    return bool(2 * np.linalg.norm(vector) > min(0.1 + 1.2 * sum(count.mean() ** -0.5 for count in counts), 0.9))
+    return bool(2 * np.linalg.norm(vector) > min(0.1 + 1.2 * np.sum(means**-0.5), 0.9))

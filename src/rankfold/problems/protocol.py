@@ -4,7 +4,7 @@ The estimate is L Rᴴ, with L (n1 × k) and R (n2 × k); a PSD method passes th
 the loss with respect to that product, scaled so that on average Z = L Rᴴ − M, which is what published steps assume.
 """
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -44,6 +44,26 @@ class LeastSquares(Problem, Protocol):
         """How much of the data bears on each row, and on each column; 1 is the average."""
 
 
+@runtime_checkable
+class Counted(Protocol):
+    """A problem whose observations are entries."""
+
+    counts: tuple[Array, Array]
+    """Of each row and of each column."""
+
+
+def occupied_shape(counts: tuple[Array, Array], *, psd: bool = False) -> tuple[int, int]:
+    """The rows and the columns that have entries. The others cost a fit nothing."""
+    rows, cols = (counts[0] + counts[1],) * 2 if psd else counts
+    return int(np.count_nonzero(rows)), int(np.count_nonzero(cols))
+
+
+def fitted_freedom(problem: Problem, rank: int, *, psd: bool) -> int:
+    """The degrees of freedom that a fit of this rank takes from the problem's observations."""
+    shape = occupied_shape(problem.counts, psd=psd) if isinstance(problem, Counted) else problem.shape
+    return degrees_of_freedom(shape, min(rank, *shape), psd=psd)
+
+
 def degrees_of_freedom(shape: tuple[int, int], rank: int, *, psd: bool = False) -> int:
     """The numbers that it takes to specify a matrix of this rank."""
     return rank * shape[0] - rank * (rank - 1) // 2 if psd else rank * (sum(shape) - rank)
@@ -51,5 +71,5 @@ def degrees_of_freedom(shape: tuple[int, int], rank: int, *, psd: bool = False) 
 
 def entry_noise(problem: Problem, residual: float, rank: int, *, psd: bool) -> float:
     """The deviation of an observed entry around a fit of this rank, whose `Gradient` has this residual."""
-    spare = problem.n_observed - degrees_of_freedom(problem.shape, rank, psd=psd)
+    spare = problem.n_observed - fitted_freedom(problem, rank, psd=psd)
     return float(residual * np.sqrt(problem.n_observed / (problem.shape[0] * problem.shape[1]) / max(spare, 1)))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator, Iterator
 import numpy as np
 
 from rankfold.problems.held import HeldEntries
-from rankfold.problems.protocol import LeastSquares, degrees_of_freedom
+from rankfold.problems.protocol import LeastSquares, degrees_of_freedom, occupied_shape
 from rankfold.solvers.learned_damping import CERTAIN, LearnedDamping
 from rankfold.solvers.loop import Estimate, Step, StopReason
 from rankfold.solvers.rank_growth import RankGrowth
@@ -178,7 +178,7 @@ class Automatic:
 
     def _highest_rank(self, oversampling: float) -> int:
         """The highest rank, within the user's limit, that has more than this many samples per degree of freedom."""
-        shape = int(np.count_nonzero(self.counts[0])), int(np.count_nonzero(self.counts[1]))
+        shape = occupied_shape(self.counts)
         ranks = range(1, min(self._max_rank, *shape) + 1)
         return bisect_left(ranks, self._n_entries / oversampling, key=lambda rank: degrees_of_freedom(shape, rank))
 

@@ -5,10 +5,12 @@ until progress is slow, which removes that noise, and then appends the leading s
 ends when a new column explains no more than it would of pure noise; that column is then dropped.
 """
 
+from functools import cache, partial
+
 import numpy as np
 import scipy.sparse
 
-from rankfold.problems.protocol import LeastSquares, degrees_of_freedom
+from rankfold.problems.protocol import LeastSquares, fitted_freedom
 from rankfold.solvers.factors import balanced
 from rankfold.solvers.loop import Estimate, Step, StopReason
 from rankfold.solvers.scaled_cg import ScaledCG
@@ -43,6 +45,7 @@ class RankGrowth:
     ) -> None:
         self.problem, self.max_rank, self.rng, self.psd = problem, max_rank, rng, psd
         self.patience, self.least_gain = patience, least_gain
+        self._freedom = cache(partial(fitted_freedom, problem, psd=psd))
         self.growing = True
         """False once the rank is chosen, and the last stage is only settling."""
         self._begin(start or no_factors(problem))
@@ -71,9 +74,6 @@ class RankGrowth:
     def _begin(self, start: Factors) -> None:
         self.stage = ScaledCG(self.problem, start, psd=self.psd)
         self._residuals: list[float] = []
-
-    def _freedom(self, rank: int) -> int:
-        return degrees_of_freedom(self.problem.shape, rank, psd=self.psd)
 
     def _is_slower_than(self, fall: float) -> bool:
         window = 3 if self.problem.n_observed > _AMPLE * self._freedom(self.rank + 1) else 10
