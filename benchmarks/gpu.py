@@ -12,8 +12,9 @@ from harness import options, table, timed
 import rankfold as rf
 from rankfold import planted
 from rankfold.devices import using_device
-from rankfold.kernels.gpu import reweighting
-from rankfold.kernels.gpu.runtime import INTERPRETED, gpu, upload, zeros
+from rankfold.kernels.gpu.narrow import narrow_sums
+from rankfold.kernels.gpu.runtime import INTERPRETED, gpu, upload
+from rankfold.kernels.gpu.tukey import Task
 from rankfold.problems.gpu.held import GpuEntries
 from rankfold.problems.gpu.triplets import as_gpu_triplets
 from rankfold.problems.held import HalfSweep
@@ -120,15 +121,20 @@ def video(n_frames, n_pixels, **settings):
     generator = torch.Generator(gpu()).manual_seed(0)
     frames = 60 * uniform(n_frames, 3) @ uniform(3, n_pixels) + 4 * uniform(n_frames, n_pixels)
     frames = frames.where(uniform(n_frames, n_pixels) > 0.05, 255 * uniform(n_frames, n_pixels))
-    own, basis = uniform(n_frames, 8), uniform(n_pixels, 8)
-    task = reweighting.Pass(*(zeros(n, dtype=torch.float64) + 0.1 for n in frames.shape), basis, own, own)
-    row, results = table("Robust PCA", "Read, ms", "One pass, ms", "Step, ms", "Steps", "Whole fit, s", "Rank"), []
+
+    def one_pass(matrix):
+        n_lines, n_places = matrix.shape
+        task = Task(uniform(n_lines), uniform(n_places), uniform(3, n_places), torch.float32)
+        factor, wanted = uniform(3, n_lines), uniform(n_lines) >= 0
+        return 1e3 * on_the_clock(lambda: narrow_sums(matrix, task, factor, wanted))[0]
+
+    passes, results = ("Pass by frames, ms", "By pixels, ms"), []
+    row = table("Robust PCA", "Read, ms", *passes, "Step, ms", "Steps", "Whole fit, s", "Rank")
     for name, matrix in (("float32", frames), ("uint8", frames.to(torch.uint8))):
         reading = on_the_clock(matrix.flatten().view(torch.int32).max)[0]
-        one_pass = on_the_clock(lambda matrix=matrix: reweighting.dense_sums(matrix, reweighting.PULL, task))[0]
         seconds, fit = on_the_clock(lambda matrix=matrix: rf.robust_pca(matrix, **settings), repeats=1)
         step = float(np.median(np.diff(fit.history["seconds"], prepend=0)))
-        row(name, 1e3 * reading, 1e3 * one_pass, 1e3 * step, fit.n_iter, seconds, fit.rank)
+        row(name, 1e3 * reading, one_pass(matrix), one_pass(matrix.T), 1e3 * step, fit.n_iter, seconds, fit.rank)
         results.append((f"Robust step over one read, {name}", "under 2", step / reading))
     return results
 

@@ -246,7 +246,7 @@ def test_published_methods_borrow_their_settings(method):
     [
         (np.array([[1, 2], [np.inf, 3]]), {}, r"Y\[1, 0\] is infinite"),
         (np.asfortranarray([[1, 2], [np.inf, 3]]), {}, r"Y\[1, 0\] is infinite"),
-        (scipy.sparse.coo_array(([1.0, 2], ([1, 1], [0, 0]))), {}, r"Y\[1, 0\] is stored more than once"),
+        (scipy.sparse.coo_array(([1.0, 2], ([1, 1], [0, 0]))), {}, r"cell \(1, 0\) is stored more than once"),
         (np.full((3, 3), np.nan), {}, "no observed"),
         (np.ones(5), {}, "must be a matrix"),
         (np.eye(3) * 1j, {}, "real numbers"),

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankfold.arrays import Array, check_memory
+from rankfold.arrays import Array, check_memory, on_host
 from rankfold.errors import InputError
 from rankfold.fit import delivered
 from rankfold.kernels.frames import draw
@@ -103,7 +103,7 @@ def _fit(traces: Array, stills: dict[int, Array], n_new: int, rank: int | None, 
     images, value_limits = np.empty((fit.right.shape[1], size), np.float32), np.empty(size, np.float32)
     for block in slices(size, _BLOCK_VALUES):
         rows = of_stills.fold_in(as_cells(np.array([still[block] for still in stills.values()]).T), np.float32)
-        images[:, block], value_limits[block] = rows.left.T, rows.excuse
+        images[:, block], value_limits[block] = on_host(rows.left.T), on_host(rows.excuse)
     frame_limits = model.limit * model.unit
     # A frame that is quieter than most still has the same leaves and water in it.
     frame_limits = np.maximum(frame_limits, max(np.median(frame_limits), _LEAST_CONTRAST))

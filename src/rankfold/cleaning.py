@@ -6,13 +6,15 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 
-from rankfold.arrays import Array
+from rankfold.arrays import Array, on_host
 from rankfold.kernels.products import paired_dots
+from rankfold.kernels.threads import slices
 from rankfold.problems.passes import Cells
 from rankfold.robust import Split
 from rankfold.solvers.line_model import Folded, RowModel
 
 _LEAST_REPEATS = 3  # of a flag's rarer value
+_BLOCK_CELLS = 1 << 22
 _LONGEST_TAIL = 1.5  # in deviations of the column's values
 
 
@@ -46,31 +48,43 @@ class Cleaner:
         model = replace(result.model, limit=np.where(is_flag, np.inf, threshold * limit))
         excused = model.outliers(cells, result.rows).tocoo()
         wrongly_negative = np.bincount(excused.col, _at(values, *excused.coords) < 0, cells.shape[1])
-        return cls(model, is_flag, np.where((values < 0).sum(0) > wrongly_negative, -np.inf, 0))
+        return cls(model, is_flag, np.where(_negatives(values) > wrongly_negative, -np.inf, 0))
 
     def suspects(self, cells: Cells, rows: Folded) -> Suspects:
         model, found = self.model, self.model.outliers(cells, rows).tocoo()
-        expected = paired_dots(rows.left, model.loadings, found.row, found.col)
+        expected = paired_dots(on_host(rows.left), model.loadings, found.row, found.col)
         deviations = found.data / (model.noise * model.unit)[found.col]
         return Suspects(found.row, found.col, np.maximum(expected, self.lowest[found.col]), deviations)
 
 
 def _at(values: Array | scipy.sparse.sparray, rows: Array, cols: Array) -> Array:
-    return values[rows, cols] if len(rows) else np.zeros(0)  # SciPy answers an empty index with a sparse array
+    return on_host(values[rows, cols]) if len(rows) else np.zeros(0)  # SciPy answers an empty index with a sparse array
+
+
+def _negatives(values: Array | scipy.sparse.sparray) -> Array:
+    """In each column."""
+    if scipy.sparse.issparse(values):
+        return (values < 0).sum(0)
+    blocks = slices(len(values), max(_BLOCK_CELLS // values.shape[1], 1))
+    return on_host(sum((values[block] < 0).sum(0) for block in blocks))
 
 
 def _flags(values: Array | scipy.sparse.sparray) -> Array:
     if scipy.sparse.issparse(values):
         by_column = scipy.sparse.csc_array(values)
         columns = np.split(by_column.data, by_column.indptr[1:-1])
-        return np.array([_is_flag(column) for column in columns])
+        return np.array([len(column) > 0 and _are_flags(column[:, None])[0] for column in columns])
     # Nearly every other column shows a third value in its first few rows.
-    head = np.sort(values[:16], axis=0)
+    head = np.sort(on_host(values[:16]), axis=0)
     is_flag = (head[1:] > head[:-1]).sum(0) < 2
-    is_flag[is_flag] = [_is_flag(values[:, at]) for at in np.flatnonzero(is_flag)]
+    doubtful = np.flatnonzero(is_flag)
+    for block in slices(len(doubtful), max(_BLOCK_CELLS // len(values), 1)):
+        is_flag[doubtful[block]] = on_host(_are_flags(values[:, doubtful[block]]))
     return is_flag
 
 
-def _is_flag(column: Array) -> bool:
-    repeats = np.unique(column[column == column], return_counts=True)[1]
-    return len(repeats) == 2 and repeats.min() >= _LEAST_REPEATS
+def _are_flags(columns: Array) -> Array:
+    seen = columns == columns
+    low, high = (sign * np.where(seen, sign * columns, -np.inf).max(0) for sign in (-1.0, 1.0))
+    n_low, n_high = (columns == low).sum(0), (columns == high).sum(0)
+    return (n_low + n_high == seen.sum(0)) & (np.minimum(n_low, n_high) >= _LEAST_REPEATS)

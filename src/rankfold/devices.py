@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from importlib.util import find_spec
 from typing import Any
 
-from rankfold.arrays import is_gpu_array
+from rankfold.arrays import is_gpu_array, on_host
 from rankfold.errors import InputError
 
 _on_gpu: ContextVar[bool] = ContextVar("on_gpu", default=False)
@@ -16,6 +16,25 @@ _on_gpu: ContextVar[bool] = ContextVar("on_gpu", default=False)
 def on_gpu() -> bool:
     """Whether the innermost `using_device` chose a GPU."""
     return _on_gpu.get()
+
+
+def fetched(data: Any) -> Any:
+    """Any library's dense array on a GPU, as a NumPy array. Anything else is left as it is."""
+    if not is_gpu_array(data):
+        return data
+    with using_device(None, data):
+        from rankfold.kernels.gpu.runtime import as_tensor, download
+
+        return download(as_tensor(data))
+
+
+def answer_for(question: Any, answer: Any) -> Any:
+    """A tensor on the GPU in use if the question is on a GPU, and otherwise a NumPy array."""
+    if not is_gpu_array(question):
+        return on_host(answer)
+    from rankfold.kernels.gpu.array import unwrapped
+
+    return unwrapped(answer)
 
 
 @contextmanager

@@ -7,13 +7,12 @@ import numpy as np
 import scipy.sparse
 
 from rankfold.arrays import check_memory
-from rankfold.devices import on_gpu, using_device
+from rankfold.devices import using_device
 from rankfold.errors import InputError, check_amount, check_choice, check_count, check_ranks
 from rankfold.fit import Fit, delivered, solve
 from rankfold.kernels.threads import using_threads
 from rankfold.problems.cells import as_cells
 from rankfold.problems.passes import Cells
-from rankfold.problems.triplets import as_dense
 from rankfold.second_opinion import cross_checked
 from rankfold.solvers.line_model import Folded, RowModel
 from rankfold.solvers.loop import Callback, Estimate, Limits, StopReason
@@ -60,8 +59,6 @@ def robust_pca(
     """
     check_choice("method", method, METHODS)
     with using_threads(n_threads), using_device(device, Y):
-        if method != "auto" and on_gpu():
-            raise InputError(f"method={method!r} sorts every row and column, and needs device='cpu'. Or use 'auto'.")
         cells, rng = as_cells(Y), np.random.default_rng(random_state)
         if method == "auto":
             for name, value in {"outlier_share": outlier_share, "step": step}.items():
@@ -79,7 +76,7 @@ def robust_pca(
             pilot = with_outliers(split(cells, rng, auto_limits(), rank=rank, max_rank=max_rank), cells)
             rank = rank or (max(pilot.rank, 1) if init is None else None)
             outlier_share = _worst_share(pilot) if outlier_share is None else outlier_share
-        problem = TrimmedProblem(as_dense(Y.toarray() if scipy.sparse.issparse(Y) else Y, "Y"), outlier_share)
+        problem = TrimmedProblem(cells.dense(), outlier_share)
         fit = solve(named_solver(method, problem, rank=rank, rng=rng, step=step, init=init), limits, method)
         with np.errstate(over="ignore", invalid="ignore"):  # a diverged fit is reported by `delivered`
             errors = problem.errors(fit.left, fit.right)

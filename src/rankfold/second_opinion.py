@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankfold.arrays import Array
+from rankfold.arrays import Array, on_host
 from rankfold.fit import Fit, Interrupted, solve
-from rankfold.problems.passes import Cells
 from rankfold.solvers.absolute_start import absolute_start, description_length, mended_lines
 from rankfold.solvers.factors import thin_svd
 from rankfold.solvers.line_model import MEDIAN_SIZE
@@ -55,12 +54,12 @@ def cross_checked(solver: Reweighted, fit: Fit, limits: Limits) -> tuple[Reweigh
         return solver, fit
     if not (solver.looks_locked() or (np.prod(cells.shape) <= _FEW_CELLS and solver.was_locked(fit.rank))):
         return solver, fit
-    magnitude = MEDIAN_SIZE * solver.magnitude * solver.cols.unit
+    magnitude = on_host(MEDIAN_SIZE * solver.magnitude * solver.cols.unit)
     with np.errstate(over="ignore"):
-        values = (_dense(cells) / magnitude).clip(-_HUGE, _HUGE)
+        values = (on_host(cells.dense()) / magnitude).clip(-_HUGE, _HUGE)
 
     def judged(solver: Reweighted, fit: Fit) -> _Opinion:
-        noise = solver.noise * solver.cols.unit / magnitude
+        noise = on_host(solver.noise * solver.cols.unit) / magnitude
         return _Opinion(solver, fit, values - fit.left @ fit.right.T / magnitude, noise.clip(_EXACT))
 
     best, history = judged(solver, fit), fit.history
@@ -95,15 +94,6 @@ def cross_checked(solver: Reweighted, fit: Fit, limits: Limits) -> tuple[Reweigh
     return best.solver, replace(best.fit, history=history, stop_reason=reason)
 
 
-def _dense(cells: Cells) -> Array:
-    """A copy with NaN in its gaps."""
-    n_rows, n_cols = cells.shape
-    listed = cells.outliers((np.zeros((n_rows, 1)), np.zeros((n_cols, 1))), (np.ones(n_rows), -np.ones(n_cols))).tocoo()
-    values = np.full(cells.shape, np.nan)
-    values[listed.coords] = listed.data
-    return values
-
-
 def _is_better(other: _Opinion, best: _Opinion) -> bool:
     """More rank must also clear most crowded lines, or a slow object in a video would be nibbled away."""
     cleared = other.solver.n_crowded() <= best.solver.n_crowded() / 4
@@ -123,7 +113,8 @@ def _rests_on_one_cell(best: _Opinion) -> bool:
     if not 0 < best.fit.rank <= _MOST_RANK:
         return False
     # Every column gets the same size, since a large one would hold the leverage of any row.
-    u, sizes, vt = best.factors(np.abs(best.fit.to_dense()).max(0) + best.solver.noise * best.solver.cols.unit)
+    noise = on_host(best.solver.noise * best.solver.cols.unit)
+    u, sizes, vt = best.factors(np.abs(best.fit.to_dense()).max(0) + noise)
     rows, cols = best.kept_lines
     errors = np.abs(best.errors[np.ix_(rows, cols)])
     accepted, rejected = errors <= best.allowed[cols], errors > best.allowed[cols]

@@ -8,13 +8,15 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read as Triton is imported
+    torch.set_num_threads(1)  # the tensors are tiny
 
+from gpu_support import STAND_INS
 from triton.language import constexpr
 from triton.runtime import interpreter
 
 from rankfold.devices import using_device
 from rankfold.kernels.gpu import jit, runtime
-from rankfold.problems.gpu import grouped, triplets
+from rankfold.problems.gpu import cells, grouped, triplets
 
 
 @pytest.fixture
@@ -38,6 +40,13 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(triplets, "BAND", 37)
 
 
+@pytest.fixture
+def quick_kernels(monkeypatch):
+    """With no GPU, NumPy stands in for the kernels of robust regression, so that whole fits take moments."""
+    for name, stand_in in STAND_INS.items() if runtime.INTERPRETED else ():
+        monkeypatch.setattr(cells, name, stand_in)
+
+
 @pytest.fixture(autouse=True)
 def as_strict_as_a_gpu(monkeypatch):
     """Make fail in main memory what would fail on a GPU: stray tensors, unwritten outputs and bad addresses."""
@@ -49,13 +58,14 @@ def as_strict_as_a_gpu(monkeypatch):
     def checked_call(self, *arguments, **options):
         spans.clear()
         for name, value in zip(self.arg_names, arguments, strict=True):
-            assert type(value) in (torch.Tensor, int, float, constexpr), f"{name} is a {type(value)}"
+            assert type(value) in (torch.Tensor, bool, int, float, constexpr), f"{name} is a {type(value)}"
             if torch.is_tensor(value):
                 assert value.device == runtime.gpu(), f"{name} is on {value.device}"
                 assert value.is_contiguous() or name == "matrix", f"{name} is not contiguous"
                 reach = 1 + sum((length - 1) * step for length, step in zip(value.shape, value.stride(), strict=True))
                 spans.append((value.data_ptr(), value.data_ptr() + reach * value.itemsize))
-        return call(self, *arguments, **options)
+        with np.errstate(over="ignore"):  # as silently as on a GPU
+            return call(self, *arguments, **options)
 
     def bounded(access, mask_at):
         def checked(*arguments, **options):
@@ -72,6 +82,7 @@ def as_strict_as_a_gpu(monkeypatch):
     monkeypatch.setattr(builder, "create_masked_store", bounded(builder.create_masked_store, 2))
     monkeypatch.setattr(torch.Tensor, "__array__", lambda *_, **__: pytest.fail("a tensor was taken for a host array"))
     torch.use_deterministic_algorithms(True)  # fills torch.empty with NaN
-    with torch.device("meta"):  # where a tensor made without a device goes, and cannot be used
+    # A tensor made without a device goes to "meta", and cannot be used.
+    with torch.device("meta"):
         yield
     torch.use_deterministic_algorithms(False)

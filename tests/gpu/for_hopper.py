@@ -17,10 +17,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from rankfold.kernels.gpu import products, reweighting, runtime
+from rankfold.kernels.gpu import products, runtime
+from rankfold.kernels.gpu.tukey import Task
 from rankfold.problems.gpu.cells import as_gpu_cells
 from rankfold.problems.gpu.entries import GpuEntryProblem, held_factor
 from rankfold.problems.gpu.held import GpuEntries
+from rankfold.problems.gpu.refit import Visit
 from rankfold.problems.gpu.triplets import as_gpu_triplets
 from rankfold.problems.held import HalfSweep
 
@@ -41,8 +43,8 @@ def described(binary):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "kernel.cubin")).write_bytes(binary.asm["cubin"])
         usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", path], text=True)
-        gathers = binary.name in ("_pull", "_curvature")  # the rest are not worth the time to disassemble
-        assembly = subprocess.check_output([tools.nvdisasm.path, "-c", path], text=True) if gathers else ""
+        is_hot = binary.name in ("_pull", "_curvature", "_narrow")  # the rest are not worth the time to disassemble
+        assembly = subprocess.check_output([tools.nvdisasm.path, "-c", path], text=True) if is_hot else ""
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     order = "".join(code[0] for code in re.findall(r"LDG\.E\.128|[FD]FMA|[FD]MUL", assembly))
     return {
@@ -51,6 +53,7 @@ def described(binary):
         "stack": stack,
         "shared": binary.metadata.shared,
         "wide_loads_in_flight": max(map(len, re.findall("L+", order)), default=0),
+        "wide_loads": assembly.count("LDG.E.128"),
         "atomics": bool(re.search(r"\b(atom|red)\.", binary.asm["ptx"])),
         "tf32": "tf32" in binary.asm["ptx"],
     }
@@ -68,19 +71,25 @@ def launch_everything():
         problem, factors = GpuEntryProblem(triplets), [np.ones((length, width)) for length in triplets.shape]
         problem.gradient(*factors), problem.along(*factors, *factors), problem.misfit(*factors)
         products.paired_dots(*map(held_factor, factors), triplets.rows[:1], triplets.cols[:1].long())
-    frames = rng.random((64, 4096))
-    for matrix, axis, width, dtype in (
-        (frames.astype(np.uint8), 0, 8, torch.float32),
-        (frames.astype(np.float32), 1, 8, torch.float32),
-        (frames[:1, :1], 0, 48, torch.float64),
-        (scipy.sparse.coo_array(frames), 0, 16, torch.float32),
+    frames = rng.random((256, 512))
+    for matrix, axis, rank, probes, dtype in (
+        (frames.astype(np.float32), 0, 3, 0, torch.float32),
+        (frames.astype(np.float32), 1, 3, 0, torch.float32),
+        (frames.astype(np.uint8), 1, 0, 3, torch.float32),
+        (frames[:1, :1], 0, 0, 0, torch.float32),
+        (frames[:99, :299], 0, 6, 6, torch.float64),
+        (frames.astype(np.float32), 1, 10, 10, torch.float32),
+        (frames.astype(np.uint8), 1, 16, 0, torch.float32),
+        (frames[:1, :1], 0, 32, 16, torch.float64),
+        (scipy.sparse.coo_array(frames), 0, 8, 8, torch.float32),
+        (scipy.sparse.coo_array(frames[:, :3]), 0, 2, 3, torch.float64),
     ):
         cells = as_gpu_cells(matrix)
         lengths = cells.shape[axis], cells.shape[1 - axis]
-        own, basis = (runtime.zeros(length, width, dtype=dtype) for length in lengths)
-        task = reweighting.Pass(*(runtime.zeros(length, dtype=torch.float64) for length in lengths), basis, own, own)
-        for mode in (reweighting.PULL, reweighting.BEND, reweighting.COUNT):
-            cells._sums(axis, mode, task)
+        line_gain, place_gain = (runtime.zeros(length, dtype=dtype) for length in lengths)
+        task, own = Task(line_gain, place_gain, place_gain.expand(rank + probes, -1), dtype), line_gain.expand(rank, -1)
+        for direction in (None, own):
+            cells._read(axis, Visit(task, own, line_gain == 0, direction))
 
 
 def main():

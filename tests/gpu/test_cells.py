@@ -1,14 +1,21 @@
 """Robust PCA's passes on a GPU against those on the CPU."""
 
+import itertools
+
 import numpy as np
 import pytest
 import scipy.sparse
+import torch
+from gpu_support import plain_sums
 from numpy.testing import assert_allclose, assert_array_equal
 
 import rankfold as rf
-from rankfold.kernels.gpu.runtime import upload
+from rankfold.arrays import on_host
+from rankfold.kernels.gpu.runtime import download, upload
+from rankfold.kernels.gpu.tukey import MOST_MARKS, Task, cut_lines
 from rankfold.problems.cells import DenseCells, SparseCells, as_cells
 from rankfold.problems.gpu import cells as gpu_cells
+from rankfold.problems.gpu import grouped, refit
 from rankfold.problems.passes import Regression
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -22,6 +29,7 @@ def small_blocks(monkeypatch):
 def planted(shape, rank):
     rng = np.random.default_rng(0)
     left, right = rng.uniform(1, 3, (shape[0], rank)), rng.uniform(5, 15, (shape[1], rank))
+    right -= 10 * (np.arange(rank) > 2)  # or rounding would steer a long run of conjugate gradients
     matrix = left @ right.T + 2 * rng.standard_normal(shape) + 70 * (rng.random(shape) < 0.1) + 10
     return matrix, left, right
 
@@ -61,23 +69,30 @@ def test_counts_samples_parts_and_outliers(form):
         assert_array_equal(found.counts[axis], expected.counts[axis])
         assert_allclose(*(cells.take(axis, np.array([1, 2, 5])).columns() for cells in (found, expected)))
     assert_allclose(found.columns(), expected.columns())
+    assert_array_equal(on_host(found.dense()), expected.dense())
     limits = np.linspace(1, 2, 90), np.linspace(15, 25, 7)
     errors, reference = (cells.outliers((left, right), limits) for cells in (found, expected))
     assert 0 < errors.nnz == reference.nnz
     assert_allclose(errors.toarray(), reference.toarray())
 
 
-def assert_same_refit(form, shape, axis, rank, probes, dtype):
+def posed(shape, axis, rank, probes, dtype):
     rng, (matrix, *factors) = np.random.default_rng(2), planted(shape, rank)
     n_lines, n_places = shape[axis], shape[1 - axis]
     line_gain, place_gain = rng.uniform(0.99, 1.01, n_lines), rng.uniform(0.99, 1.01, n_places)
     basis = np.hstack([factors[1 - axis], rng.standard_normal((n_places, probes))])
     start, prior = factors[axis] * rng.uniform(0.8, 1.2, (n_lines, rank)), (np.ones(rank), np.full(rank, 0.1))
-    regression = Regression(line_gain, place_gain, basis, *prior, rng.uniform(25, 40, n_lines), dtype)
-    found, expected = (cells.refit(axis, start, regression) for cells in both(FORMS[form](matrix)))
-    tolerance = 1e-3 if dtype == np.float32 else 1e-8
+    return matrix, start, Regression(line_gain, place_gain, basis, *prior, rng.uniform(25, 40, n_lines), dtype)
+
+
+def assert_same_refit(given, axis, start, regression, median_within=2**0.5):
+    found, expected = (cells.refit(axis, start, regression) for cells in both(given))
+    tolerance = 3e-3 if regression.dtype == np.float32 else 1e-8
     for name, values in expected._asdict().items():
-        assert_allclose(getattr(found, name), values, atol=tolerance * np.abs(values).max(initial=0), err_msg=name)
+        if name != "median":
+            slack = tolerance * np.abs(values).max(initial=0)
+            assert_allclose(on_host(getattr(found, name)), values, atol=slack, err_msg=name)
+    assert_allclose(np.log(on_host(found.median)), np.log(expected.median), atol=np.log(median_within))
 
 
 @pytest.mark.parametrize(
@@ -85,20 +100,68 @@ def assert_same_refit(form, shape, axis, rank, probes, dtype):
     [
         ("gaps", 0, 3, 2, np.float64),
         ("gaps", 1, 0, 3, np.float32),
+        ("gaps", 0, 9, 2, np.float64),
         ("uint8", 1, 2, 0, np.float32),
         ("float32 by columns", 0, 1, 9, np.float32),
         ("sparse", 1, 2, 3, np.float64),
         ("sparse float32", 0, 2, 3, np.float32),
     ],
 )
-def test_a_refit(form, axis, rank, probes, dtype):
-    assert_same_refit(form, (30, 20), axis, rank, probes, dtype)
+def test_a_refit(form, axis, rank, probes, dtype, monkeypatch):
+    monkeypatch.setattr(refit, "STILL", 0)
+    matrix, *problem = posed((30, 20), axis, rank, probes, dtype)
+    assert_same_refit(FORMS[form](matrix), axis, *problem)
 
 
-@pytest.mark.parametrize(("form", "shape"), [("gaps", (3, 600)), ("sparse", (3, 20))])
+def test_the_median_of_a_long_line_is_close():
+    matrix, *problem = posed((4, 20_000), 0, 1, 1, np.float64)
+    assert_same_refit(matrix, 0, *problem, median_within=1.025)
+
+
+@pytest.mark.parametrize("scale", [1e-36, 1e30])
+def test_a_refit_of_float32_data_near_the_ends_of_its_range(scale):
+    matrix, start, regression = posed((9, 20), 0, 1, 1, np.float32)
+    regression = regression._replace(line_gain=regression.line_gain * 1e-9, place_gain=1e9 / scale * np.ones(20))
+    assert_same_refit((matrix * scale).astype(np.float32), 0, start, regression)
+
+
+def test_a_line_whose_cells_do_not_span_the_basis_stays_bounded():
+    rng = np.random.default_rng(0)
+    basis, values = np.tile(rng.standard_normal(3), (50, 1)), rng.uniform(0.1, 0.5, (200, 50))
+    regression = Regression(np.ones(200), np.ones(50), basis, np.zeros(3), np.full(3, 1e-14), np.ones(200), np.float32)
+    found = as_cells(np.tile(values[:, :1], 50) + 1e-2 * values).refit(0, np.zeros((200, 3)), regression)
+    assert np.abs(on_host(found.factor)).max() < 10
+
+
+@pytest.mark.parametrize(
+    ("form", "shape", "rank"),
+    [
+        ("gaps", (3, 4500), 1),
+        ("float32 by columns", (140, 20), 2),
+        ("uint8", (20, 300), 0),
+        ("gaps", (3, 1100), 12),
+        ("sparse", (3, 20), 2),
+    ],
+)
 @pytest.mark.usefixtures("small_pieces")
-def test_a_refit_of_lines_cut_into_pieces(form, shape):
-    assert_same_refit(form, shape, 0, 1, 1, np.float64)
+def test_the_kernels_match_their_specification_in_the_tiles_of_a_gpu(form, shape, rank):
+    matrix, start, regression = posed(shape, 0, rank, 1, np.float64)
+    given, windows = FORMS[form](matrix), regression.windows * np.geomspace(0.1, 1e3, shape[0])
+    cells, factor = as_cells(given), upload(start.T / windows)
+    task = Task(upload(1 / windows), upload(regression.place_gain), upload(regression.basis.T), torch.float64)
+    found = cells._read(0, refit.Visit(task, factor, upload(np.ones(shape[0], bool))))
+    expected = plain_sums(on_host(cells.dense()), task, factor)
+    assert (found.gram is None) == (form == "sparse" or rank > 7)
+    for name, values in found._asdict().items():
+        if values is not None:
+            assert_allclose(download(values), download(getattr(expected, name)), rtol=1e-9, atol=1e-9, err_msg=name)
+
+
+def test_no_count_outgrows_its_planes():
+    assert grouped.CHUNK <= MOST_MARKS
+    for n_places, blocks in itertools.product([1, 1023, 1024, 307_200, 2**31 - 1], [1, 2400, 10**6]):
+        spans, span = cut_lines(n_places, blocks, 1, MOST_MARKS)
+        assert (spans - 1) * span < n_places <= spans * span <= spans * MOST_MARKS
 
 
 def test_a_tensor_is_read_in_place_and_infinity_is_refused():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
+from gpu_support import Foreign, ForeignCsr
 from numpy.testing import assert_array_equal
 
 import rankfold as rf
@@ -21,33 +22,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* (support is in beta|ch
 MATRIX = np.arange(120.0).reshape(12, 10)  # its first cell is an observed zero
 MATRIX[np.random.default_rng(0).random(MATRIX.shape) < 0.3], MATRIX[0, 0], MATRIX[[3, 11]] = np.nan, 0, np.nan
 STORED = scipy.sparse.coo_array((MATRIX[MATRIX == MATRIX], np.nonzero(MATRIX == MATRIX)), shape=MATRIX.shape)
-
-
-class Foreign:
-    """As much of a CuPy array as is used. It cannot be read from the host."""
-
-    __cuda_array_interface__ = None
-
-    def __init__(self, tensor):
-        self.tensor, self.strides = tensor, tensor.stride()
-        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
-
-    def __len__(self):
-        return len(self.tensor)
-
-    def __getitem__(self, part):
-        return Foreign(self.tensor[part])
-
-
-class ForeignCsr:
-    __module__ = "cupyx.scipy.sparse"
-    format, tocoo = "csr", None
-
-    def __init__(self, matrix):
-        self.shape, self.nnz = matrix.shape, matrix.nnz
-        self.indptr, self.indices, self.data = (
-            Foreign(upload(x)) for x in (matrix.indptr, matrix.indices, matrix.data)
-        )
 
 
 def coo_tensor(rows, cols, values, shape):
@@ -157,7 +131,7 @@ def test_bad_tensors_are_refused(build, message):
     [
         (lambda: rf.complete(MATRIX, device="gpu"), "device must be 'cpu', 'cuda'"),
         (lambda: rf.complete(MATRIX, method="scaled_sgd", device="cuda"), "needs device='cpu'"),
-        (lambda: rf.robust_pca(np.eye(9), method="scaled_gd", device="cuda"), "needs device='cpu'"),
+        (lambda: rf.RobustPCA().fit(ForeignCsr(STORED.tocsr())), "X must be dense"),
         (lambda: rf.sense(scipy.sparse.eye_array(4), np.ones(4), (2, 2), device="cuda"), "Use the device 'cpu' for it"),
     ],
 )

@@ -124,8 +124,8 @@ class Polars(Container):
     def replaced(self, positions: Array, values: Array, gappy: Array) -> Any:
         polars, columns = sys.modules["polars"], self.table.get_columns()
         for position, filled in zip(positions[gappy], values.T[gappy], strict=True):
-            single = columns[position].dtype == polars.Float32
-            columns[position] = polars.Series(columns[position].name, filled.astype(np.float32) if single else filled)
+            filled = filled.astype(np.float32) if columns[position].dtype == polars.Float32 else filled
+            columns[position] = polars.Series(columns[position].name, filled, nan_to_null=True)
         return polars.DataFrame(columns)
 
 

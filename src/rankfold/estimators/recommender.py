@@ -12,9 +12,9 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from rankfold.arrays import Array, check_memory
+from rankfold.arrays import Array, check_memory, is_gpu_array, on_host
 from rankfold.atomic import PathLike
-from rankfold.devices import using_device
+from rankfold.devices import answer_for, fetched, using_device
 from rankfold.errors import InputError
 from rankfold.io.roles import assign_columns
 from rankfold.kernels.threads import using_threads
@@ -36,7 +36,8 @@ class Recommender(RegressorMixin, BaseEstimator):
     `X` has a row per rating: user, item and, unless it is given as `y`, the value. It may be a pandas or polars frame,
     whose columns are found by their usual names or else by order, an array, a list of rows, or a sparse matrix, whose
     positions serve as ids. Ids compare as text. Of several rows for one pair the last counts, with a warning.
-    A Dask DataFrame is fitted on the current client's cluster (docs/scale.md).
+    A Dask DataFrame is fitted on the current client's cluster (docs/scale.md), and a CUDA tensor or CuPy array on its
+    GPU (docs/gpu.md).
 
     Parameters
     ----------
@@ -80,12 +81,14 @@ class Recommender(RegressorMixin, BaseEstimator):
         self.checkpoint = checkpoint
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        return self._train(_read_log(X, y), None)
+        with using_device(self.device, X):
+            return self._train(_read_log(X, y), None)
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Add ratings, of known or new ids, and refit from the present factors. A repeated pair takes the new one."""
-        log, start = _read_log(X, y), getattr(self, "model_", None)
-        return self._train(start.log().followed_by(log) if start else log, start)
+        with using_device(self.device, X):
+            log, start = _read_log(X, y), getattr(self, "model_", None)
+            return self._train(start.log().followed_by(log) if start else log, start)
 
     def predict(self, X: Any, *, return_known: bool = False) -> Any:
         """The rating of each (user, item) row. An unseen user or item is taken to be an average one.
@@ -97,23 +100,26 @@ class Recommender(RegressorMixin, BaseEstimator):
         is_live = type(X) is list and 0 < len(X) <= _LIVE_PAIRS and not return_known and self.device is None
         if is_live and (predictions := self.model_.predict_few(X)) is not None:
             return predictions
-        rows, cols = self._locate(X, warn=not return_known)
-        with using_threads(self.n_threads), using_device(self.device):
-            predictions = self.model_.predict(rows, cols)
-        return (predictions, np.column_stack([rows, cols]) != UNKNOWN) if return_known else predictions
+        with using_threads(self.n_threads), using_device(self.device, X):
+            rows, cols = self._locate(X, warn=not return_known)
+            predictions = answer_for(X, self.model_.predict(rows, cols))
+            if not return_known:
+                return predictions
+            return predictions, answer_for(X, np.column_stack([rows, cols]) != UNKNOWN)
 
     def interval(self, X: Any, *, level: float = 0.9) -> tuple[Array, Array]:
         """(low, high) for the rating of each (user, item) row; wider where less is known."""
-        rows, cols = self._locate(X, warn=True)
-        with using_threads(self.n_threads), using_device(self.device):
-            return self.model_.interval(rows, cols, level)
+        with using_threads(self.n_threads), using_device(self.device, X):
+            rows, cols = self._locate(X, warn=True)
+            low, high = self.model_.interval(on_host(rows), on_host(cols), level)
+            return answer_for(X, low), answer_for(X, high)
 
     def recommend(self, users: Any = None, *, n: int = 10, include_rated: bool = False) -> Recommendations:
         """The best `n` unrated items for one user, a list of users, or everyone, as the columns of a table."""
         self._check_fitted()
         if self.device is None and (own := self.model_.recommend_one(users, n, self.caution, include_rated)):
             return own
-        asked = None
+        asked, users = None, fetched(users)
         if users is not None:
             is_one = isinstance(users, str | bytes) or not isinstance(users, Iterable)
             ids, positions = distinct([users] if is_one else users, "user")
@@ -132,7 +138,7 @@ class Recommender(RegressorMixin, BaseEstimator):
     def predict_new(self, ratings: Mapping[Any, float], items: Any) -> Array:
         """What someone who gave these `{item: rating}` would give each of `items`. The model does not change."""
         self._check_fitted()
-        cols = self.model_.items.find(items, "item")
+        cols = self.model_.items.find(fetched(items), "item")
         _warn_of_unseen(cols == UNKNOWN, "items are unseen", stacklevel=3)
         return self.model_.predict_new(ratings, cols)
 
@@ -176,17 +182,23 @@ class Recommender(RegressorMixin, BaseEstimator):
 
     def _locate(self, X: Any, warn: bool) -> tuple[Array, Array]:
         self._check_fitted()
-        rows, cols = self.model_.locate(*_columns(X, ("user", "item")))
+        users, items = _columns(X, ("user", "item"))
+        if is_gpu_array(X):
+            from rankfold.ratings.gpu_log import gpu_codes
+
+            rows, cols = gpu_codes(self.model_.users, users, "user"), gpu_codes(self.model_.items, items, "item")
+            self.model_.check_any_known(rows, cols)
+        else:
+            rows, cols = self.model_.locate(users, items)
         if warn:
             _warn_of_unseen((rows == UNKNOWN) | (cols == UNKNOWN), "pairs have an unseen user or item", stacklevel=4)
         return rows, cols
 
 
 def _warn_of_unseen(unseen: Array, what: str, stacklevel: int) -> None:
-    if count := np.count_nonzero(unseen):
-        message = (
-            f"{count:,} of {len(unseen):,} {what}, taken to be average; the first is at position {unseen.argmax()}."
-        )
+    if unseen.any():
+        at = np.flatnonzero(unseen)
+        message = f"{len(at):,} of {len(unseen):,} {what}, taken to be average; the first is at position {at[0]}."
         warnings.warn(message, stacklevel=stacklevel)
 
 
@@ -195,7 +207,11 @@ def _read_log(X: Any, y: Any) -> Log:
         from rankfold.scale import cluster, connection
 
         return cluster.read_partitions(connection.current_client(), _rating_columns, *([X] if y is None else [X, y]))
-    return Log.of_raw(*_rating_columns(X, y))
+    if is_gpu_array(X):
+        from rankfold.ratings.gpu_log import gpu_log
+
+        return gpu_log(*_rating_columns(X, y))
+    return Log.of_raw(*_rating_columns(X, fetched(y)))
 
 
 def _rating_columns(X: Any, y: Any = None) -> list[Any]:
@@ -218,10 +234,16 @@ def _columns(X: Any, roles: tuple[str, ...]) -> list[Any]:
                 f"X needs columns named {', '.join(roles)}, or only those, in order; it has {names}."
             ) from None
         return [frame.get_column(frame.columns[found[role]]).to_native() for role in roles]
-    table = X if isinstance(X, np.ndarray) else np.array(X, object)
+    if is_gpu_array(X):
+        from rankfold.ratings.gpu_log import as_table
+
+        if isinstance(table := as_table(X), list):
+            return table[: len(roles)]
+    else:
+        table = X if isinstance(X, np.ndarray) else np.array(X, object)
     if table.ndim != 2 or not len(roles) <= table.shape[1] <= 4:
         raise InputError(
-            f"X needs a row of {', '.join(roles)} for each rating; got shape {table.shape}. "
+            f"X needs a row of {', '.join(roles)} for each rating; got shape {tuple(table.shape)}. "
             "For a matrix with a column for each item, use rankfold.complete."
         )
     return list(table.T[: len(roles)])

@@ -20,10 +20,13 @@ from rankfold.kernels.lanes import below, lane_count, load, maximum, store, tota
 FAR = 1e18  # stands for a gap, padding or a huge value: outside every window, yet finite when squared in float32
 UNROLL = 4  # vectors taken at a time; a tile's length is a multiple of it
 MOST_STEPS = 5
+# A line stops once a step gains so little of what is left, which is then noise; or once so little is left of what was
+# gained, which is best left to new weights.
+LEAST_GAIN, LEAST_LEFT = 0.1, 1e-3
 FIRST_BOUND = 2.0**-6
 BISECTION = tuple(2 ** (4 / 2**halving) for halving in range(9))  # 2⁻¹⁴ to 4 windows, to within 1.1%
 N_SUMS = 5
-_TINY = 1e-30
+TINY = 1e-30
 
 
 @kernel
@@ -81,7 +84,7 @@ def refit_tiles(
                 store(products, spot, zero)
                 slope = slope + g * scaled
             curvature, bend = zero, zero
-            momentum = active * slope / maximum(previous, zero + _TINY) if turn else zero
+            momentum = active * slope / maximum(previous, zero + TINY) if turn else zero
             for column in range(rank):
                 d = load(gradient, column * lanes) + momentum * load(direction, column * lanes)
                 store(direction, column * lanes, d)
@@ -90,13 +93,12 @@ def refit_tiles(
                 q = _combine(basis, base + at, direction, rank)
                 _store(change, at * lanes, q)
                 bend = bend + _sum(_times(_times(_load(weight, at * lanes, lanes), q), q))
-            step = active * slope / maximum(curvature + _per_line(basis, bend), zero + _TINY)
+            step = active * slope / maximum(curvature + _per_line(basis, bend), zero + TINY)
             for column in range(rank):
                 store(moved, column * lanes, load(moved, column * lanes) + step * load(direction, column * lanes))
             gained, previous = gained + step * slope, slope
-            # A line stops when the rest is noise, or is best left to new weights.
             left = squares - gained
-            active = active * below(left * 0.1, step * slope) * below(gained * 1e-3, left)
+            active = active * below(left * LEAST_GAIN, step * slope) * below(gained * LEAST_LEFT, left)
             if total(active) == 0:
                 break
 

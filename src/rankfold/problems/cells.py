@@ -10,11 +10,11 @@ import scipy.sparse
 
 from rankfold.arrays import Array
 from rankfold.devices import on_gpu
-from rankfold.errors import InputError
 from rankfold.kernels import staging
 from rankfold.kernels.lanes import LINE_BYTES, aligned_zeros, padded_width
 from rankfold.kernels.reweighting import N_SUMS, UNROLL, refit_tiles
 from rankfold.kernels.threads import map_blocks, slices
+from rankfold.problems.grouped import repeat_error
 from rankfold.problems.passes import Cells, Columns, Refit, Regression
 from rankfold.problems.triplets import as_dense, as_triplets, infinity_error
 
@@ -73,6 +73,9 @@ class HostCells(ABC):
 
         return Columns(*np.hstack(map_blocks(work, self._blocks[1])))
 
+    def held(self, array: Array) -> Array:
+        return array
+
     def refit(self, axis: int, factor: Array, regression: Regression) -> Refit:
         line_gain, place_gain, basis, mean, ridge, windows, dtype = regression
         (n_lines, rank), width, lanes = factor.shape, basis.shape[1], padded_width(1, dtype)
@@ -117,6 +120,9 @@ class HostCells(ABC):
         return samples
 
     @abstractmethod
+    def dense(self) -> Array: ...
+
+    @abstractmethod
     def take(self, axis: int, lines: Array) -> "HostCells": ...
 
     @abstractmethod
@@ -149,6 +155,9 @@ class DenseCells(HostCells):
                 raise infinity_error(name, *position[:: -1 if stored else 1])
             self.counts[stored][block] -= (~finite).sum(1)
             self.counts[1 - stored][:] -= (~finite).sum(0)
+
+    def dense(self) -> Array:
+        return as_dense(self._views[0])
 
     def take(self, axis: int, lines: Array) -> "DenseCells":
         stored = self._views[self._stored_axis]
@@ -208,8 +217,7 @@ class SparseCells(HostCells):
         by_row = scipy.sparse.csr_array((values, (rows, cols)), shape=shape)
         if by_row.nnz < len(values):
             times = scipy.sparse.csr_array((np.ones(len(values)), (rows, cols)), shape=shape).tocoo()
-            row, col = (line[times.data.argmax()] for line in times.coords)
-            raise InputError(f"{name}[{row}, {col}] is stored more than once. Keep one value for each cell.")
+            raise repeat_error(*(line[times.data.argmax()] for line in times.coords))
         self._lines = [
             Lines(_read_only(form.data), form.indptr.astype(np.int64), form.indices.astype(np.int32, copy=False))
             for form in (by_row, by_row.tocsc())
@@ -217,6 +225,11 @@ class SparseCells(HostCells):
         self.dtype = values.dtype
         self.counts = np.diff(self._lines[0].starts), np.diff(self._lines[1].starts)
         self._blocks = [_even_blocks(_rounded_up(counts + 1, UNROLL * _GROUP)) for counts in self.counts]
+
+    def dense(self) -> Array:
+        matrix, (values, _, cols) = np.full(self.shape, np.nan), self._lines[0]
+        matrix[np.arange(len(matrix)).repeat(self.counts[0]), cols] = values
+        return matrix
 
     def take(self, axis: int, lines: Array) -> "SparseCells":
         values, starts, positions = self._lines[axis]

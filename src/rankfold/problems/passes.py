@@ -1,7 +1,8 @@
 """The passes that robust PCA makes over its data. A device implements `Cells`, and the solver does not change.
 
 A *line* is a row (axis 0) or a column (axis 1), and its *places* are the lines of the other axis.
-`tests/test_robust_passes.py` states each pass in plain NumPy.
+`tests/test_robust_passes.py` states each pass in plain NumPy. An array with a value for each line is *held* on the
+device of the cells. NumPy's functions work on it there, and `on_host` fetches it.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -64,11 +65,17 @@ class Cells(Protocol):
 
     def columns(self) -> Columns: ...
 
+    def held(self, array: Array) -> Array:
+        """This array, on the device of the cells."""
+
+    def dense(self) -> Array:
+        """The matrix in floats, held, with NaN in its gaps. It may be the data themselves."""
+
     def take(self, axis: int, lines: Array) -> "Cells":
         """A matrix of these lines alone. They are in order, and few or at most a quarter of all."""
 
     def refit(self, axis: int, factor: Array, regression: Regression) -> Refit:
-        """One pass: residuals, weights, gradient and step of every line."""
+        """The residuals, weights, gradient and step of every line. What it returns is held."""
 
     def outliers(self, factors: tuple[Array, Array], limits: tuple[Array, Array]) -> scipy.sparse.csr_array:
         """Data minus fit, wherever it exceeds the product of its row's and its column's limit."""

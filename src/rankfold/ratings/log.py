@@ -27,6 +27,8 @@ class Log:
     ratings: "scipy.sparse.csr_array | ShardedMatrix"
     repeats: int
     """The rows that a later row for the same pair replaced."""
+    resident: Any = None
+    """The same ratings on the GPU, if they were given there."""
 
     @classmethod
     def of_raw(cls, users: Any, items: Any, values: Any) -> "Log":
@@ -71,7 +73,8 @@ class Log:
             array[:size] = np.delete(array, places)
         try:
             offsets = whole.indptr - np.searchsorted(places, whole.indptr)
-            yield replace(self, ratings=compressed(whole.data[:size], whole.indices[:size], offsets, whole.shape))
+            rest = compressed(whole.data[:size], whole.indices[:size], offsets, whole.shape)
+            yield replace(self, ratings=rest, resident=None)
         finally:
             for array, taken in hidden:
                 array[:] = np.insert(array[:size], places - np.arange(len(places)), taken)

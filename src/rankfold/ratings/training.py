@@ -24,7 +24,7 @@ _MOST_STEPS = 21  # so few distinct values are a rating scale
 
 def train(log: Log, start: RatingsModel | None = None, **settings: Any) -> RatingsModel:
     """Fit with the `settings` of `complete`. Ids that `start` knows begin where it left them."""
-    fit = complete(log.ratings, init=_start_for(log, start) if start else None, **settings)
+    fit = complete(log.resident or log.ratings, init=_start_for(log, start) if start else None, **settings)
     if fit.stop_reason is StopReason.DIVERGED:
         raise InputError("The fit broke down, so there is no model. Check the largest and smallest ratings.")
     bounds = evident_bounds(log.ratings.survey.sample if isinstance(log.ratings, ShardedMatrix) else log.ratings.data)

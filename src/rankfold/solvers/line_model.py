@@ -5,13 +5,13 @@ scaled. A cell's noise is taken to be level × its row's spread × its column's 
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
 from scipy.linalg import qr
 
-from rankfold.arrays import Array
+from rankfold.arrays import Array, on_host
 from rankfold.problems.passes import Cells, Regression
 from rankfold.solvers.loop import Prior
 
@@ -39,8 +39,7 @@ class Frame(NamedTuple):
 def choose_frame(prior: Prior, other: Array, counts: Array, cells_per_line: float, level: float) -> Frame:
     """`prior` describes the fitted lines. `other` is divided by its spreads, and has `counts` cells a row."""
     weighted = other * np.sqrt(counts / counts.sum())[:, None]
-    core = qr(weighted, mode="raw", overwrite_a=True, check_finite=False)[1] if other.size else np.zeros((0, 0))
-    _, sizes, turn = np.linalg.svd(core)
+    _, sizes, turn = np.linalg.svd(_triangle(weighted) if other.size else np.zeros((0, 0)))
     sizes = np.maximum(sizes, 1e-15 * sizes.max(initial=0) or 1.0)
     stretch = turn.T * sizes
     fitted, axes = np.linalg.eigh(stretch.T @ prior.covariance @ stretch)
@@ -50,6 +49,16 @@ def choose_frame(prior: Prior, other: Array, counts: Array, cells_per_line: floa
     variance = (fitted + np.sqrt(fitted * (fitted + 4 * doubt))) / 2
     ridge = (level**2 / variance).clip(1e-14)
     return Frame(stretch @ axes, turn.T / sizes @ axes, prior.mean @ stretch @ axes, ridge)
+
+
+def _triangle(tall: Array) -> Array:
+    if isinstance(tall, np.ndarray):  # NumPy's QR makes copies, which take longer than the work
+        return qr(tall, mode="raw", overwrite_a=True, check_finite=False)[1]
+    return on_host(np.linalg.qr(tall, mode="r"))
+
+
+def orthonormal(tall: Array) -> Array:
+    return (qr(tall, mode="economic", check_finite=False) if isinstance(tall, np.ndarray) else np.linalg.qr(tall))[0]
 
 
 def turned(factor: Array, turn: Array) -> Array:
@@ -63,6 +72,8 @@ def row_noise(medians: Array, counts: Array) -> Array:
 
 
 class Folded(NamedTuple):
+    """Held, as `Cells` holds arrays."""
+
     left: Array
     spread: Array
     """How many times noisier than a typical row each row is; at least 1."""
@@ -102,29 +113,28 @@ class RowModel:
 
     def fold_in(self, cells: Cells, dtype: type[np.floating] = np.float64) -> Folded:
         """Regress each row on the columns, with windows that close from the data's own spread down to the noise."""
-        left, lag = np.tile(self.prior.mean, (cells.shape[0], 1)), np.zeros(cells.shape[0])
-        apart = np.sqrt(self.noise**2 + np.sum(self.right @ self.prior.covariance * self.right, 1).clip(0))
+        right, unit, noise, counts = map(cells.held, (self.right, self.unit, self.noise, self.counts))
+
+        def regress(cells: Cells, left: Array, windows: Array, scale: Array) -> tuple[Array, Array]:
+            """With each column's noise taken to be `scale`. Returns the new factor, and each row's noise."""
+            loadings = right / scale[:, None]
+            frame = choose_frame(self.prior, loadings, counts, self.cells_per_row, 1.0)
+            gains = np.full(len(left), 1.0, like=left), 1 / (unit * scale)
+            regression = Regression(*gains, loadings @ frame.to_other, frame.mean, frame.ridge, windows, dtype)
+            refit = cells.refit(0, turned(left, frame.to_own), regression)
+            return turned(refit.factor, frame.to_other.T), row_noise(refit.median, cells.held(cells.counts[0]))
+
+        left, lag = np.tile(cells.held(self.prior.mean), (cells.shape[0], 1)), np.zeros(cells.shape[0], like=noise)
+        apart = np.sqrt(noise**2 + np.sum(right @ self.prior.covariance * right, 1).clip(0))
         for stage, window in _FOLD_STAGES:
             before = lag
-            left, lag = self._regress(
-                cells, left, window * lag.clip(1), apart ** (1 - stage) * self.noise**stage, dtype
-            )
+            left, lag = regress(cells, left, window * lag.clip(1), apart ** (1 - stage) * noise**stage)
         for _ in range(_EXTRA_PASSES):  # on exact data, a row with many errors may still be closing in
-            if not (late := np.flatnonzero((lag > 1) & (lag < before / 2))).size:
+            if not (late := on_host(np.flatnonzero((lag > 1) & (lag < before / 2)))).size:
                 break
             before = lag.copy()
-            windows = FINAL_WINDOW * lag[late]
-            left[late], lag[late] = self._regress(cells.take(0, late), left[late], windows, self.noise, dtype)
+            left[late], lag[late] = regress(cells.take(0, late), left[late], FINAL_WINDOW * lag[late], noise)
         return Folded(left, lag.clip(1))
-
-    def _regress(self, cells: Cells, left: Array, windows: Array, scale: Array, dtype: Any) -> tuple[Array, Array]:
-        """One pass, with each column's noise taken to be `scale`. Returns the new factor, and each row's noise."""
-        loadings = self.right / scale[:, None]
-        frame = choose_frame(self.prior, loadings, self.counts, self.cells_per_row, 1.0)
-        gains = np.ones(len(left)), 1 / (self.unit * scale)
-        regression = Regression(*gains, loadings @ frame.to_other, frame.mean, frame.ridge, windows, dtype)
-        refit = cells.refit(0, turned(left, frame.to_own), regression)
-        return turned(refit.factor, frame.to_other.T), row_noise(refit.median, cells.counts[0])
 
     def outliers(self, cells: Cells, rows: Folded) -> scipy.sparse.csr_array:
         return cells.outliers((rows.left, self.loadings), (rows.excuse, self.limit * self.unit))

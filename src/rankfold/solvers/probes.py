@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankfold.arrays import Array
+from rankfold.arrays import Array, on_host
 from rankfold.solvers.loop import Prior
 
 _NOISE_MARGIN = 1.15  # over the largest singular value of pure noise
@@ -18,7 +18,7 @@ _NOISE_MARGIN = 1.15  # over the largest singular value of pure noise
 
 @dataclass
 class Side:
-    """The rows, or the columns."""
+    """The rows, or the columns, in held arrays."""
 
     counts: Array
     unit: Array
@@ -29,7 +29,7 @@ class Side:
         self.seen = self.counts > 0
         self.n_lines = int(self.seen.sum())
         self.balance = 1 / np.sqrt(self.counts.clip(1))  # keeps busy lines from dominating the probes
-        self.probes = np.zeros((len(self.counts), 0))
+        self.probes = np.zeros((len(self.counts), 0), like=self.counts)
         self.inliers = self.counts
         self.freedom = 0.0  # the parameters that a typical line spends, net of its prior
 
@@ -38,7 +38,7 @@ class Side:
         trust /= trust.sum()
         mean = trust @ self.factor
         centred = self.factor - mean
-        return Prior(mean, (centred.T * trust) @ centred)
+        return Prior(on_host(mean), on_host((centred.T * trust) @ centred))
 
 
 def parameters(rows: Side, cols: Side) -> float:
@@ -83,4 +83,4 @@ def probed_directions(rows: Side, cols: Side, energy: float) -> Directions:
 
 
 def _peakedness(vectors: Array) -> Array:
-    return np.square(np.square(vectors)).sum(0)
+    return on_host(np.square(np.square(vectors)).sum(0))

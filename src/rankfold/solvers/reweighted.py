@@ -5,13 +5,13 @@ scaled gradient of Tukey's loss with an exact line search, damped by a prior lea
 threshold follows the median residual of its row and column, so on exact data it closes in on zero with the error.
 
 The rank starts at 0 and grows as `probes` describes. Units, level and spreads are those of `line_model`.
+Every array with a value for each line is held on the device of the cells, and leaves it only between stages.
 """
 
 import numpy as np
-from scipy.linalg import qr
 from scipy.special import stdtrit
 
-from rankfold.arrays import Array
+from rankfold.arrays import Array, on_host
 from rankfold.problems.passes import Cells, Columns, Regression
 from rankfold.problems.protocol import degrees_of_freedom
 from rankfold.solvers.line_model import (
@@ -23,6 +23,7 @@ from rankfold.solvers.line_model import (
     Frame,
     RowModel,
     choose_frame,
+    orthonormal,
     row_noise,
     turned,
 )
@@ -67,19 +68,19 @@ class Reweighted:
         magnitude = np.where(magnitude > 0, magnitude, np.median(magnitude[magnitude > 0]) if magnitude.any() else 1)
         varies = deviation > 1e-9 * magnitude
         unit = np.where(varies, deviation, magnitude) / MEDIAN_SIZE
-        self.typical = varies if varies.any() else cells.counts[1] > 0  # constant columns say nothing of the noise
-        self.magnitude = magnitude / MEDIAN_SIZE / unit
-        self.steady, self.offset = deviation < magnitude / 4, np.zeros(len(unit), bool)
+        typical = varies if varies.any() else cells.counts[1] > 0  # constant columns say nothing of the noise
+        of_columns = unit, typical, magnitude / MEDIAN_SIZE / unit, deviation < magnitude / 4, np.zeros(len(unit), bool)
+        unit, self.typical, self.magnitude, self.steady, self.offset = map(cells.held, of_columns)
         precision = max(float(np.finfo(cells.dtype).eps) if cells.dtype.kind == "f" else 0, 1e-14)
         self.resolution = precision * self.magnitude
         self.floor = np.maximum(self.resolution, _ROUNDING / unit if cells.dtype == np.uint8 else 0)
 
         left, right = (np.zeros((length, 0)) for length in cells.shape) if start is None else start[:2]
-        self.rows = Side(cells.counts[0], np.ones(len(left)), np.ones(len(left)), left)
-        self.cols = Side(cells.counts[1], unit, np.ones(len(right)), right / unit[:, None])
+        self.rows = Side(*map(cells.held, (cells.counts[0], np.ones(len(left)), np.ones(len(left)), left)))
+        self.cols = Side(*map(cells.held, (cells.counts[1], unit, np.ones(len(right)), right / unit[:, None])))
         self.ceiling = min(rank or max_rank or len(left), self.rows.n_lines, self.cols.n_lines)
-        self.lag, self.lead, self.waiting = np.zeros(len(left)), _LEAD, False
-        self.pace, self.tail = 0.0, np.zeros(len(right))
+        self.lag, self.lead, self.waiting = np.zeros(len(left), like=unit), _LEAD, False
+        self.pace, self.tail = 0.0, np.zeros(len(right), like=unit)
         self._set_noise(start.noise / unit if start and start.noise else self.magnitude)
         self.finishing, self.looked_at, self.looks_left = False, 1.0, _MOST_LOOKS
         self.energy = self.shoulder = self.long_tail = self.movement = 0.0
@@ -117,7 +118,7 @@ class Reweighted:
 
     def estimate(self) -> Estimate:
         noise = float(np.median((self.noise * self.cols.unit)[self.typical]))
-        return Estimate(self.rows.factor, self.cols.factor * self.cols.unit[:, None], noise)
+        return Estimate(on_host(self.rows.factor), on_host(self.cols.factor * self.cols.unit[:, None]), noise)
 
     def underdetermined(self) -> bool:
         """Whether errors cannot show for all the parameters, or an inexact fit rests on a minority of the cells."""
@@ -128,7 +129,7 @@ class Reweighted:
         """The lines that errors crowd into. A row far noisier than the rest is one, though its window lets them in."""
         n_noisy = int(np.sum(self.rows.spread > EXCUSED_SPREAD)) if self.finishing else 0  # or they only lag
         return n_noisy * (n_noisy > max(2, self.rows.n_lines / 100)) + sum(
-            n_crowded(side.counts, side.inliers) for side in (self.rows, self.cols)
+            n_crowded(on_host(side.counts), on_host(side.inliers)) for side in (self.rows, self.cols)
         )
 
     def looks_locked(self) -> bool:
@@ -138,7 +139,8 @@ class Reweighted:
         rejected = 1 - self.cols.inliers.sum() / self.n_observed
         if self.long_tail > max(rejected / 10, _SHORT_TAIL):
             return False
-        return bool(self.n_crowded() or (rejected > 0.01 and has_lone_line(self.rows.factor, self.cols.factor)))
+        factors = on_host(self.rows.factor), on_host(self.cols.factor)
+        return bool(self.n_crowded() or (rejected > 0.01 and has_lone_line(*factors)))
 
     def was_locked(self, final_rank: int) -> bool:
         """Whether lines had to be freed on the way, or most directions came to nothing."""
@@ -158,16 +160,17 @@ class Reweighted:
         limit = np.maximum((100 if exact else self._normal_limit()) * self.noise, 100 * self.resolution)
         cols, per_row = self.cols, self.n_observed / self.rows.n_lines
         limit[~cols.seen] = np.inf
-        model = RowModel(cols.factor, cols.unit, self.noise, limit, self.rows.prior(), cols.counts, per_row, self.tail)
+        right, unit, noise, limit, tail = map(on_host, (cols.factor, cols.unit, self.noise, limit, self.tail))
+        model = RowModel(right, unit, noise, limit, self.rows.prior(), self.cells.counts[1], per_row, tail)
         return model, Folded(self.rows.factor, self.rows.spread)
 
     def catch_up(self, pilot: "Reweighted", axis: int) -> None:
         """Take over from a fit to a sample of this axis's lines, and regress all of them on its other factor."""
         prior = (pilot.cols if axis else pilot.rows).prior()
-        (self.cols if axis else self.rows).factor = np.tile(prior.mean, (self.cells.shape[axis], 1))
+        (self.cols if axis else self.rows).factor = np.tile(self.cells.held(prior.mean), (self.cells.shape[axis], 1))
         if axis:
             self.rows.factor, self.rows.freedom, self.lag = pilot.rows.factor, pilot.rows.freedom, pilot.lag
-            self.leverage: Array = np.full(self.cells.shape[1], np.median(pilot.leverage))
+            self.leverage: Array = np.full(self.cells.shape[1], np.median(pilot.leverage), like=self.lag)
         else:
             units = pilot.cols.unit / self.cols.unit
             self.cols.factor, self.cols.freedom = pilot.cols.factor * units[:, None], pilot.cols.freedom
@@ -211,7 +214,7 @@ class Reweighted:
         """Refit the lines of one axis and measure their noise. Returns the gain in squared deviations, and the turn."""
         own, other = (self.cols, self.rows) if axis else (self.rows, self.cols)
         per_line, scale = self.n_observed / own.n_lines, self.level * own.spread
-        other.probes = qr(other.probes, mode="economic", check_finite=False)[0] if other.probes.size else other.probes
+        other.probes = orthonormal(other.probes) if other.probes.size else other.probes
         window = FINAL_WINDOW if self.finishing else SEARCH_WINDOW
         regression, frame = self._pose(axis, prior or own.prior(), window * scale, other.probes)
         refit = self.cells.refit(axis, own.factor, regression)
@@ -294,17 +297,18 @@ class Reweighted:
         self.offset |= missed
         return True
 
+    def _suspects(self, side: Side) -> Array:
+        return suspects(on_host(side.counts), on_host(side.inliers), self.rank)
+
     def _free_lines(self) -> bool:
         """Give lines that reject many cells a `second_look`. Returns whether enough changed to search on."""
         n_freed = 0.0
-        for axis, own in ((1, self.cols), (0, self.rows)):
-            if not (lines := suspects(own.counts, own.inliers, self.rank)).size or not self.rank:
+        for axis, own, other in ((1, self.cols, self.rows), (0, self.rows, self.cols)):
+            if not (lines := self._suspects(own)).size or not self.rank:
                 continue
             noise, scale = self.noise, self.level * own.spread
-            regression, _ = self._pose(
-                axis, own.prior(), SEARCH_WINDOW * scale, np.zeros((self.cells.shape[1 - axis], 0))
-            )
-            reach = self.magnitude if axis else np.full(len(scale), np.median(self.magnitude / self.cols.spread))
+            regression, _ = self._pose(axis, own.prior(), SEARCH_WINDOW * scale, other.probes[:, :0])
+            reach = self.magnitude if axis else np.median(self.magnitude / self.cols.spread)
             freed = look_again(self.cells, axis, lines, own.factor, regression, np.maximum(10 * reach, 1000 * scale))
             own.factor[freed.lines], n_freed = freed.factor, n_freed + freed.n_cells
             (noise if axis else self.lag)[freed.lines] = freed.windows / SEARCH_WINDOW
@@ -315,11 +319,11 @@ class Reweighted:
     def _free_block(self) -> None:
         """Add a direction that lies wholly outside the windows, where no probe can see it, and open them to it."""
         rows, cols = self.rows, self.cols
-        if self.rank >= self.ceiling or not any(suspects(s.counts, s.inliers, self.rank).size for s in (rows, cols)):
+        if self.rank >= self.ceiling or not any(self._suspects(side).size for side in (rows, cols)):
             return
         limits = rows.spread, 10 * self.noise * cols.unit
         errors = self.cells.outliers(self.estimate()[:2], limits)
-        errors.data /= cols.unit[errors.indices]
+        errors.data /= on_host(cols.unit)[errors.indices]
         if block := rejected_block(errors, self.n_observed, self.rng):
             self._append(*block)
             self._set_noise(np.maximum(self.noise, np.abs(block[0]).max() * np.abs(block[1]).max() / SEARCH_WINDOW))
@@ -349,4 +353,5 @@ class Reweighted:
 
     def _normal_limit(self) -> Array:
         """Per column, the deviations that normal noise stays within, given that a median of its cells measured them."""
-        return -stdtrit(8 + 0.4 * (self.cols.counts - self.cols.freedom).clip(0), _FALSE_ALARMS / 2 / self.n_observed)
+        counts, of_column = np.unique(self.cells.counts[1], return_inverse=True)  # each quantile takes a search
+        return -stdtrit(8 + 0.4 * (counts - self.cols.freedom).clip(0), _FALSE_ALARMS / 2 / self.n_observed)[of_column]

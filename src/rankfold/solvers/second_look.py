@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse
 from scipy.special import bdtrc
 
-from rankfold.arrays import Array
+from rankfold.arrays import Array, on_host
 from rankfold.problems.passes import Cells, Regression
 from rankfold.solvers.factors import thin_svd
 
@@ -110,4 +110,4 @@ def _retry(cells: Cells, axis: int, lines: Array, factor: Array, regression: Reg
     better = won > factor.shape[1] + 1 + (cells.counts[axis] - old.inliers) / 4
     # A loose fit covers more cells too. The new one must fit the old windows, or be tight beside how far it moved.
     better &= explained | (new.median < np.maximum(narrowest / 3, np.linalg.norm(new.factor - factor, axis=1) / 15))
-    return Freed(lines[better], new.factor[better], windows[better], won[better].sum())
+    return Freed(lines[on_host(better)], new.factor[better], windows[better], won[better].sum())

@@ -98,6 +98,14 @@ def as_tensor(array: Any) -> Tensor:
     return array.detach().to(gpu()).resolve_conj().resolve_neg()
 
 
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return np.dtype(str(dtype).removeprefix("torch."))
+
+
+def tensor_dtype(dtype: DTypeLike) -> torch.dtype:
+    return getattr(torch, np.dtype(dtype).name)
+
+
 def compiled_width(width: int) -> int:
     """What to pad a factor to. Each width is compiled by itself, so there are only a few."""
     return 16 * -(-width // 16) if width > 16 else 1 << max(width - 1, 1).bit_length()

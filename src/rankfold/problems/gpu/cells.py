@@ -1,7 +1,8 @@
-"""`Cells` on a GPU: robust PCA's passes. The solver keeps its factors on the host, so they cross in each refit."""
+"""`Cells` on a GPU: robust PCA's passes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,26 @@ import torch
 from torch import Tensor
 
 from rankfold.arrays import Array
+from rankfold.kernels.gpu.array import unwrapped, wrapped
 from rankfold.kernels.gpu.gather import residuals
-from rankfold.kernels.gpu.reweighting import Pass, dense_sums, sparse_sums
-from rankfold.kernels.gpu.runtime import arange, as_tensor, check_gpu_memory, download, is_tensor_like, upload, zeros
+from rankfold.kernels.gpu.narrow import is_narrow, narrow_sums
+from rankfold.kernels.gpu.runtime import (
+    arange,
+    as_tensor,
+    check_gpu_memory,
+    download,
+    is_tensor_like,
+    numpy_dtype,
+    upload,
+    zeros,
+)
+from rankfold.kernels.gpu.tukey import Sums
+from rankfold.kernels.gpu.wide import dense_sums, sparse_sums
 from rankfold.kernels.threads import slices
 from rankfold.problems.cells import COLUMN_SAMPLES
 from rankfold.problems.gpu.entries import held_factor
 from rankfold.problems.gpu.grouped import group
-from rankfold.problems.gpu.refit import refit_lines
+from rankfold.problems.gpu.refit import Visit, refit_lines
 from rankfold.problems.gpu.triplets import GpuTriplets, as_gpu_triplets, as_real, is_sparse
 from rankfold.problems.grouped import Units
 from rankfold.problems.passes import Columns, Refit, Regression
@@ -41,7 +54,7 @@ def as_gpu_cells(Y: Any, name: str = "Y") -> "GpuCells":
         matrix = upload(array.T).T if array.flags.f_contiguous else upload(array)
     held = matrix if matrix.dtype == torch.uint8 else as_real(matrix, name)
     given = held if matrix.dtype == torch.bfloat16 else matrix  # which NumPy lacks
-    return GpuDenseCells(held, np.dtype(str(given.dtype).removeprefix("torch.")), name)
+    return GpuDenseCells(held, numpy_dtype(given.dtype), name)
 
 
 class GpuCells(ABC):
@@ -60,11 +73,14 @@ class GpuCells(ABC):
             parts.append(2 * torch.stack([_medians(size) for size in sizes]))
         return Columns(*download(torch.cat(parts, 1)))
 
+    def held(self, array: Array) -> Array:
+        return wrapped(unwrapped(array))
+
     def refit(self, axis: int, factor: Array, regression: Regression) -> Refit:
-        return refit_lines(lambda mode, task: self._sums(axis, mode, task), factor, regression)
+        return refit_lines(partial(self._read, axis), factor, regression, self.dtype.itemsize)
 
     def outliers(self, factors: tuple[Array, Array], limits: tuple[Array, Array]) -> scipy.sparse.csr_array:
-        found = self._exceeding(*map(held_factor, factors), *(upload(limit, np.float64) for limit in limits))
+        found = self._exceeding(*(part.double() for part in unwrapped((*factors, *limits))))
         counts, cols, errors = map(np.concatenate, zip(*(map(download, part) for part in found), strict=True))
         starts = np.cumsum(np.r_[0, counts], dtype=np.int32 if len(cols) < 2**31 else np.int64)
         return scipy.sparse.csr_array((errors, cols, starts), shape=self.shape)
@@ -74,6 +90,9 @@ class GpuCells(ABC):
         return COLUMN_SAMPLES
 
     @abstractmethod
+    def dense(self) -> Array: ...
+
+    @abstractmethod
     def take(self, axis: int, lines: Array) -> "GpuCells": ...
 
     @abstractmethod
@@ -81,7 +100,7 @@ class GpuCells(ABC):
         """For each of these columns, its observed values by their order in it; anything, if it has none."""
 
     @abstractmethod
-    def _sums(self, axis: int, mode: Any, task: Pass) -> tuple[Tensor, Tensor | None]: ...
+    def _read(self, axis: int, visit: Visit) -> Sums: ...
 
     @abstractmethod
     def _exceeding(self, left: Tensor, right: Tensor, by_row: Tensor, by_col: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -102,6 +121,9 @@ class GpuDenseCells(GpuCells):
         self.counts = self.shape[1] - download(gaps[0]), self.shape[0] - download(gaps[1])
         self._has_gaps = bool((self.counts[1] < self.shape[0]).any())
 
+    def dense(self) -> Array:
+        return wrapped(self._matrix if self._matrix.is_floating_point() else self._matrix.float())
+
     def take(self, axis: int, lines: Array) -> "GpuDenseCells":
         return GpuDenseCells(self._matrix.index_select(axis, upload(lines, np.int64)), self.dtype)
 
@@ -115,8 +137,11 @@ class GpuDenseCells(GpuCells):
             orders = torch.searchsorted(passed, orders, right=True).clamp_(max=self.shape[0] - 1)
         return columns.gather(1, orders)
 
-    def _sums(self, axis: int, mode: Any, task: Pass) -> tuple[Tensor, Tensor | None]:
-        return dense_sums(self._matrix.T if axis else self._matrix, mode, task)
+    def _read(self, axis: int, visit: Visit) -> Sums:
+        matrix, (task, factor, wanted, direction) = self._matrix.T if axis else self._matrix, visit
+        if is_narrow(task, len(factor)):
+            return narrow_sums(matrix, task, factor, wanted)
+        return dense_sums(matrix, task, factor, direction)
 
     def _exceeding(self, left: Tensor, right: Tensor, by_row: Tensor, by_col: Tensor) -> Iterator[tuple[Tensor, ...]]:
         for block in self._blocks:
@@ -132,6 +157,15 @@ class GpuSparseCells(GpuCells):
         self._entries, self.counts = group(triplets, Units(0.0, 1.0), triplets.values.dtype)
         self._column_starts = np.cumsum(self.counts[1]) - self.counts[1]
 
+    def dense(self) -> Array:
+        entries = self._entries[0]
+        matrix = entries.values.new_full(self.shape, torch.nan)
+        matrix[self._rows(), entries.index] = entries.values
+        return wrapped(matrix)
+
+    def _rows(self) -> Tensor:
+        return torch.repeat_interleave(upload(self.counts[0], np.int64))
+
     def take(self, axis: int, lines: Array) -> "GpuSparseCells":
         entries, counts = self._entries[axis], self.counts[axis][lines]
         skipped = np.cumsum(self.counts[axis])[lines] - np.cumsum(counts)
@@ -145,12 +179,12 @@ class GpuSparseCells(GpuCells):
         values = self._entries[1].values
         return values[(upload(self._column_starts[block], np.int64)[:, None] + orders).clamp_(max=len(values) - 1)]
 
-    def _sums(self, axis: int, mode: Any, task: Pass) -> tuple[Tensor, Tensor | None]:
-        return sparse_sums(self._entries[axis], mode, task)
+    def _read(self, axis: int, visit: Visit) -> Sums:
+        return sparse_sums(self._entries[axis], visit.task, visit.factor, visit.direction)
 
     def _exceeding(self, left: Tensor, right: Tensor, by_row: Tensor, by_col: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        entries, rows = self._entries[0], torch.repeat_interleave(upload(self.counts[0], np.int64))
-        residual = residuals(entries, left, right)
+        entries, rows = self._entries[0], self._rows()
+        residual = residuals(entries, held_factor(left), held_factor(right))
         beyond = (residual.abs() > by_row[rows] * by_col[entries.index]).nonzero()[:, 0]
         yield torch.bincount(rows[beyond], minlength=self.shape[0]), entries.index[beyond], residual[beyond]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rankfold.arrays import Array
 from rankfold.kernels.gpu.gather import Chunked, chunk_pulls, line_sums, residuals, row_sums
-from rankfold.kernels.gpu.runtime import compiled_width, download, upload, zeros
+from rankfold.kernels.gpu.runtime import as_tensor, compiled_width, download, zeros
 from rankfold.problems.gpu.grouped import group
 from rankfold.problems.gpu.triplets import GpuTriplets
 from rankfold.problems.grouped import COLS, ROWS, Units
@@ -81,9 +81,9 @@ class GpuSparse(LinearOperator):
         return download(row_sums(entries, pulls)[:, : block.shape[1]])
 
 
-def held_factor(factor: Array) -> Tensor:
+def held_factor(factor: Array | Tensor) -> Tensor:
     """On the GPU in float64, padded with zero columns."""
     n_rows, width = factor.shape
     held = zeros(n_rows, compiled_width(width), dtype=torch.float64)
-    held[:, :width] = upload(factor, np.float64)
+    held[:, :width] = as_tensor(factor)
     return held

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rankfold.errors import InputError, check_within
+from rankfold.kernels.gpu.array import GpuArray, unwrapped, wrapped
 from rankfold.kernels.gpu.products import paired_dots
 from rankfold.kernels.gpu.runtime import as_tensor, download, gpu, is_tensor_like
 from rankfold.problems.gpu.entries import held_factor
@@ -17,6 +18,8 @@ _copies: WeakKeyDictionary[Any, list[Tensor]] = WeakKeyDictionary()
 
 def predict(fit: Any, rows: Any, cols: Any) -> Any:
     """A tensor on the GPU if either of the positions is a tensor or on the GPU, and otherwise a NumPy array."""
+    if isinstance(rows, GpuArray):
+        return wrapped(predict(fit, *unwrapped((rows, cols))))
     i, j = _positions("rows", rows, fit.shape[0]), _positions("cols", cols, fit.shape[1])
     try:
         i, j = torch.broadcast_tensors(i, j)

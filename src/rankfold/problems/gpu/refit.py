@@ -1,82 +1,93 @@
-"""One robust refit of every line, as `kernels.reweighting` defines it, from sums over cells taken on a GPU."""
+"""One robust refit of every line, as `kernels.reweighting` defines it, from sums over cells taken on a GPU.
+
+It departs from the CPU's in two ways, each of which saves reads of the data. The median is interpolated in a
+histogram, and a line that hardly moves is not measured again.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rankfold.arrays import Array
-from rankfold.kernels.gpu.reweighting import BEND, COUNT, PULL, Pass
-from rankfold.kernels.gpu.runtime import arange, compiled_width, download, upload
-from rankfold.kernels.reweighting import BISECTION, FAR, FIRST_BOUND, MOST_STEPS
+from rankfold.kernels.gpu.array import unwrapped, wrapped
+from rankfold.kernels.gpu.runtime import tensor_dtype, upload
+from rankfold.kernels.gpu.tukey import INSIDE, Sums, Task
+from rankfold.kernels.reweighting import LEAST_GAIN, LEAST_LEFT, MOST_STEPS, TINY
 from rankfold.problems.passes import Refit, Regression
 
-_LEVELS = 3  # of the bisection, taken in one pass by counting against seven bounds
-_TINY = 1e-30
-
-Sums = Callable[[Any, Tensor, Tensor], tuple[Tensor, Any]]
-"""From a mode, the lines' factor and what is given, to a pass's sums and totals; all in float64."""
+STILL = 1e-2  # a line whose sum of squares falls by less than this share has hardly moved
+_ROUNDINGS = 256  # the most that a thread's thousand additions lose
+_FLOAT32_GAINS = 1e12  # and its inverse: between them, no product that matters leaves the range of float32
 
 
-def refit_lines(visit: Callable[[Any, Pass], tuple[Tensor, Any]], factor: Array, regression: Regression) -> Refit:
-    line_gain, place_gain, basis, mean, ridge, windows = (upload(part, np.float64) for part in regression[:-1])
-    rank, width, windows = len(ridge), basis.shape[1], windows[:, None]
-    size, dtype = compiled_width(max(width, 2**_LEVELS)), getattr(torch, np.dtype(regression.dtype).name)
+class Visit(NamedTuple):
+    """A pass at each line's `factor`. It must serve the `wanted` lines, and the `direction` if there is one."""
 
-    def padded(matrix: Tensor) -> Tensor:
-        wider = matrix.new_zeros(len(matrix), size, dtype=dtype)
-        wider[:, : matrix.shape[1]] = matrix
-        return wider
+    task: Task
+    factor: Tensor
+    wanted: Tensor
+    direction: Tensor | None = None
 
-    fixed = line_gain / windows[:, 0], place_gain, padded(basis)
 
-    def sums(mode: Any, own: Tensor, given: Tensor) -> tuple[Tensor, Any]:
-        found, totals = visit(mode, Pass(*fixed, padded(own), padded(given)))
-        return found.double(), None if totals is None else totals.double()
+def refit_lines(read: Callable[[Visit], Sums], factor: Array, regression: Regression, itemsize: int) -> Refit:
+    """`itemsize` is that of the data. In here the lines are the last axis of every tensor."""
+    start, line_gain, place_gain, basis, windows = unwrapped((factor.T, *regression[:3], regression.windows))
+    (mean, ridge), rank = upload([regression.mean, regression.ridge], np.float64)[..., None], len(start)
+    dtype, gains = tensor_dtype(regression.dtype), [line_gain / windows, place_gain]
+    if itemsize <= dtype.itemsize == 4 and torch.cat(gains).log().abs().max() < np.log(_FLOAT32_GAINS):
+        gains = [gain.to(dtype) for gain in gains]
+    task = Task(gains[0].contiguous(), gains[1].contiguous(), basis.T, dtype)
+    visit = Visit(task, start / windows, torch.ones_like(windows, dtype=torch.bool))
+    sums = read(visit)
+    if sums.gram is not None:  # rounding can leave it indefinite, if a line's inliers do not span the basis
+        sums.gram.diagonal().mul_(1 + _ROUNDINGS * torch.finfo(dtype).eps)
 
-    start = upload(factor, np.float64)
-    moved, gained = _descend(sums, start / windows, ridge * (start - mean) / windows, ridge)
-    own = start / windows + moved
-    pulls, totals = sums(PULL, own, own)
-    inside, near, far, present = sums(COUNT, own, upload([[1, 4, 16, FAR**2 / 4]]).expand(len(own), -1))[0].T[:4]
+    def bend(direction: Tensor) -> Tensor:
+        if sums.gram is None:
+            return read(visit._replace(direction=direction)).pulls[:rank]
+        return (sums.gram * direction).sum(1)
+
+    moved, gained = _descend(bend, sums.pulls[:rank] - ridge * (start - mean) / windows, ridge, *sums.totals[:2])
+    (_, squares, energy), pulls, below, _ = sums
+    # Probes would take even a small move for a new direction.
+    if (wanted := gained > (0 if len(pulls) > rank else STILL) * squares).any():
+        again = read(Visit(task, visit.factor + moved, wanted))
+        pairs = (again.totals[2], energy), (again.pulls, pulls), (again.below, below)
+        energy, pulls, below = (torch.where(wanted, new, old) for new, old in pairs)
+    inside, _, near, _, far, present = below[INSIDE.value :].double()
     order = ((inside.maximum(present / 2) + rank) / 2).minimum(present)  # a fit can bring `rank` residuals to zero
-    scale = windows[:, 0]
-    fitted = start + moved * windows, pulls[:, rank:width] * windows, _quantile(sums, own, order) * scale
-    tallies = totals[:, 2] * scale * scale, gained * scale * scale, near - inside - (far - near) / 2, inside
-    return Refit(*(download(part.t().contiguous()).T for part in fitted + tallies))  # the solver works on whole columns
+    fitted = (start + moved * windows).T, (pulls[rank:] * windows).T, _quantile(below, order.ceil()) * windows
+    tallies = energy * windows * windows, gained * windows * windows, near - inside - (far - near) / 2, inside
+    return Refit(*wrapped(fitted + tallies))
 
 
-def _descend(sums: Sums, own: Tensor, penalty_pull: Tensor, ridge: Tensor) -> tuple[Tensor, Tensor]:
+def _descend(
+    bend: Callable[[Tensor], Tensor], gradient: Tensor, ridge: Tensor, inliers: Tensor, squares: Tensor
+) -> tuple[Tensor, Tensor]:
     """Conjugate gradients with the weights held. Returns each line's move, and the fall of its sum of squares."""
-    rank, moved, gained = len(ridge), torch.zeros_like(own), own.new_zeros(len(own))
-    if not rank:
-        return moved, gained
-    pulls, totals = sums(PULL, own, own)
-    gradient, (inliers, squares, _) = pulls[:, :rank] - penalty_pull, totals.T
-    direction, previous, active = torch.zeros_like(own), torch.ones_like(gained), torch.ones_like(gained)
-    for _ in range(min(rank, MOST_STEPS)):
-        scaled = gradient / (inliers[:, None] + ridge)
-        slope = (gradient * scaled).sum(1)
-        direction = scaled + (active * slope / previous.clamp(min=_TINY))[:, None] * direction
-        bent = sums(BEND, own, direction)[0][:, :rank] + ridge * direction
-        step = active * slope / (direction * bent).sum(1).clamp(min=_TINY)
-        moved, gradient = moved + step[:, None] * direction, gradient - step[:, None] * bent
-        gained, previous = gained + step * slope, slope
-        # A line stops when the rest is noise, or is best left to new weights.
+    moved = direction = torch.zeros_like(gradient)
+    gained, previous, active = torch.zeros_like(squares), torch.ones_like(squares), torch.ones_like(squares)
+    for _ in range(min(len(ridge), MOST_STEPS)):
+        scaled = gradient / (inliers + ridge)
+        slope = (gradient * scaled).sum(0) * active
+        direction = scaled.addcmul(slope / previous.clamp(min=TINY), direction)
+        bent = bend(direction).addcmul(ridge, direction)
+        curvature = (direction * bent).sum(0)
+        step = (slope / curvature).where(curvature > TINY, 0)
+        moved, gradient = moved.addcmul(step, direction), gradient.addcmul(step, bent, value=-1)
+        gained, previous = gained + (gain := step * slope), slope
         left = squares - gained
-        active = active * (0.1 * left < step * slope) * (1e-3 * gained < left)
-        if not active.any():
+        if not (active := active * (LEAST_GAIN * left < gain) * (LEAST_LEFT * gained < left)).any():
             break
     return moved, gained
 
 
-def _quantile(sums: Sums, own: Tensor, order: Tensor) -> Tensor:
-    """For each line, the size of residual that `order` others lie below."""
-    bound, tried = torch.full_like(order, FIRST_BOUND), 2**_LEVELS - 1
-    for ratio in BISECTION[_LEVELS - 1 :: _LEVELS]:
-        bounds = bound[:, None] * ratio ** (2 * arange(tried).double() + 1 - tried)
-        passed = (sums(COUNT, own, bounds**2)[0][:, :tried] < order[:, None]).sum(1)
-        bound = bound * ratio ** (2 * passed.double() - tried)
-    return bound
+def _quantile(below: Tensor, order: Tensor) -> Tensor:
+    """For each line, the size of the residual at this place in the order of sizes, counted from 1."""
+    bins = (below < order.int()).sum(0, keepdim=True)
+    before, through = below.gather(0, (bins - 1).clamp(min=0)) * (bins > 0), below.gather(0, bins)
+    within = (order - before) / (through - before + 1)
+    return ((bins + within - (INSIDE.value + 1)) / 2).exp2().clamp(max=4)[0]

@@ -27,6 +27,8 @@ class GpuTriplets(NamedTuple):
 
 def as_gpu_triplets(X: Any, name: str = "X") -> GpuTriplets:
     """What is on the GPU already does not pass through the host. Compressed indices are expanded on the GPU."""
+    if isinstance(X, GpuTriplets):
+        return X
     if is_sparse(X) and isinstance(X, Tensor):
         return _from_stored(*_stored_in_tensor(X.detach(), name), tuple(X.shape), name)
     if is_sparse(X) and is_gpu_array(X) and X.format not in _FORMATS:
