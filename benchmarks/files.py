@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from harness import options, process_cost, table
+from harness import best_cost, options, table
 
 PANDAS = """
 import sys, pandas as pd
@@ -25,11 +25,13 @@ from rankfold.io.tables import read_table
 table = read_table(sys.argv[1])
 table.write(sys.argv[2], np.broadcast_to(np.nanmean(table.values, 0), table.values.shape))
 """
-# Each also numbers the ids, which the peers read as integers.
+# Each also numbers the ids. Read as integers, 007 and 7 become one id; rankfold keeps them apart, as text does.
+BY_PANDAS = "import pandas as pd; f = pd.read_csv(path, dtype={}); f['user'].factorize(), f['item'].factorize()"
 READERS = {
     "rankfold": "from rankfold.io.ratings import read_ratings; read_ratings(path)",
-    "polars": "import polars as pl; pl.read_csv(path).with_columns(pl.col('user', 'item').rank('dense'))",
-    "pandas": "import pandas as pd; f = pd.read_csv(path); f['user'].factorize(), f['item'].factorize()",
+    "polars, integer ids": "import polars as pl; pl.read_csv(path).with_columns(pl.col('user', 'item').rank('dense'))",
+    "pandas, integer ids": BY_PANDAS.format(None),
+    "pandas, text ids": BY_PANDAS.format({"user": "str", "item": "str"}),
 }
 
 
@@ -45,12 +47,12 @@ def fill(folder, shapes):
         ways = {
             "rankfold fill": ("-m", "rankfold", "fill", given, "-o", out),
             "its reading and writing, with means": ("-c", READ_AND_WRITE, given, out),
-            "pandas, interpolate": ("-c", INTERPOLATE, given, out),
+            "pandas, interpolate (no model)": ("-c", INTERPOLATE, given, out),
         }
         if n * p * p < 5e7:  # it takes minutes on the others
             ways["pandas, IterativeImputer"] = ("-c", ITERATIVE, given, out)
         for way, arguments in ways.items():
-            seconds, peak = min(process_cost(*arguments) for _ in range(2 if n * p < 10**4 else 1))
+            seconds, peak = best_cost(*arguments, repeats=2)
             misses = (pl.read_csv(out).drop("id").to_numpy() - whole)[gaps]
             row(f"{n:,} × {p:,}", way, round(seconds, 2), peak // 10**6, float(np.sqrt(np.mean(misses**2))))
 
@@ -65,7 +67,7 @@ def ratings(folder, n):
     ways = {f"read by {name}": ("-c", f"path = {str(path)!r}; {code}") for name, code in READERS.items()}
     ways["rankfold fit"] = ("-m", "rankfold", "fit", path, "-o", folder / "model.npz")
     for way, arguments in ways.items():
-        seconds, peak = process_cost(*arguments)
+        seconds, peak = best_cost(*arguments, repeats=2)
         row(f"{n:,}", way, round(seconds, 2), peak // n)
 
 

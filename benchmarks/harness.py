@@ -45,6 +45,12 @@ def process_cost(*arguments):
     return float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024)
 
 
+def best_cost(*arguments, repeats=3):
+    """The least `process_cost`. A long run is not repeated: neither noise nor compiling adds much to it."""
+    first = process_cost(*arguments)
+    return min([first, *(process_cost(*arguments) for _ in range(repeats - 1) if first[0] < 6)])
+
+
 def table(*headings):
     """Start a Markdown table, and return the function that prints a row of it."""
 

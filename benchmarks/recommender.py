@@ -13,7 +13,7 @@ import pandas as pd
 import polars as pl
 import scipy.sparse
 import surprise
-from harness import options, process_cost, table, timed
+from harness import best_cost, options, table, timed
 from implicit.cpu.als import AlternatingLeastSquares
 from threadpoolctl import threadpool_limits
 
@@ -24,7 +24,12 @@ from rankfold.ratings.model import RatingsModel
 from rankfold.ratings.training import try_out
 from rankfold.report.ratings import ratings_page
 
-SIZES = {"tiny": (300, 200, 14_000), "usual": (10_000, 4_000, 1_220_000), "ten times": (100_000, 10_000, 11_100_000)}
+SIZES = {
+    "tiny": (300, 200, 14_000),
+    "small": (2_000, 1_000, 125_000),
+    "usual": (10_000, 4_000, 1_220_000),
+    "ten times": (100_000, 10_000, 11_100_000),
+}
 MOST_FOR_SURPRISE = 2_000_000  # it needs minutes and gigabytes beyond this
 PAIRS = 1_000_000
 
@@ -59,10 +64,10 @@ def commands(n_ratings, folder):
     ratings, pairs, model, out, dump = (folder / name for name in ("ratings.csv", "pairs.csv", "m.npz", "o.csv", "s"))
 
     def run(name, arguments, *peer):
-        seconds, peak = process_cost("-m", "rankfold", *arguments)
+        seconds, peak = best_cost("-m", "rankfold", *arguments)
         theirs = "", "", ""
         if peer and n_ratings <= MOST_FOR_SURPRISE:
-            peer_seconds, peer_peak = process_cost("-c", *peer)
+            peer_seconds, peer_peak = best_cost("-c", *peer)
             theirs = peer_seconds, peer_peak // 10**6, peer_seconds / seconds
         row(name, seconds, peak // 10**6, round(peak / n_ratings), *theirs)
 
@@ -95,10 +100,10 @@ def calls(folder):
     user, item = pairs.iloc[0]
     numbers = pd.Series(model.users.find(pairs["user"], "user") * np.int64(7))
     for kind, ids in (("text", pairs["user"]), ("integer", numbers)):
-        race(f"map {len(ids):,} {kind} ids", lambda ids=ids: distinct(ids, "user"), "pandas", ids.factorize)
+        race(f"map {len(ids):,} {kind} ids", lambda ids=ids: distinct(ids, "user"), "pandas", ids.factorize, 9)
     svd = surprise.dump.load(str(folder / "s"))[1] if (folder / "s").exists() else None
     theirs = svd and (lambda: list(map(svd.predict, pairs["user"].tolist(), pairs["item"].tolist())))
-    recommender.interval(pairs[:1])  # loads the kernel
+    recommender.interval(pairs)  # loads the kernel
     race(f"predict {len(pairs):,}", lambda: recommender.predict(pairs), "Surprise", theirs, 1 + (len(pairs) < 1e5))
     theirs = svd and (lambda: svd.predict(user, item))
     race("predict one", lambda: recommender.predict([(user, item)]), "Surprise", theirs, 200)
@@ -120,8 +125,20 @@ def calls(folder):
     def load_twin():
         return twin.load(folder / "twin.npz"), scipy.sparse.load_npz(folder / "rated.npz")
 
-    race("save", lambda: recommender.save(folder / "copy.npz"), "implicit", save_twin)
-    race("load", lambda: rf.Recommender.load(folder / "copy.npz"), "implicit", load_twin)
+    def save_all():
+        """What our file holds, by the plain calls."""
+        ids = {f"{side}_ids": np.array(getattr(recommender, f"{side}s_"), str) for side in ("user", "item")}
+        np.savez(folder / "all.npz", **model.fit.to_arrays(), **ids)
+        scipy.sparse.save_npz(folder / "rated.npz", rated, compressed=False)
+
+    def load_all():
+        with np.load(folder / "all.npz") as file:
+            arrays = dict(file)
+        return arrays["user_ids"].tolist(), arrays["item_ids"].tolist(), scipy.sparse.load_npz(folder / "rated.npz")
+
+    for peer, save, load in (("implicit: no ids, float32", save_twin, load_twin), ("np.savez", save_all, load_all)):
+        race("save", lambda: recommender.save(folder / "copy.npz"), peer, save, 7)
+        race("load", lambda: rf.Recommender.load(folder / "copy.npz"), peer, load, 7)
     more = pairs[:: len(pairs) // 1000 + 1].assign(user=lambda frame: "new " + frame["user"], rating=3.0)
     race(f"refit with {len(more):,} more", lambda: copy(recommender).partial_fit(more), repeats=1)
     trial = try_out(model.log(), max_iter=2, callback=lambda _: True)[1]

@@ -4,6 +4,7 @@ Peers: `pip install pandas miceforest`. miceforest is slow: it runs only with --
 """
 
 import warnings
+from itertools import count
 
 import numpy as np
 import pandas as pd
@@ -79,17 +80,26 @@ def hide(truth, run, rng):
     return np.where((rng.random((n // run + 1, p)) < 0.2).repeat(run, 0)[:n], np.nan, truth)
 
 
-def race(truth, run, in_order, peers, rng):
+def race(truth, run, in_order, peers, max_iter=None):
     """The error, in column standard deviations, and the seconds of each method. Peers get standardised columns."""
-    given = hide(truth, run, rng)
+    given = hide(truth, run, np.random.default_rng(1))
     hidden, centre, spread = np.isnan(given) & ~np.isnan(truth), np.nanmean(given, 0), np.nanstd(given, 0)
-    seconds, filled = timed(lambda: rf.LowRankImputer(time_series=in_order).fit_transform(given))
+    seconds, filled = timed(lambda: rf.LowRankImputer(time_series=in_order, max_iter=max_iter).fit_transform(given))
     results = {"rankfold": ((filled - centre) / spread, seconds)}
     for name in peers:
-        repeats = 1 if name == "miceforest" or truth.size > 20_000 else 2
+        repeats = 1 if name == "miceforest" or truth.size > 20_000 else 3
         results[name] = timed(lambda name=name: PEERS[name]((given - centre) / spread), repeats)[::-1]
     scores = (truth - centre) / spread
     return {name: (np.sqrt(np.mean((fill - scores)[hidden] ** 2)), time) for name, (fill, time) in results.items()}
+
+
+def at_equal_error(case, results):
+    """For each model that was quicker but less accurate: the sweeps that match it, and its time as a multiple."""
+    least, ours = results["rankfold"]
+    for peer, (error, seconds) in results.items():
+        if seconds < ours and error > least and peer != "interpolation":
+            sweeps = next(n for n in count(1) if race(*case, [], n)["rankfold"][0] <= error)
+            yield peer, sweeps, seconds / race(*case, [], sweeps)["rankfold"][1]
 
 
 def time_calls(shape, in_order, rng):
@@ -109,10 +119,11 @@ def main():
     warnings.simplefilter("ignore")
     peers = [name for name in PEERS if settings.full or name != "miceforest"]
     print("Error in column standard deviations (a peer's time as a multiple of ours). Bold: the least error.")
-    row = table("Table", "rankfold", *peers)
+    row, matches = table("Table", "rankfold", *peers), []
     for name, truth, run, in_order in cases(settings.data, rng):
         entered = [peer for peer in peers if peer != "miceforest" or truth.size < 100_000]
-        results = race(truth, run, in_order, entered, np.random.default_rng(1))
+        results = race(truth, run, in_order, entered)
+        matches += [(name, *match) for match in at_equal_error((truth, run, in_order), results)]
         ours, least = results["rankfold"][1], min(error for error, _ in results.values())
         cells = [
             (f"**{error:.3f}**" if error == least else f"{error:.3f}")
@@ -121,6 +132,10 @@ def main():
         ]
         cells += ["not run"] * (len(peers) - len(entered))
         row(f"{name}, {truth.shape[0]} × {truth.shape[1]}" + ", in order" * in_order, *cells)
+
+    row = table("Table", "Quicker peer", "Sweeps to match its error", "Its time as a multiple of ours then")
+    for match in matches:
+        row(*match)
 
     row = table("Milliseconds for", "fit", "transform", "interval", "transform of one row")
     shapes = [(100, 10), (10_000, 50), (100_000, 50), (50, 10_000), (50, 100_000)]
