@@ -49,11 +49,12 @@ def row_direction(
 
 
 @helper
-def row_curvature(other: Array, width: int, records: Array, low: int, high: int, d: Array, scratch: Array) -> float:
-    """‖F d‖²"""
+def row_curvature(other: Array, width: int, records: Array, low: int, high: int, d: Array, cold: bool) -> float:
+    """‖F d‖². The rows of F are `cold` unless the gradient has just read them."""
     squares = zeros(other)
     while low < high:
-        prefetch_rows(other, width, records, low)
+        if cold:
+            prefetch_rows(other, width, records, low)
         change = head(gathered_dots(other, width, records, low, d, 0), min(RUN, high - low))
         squares, low = squares + change * change, low + lane_count(other)
     return total(squares)
@@ -80,7 +81,7 @@ def step_rows(
         low, high, at = starts[row], starts[row + 1], row * width
         before = row_pull(other, width, records, low, high, own, at, pull, scratch)
         slope, stiffness, gain = row_direction(terms, noise, width, high - low, own, drift, at, pull, direction)
-        curvature = row_curvature(other, width, records, low, high, direction, scratch)
+        curvature = row_curvature(other, width, records, low, high, direction, False)
         step = reach * slope / (stiffness + curvature + TINY)
         for lane in range(0, width, lane_count(own)):
             store(own, at + lane, load(own, at + lane) + load(direction, lane) * step)

@@ -45,9 +45,6 @@ def add_curvatures(
 ) -> None:
     """Add ‖F d‖² to each row's curvature."""
     width = tagged_width(other, tag)
-    scratch = np.empty(RUN, np.float32)
     for row in range(len(directions)):
         if starts[row] < starts[row + 1]:
-            curvatures[row] += row_curvature(
-                other, width, records, starts[row], starts[row + 1], directions[row], scratch
-            )
+            curvatures[row] += row_curvature(other, width, records, starts[row], starts[row + 1], directions[row], True)

@@ -10,10 +10,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from rankfold.arrays import Array
+from rankfold.kernels.blocks import add_moments, improve_rows
 from rankfold.kernels.gather import width_tag
 from rankfold.kernels.lanes import aligned_empty
 from rankfold.kernels.padding import padded
-from rankfold.kernels.row_step import step_rows
 from rankfold.kernels.threads import map_blocks, slices
 from rankfold.problems.grouped import COLS, ROWS, Grouped, Units, group, standard_units
 from rankfold.problems.triplets import Triplets
@@ -100,8 +100,7 @@ class LocalRows:
     """Some rows' entries, and their factor, whose width is padded with zeros to a whole number of vectors."""
 
     def __init__(self, grouped: Grouped) -> None:
-        self.grouped, self._root_counts = grouped, np.sqrt(grouped.counts, dtype=np.float32)[:, None]
-        n_rows = len(self._root_counts)
+        self.grouped, n_rows = grouped, len(grouped.starts) - 1
         work = int(grouped.starts[-1] - grouped.starts[0]) + _ROW_COST * n_rows
         self.blocks = grouped.blocks(min(1 + work // _BLOCK_WORK, _MOST_BLOCKS), _ROW_COST, taper=1.5)
         self.factor = np.empty((n_rows, 0), np.float32)
@@ -112,10 +111,9 @@ class LocalRows:
         constants = other, padded(plan.terms, np.float32), plan.noise, plan.reach, width_tag(other)
 
         def step(rows: slice) -> Moments:
-            own = self.factor[rows]
-            own[:] = own @ rebase
-            squares = step_rows(*self.grouped.part(rows), own, own @ doubt, *constants)
-            return self.block_moments(rows, squares)
+            sums = np.zeros((2, size, size), np.float32)
+            squares = improve_rows(*self.grouped.part(rows), self.factor[rows], rebase, doubt, *constants, sums)
+            return Moments(sums[0], sums[1], squares)
 
         return summed(map_blocks(step, self.blocks), len(plan.own))
 
@@ -147,13 +145,16 @@ class LocalRows:
         map_blocks(lambda rows: np.matmul(source[rows], transform, out=out[rows]), slices(len(out), _BLOCK_ROWS))
         return out
 
-    def block_moments(self, rows: slice, squares: float = 0.0) -> Moments:
-        own = self.factor[rows]
-        weighted = own * self._root_counts[rows]
-        return Moments(own.T @ own, weighted.T @ weighted, squares)
+    def block_moments(self, rows: slice) -> Moments:
+        """For `summed`, which fills in their lower halves."""
+        sums = np.zeros((2, size := self.factor.shape[1], size), np.float32)
+        add_moments(self.grouped.part(rows).starts, self.factor[rows], sums)
+        return Moments(sums[0], sums[1])
 
 
 def summed(parts: list[Moments], width: int) -> Moments:
-    """Add the moments of blocks, in order and in float64, without their padding."""
+    """Add the moments of blocks, in order and in float64, without their padding. Only their upper halves are read."""
     plain, weighted, squares = (np.array(terms).sum(0, np.float64) for terms in zip(*parts, strict=True))
-    return Moments(plain[:width, :width], weighted[:width, :width], float(squares))
+    upper = ~np.tri(width, k=-1, dtype=bool)
+    plain, weighted = (np.where(upper, part[:width, :width], part[:width, :width].T) for part in (plain, weighted))
+    return Moments(plain, weighted, float(squares))
