@@ -209,6 +209,14 @@ def test_blocks_that_share_nothing_are_flagged(noise):
         rf.complete(X)
 
 
+def test_an_island_is_flagged_even_if_two_starts_agree_on_it():
+    rng = np.random.default_rng(0)
+    X = np.add.outer(rng.standard_normal(40), rng.standard_normal(40)) + 0.3 * rng.standard_normal((40, 40))
+    X[:28, 28:] = X[28:, :28] = np.nan
+    with pytest.warns(rf.ConvergenceWarning, match="too little data"):
+        rf.complete(X)
+
+
 def test_blocks_that_overlap_are_recovered():
     truth, X = noisy(0, shape=(160, 160))
     X[:60, 100:] = X[100:, :60] = np.nan

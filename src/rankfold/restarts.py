@@ -57,7 +57,7 @@ class Restarts:
             if trust.is_better(other, self._best):
                 self._best, other = other, self._best
             if other.converged and not trust.disagree(self._best, other, self._limits.tol):
-                return self._best.stop_reason
+                return StopReason.UNDERDETERMINED if trust.is_in_pieces(self._host_entries) else self._best.stop_reason
             if not trust.is_better(self._best, other):
                 break
         return StopReason.UNDERDETERMINED

@@ -12,10 +12,11 @@ from rankfold.solvers.loop import StopReason
 
 _PRECISE = 0.5  # the residual, as a share of the data's deviation, below which wrong factors would mislead
 _SCARCE = 2.0  # samples per degree of freedom
-_CLOSER = 0.5
+_CLOSER = 0.5  # of another fit's noise
 _POWER_STEPS = 5
 _ENOUGH_PER_LINE = 30  # entries, to show the pattern
 _PROBES = 4000
+_MOST_UNLINKED = 0.05  # of the cells
 _MOST_DISSENT = 0.35  # of a cell's deviation, as a root mean square; fits that are well posed differ by far less
 
 
@@ -64,6 +65,18 @@ def disagree(fit: Fit, other: Fit, tol: float) -> bool:
     allowed = fit.posterior.deviation(rows, cols) + np.sqrt(max(tol, 1e-12)) * np.abs(ours).mean()
     dissent = np.abs(other.predict(rows, cols) - ours) / allowed.clip(np.finfo(float).tiny)
     return bool(np.mean(dissent.clip(max=1e6) ** 2) > _MOST_DISSENT**2)
+
+
+def is_in_pieces(triplets: Triplets) -> bool:
+    """Whether many cells join a row and a column that no chain of entries links. Two fits may agree there by luck."""
+    from scipy.sparse.csgraph import connected_components  # slow to import
+
+    rows, cols, _, (n_rows, n_cols) = triplets
+    graph = scipy.sparse.coo_array((np.ones(len(rows), bool), (rows, cols + np.int64(n_rows))), (n_rows + n_cols,) * 2)
+    n_pieces, pieces = connected_components(graph, directed=False)
+    sizes = np.array([np.bincount(side, minlength=n_pieces) for side in np.split(pieces, [n_rows])], float)
+    heights, widths = sizes[:, sizes.all(0)]
+    return bool(heights @ widths < (1 - _MOST_UNLINKED) * heights.sum() * widths.sum())
 
 
 def is_clustered(triplets: Triplets) -> bool:
