@@ -79,7 +79,7 @@ def _add_tile(
     running: tl.tuple, cells: tl.tensor, basis: tl.tensor, z: tl.tensor, d: tl.tensor, BENDS: tl.constexpr
 ) -> tl.tuple:
     """`cells` is lines × places; the basis, z and d broadcast to lines × places × lanes."""
-    (weights, squares, energy), pulls, planes = running
+    weights, squares, energy, pulls, planes = running
     r, w, mark = weighed(cells, tl.sum(basis * z, 2))
     if BENDS:
         pulls += (w * tl.sum(basis * d, 2))[:, :, None] * basis
@@ -88,13 +88,13 @@ def _add_tile(
         pulls += score[:, :, None] * basis
         weights, squares, energy = weights + w, squares + score * r, energy + score * score
         planes = add_marks(planes, (mark,))
-    return (weights, squares, energy), pulls, planes
+    return weights, squares, energy, pulls, planes
 
 
 @helper
 def _nothing_yet(dtype: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
     zero = tl.zeros((BLOCK, STEP), dtype)
-    return (zero, zero, zero), tl.zeros((BLOCK, STEP, LANES), dtype), no_marks(BLOCK, STEP)
+    return zero, zero, zero, tl.zeros((BLOCK, STEP, LANES), dtype), no_marks(BLOCK, STEP)
 
 
 @helper
@@ -108,11 +108,11 @@ def _store(
     LANES: tl.constexpr,
 ) -> None:
     totals, pulls, below = outputs
-    store_rows(pulls, slots, live, tl.sum(running[1], 1), WIDTH, LANES)
+    store_rows(pulls, slots, live, tl.sum(running[3], 1), WIDTH, LANES)
     if not BENDS:
         for which in tl.static_range(TOTALS):
-            tl.store(totals + TOTALS * slots + which, tl.sum(running[0][which], 1), live)
-        store_histogram(running[2], below + BINS * slots, 1, live)
+            tl.store(totals + TOTALS * slots + which, tl.sum(running[which], 1), live)
+        store_histogram(running[4], below + BINS * slots, 1, live)
 
 
 @kernel
