@@ -1,5 +1,7 @@
 """The default method of `complete`, against planted answers."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -8,7 +10,13 @@ from hypothesis import strategies as st
 
 import rankfold as rf
 from rankfold import planted
+from rankfold.fit import solve
 from rankfold.planted import relative_error
+from rankfold.problems.entries import EntryProblem
+from rankfold.problems.triplets import as_triplets
+from rankfold.solvers.loop import Limits
+from rankfold.solvers.scaled_cg import ScaledCG
+from rankfold.solvers.starts import spectral_start
 
 tolerant = pytest.mark.filterwarnings("ignore::rankfold.errors.ConvergenceWarning")
 
@@ -285,6 +293,17 @@ def test_rounded_ratings_are_not_memorised():
     seen = rng.random(stars.shape) < 0.55
     fit = rf.complete(np.where(seen, stars, np.nan))
     assert fit.noise > 0.3 * (fit.to_dense() - stars)[~seen].std()
+
+
+@pytest.mark.parametrize(("oversampling", "most_searches"), [(2.5, 1.0), (8, 0.6)])
+def test_scaled_cg_always_descends_and_spares_searches_when_samples_are_ample(oversampling, most_searches):
+    truth, X = exact((400, 400), 5, 1, oversampling)
+    problem = EntryProblem(as_triplets(X))
+    problem.along = Mock(wraps=problem.along)
+    solver = ScaledCG(problem, spectral_start(problem, 5, np.random.default_rng(0)))
+    fit = solve(solver, Limits(max_iter=300, tol=1e-10), "scaled_cg")
+    assert relative_error(fit.to_dense(), truth) < 1e-8 and (np.diff(fit.history["residual"]) < 0).all()
+    assert problem.along.call_count <= most_searches * fit.n_iter
 
 
 def test_max_iter_counts_every_stage():

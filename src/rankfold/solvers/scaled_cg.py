@@ -5,7 +5,8 @@ With g = (Z R, Zᴴ L) and h = (Z R (RᴴR)⁻¹, Zᴴ L (LᴴL)⁻¹), each row
     d ← −h + β d,    β = max(0, ⟨g, h − h_old⟩/⟨g_old, h_old⟩).
 
 The squared residual along d is a quartic, so the step is the best root of a cubic. A step costs a gradient and a
-line search. There is nothing to set, and it takes far fewer steps than ScaledGD when samples are scarce.
+line search. There is nothing to set, and it takes far fewer steps than ScaledGD when samples are scarce. When they
+are ample the best length soon settles, and is then kept without a search for as long as it does about as well.
 """
 
 import numpy as np
@@ -15,6 +16,10 @@ from rankfold.problems.protocol import LeastSquares
 from rankfold.solvers.loop import Step
 from rankfold.solvers.scaled_gd import ScaledGD
 from rankfold.solvers.starts import Factors
+
+_BRISK = 0.75  # the most of the residual that a step may leave, for its length to be kept
+_STEADY = 0.1  # the most that the length may have changed
+_AS_WELL = 0.8  # of the searched step's gain, in logarithms
 
 
 class ScaledCG(ScaledGD):
@@ -27,6 +32,8 @@ class ScaledCG(ScaledGD):
             np.divide(1, share, out=np.zeros(len(share)), where=share > 0)[:, None] for share in shares
         ]
         self._previous: tuple[list[Array], list[Array], float] | None = None
+        self._length, self._kept_while = 0.0, 0.0
+        """The last searched length is used again while steps leave less than this share of the residual."""
 
     def step(self) -> Step:
         factors = self.left, self.right
@@ -43,10 +50,24 @@ class ScaledCG(ScaledGD):
                 uphill = [h + beta * d for h, d in zip(scaled, old_uphill, strict=True)]
         if size > 0:
             self._previous = scaled, uphill, size
-            length = _lowest_point(self.problem.along(*factors, uphill[0], uphill[-1]))
-            left = self.left + length * uphill[0]
-            self._move_to(left, left if self.psd else self.right + length * uphill[1])
+            self._descend(uphill[0], uphill[-1])
         return Step(self.gradient.residual / (self.problem.norm or 1), self.left.shape[1])
+
+    def _descend(self, up_left: Array, up_right: Array) -> None:
+        left, right, before = self.left, self.right, self.gradient.residual
+
+        def left_over(length: float) -> float:
+            moved = left + length * up_left
+            self._move_to(moved, moved if self.psd else right + length * up_right)
+            return self.gradient.residual / before
+
+        if self._kept_while and (share := left_over(self._length)) < 1:
+            self._kept_while *= share < self._kept_while
+            return
+        length = _lowest_point(self.problem.along(left, right, up_left, up_right))
+        steady, self._length = abs(length - self._length) < _STEADY * abs(length), length
+        share = left_over(length)
+        self._kept_while = share**_AS_WELL if steady and share < _BRISK else 0.0
 
 
 def _inner(first: list[Array], second: list[Array]) -> float:
