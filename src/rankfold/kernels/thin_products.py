@@ -1,6 +1,7 @@
 """A real stack of matrices multiplied by two thin bases, Aᵢ V and Aᵢᵀ U for every i, in one pass.
 
-BLAS takes five times as long at such shapes. Four rows meet two columns of both bases at a time, all in registers.
+BLAS takes five times as long at such shapes. Each matrix is scaled into a single-precision copy, padded with zeros,
+which stays in the cache for its products. Meanwhile the next one is fetched, a little in each turn of every loop.
 """
 
 import numpy as np
@@ -12,68 +13,74 @@ from rankfold.kernels.padding import padded
 from rankfold.kernels.stack import row_blocks
 from rankfold.kernels.threads import map_blocks
 
-_AHEAD = 1024  # cells
-
 
 def thin_products(matrices: Array, u: Array, v: Array, factor: float) -> Array:
     """Row i is `factor * np.vstack([Aᵢ V, Aᵢᵀ U]).T`, flattened, in single precision. The stack must be finite."""
-    (count, n1, n2), dtype = matrices.shape, matrices.dtype
-    u_rows, v_rows = _padded_transpose(u, dtype), _padded_transpose(v, dtype)
-    flat, out = matrices.reshape(-1), np.empty((count, u.shape[1], n1 + n2), np.float32)
+    u_rows, v_rows = padded(u.T, np.float32), padded(v.T, np.float32)
+    shape = u_rows.shape[1], v_rows.shape[1]
+    out = np.empty((len(matrices), len(u_rows), len(u) + len(v)), np.float32)
 
-    def fill(source: Array, part: Array) -> None:
-        sums = aligned_zeros(u_rows.shape, dtype), aligned_zeros(v_rows.shape, dtype)
-        _products(source, n1, n2, u_rows, v_rows, factor, *sums, part)
+    def fill(block: slice) -> None:
+        copy, sums = aligned_zeros(shape, np.float32), aligned_zeros((max(shape),), np.float32)
+        _products(matrices[block], factor, u_rows, v_rows, copy, sums, out[block])
 
-    # Reads run past the end of a row and of a matrix, against zero weights. The last matrices get room for that.
-    overrun = 3 * n2 + v_rows.shape[1]
-    inside = max(count - -(-overrun // (n1 * n2)), 0)
-    map_blocks(lambda block: fill(flat[block.start * n1 * n2 :], out[block]), row_blocks(matrices[:inside]))
-    fill(np.concatenate([flat[inside * n1 * n2 :], np.zeros(overrun, dtype)]), out[inside:])
-    return out.reshape(count, -1)
-
-
-def _padded_transpose(basis: Array, dtype: np.dtype) -> Array:
-    """With an even number of rows, since the kernel takes two at a time."""
-    return padded(basis.T, dtype, basis.shape[1] + basis.shape[1] % 2)
+    map_blocks(fill, row_blocks(matrices))
+    return out.reshape(len(out), -1)
 
 
 @kernel
-def _products(
-    cells: Array, n1: int, n2: int, u: Array, v: Array, factor: float, across: Array, down: Array, out: Array
-) -> None:
+def _products(matrices: Array, factor: float, u: Array, v: Array, copy: Array, sums: Array, out: Array) -> None:
+    (_, n1, n2), lanes = matrices.shape, lane_count(copy)
+    # Cells to fetch for each row that is copied, each four that meet V, and each vector of columns that meets U.
+    share = n1 * n2 // (2 * len(u) + 2)
+    copying, across, down = 2 * share // n1, 4 * share // n1, lanes * share // copy.shape[1]
     for i in range(len(out)):
-        down[:] = 0
-        for row in range(0, n1, 4):
-            for column in range(0, len(u), 2):
-                _four_rows(cells, (i * n1 + row) * n2, n2, row, column, u, v, across, down)
-        for column in range(out.shape[1]):
-            above, below = out[i, column, :n1], out[i, column, n1:]
-            for j in range(n1):
-                above[j] = factor * across[column, j]
+        fetched = (i + 1) * n1 * n2
+        for row in range(n1):
+            fetched, source, target = _fetch(matrices, fetched, copying), matrices[i, row], copy[row]
             for j in range(n2):
-                below[j] = factor * down[column, j]
+                target[j] = factor * source[j]
+        for column in range(len(u)):
+            above, below = out[i, column, :n1], out[i, column, n1:]
+            for row in range(0, n1, 4):
+                fetched = _fetch(matrices, fetched, across)
+                _four_dots(copy, row, v[column], sums)
+            for j in range(n1):
+                above[j] = sums[j]
+            for j in range(0, n2, lanes):
+                fetched = _fetch(matrices, fetched, down)
+                _weighted_rows(copy, n1, j, u[column], sums)
+            for j in range(n2):
+                below[j] = sums[j]
 
 
 @helper
-def _four_rows(
-    cells: Array, start: int, n2: int, row: int, column: int, u: Array, v: Array, across: Array, down: Array
-) -> None:
-    """Set these rows of A V in `across`, and add their part of Aᵀ U to `down`, for `column` and the next."""
-    a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = zeros(cells)
-    p0, p1, p2, p3 = u[column, row], u[column, row + 1], u[column, row + 2], u[column, row + 3]
-    q0, q1, q2, q3 = u[column + 1, row], u[column + 1, row + 1], u[column + 1, row + 2], u[column + 1, row + 3]
-    first, second = column * v.shape[1], (column + 1) * v.shape[1]
-    for j in range(0, n2, lane_count(cells)):
-        for line in range(2):  # each pair of columns fetches half of the rows to come
-            prefetch(cells, start + _AHEAD + 4 * j + ((column + line) % 4) * lane_count(cells))
-        x0, x1 = load(cells, start + j), load(cells, start + n2 + j)
-        x2, x3 = load(cells, start + 2 * n2 + j), load(cells, start + 3 * n2 + j)
-        weights = load(v, first + j)
-        a0, a1, a2, a3 = a0 + x0 * weights, a1 + x1 * weights, a2 + x2 * weights, a3 + x3 * weights
-        weights = load(v, second + j)
-        b0, b1, b2, b3 = b0 + x0 * weights, b1 + x1 * weights, b2 + x2 * weights, b3 + x3 * weights
-        store(down, first + j, load(down, first + j) + x0 * p0 + x1 * p1 + x2 * p2 + x3 * p3)
-        store(down, second + j, load(down, second + j) + x0 * q0 + x1 * q1 + x2 * q2 + x3 * q3)
-    for offset, (a, b) in enumerate(((a0, b0), (a1, b1), (a2, b2), (a3, b3))):
-        across[column, row + offset], across[column + 1, row + offset] = total(a), total(b)
+def _fetch(matrices: Array, first: int, count: int) -> int:
+    for at in range(first, first + count, lane_count(matrices)):
+        prefetch(matrices, at)
+    return first + count
+
+
+@helper
+def _four_dots(copy: Array, row: int, weights: Array, sums: Array) -> None:
+    """sums[row : row + 4] = copy[row : row + 4] @ weights"""
+    width = copy.shape[1]
+    a = b = c = d = zeros(copy)
+    for j in range(0, width, lane_count(copy)):
+        w, at = load(weights, j), row * width + j
+        a, b = a + load(copy, at) * w, b + load(copy, at + width) * w
+        c, d = c + load(copy, at + 2 * width) * w, d + load(copy, at + 3 * width) * w
+    for line, products in enumerate((a, b, c, d)):
+        sums[np.uint64(row + line)] = total(products)
+
+
+@helper
+def _weighted_rows(copy: Array, n_rows: int, j: int, weights: Array, sums: Array) -> None:
+    """The vector at j of sums = weights @ copy."""
+    width = copy.shape[1]
+    a = b = c = d = zeros(copy)
+    for row in range(0, n_rows, 4):
+        at, w = row * width + j, weights[row : row + 4]
+        a, b = a + load(copy, at) * w[0], b + load(copy, at + width) * w[1]
+        c, d = c + load(copy, at + 2 * width) * w[2], d + load(copy, at + 3 * width) * w[3]
+    store(sums, j, a + b + c + d)
