@@ -209,6 +209,16 @@ def test_an_exact_fit_to_a_thin_row_is_flagged():
         assert rf.complete(X).stop_reason == "underdetermined"
 
 
+def test_thin_rows_are_blamed_when_the_default_sweeps_run_out(monkeypatch):
+    monkeypatch.setattr("rankfold.completion.MAX_ITER", 20)
+    _, X = noisy(0)
+    with pytest.warns(rf.ConvergenceWarning, match="Raise max_iter"):
+        rf.complete(X)
+    X[7, np.flatnonzero(np.isfinite(X[7]))[2:]] = np.nan
+    with pytest.warns(rf.ConvergenceWarning, match="too little data"):
+        rf.complete(X)
+
+
 @pytest.mark.parametrize("noise", [0, 0.01])
 def test_blocks_that_share_nothing_are_flagged(noise):
     _, X = noisy(noise, shape=(160, 160))

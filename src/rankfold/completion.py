@@ -100,7 +100,9 @@ def complete(
                 fit = restarts.checked(automatic(first_limits, init, checkpoint=resumable))
         else:
             fit = _published(method, observed, limits, rank=rank or max_rank, rng=rng, init=init, **published)
-        if fit.stop_reason is StopReason.CONVERGED and trust.has_too_few_entries(fit, psd):
+        # Lines with too few entries are what makes the default solver crawl, and more sweeps would not help.
+        crawled = method == "auto" and max_iter is None and fit.stop_reason is StopReason.MAX_ITER
+        if (crawled or fit.stop_reason is StopReason.CONVERGED) and trust.has_too_few_entries(fit, psd):
             fit = replace(fit, stop_reason=StopReason.UNDERDETERMINED)
     return delivered(fit)
 
