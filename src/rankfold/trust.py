@@ -49,7 +49,7 @@ def says_little(fit: Fit, sample: Array) -> bool:
 
 def is_better(fit: Fit, other: Fit) -> bool:
     """Whether it explains the same entries clearly more closely, or as closely with a lower rank."""
-    if not (fit.converged and other.converged):
+    if fit.converged != other.converged:
         return fit.converged
     if other.stop_reason is StopReason.CONVERGED:
         return fit.stop_reason is StopReason.CONVERGED and fit.rank < other.rank
