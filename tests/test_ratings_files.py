@@ -1,6 +1,7 @@
 """Ratings and pairs: ids stay as typed, and columns are found wherever they are."""
 
 import gzip
+from datetime import date, time
 
 import numpy as np
 import polars as pl
@@ -167,3 +168,81 @@ def test_a_code_among_float32_ratings_can_be_named(tmp_path):
     pl.DataFrame({"user": range(30), "item": 1, "rating": values}).write_parquet(path := tmp_path / "log.parquet")
     assert read_ratings(path, ReadOptions(missing=("-99.9",))).n_blank == 6
     assert read_ratings(path, ReadOptions(keep=("-99.9",))).values.tolist() == values.tolist()
+
+
+@pytest.mark.parametrize(
+    ("header", "value"),
+    [
+        ("average_rating,rating,quantity", 2),
+        ("avg_rating,stars,num_ratings", 2),
+        ("imdb_rating,my_rating,votes", 2),
+        ("count,mean_rating,note", 2),
+        ("rating,user_rating,quantity", None),
+        ("imdb_rating,score,quantity", None),
+    ],
+)
+def test_the_value_is_the_users_own_rating_or_is_asked_for(header, value, tmp_path):
+    (path := tmp_path / "r.csv").write_text(f"user,item,{header}\nann,tea,1,2,3\n")
+    if value:
+        assert rows_of(path) == [("ann", "tea", value)]
+    else:
+        with pytest.raises(InputError, match="--value COLUMN"):
+            rows_of(path)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet", ".xlsx"])
+@pytest.mark.parametrize(
+    "times",
+    [
+        {"release_date": ["1999-01-01"] * 2, "timestamp": [1_700_000_000, 1_600_000_000]},
+        {"watch_time": [30, 90], "rated_at": ["2024-03-01", "2024-01-01"]},
+        {"created_at": ["2024-01-01", "2024-02-01"], "updated_at": ["2024-04-01", "2024-03-01"]},
+        {"time": ["2:00 PM", "9:00 AM"], "date": ["31/01/2024"] * 2},
+        {"review_date": [date(2024, 1, 31)] * 2, "review_time": [time(14), time(9)]},
+        {"date": ["2024-03-01", "2024-01-01"], "time": [5.25, 90.5]},
+    ],
+    ids=",".join,
+)
+def test_of_several_times_the_ratings_own_decides(times, suffix, tmp_path):
+    write_frame(pl.DataFrame({"user": "ann", "item": "tea", "rating": [5, 1]} | times), path := tmp_path / f"r{suffix}")
+    assert read_ratings(path, by_time=True).values.tolist() == [1, 5]
+
+
+@pytest.mark.parametrize(
+    ("header", "found"),
+    [
+        ("row_id,customer,movie,note", ("b", "c")),
+        ("col,row,note,remark", ("b", "a")),
+        ("user,artist_id,track,note", ("a", "c")),
+        ("reviewerName,reviewerID,book_id,isbn", ("b", "c")),
+        ("__index_level_0__,reader,work,date", ("b", "c")),
+        ("row_id,reader,movie,date", None),
+        ("user_name,customer_id,item,note", None),
+        ("user,item_name,product_id,note", None),
+        ("user,artist_id,title,note", None),
+    ],
+)
+def test_a_row_number_or_a_name_does_not_pass_for_an_id(header, found, tmp_path):
+    (path := tmp_path / "r.csv").write_text(f"{header},rating\na,b,c,d,4\n")
+    if found:
+        assert rows_of(path) == [(*found, 4)]
+    else:
+        with pytest.raises(InputError, match="Cannot tell which column"):
+            rows_of(path)
+
+
+def test_pairs_that_start_with_a_row_number_are_asked_about(tmp_path):
+    (path := tmp_path / "p.csv").write_text("id,reader,work\n1,7,9\n")
+    with pytest.raises(InputError, match="Cannot tell which column"):
+        read_pairs(path)
+
+
+@pytest.mark.parametrize(
+    ("line", "flags", "message"),
+    [("{k},{u},{i},4", "234", "counts the rows"), ("{u},{i},17000000{k:02},4", "124", "holds times")],
+)
+def test_without_a_header_row_numbers_and_times_are_not_fitted(line, flags, message, tmp_path):
+    (path := tmp_path / "r.csv").write_text("\n".join(line.format(k=k, u=k // 5, i=k % 5) for k in range(30)))
+    with pytest.raises(InputError, match=message):
+        rows_of(path)
+    assert rows_of(path, **dict(zip(("user", "item", "value"), flags, strict=True)))[7] == ("1", "2", 4)

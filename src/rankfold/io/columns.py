@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ _NUMBERED_NAME = re.compile(  # an id only if its values are whole
 _DATE_NAME = re.compile(r"(?i)(.*[ _.-])?(date|datum|datetime|time.?stamp)([ _.(-].*)?")
 _TIME_NAME = re.compile(r"(?i)(time|zeit|year|month|week|day|hour|minute|second|epoch|tick|step)s?( ?[(\[].*|_m?s|_h)?")
 _FEWEST_TO_COUNT = 10  # in a shorter column, 1, 2, 3 may well be data
+_LEAST_STAMP = 19000101
 
 
 def find_column(source: str, names: Sequence[str], wanted: str, flag: str) -> int:
@@ -65,7 +67,20 @@ def find_labels(
     for at in np.flatnonzero(is_padded).tolist():
         if np.array_equal(np.rint(values[:, at]), values[:, at], equal_nan=True):
             left[at] = ID
-    return left | label_kinds(names, values)
+    long_ids = [at for at in find_huge(values) if at not in left and _loses_digits(column(at))]
+    return left | dict.fromkeys(long_ids, ID) | label_kinds(names, values)
+
+
+def find_huge(values: Array) -> list[int]:
+    """The columns that are mostly too large for a float to tell one whole number from the next."""
+    head = abs(values[:64])
+    return list(map(int, np.flatnonzero((head >= 2**53).sum(0) > (head < 2**53).sum(0))))
+
+
+def _loses_digits(cells: Any) -> bool:
+    """Whether some are whole numbers that were never floats, as 1e18 written in full was."""
+    texts = (text for text in map(str, cells.head(64)) if re.fullmatch("-?[0-9]{16,40}", text))
+    return any(int(text) not in (float(text), Decimal(repr(float(text)))) for text in texts)
 
 
 def label_kinds(names: Sequence[str], values: Array) -> dict[int, str]:
@@ -95,6 +110,12 @@ def label_kinds(names: Sequence[str], values: Array) -> dict[int, str]:
     return kinds
 
 
+def is_stamp(name: str, column: Array) -> bool:
+    """Of a column of the kind `TIME`: whether it says when. An hour of the day or a model year is a measurement."""
+    known = column[~np.isnan(column)]
+    return bool(_DATE_NAME.fullmatch(name) or (known > _LEAST_STAMP).all() or (known[1:] >= known[:-1]).all())
+
+
 def _may_number(column: Array) -> bool:
     """Whole numbers, other than a yes or no."""
     return np.array_equal(np.rint(column), column, equal_nan=True) and bool((column > 1).any())
@@ -116,5 +137,10 @@ def _counts(column: Array, is_first: bool, integral: bool) -> str | None:
         if integral and high - low == len(column) - 1 and len(np.unique(column)) == len(column):
             return ID  # a counter, shuffled
     is_date = 19000101 <= low < high <= 21001231 and np.all((column % 100 <= 31) & (column // 100 % 100 <= 12))
-    is_epoch = any(6e8 * unit < low < high < 4e9 * unit for unit in (1, 1e3)) and _rises(column)
-    return TIME if integral and (is_date or is_epoch) else None
+    return TIME if integral and (is_date or (are_unix_times(column) and _rises(column))) else None
+
+
+def are_unix_times(column: Array) -> bool:
+    """From seconds to nanoseconds, since 1989."""
+    low, high = column.min(), column.max()
+    return any(6e8 * unit < low < high < 4e9 * unit for unit in (1, 1e3, 1e6, 1e9))

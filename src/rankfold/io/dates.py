@@ -49,6 +49,14 @@ def read_dates(cells: pl.Series) -> list[Array]:
     return [DAY * count.astype(float) + clock for count in days]
 
 
+def with_clock(dates: pl.Series, clocks: pl.Series) -> pl.Series:
+    """As text, with the time of day added to each date that lacks one."""
+    date, clock = pl.col("date").str.replace(r" 00:00:00(\.0+)?$", ""), pl.col("clock").str.replace("^1899-12-3. ", "")
+    fits = clock.str.contains(f"(?i)^{_CLOCK}$") & clock.str.contains(":") & date.str.contains(f"(?i)^(?:{_DATE})$")
+    cells = pl.DataFrame({"date": dates, "clock": clocks}).cast(pl.String)
+    return cells.select(pl.when(fits).then(date + " " + clock).otherwise("date")).to_series()
+
+
 def read_clock(cells: pl.Series) -> Array:
     """Seconds since midnight, NaN where a cell is no time of day. A worksheet dates such cells to 1899."""
     pattern = f"^(?:1899-12-3[01] )?{_CLOCK}$"

@@ -24,18 +24,21 @@ from rankfold.atomic import PathLike
 from rankfold.errors import InputError
 from rankfold.io import binary
 from rankfold.io.codes import column_codes, refuse_codes
+from rankfold.io.columns import are_unix_times
+from rankfold.io.dates import with_clock
 from rankfold.io.dialect import Dialect
 from rankfold.io.numbering import Numbering
 from rankfold.io.numbers import as_codes, is_code, parse_numbers, unsure_error
 from rankfold.io.options import ReadOptions
 from rankfold.io.rating_times import TimeReader, oldest_first
-from rankfold.io.roles import assign_columns, names_a_role, time_column
+from rankfold.io.roles import assign_columns, clock_column, names_a_role, time_column
 from rankfold.io.rows import RowReader
 from rankfold.io.streams import ENCODING_BYTES, Format, Source, damage_reported
 from rankfold.io.text import Parsed, TextReader
 from rankfold.kernels.threads import map_blocks
 
 _BATCH_ROWS = 1 << 18
+_ROWS_TO_SHOW_ORDER = 20
 _BYTES_PER_RATING = 32  # the least that a fit in memory needs
 
 
@@ -109,8 +112,12 @@ class RatingsReader:
             self.options = replace(self.options, missing=self.options.missing + ours)
             if isinstance(self._input, RowReader):
                 self._input.options = self.options
+        self._by_order = header is None and not pairs and all(flag is None for flag in flags.values())
         self.time_column = time_column(len(self.names), header, self.columns.values())
         self._time = {"time": self.time_column} if timed and self.time_column is not None else {}
+        clock = clock_column(header, self._time["time"]) if self._time else None
+        if clock is not None and clock not in self.columns.values():
+            self._time["clock"] = clock
 
     @property
     def dialect(self) -> Dialect | None:
@@ -150,11 +157,28 @@ class RatingsReader:
                     raise InputError(f"{self._place(lines[infinite.arg_true()[0]], 'value')} is infinite. Correct it.")
                 if blank := int(frame["value"].is_nan().sum()):
                     frame, self.n_blank = frame.filter(pl.col("value").is_not_nan()), self.n_blank + blank
+            if self._by_order and not count:
+                self._check_order(frame.head(_ROWS_TO_SHOW_ORDER))
+            if "clock" in frame.columns:
+                frame = frame.with_columns(time=with_clock(frame["time"], frame["clock"])).drop("clock")
             count += len(frame)
             yield frame
         if not count and not self._part:
             what = "ratings" if "value" in self.columns else "pairs"
             raise InputError(f"{self.name} has no {what} ({self.describe()}). Check that it was exported in full.")
+
+    def _check_order(self, head: pl.DataFrame) -> None:
+        """With no header, refuse first columns that are plainly not user, item and value."""
+        if len(head) < _ROWS_TO_SHOW_ORDER:
+            return
+        steps = head["user"].cast(pl.Int64, strict=False).diff().slice(1)
+        if len(self.names) > len(self.columns) and steps.eq_missing(1).all():
+            found = "first column counts the rows"
+        elif are_unix_times(head["value"].to_numpy()):
+            found = "third column holds times"
+        else:
+            return
+        raise InputError(f"{self.name} has no header, and its {found}. Name its --user, --item and --value by number.")
 
     def _text_batches(self, reader: RowReader) -> Iterator[tuple[pl.DataFrame, Array]]:
         user, item, *value = self.columns.values()

@@ -15,6 +15,7 @@ from rankfold.cli.console import Device, check_outputs, progress, reading, say
 from rankfold.cli.ratings_files import ItemColumn, Threads, UserColumn
 from rankfold.errors import ConvergenceWarning, InputError
 from rankfold.io.options import ReadOptions
+from rankfold.phrases import counted
 
 if TYPE_CHECKING:
     from rankfold.ratings.training import Trial
@@ -133,7 +134,7 @@ def _account(found: scale_flags.Found) -> tuple[str, list[str]]:
     log, (low, high), n_blank, description, ordered_by = found
     read = (
         f"Read {log.ratings.nnz + log.repeats:,} ratings, from {low:g} to {high:g}, "
-        f"by {len(log.users):,} users of {len(log.items):,} items ({description})."
+        f"by {counted(len(log.users), 'user')} of {counted(len(log.items), 'item')} ({description})."
     )
     latest = f"the latest by {ordered_by}" if ordered_by else "the last in the file"
     notes = [f"Rows with no rating, left out: {n_blank:,}."] * bool(n_blank)
