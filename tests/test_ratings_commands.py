@@ -151,6 +151,27 @@ def test_more_pairs_can_be_left_out_of_lists(cli, model, tmp_path):
     assert "knows no pair" in cli("recommend", model, "--exclude", pairs).err
 
 
+def test_a_file_of_exclusions_is_read_as_it_was_for_the_fit(cli, tmp_path):
+    rng, file, bare = np.random.default_rng(0), tmp_path / "log.csv", tmp_path / "bare.npz"
+    users, items = np.nonzero(rng.random((40, 30)) < 0.5)
+    log = pd.DataFrame({"what": items, "who": users, "rating": rng.integers(1, 6, len(users))})
+    log.to_csv(file, header=False, index=False)
+    cli("fit", file, "-o", tmp_path / "full.npz", "--user", 2, "--item", 1)
+    cli("fit", file, "-o", bare, "--user", 2, "--item", 1, "--no-store-ratings")
+    assert "items before the users" in cli("recommend", bare, "--exclude", file).err
+    flags = "--exclude", file, "--user-column", 2, "--item-column", 1
+    run = cli("recommend", bare, *flags)
+    assert run.out == cli("recommend", tmp_path / "full.npz").out
+    assert "Warning" not in run.err
+
+    log[1:].assign(a=0, b=0).to_csv(file, index=False, sep="~")
+    assert "--user-column COLUMN" in cli("recommend", bare, "--exclude", file, "--separator", "~").err
+    summary = cli("recommend", bare, *flags, "--separator", "~").err
+    assert "lacks some of what 1 user rated" in summary
+    assert "what they have rated" not in summary
+    assert "Warning" not in cli("recommend", bare, *flags, "--separator", "~", "--user", 1).err
+
+
 def test_a_model_can_leave_the_ratings_out(cli, model, tmp_path):
     cli("fit", model.with_name("log.csv"), "-o", tmp_path / "bare.npz", "--no-store-ratings")
     assert "--include-rated" in cli("recommend", tmp_path / "bare.npz").err

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from rankfold.cli import file_flags as flags
 from rankfold.cli.console import Device, check_output, progress, say
 from rankfold.cli.ratings_files import Model, Output, Threads, frame_of, write_blocks
 from rankfold.errors import InputError
+from rankfold.io.options import ReadOptions
 from rankfold.phrases import counted
 
 if TYPE_CHECKING:
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
     from rankfold.ratings.model import RatingsModel
 
 
+@flags.with_read_options(without=("missing", "keep"))
 def command(
+    options: ReadOptions,
     model: Model,
     output: Output = Path("-"),
     top: Annotated[int, Option("--top", "-n", min=1, metavar="N", help="The length of each list.")] = 10,
@@ -34,6 +37,8 @@ def command(
     exclude: Annotated[
         Path | None, Option(metavar="PAIRS", help="Leave out these pairs of user and item, such as the ratings file's.")
     ] = None,
+    user_column: Annotated[str | None, Option(metavar="COLUMN", help="The users' column in PAIRS.")] = None,
+    item_column: Annotated[str | None, Option(metavar="COLUMN", help="The items' column in PAIRS.")] = None,
     caution: Annotated[
         float, Option(min=0, metavar="X", help="Standard deviations of doubt about an item to take off its score.")
     ] = 1.0,
@@ -66,9 +71,16 @@ def command(
             if unknown:
                 say(f"The model does not know these items, so they had no effect: {', '.join(map(repr, unknown))}.")
         else:
-            _write_lists(
-                _excluding(fitted, exclude, user) if exclude else fitted, user, top, caution, include_rated, output
-            )
+            left_out = ["what they have rated"] * (fitted.ratings is not None and not include_rated)
+            notes: list[str] = []
+            if exclude:
+                from rankfold.cli.exclusions import excluding
+
+                fitted, notes = excluding(fitted, exclude, options, user_column, item_column, user)
+                left_out.append(f"the pairs in {exclude}")
+            _write_lists(fitted, user, top, caution, include_rated, output, " and ".join(left_out))
+            for note in notes:
+                say(note)
 
 
 def _rating(given: str) -> tuple[str, float]:
@@ -85,31 +97,18 @@ def _check_scale(ratings: dict[str, float], low: float, high: float) -> None:
             raise InputError(f"--rated gives {item!r} {value:g}, off the model's scale of {low:g} to {high:g}.")
 
 
-def _excluding(model: "RatingsModel", path: Path, users: list[str] | None) -> "RatingsModel":
-    """With the file's pairs counted as rated. Only those of `users` are held."""
-    import numpy as np
-
-    from rankfold.io.ratings import RatingsReader
-    from rankfold.ratings.ids import UNKNOWN
-    from rankfold.ratings.log import latest
-
-    pairs, n_known = [] if model.ratings is None else [np.array(model.ratings.tocsr().tocoo().coords, np.int32)], 0
-    for batch in RatingsReader(path, pairs=True).raw_batches():
-        codes = np.array([model.users.find(batch["user"], "user"), model.items.find(batch["item"], "item")])
-        n_known += int((known := (codes != UNKNOWN).all(0)).sum())
-        pairs.append(codes[:, known & np.isin(codes[0], model.users.find(users, "user")) if users else known])
-    if not n_known:
-        raise InputError(f"The model knows no pair in {path}. Check that its columns are named user and item.")
-    rows, cols = np.ascontiguousarray(np.hstack(pairs))
-    return replace(model, ratings=latest(rows, cols, np.ones(len(rows), np.float32), model.fit.shape))
-
-
 def _write_list(columns: dict[str, Any], output: Path) -> None:
     write_blocks([frame_of(columns).with_row_index("rank", 1)], output)
 
 
 def _write_lists(
-    model: "RatingsModel", users: list[str] | None, n: int, caution: float, include_rated: bool, output: Path
+    model: "RatingsModel",
+    users: list[str] | None,
+    n: int,
+    caution: float,
+    include_rated: bool,
+    output: Path,
+    left_out: str,
 ) -> None:
     from rankfold.ratings.ids import UNKNOWN, Ids
 
@@ -123,7 +122,7 @@ def _write_lists(
                 advance(by=int((block.rank == 1).sum()))
 
     length = write_blocks(frames(), output)
-    scope = "" if include_rated else ", leaving out what they have rated"
+    scope = f", leaving out {left_out}" if left_out else ""
     say(f"Listed {length:,} items for {counted(n_users, 'user')}{scope}.")
     if asked and (unseen := asked.labels[model.users.codes_of(asked) == UNKNOWN].tolist()):
         say(f"Unseen, and given an average user's list (see known_user): {', '.join(map(repr, unseen))}.")
