@@ -60,3 +60,35 @@ def test_day_or_month_first_is_asked_where_it_changes_the_order(tmp_path):
 
 def test_a_date_that_many_rows_share_is_no_time(tmp_path):
     assert timeline(tmp_path / "t.csv", {"date": ["2024-01-01", "2024-01-05"] * 20}).times is None
+
+
+def walks(path, labels, n_series):
+    """The timeline of random walks, one after another, each at a level of its own."""
+    rng, frame = np.random.default_rng(0), pd.DataFrame(labels)
+    values = rng.normal(size=(n_series, len(frame) // n_series, 3)).cumsum(1) + rng.normal(0, 50, (n_series, 1, 3))
+    frame.assign(**dict(zip("xyz", values.reshape(-1, 3).T, strict=True))).to_csv(path, index=False)
+    return find_timeline(read_table(path))
+
+
+DAYS, SITES = np.tile(pd.date_range("2024-01-01", periods=50), 6), np.repeat(list("abcdef"), 50)
+BIRTHS = pd.date_range("1970-01-01", periods=6, freq="YS").repeat(50)
+PANELS = {
+    "two labels": (
+        {"date": DAYS, "site": np.repeat(list("abc"), 100), "depth": np.repeat(list("ududud"), 50)},
+        (6, ["date"], ["site", "depth"]),
+    ),
+    "few visits": (
+        {"who": np.repeat([f"p{k}" for k in range(75)], 4), "week": [0, 2, 4, 8] * 75},
+        (75, ["week"], ["who"]),
+    ),
+    "a date of birth": ({"who": SITES, "birth date": BIRTHS, "date": DAYS}, (6, ["date"], ["who"])),
+    "no time": ({"site": SITES}, (6, [], ["site"])),
+    "one series with phases": ({"phase": SITES}, (1, [], [])),
+}
+
+
+@pytest.mark.parametrize("panel", PANELS)
+def test_series_are_kept_apart(panel, tmp_path):
+    labels, (n_series, time_names, group_names) = PANELS[panel]
+    found = walks(tmp_path / "t.csv", labels, n_series)
+    assert (found.time_names, found.group_names) == (time_names, group_names)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ _MOST_LABELS = 32  # columns that are searched for a time or a series
 # The share of rows with a time of their own. Not all have one, since clocks are put back and rows are sent twice.
 _DISTINCT, _MOSTLY_DISTINCT = 0.95, 0.6
 _JUDGED_ROWS, _JUDGED_COLUMNS = 4096, 16  # by which series that take turns are told apart
+_SHORTEST_SERIES, _PAIRED_LABELS = 3, 6  # in rows, on average; and the labels that are also tried two at a time
 
 
 class Timeline(NamedTuple):
@@ -39,25 +41,36 @@ def find_timeline(table: Table, *, day_first: bool | None = None, wanted: bool =
     labels = [at for at, why in table.left.items() if why not in (EMPTY, FORMULA, IGNORED, "--by")][
         : _MOST_LABELS * wanted
     ]
-    groups, names = _groups(table, by) if by else None, table.grid.names
-    fallback = None
+    names, best, fallback = table.grid.names, None, None
     for columns, readings in _candidates(table, time or labels, told=bool(time)):
-        times = _with_blanks_placed(_choose_reading(table, columns[0], readings, day_first))
+        try:
+            times = _with_blanks_placed(_choose_reading(table, columns[0], readings, day_first))
+        except InputError:
+            if not best:
+                raise
+            continue
         if len(unknown := np.flatnonzero(~np.isfinite(times))):
             if time:
                 raise _no_time(table, columns[0], int(unknown[0]))
             if 10 * len(unknown) > len(times):
                 continue
             times = _with_blanks_apart(times, unknown)
-        keys = by or _series_column(table, times, [at for at in labels if at not in columns])
+        keys = by or _series_columns(table, times, [at for at in labels if at not in columns])
         series = _groups(table, keys) if keys else None
         found = Timeline(times, series, [names[at] for at in columns], [names[at] for at in keys])
         if time or (share := _distinct_share(times, series)) >= _DISTINCT:
-            return found
+            if time or (not best and keys == by):
+                return found
+            # Dates of birth, kept apart by the date of the visit, also give each row a time of its own.
+            if not best or _is_far_smoother(_steps_along(table, found), _steps_along(table, best)):
+                best = found
         fallback = fallback or (found if share >= _MOSTLY_DISTINCT else None)
     if time:
         raise _no_time(table, time[0], 0)
-    return fallback or Timeline(None, groups, [], [names[at] for at in by])
+    if chosen := best or fallback:
+        return chosen
+    keys = by or _series_columns(table, np.arange(len(table.rows), dtype=float), labels)
+    return Timeline(None, _groups(table, keys) if keys else None, [], [names[at] for at in keys])
 
 
 def _candidates(table: Table, columns: Sequence[int], told: bool) -> Iterator[tuple[list[int], list[Array]]]:
@@ -154,30 +167,47 @@ def _distinct_share(times: Array, groups: Array | None) -> float:
     return pairs.n_unique() / len(times)
 
 
-def _series_column(table: Table, times: Array, labels: Sequence[int]) -> list[int]:
-    """The label, if any, that tells rows of the same time apart, or within which the values run far more smoothly."""
-    codes = {at: _as_text(table.label(at)).rank("dense").to_numpy() for at in labels}
+def _series_columns(table: Table, times: Array, labels: Sequence[int]) -> list[int]:
+    """The one or two labels that tell rows of the same time apart, or one within which values run far more smoothly."""
+    codes = {at: _as_text(table.label(at)).rank("dense").to_numpy().astype(np.int64) for at in labels}
     # Series must have a useful length: a row's own id also makes every pair distinct.
-    codes = {at: code for at, code in codes.items() if 1 < code.max() <= len(times) / 5}
-    if codes and (alone := _distinct_share(times, None)) < _DISTINCT:
-        shares = {at: _distinct_share(times, code) for at, code in codes.items()}
-        for enough in (_DISTINCT, max(_MOSTLY_DISTINCT, 1.5 * alone)):
-            if able := [at for at, share in shares.items() if share >= enough]:
-                return able[:1]
+    codes = {at: code for at, code in codes.items() if 1 < code.max() <= len(times) / _SHORTEST_SERIES}
     if not codes:
         return []
+    if (alone := _distinct_share(times, None)) < _DISTINCT:
+        shares = {at: _distinct_share(times, code) for at, code in codes.items()}
+        if able := [at for at, share in shares.items() if share >= _DISTINCT]:
+            return [min(able, key=lambda at: codes[at].max())]
+        for pair in combinations(sorted(shares, key=lambda at: codes[at].max())[:_PAIRED_LABELS], 2):
+            both = codes[pair[0]] * len(times) + codes[pair[1]]
+            if _SHORTEST_SERIES * len(np.unique(both)) <= len(times) and _distinct_share(times, both) >= _DISTINCT:
+                return sorted(pair)
+        if able := [at for at, share in shares.items() if share >= max(_MOSTLY_DISTINCT, 1.5 * alone)]:
+            return able[:1]
     rows = np.argsort(times, kind="stable")[:_JUDGED_ROWS]
     values = table.values[rows, :_JUDGED_COLUMNS]
-    together = _roughness(values, np.zeros(len(rows)))
-    return [at for at, code in codes.items() if (2 * _roughness(values, code[rows]) < together).mean() >= 0.5][:1]
+    together = _steps(values, np.zeros(len(rows)))
+    return [at for at, code in codes.items() if _is_far_smoother(_steps(values, code[rows]), together)][:1]
 
 
-def _roughness(values: Array, series: Array) -> Array:
-    """Each column's mean step from one row of a series to its next."""
+def _steps_along(table: Table, timeline: Timeline) -> Array:
+    series = np.zeros(len(table.rows)) if timeline.groups is None else pl.Series(timeline.groups).rank("dense")
+    rows = pl.DataFrame({"series": series, "time": timeline.times}).select(pl.arg_sort_by("series", "time"))
+    judged = rows.to_series().head(_JUDGED_ROWS).to_numpy()
+    return _steps(table.values[judged, :_JUDGED_COLUMNS], np.asarray(series)[judged])
+
+
+def _steps(values: Array, series: Array) -> Array:
+    """Each column's mean step from one row of a series to its next, and root mean square, which shows rare jumps."""
     order = np.argsort(series, kind="stable")
     with np.errstate(all="ignore"):
         steps = abs(np.diff(values[order], axis=0))[np.diff(series[order]) == 0]
-        return np.nansum(steps, 0) / np.isfinite(steps).sum(0)
+        counts = np.isfinite(steps).sum(0)
+        return np.array([np.nansum(steps, 0) / counts, np.sqrt(np.nansum(steps**2, 0) / counts)])
+
+
+def _is_far_smoother(steps: Array, others: Array) -> bool:
+    return bool((steps < others / 2).any(0).mean() >= 0.5)
 
 
 def _no_time(table: Table, at: int, row: int) -> InputError:
