@@ -321,3 +321,26 @@ def test_threads_and_forked_workers_give_the_same_bits():
             results.append(workers.apply_async(LowRankImputer().fit_transform, (given,)).get(600))
     for result in results:
         np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+@pytest.mark.parametrize(
+    ("name", "numbers"),
+    [
+        ("timestamp", 1_700_000_000 + 60 * np.arange(300)),
+        ("time", 1_700_000_000 + 60 * (np.arange(300) % 100)),
+        ("Time (s)", 7 * np.arange(300)),
+        ("order", 2**60 + np.random.default_rng(0).integers(10**6, size=300)),
+    ],
+)
+def test_stamps_and_long_ids_with_a_gap_come_back_as_they_were(library, name, numbers):
+    column = pd.Series(numbers, dtype="Int64").mask(np.arange(300) == 5)
+    frame = pd.DataFrame(GIVEN, columns=NAMES).assign(**{name: column})
+    frame = frame if library is pd else pl.from_pandas(frame)
+    assert LowRankImputer().fit_transform(frame)[name].equals(frame[name])
+
+
+def test_numbered_columns_in_another_order_are_refused():
+    frame = pd.DataFrame(GIVEN, columns=range(2001, 2009))
+    with pytest.raises(ValueError, match="column 2008 is not where it was"):
+        LowRankImputer().fit(frame).transform(frame.iloc[:, ::-1])

@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from rankfold.arrays import Array
 from rankfold.errors import ConvergenceWarning, InputError
 from rankfold.estimators.containers import Container, as_frame
-from rankfold.io.columns import TIME, label_kinds
+from rankfold.io.columns import TIME, find_huge, is_stamp, label_kinds
 from rankfold.phrases import listed
 from rankfold.solvers.loop import Callback, StopReason
 from rankfold.tables.columns import Bounds, refuse_infinity
@@ -157,12 +157,19 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         if (reset or self._names is not None) and (frame := as_frame(X)):
             if reset or frame.names != self._names:
                 validate_data(self, X, reset=reset, skip_check_array=True)
+                if not reset:  # scikit-learn compares only names that are text
+                    self._refuse_moved(frame.names)
             return frame
         if scipy.sparse.issparse(X):
             raise InputError("A sparse matrix would be dense once filled. rankfold.complete takes it as it is.")
         if np.ma.isMaskedArray(X):
             X = np.where(np.ma.getmaskarray(X), np.nan, X.data)
         return Container(validate_data(self, X, reset=reset, dtype=(np.float64, np.float32), ensure_all_finite=False))
+
+    def _refuse_moved(self, names: list[Any]) -> None:
+        fitted = self._names or []
+        if moved := [name for name, was in zip(names, fitted, strict=True) if name != was and name in fitted]:
+            raise InputError(f"The column {moved[0]!r} is not where it was in fit. Put the columns in that order.")
 
     def _measured(self, table: Container) -> Array:
         numeric = np.setdiff1d(table.numeric(), [at for at in self._keys if at is not None], True).astype(int)
@@ -171,10 +178,11 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         elif self.ignore != "auto":
             raise InputError(f"ignore must be 'auto' or a list of columns; got {self.ignore!r}.")
         elif len(numeric) and hasattr(self, "feature_names_in_"):
-            values = table.values(numeric)
-            kinds = label_kinds(self.feature_names_in_[numeric].tolist(), values)
-            # An hour of the day or a model year is a measurement; a clock never goes back.
-            labels = [at for at, kind in kinds.items() if kind != TIME or (values[1:, at] >= values[:-1, at]).all()]
+            values, names = table.values(numeric), self.feature_names_in_[numeric].tolist()
+            kinds = label_kinds(names, values)
+            labels = [at for at, kind in kinds.items() if kind != TIME or is_stamp(names[at], values[:, at])]
+            types = list(table.table.dtypes)
+            labels = sorted({*labels, *(at for at in find_huge(values) if "int" in str(types[numeric[at]]).lower())})
             numeric = np.delete(numeric, labels) if len(labels) < len(numeric) else numeric
         if not len(numeric):
             raise InputError(
