@@ -226,3 +226,42 @@ def test_parquet_that_unpacks_to_long_strings_is_refused():
     for read in (read_table, read_ratings):
         with pytest.raises(InputError, match="unpacks to over"):
             read("t.parquet")
+
+
+@pytest.mark.parametrize(
+    ("labels", "n_rows"),
+    [
+        (["Poor", "Good", "Poor", "Average", "Fair"] * 6, 30),
+        (["Dissolved"] * 12 + ["Total"] * 6 + ["Suspended"] * 12, 30),
+        ([*"aaaaaaaaa", "Average", *"bbbbbbbbb", "Average", *"cccccccccc"], 28),
+        ([*"ababababa", "Total", *"ababababa", "Total", *"ababababab"], 28),
+    ],
+)
+def test_a_grade_called_average_is_data_however_rare(labels, n_rows, cli):
+    saved(HEADER, *(f"{label},{a},{b},{c}" for label, (a, b, c) in zip(labels, LAB, strict=True)))
+    cli("fill", "t.csv", "-o", "t.parquet")
+    assert len(pl.read_parquet("t.parquet")) == n_rows
+
+
+@pytest.mark.parametrize(("source", "target"), [("t.csv", "o.parquet"), ("t.parquet", "o.csv")])
+def test_long_whole_numbers_keep_their_digits_in_another_format(source, target, cli):
+    orders = 2**60 + np.random.default_rng(0).integers(10**6, size=30)
+    frame = pl.DataFrame({"order": orders, "atoms": (LAB[:, 0] * 100).astype(int) * 10**15, "Mg": LAB[:, 1]})
+    frame.write_csv("t.csv")
+    frame.write_parquet("t.parquet")
+    assert read_table(source).names == ["atoms", "Mg"]
+    cli("fill", source, "-o", target)
+    written = (pl.read_csv if target == "o.csv" else pl.read_parquet)(target)
+    assert written["order"].cast(pl.Int64).to_list() == orders.tolist()
+
+
+@pytest.mark.parametrize("name", ["o.json", "o.xls", "o.csv.bz2"])
+def test_text_is_not_written_under_the_suffix_of_another_format(name, cli):
+    assert "rankfold writes no" in cli("fill", saved(HEADER, *SAMPLES), "-o", name).err
+    assert not Path(name).exists()
+
+
+def test_text_that_an_instrument_named_xls_keeps_its_name(cli):
+    Path(saved(HEADER, *SAMPLES)).rename("t.xls")
+    cli("fill", "t.xls")
+    assert Path("t.filled.xls").read_text() == Path("t.xls").read_text()

@@ -11,6 +11,10 @@ import typer
 from rankfold.errors import InputError
 
 Device = Annotated[str, typer.Option(metavar="NAME", help="cpu, or cuda for a GPU; cuda:1 chooses among several.")]
+_OTHER_FORMATS = {
+    *(".xls", ".xlsb", ".ods", ".json", ".jsonl", ".feather", ".arrow", ".orc", ".avro", ".h5", ".hdf5", ".mat"),
+    *(".sav", ".dta", ".rds", ".pkl", ".pickle", ".zip", ".bz2", ".xz", ".zst", ".7z"),
+}
 
 
 def say(*lines: str) -> None:
@@ -60,6 +64,11 @@ def check_output(output: Path, *inputs: Path) -> None:
         raise InputError(f"Cannot write {output}: it is a folder. Name a file.")
     if not output.resolve().parent.is_dir():
         raise InputError(f"Cannot write {output}: there is no folder {output.parent}. Create it, or name another file.")
+    if output.suffix.lower() in _OTHER_FORMATS - {source.suffix.lower() for source in inputs}:  # text may be named .xls
+        raise InputError(
+            f"Cannot write {output}: rankfold writes no {output.suffix} files. "
+            "A table can be .csv, .tsv, .xlsx or .parquet, each also with .gz, and a model is .npz."
+        )
     if output.is_file() and any(_is_read_from(source, output) for source in inputs):
         raise InputError(f"{output} is also an input, and would be lost. Name another output.")
 

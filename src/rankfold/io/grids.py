@@ -103,12 +103,12 @@ class _TypedInGrid(Grid):
         self.records = records = Records.joined(blocks)
         below = reader.is_in_table(records)
         filled = np.flatnonzero(below & ~records.is_empty)
-        is_summary = labelled_summaries(records.first_words(filled))
+        is_summary = labelled_summaries(words := records.first_words(filled))
         if not (end := reader.body_length(records, filled, is_summary)):
             raise InputError(f"{self.name} has no rows of data ({reader.describe()}). Check that it was saved in full.")
         is_row = below & (~records.is_empty | (records.fields.list.len() >= width).to_numpy())
         is_row[: filled[0]] = is_row[filled[end - 1] + 1 :] = False
-        if not is_a_category(is_summary[:end]):
+        if not is_a_category(is_summary[:end], words[:end]):
             is_row[filled[is_summary]] = False
         self._take_rows(is_row)
         if ends_with_sums(self.numbers.values):

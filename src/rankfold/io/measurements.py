@@ -24,7 +24,11 @@ def read_measurements(
     if A.ndim == 2 and shape is None:
         raise InputError(f"{matrices} holds flattened matrices of {A.shape[1]:,} cells. Give their --shape, as 30x40.")
     if A.ndim not in (2, 3) or len(A) != len(y):
-        raise InputError(f"{values} has {len(y):,} values, but {matrices} has shape {A.shape}. Give a matrix for each.")
+        blanks = " Empty lines count only between values: write NA for a first or last one that is lacking."
+        raise InputError(
+            f"{values} has {len(y):,} values, but {matrices} has shape {A.shape}. Give a matrix for each."
+            + blanks * (format_named(values) == Format.TEXT)
+        )
     lacking = np.isnan(y)
     if lacking.all():
         raise InputError(f"{values} has no value that is a number.")

@@ -29,9 +29,21 @@ def labelled_summaries(labels: pl.Series, after_one: bool = False) -> Array:
     return (either & np.isin(run, run[sure]) & ~lone_first)[1:]
 
 
-def is_a_category(is_summary: Array) -> bool:
-    """Whether so many rows have a label such as `Total` that it must name a kind of observation."""
-    return bool(4 * is_summary.sum() > len(is_summary))
+def is_a_category(is_summary: Array, labels: pl.Series | None = None) -> bool:
+    """Whether a label such as `Total` names a kind of observation.
+
+    It does if many rows have it, or two in a row. `Average` also does among words that come and go, as grades do.
+    """
+    if 4 * is_summary.sum() > len(is_summary):
+        return True
+    if labels is None or is_summary.sum() < 2:
+        return False
+    label = pl.col("label")
+    rows = pl.DataFrame({"label": labels, "is_summary": is_summary, "stretch": is_summary.cumsum()})
+    runs = rows.filter(label != label.shift(fill_value=""), label.str.contains(r"^\p{L}"))
+    is_grade = (labels.filter(is_summary).str.to_lowercase() == "average").all()
+    twice = rows.select((pl.col("is_summary") & (label == label.shift())).any()).item()
+    return bool(twice or (is_grade and runs.n_unique(["stretch", "label"]) < len(runs)))
 
 
 class Sums:
