@@ -13,6 +13,9 @@ import rankfold as rf
 from rankfold.experiments.corruption import corrupted as sign_problem
 from rankfold.planted import low_rank, relative_error
 from rankfold.problems.trimmed import largest
+from rankfold.solvers.line_model import quantile
+from rankfold.solvers.loop import Step
+from rankfold.solvers.sampled_start import started
 
 
 def corrupted(shape=(120, 90), rank=3, kappa=10, share=0.1, noise=0.0, seed=0, sizes=(-10, 10)):
@@ -101,6 +104,17 @@ def test_a_twentieth_of_the_rows_can_be_of_another_kind(seed, noise):
     M, rng = two_kinds(15, seed)
     Y = M + rng.normal(0, noise, M.shape) + (rng.random(M.shape) < 0.05) * rng.uniform(-10, 10, M.shape)
     assert np.abs(rf.robust_pca(Y).to_dense() - M).max() < max(5 * noise, 1e-6)
+
+
+def test_a_fit_that_breaks_down_is_started_afresh(monkeypatch):
+    def wrecked(*arguments, **settings):
+        solver = started(*arguments, **settings)
+        solver.step = lambda: Step(1e7, solver.rank)
+        return solver
+
+    monkeypatch.setattr("rankfold.robust.started", wrecked)
+    M, Y, _ = corrupted()
+    assert relative_error(rf.robust_pca(Y).to_dense(), M) < 1e-7
 
 
 @pytest.mark.parametrize("scale", [1e-200, 1e200])
@@ -215,6 +229,13 @@ def test_budget_restart_and_saving(tmp_path):
     fit.save(tmp_path / "fit.npz")
     assert (rf.load(tmp_path / "fit.npz").outliers != fit.outliers).nnz == 0
     assert rf.robust_pca(Y, max_rank=2).rank == 2
+
+
+@pytest.mark.parametrize("length", [1, 2, 7, 50])
+@pytest.mark.parametrize("share", [0.5, 0.97])
+def test_quantiles_are_those_of_numpy(length, share):
+    values = np.random.default_rng(0).random(length)
+    assert quantile(values, share) == pytest.approx(np.quantile(values, share), rel=1e-14)
 
 
 def test_trimming_keeps_the_largest_of_both_row_and_column():

@@ -49,10 +49,7 @@ class _Opinion(NamedTuple):
 def cross_checked(solver: Reweighted, fit: Fit, limits: Limits) -> tuple[Reweighted, Fit]:
     """The best fit found. It is `underdetermined` if it still looks locked, and no other start led to it."""
     cells = solver.cells
-    most_cells = _MOST_EXACT_CELLS if solver.residual < _EXACT else _MOST_CELLS
-    if not fit.converged or fit.n_iter >= limits.max_iter or np.prod(cells.shape) > most_cells:
-        return solver, fit
-    if not (solver.looks_locked() or (np.prod(cells.shape) <= _FEW_CELLS and solver.was_locked(fit.rank))):
+    if fit.n_iter >= limits.max_iter or not _is_in_doubt(solver, fit):
         return solver, fit
     magnitude = on_host(MEDIAN_SIZE * solver.magnitude * solver.cols.unit)
     with np.errstate(over="ignore"):
@@ -76,7 +73,7 @@ def cross_checked(solver: Reweighted, fit: Fit, limits: Limits) -> tuple[Reweigh
         history = continued(history, other.fit.history)
         if other.fit.stop_reason is StopReason.INTERRUPTED:
             raise Interrupted(replace(best.fit, history=history, stop_reason=StopReason.INTERRUPTED))
-        if other.fit.converged and _is_better(other, best):
+        if other.fit.converged and (not best.fit.converged or _is_better(other, best)):
             best, other = other, best
         return other
 
@@ -85,13 +82,25 @@ def cross_checked(solver: Reweighted, fit: Fit, limits: Limits) -> tuple[Reweigh
         if confirmed or len(history) >= limits.max_iter:
             break
         other = improve(*absolute_start(values, best.noise, min(solver.ceiling, _MOST_RANK), solver.rng))
+        if not best.fit.converged:
+            break
         if 0 < best.fit.rank <= _MOST_RANK and len(history) < limits.max_iter:
             u, sizes, vt = best.factors(magnitude)
             if mended := mended_lines(values, best.noise, u * sizes, vt.T):
                 improve(*mended)
         confirmed = not best.solver.looks_locked() or _agree(best, other)
-    reason = best.fit.stop_reason if confirmed and not _rests_on_one_cell(best) else StopReason.UNDERDETERMINED
+    is_unsettled = best.fit.converged and (not confirmed or _rests_on_one_cell(best))
+    reason = StopReason.UNDERDETERMINED if is_unsettled else best.fit.stop_reason
     return best.solver, replace(best.fit, history=history, stop_reason=reason)
+
+
+def _is_in_doubt(solver: Reweighted, fit: Fit) -> bool:
+    n_cells = int(np.prod(solver.cells.shape))
+    if fit.stop_reason is StopReason.DIVERGED:  # exact data can, if windows close on rounding while a few lines lag
+        return n_cells <= _MOST_EXACT_CELLS and bool(np.isfinite(solver.residual))
+    if not fit.converged or n_cells > (_MOST_EXACT_CELLS if solver.residual < _EXACT else _MOST_CELLS):
+        return False
+    return solver.looks_locked() or (n_cells <= _FEW_CELLS and solver.was_locked(fit.rank))
 
 
 def _is_better(other: _Opinion, best: _Opinion) -> bool:

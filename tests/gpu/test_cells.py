@@ -125,12 +125,15 @@ def test_a_refit_of_float32_data_near_the_ends_of_its_range(scale):
     assert_same_refit((matrix * scale).astype(np.float32), 0, start, regression)
 
 
-def test_a_line_whose_cells_do_not_span_the_basis_stays_bounded():
+def test_lines_keep_their_cells_when_the_gram_matrix_is_singular_in_float32():
     rng = np.random.default_rng(0)
-    basis, values = np.tile(rng.standard_normal(3), (50, 1)), rng.uniform(0.1, 0.5, (200, 50))
-    regression = Regression(np.ones(200), np.ones(50), basis, np.zeros(3), np.full(3, 1e-14), np.ones(200), np.float32)
-    found = as_cells(np.tile(values[:, :1], 50) + 1e-2 * values).refit(0, np.zeros((200, 3)), regression)
-    assert np.abs(on_host(found.factor)).max() < 10
+    basis = np.array([1, 0.37]) + 1e-4 * rng.standard_normal((16, 2))
+    values = 0.2 + 0.02 * rng.standard_normal((1000, 16))
+    values += 100 * (0.37 * basis[:, 0] - basis[:, 1])
+    prior = np.zeros(2), np.full(2, 1e-14)
+    regression = Regression(np.ones(1000), np.ones(16), basis, *prior, np.ones(1000), np.float32)
+    factor = on_host(as_cells(values).refit(0, np.zeros((1000, 2)), regression).factor)
+    assert np.abs(values - factor @ basis.T).max() < 0.15
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,13 @@ def orthonormal(tall: Array) -> Array:
     return (qr(tall, mode="economic", check_finite=False) if isinstance(tall, np.ndarray) else np.linalg.qr(tall))[0]
 
 
+def quantile(values: Array, share: float = 0.5) -> float:
+    """As `np.quantile`, whose checks take ten times as long as sorting a short array."""
+    below, part = divmod(share * (len(values) - 1), 1)
+    pair = on_host(np.sort(values)[int(below) : int(below) + 1 + (part > 0)])
+    return float(pair[0] * (1 - part) + pair[-1] * part)
+
+
 def turned(factor: Array, turn: Array) -> Array:
     """`factor @ turn` with contiguous columns, the layout in which NumPy is quick on a long, thin array."""
     return (turn.T @ factor.T).T

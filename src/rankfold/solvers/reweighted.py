@@ -24,6 +24,7 @@ from rankfold.solvers.line_model import (
     RowModel,
     choose_frame,
     orthonormal,
+    quantile,
     row_noise,
     turned,
 )
@@ -65,7 +66,7 @@ class Reweighted:
         self.cells, self.rng, self.rank_given = cells, rng, rank is not None
         self.n_observed = int(cells.counts[0].sum())
         deviation, magnitude = columns or cells.columns()
-        magnitude = np.where(magnitude > 0, magnitude, np.median(magnitude[magnitude > 0]) if magnitude.any() else 1)
+        magnitude = np.where(magnitude > 0, magnitude, quantile(magnitude[magnitude > 0]) if magnitude.any() else 1)
         varies = deviation > 1e-9 * magnitude
         unit = np.where(varies, deviation, magnitude) / MEDIAN_SIZE
         typical = varies if varies.any() else cells.counts[1] > 0  # constant columns say nothing of the noise
@@ -117,7 +118,7 @@ class Reweighted:
         return Step(residual, self.rank)
 
     def estimate(self) -> Estimate:
-        noise = float(np.median((self.noise * self.cols.unit)[self.typical]))
+        noise = quantile((self.noise * self.cols.unit)[self.typical])
         return Estimate(on_host(self.rows.factor), on_host(self.cols.factor * self.cols.unit[:, None]), noise)
 
     def underdetermined(self) -> bool:
@@ -170,7 +171,7 @@ class Reweighted:
         (self.cols if axis else self.rows).factor = np.tile(self.cells.held(prior.mean), (self.cells.shape[axis], 1))
         if axis:
             self.rows.factor, self.rows.freedom, self.lag = pilot.rows.factor, pilot.rows.freedom, pilot.lag
-            self.leverage: Array = np.full(self.cells.shape[1], np.median(pilot.leverage), like=self.lag)
+            self.leverage: Array = np.full(self.cells.shape[1], quantile(pilot.leverage), like=self.lag)
         else:
             units = pilot.cols.unit / self.cols.unit
             self.cols.factor, self.cols.freedom = pilot.cols.factor * units[:, None], pilot.cols.freedom
@@ -236,19 +237,19 @@ class Reweighted:
         measured = medians / MEDIAN_SIZE / (1 - self.leverage.clip(max=0.8))
         # The fewer cells a column has, the less it is believed to be quieter than the others.
         least = np.maximum(0.2, 1 - (self.cols.counts - self.cols.freedom).clip(0) / 100)
-        return np.maximum(measured, least * np.median(measured[self.typical]))
+        return np.maximum(measured, least * quantile(measured[self.typical]))
 
     def _set_noise(self, noise: Array) -> None:
         noise = np.maximum(noise, self.floor)
-        slowest = max(np.quantile(lines, 0.97) for lines in (noise[self.typical], self.lag[self.rows.seen])) / self.lead
-        self.waiting, noise = np.median(noise[self.typical]) < slowest, np.maximum(noise, slowest)
-        self.level = float(np.median(noise[self.typical]))
+        slowest = max(quantile(lines, 0.97) for lines in (noise[self.typical], self.lag[self.rows.seen])) / self.lead
+        self.waiting, noise = quantile(noise[self.typical]) < slowest, np.maximum(noise, slowest)
+        self.level = quantile(noise[self.typical])
         self.cols.spread = np.where(self.cols.seen, noise / self.level, 1)
         self._set_row_spread()
 
     def _set_row_spread(self) -> None:
         """A row that is behind the others keeps a window as wide as its own residuals, or it would be locked out."""
-        self.level = max(self.level, float(np.median(self.lag[self.rows.seen])))
+        self.level = max(self.level, quantile(self.lag[self.rows.seen]))
         self.rows.spread = (self.lag / self.level).clip(1)
 
     def _begin_stage(self, probes: Array) -> None:
@@ -308,7 +309,7 @@ class Reweighted:
                 continue
             noise, scale = self.noise, self.level * own.spread
             regression, _ = self._pose(axis, own.prior(), SEARCH_WINDOW * scale, other.probes[:, :0])
-            reach = self.magnitude if axis else np.median(self.magnitude / self.cols.spread)
+            reach = self.magnitude if axis else quantile(self.magnitude / self.cols.spread)
             freed = look_again(self.cells, axis, lines, own.factor, regression, np.maximum(10 * reach, 1000 * scale))
             own.factor[freed.lines], n_freed = freed.factor, n_freed + freed.n_cells
             (noise if axis else self.lag)[freed.lines] = freed.windows / SEARCH_WINDOW

@@ -114,12 +114,6 @@ def _either_way(clamp: Callable[[Tensor, Any], Tensor]) -> Callable[[Any, Any], 
     return lambda a, b: clamp(a, b) if isinstance(a, Tensor) else clamp(b, a)
 
 
-def _quantile(values: Tensor, share: float) -> Tensor:
-    """`torch.quantile` refuses more than 2²⁴ values, and `torch.median` takes the lower of the middle two."""
-    ordered, (below, part) = values.flatten().sort().values.double(), divmod(share * (values.numel() - 1), 1)
-    return ordered[int(below)].lerp(ordered[int(below) + (part > 0)], part)
-
-
 def _full(shape: Any, value: float, **_: Any) -> Tensor:
     return torch.full(np.atleast_1d(shape).tolist(), value, dtype=torch.float64, device=gpu())
 
@@ -169,8 +163,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.sum: torch.sum,
     np.mean: lambda array: array.mean(dtype=torch.float64),
     np.min: torch.amin,
-    np.median: lambda array: _quantile(array, 0.5),
-    np.quantile: _quantile,
+    np.sort: lambda array: array.sort().values,
     np.partition: lambda array, _, axis: array.sort(axis).values,
     np.linalg.norm: lambda array, axis=None: torch.linalg.vector_norm(array, dim=axis),
     np.linalg.qr: lambda tall, mode="reduced": torch.linalg.qr(tall, mode)[1 if mode == "r" else slice(None)],
