@@ -22,6 +22,8 @@ from rankfold.robust import auto_limits, split
 
 _LEAST_ROWS = 5
 _COARSE_LEVELS = 24
+_FEWEST_OTHERS, _SLIPS = 3, 0.01  # beside a pile: with fewer, or a smaller share, the column is a constant with slips
+_SURVEY_LEVELS, _FEWEST_TO_CHECK = 11, 30
 _MANY = 0.1  # of a column's cells
 
 
@@ -47,11 +49,12 @@ def separate_table(
             f"{table.grid.name} has {len(table.rows):,} × {len(table.columns):,} measurements. Telling errors from "
             f"data takes at least {_LEAST_ROWS} rows and 2 columns. If it was misread, name its --separator."
         )
+    values, unchecked = _without_piles(table)
     with using_threads(), progress("Fitting") as advance:
-        rng, cells = np.random.default_rng(seed), as_cells(table.values)
-        result = split(as_cells(_dithered(table.values, rng)), rng, auto_limits(callback=advance), rank=rank)
+        rng, cells = np.random.default_rng(seed), as_cells(values)
+        result = split(as_cells(_dithered(values, rng)), rng, auto_limits(callback=advance), rank=rank)
         fit = delivered(result.fit)
-        cleaner = Cleaner.learn(table.values, cells, result, threshold)
+        cleaner = Cleaner.learn(values, cells, result, threshold)
         found = cleaner.suspects(cells, result.rows)
     cleaned = np.full(cells.shape, np.nan)
     cleaned[found.rows, found.cols] = found.expected
@@ -63,7 +66,39 @@ def separate_table(
                 dump_frame(_worst_first(table, found), listing, file, table.dialect)
         with writing(output, files) as file:
             table.dump(output, file, cleaned, ~np.isnan(cleaned))
-    say(*table.describe(), *_summary(table, fit, cleaner, found), wrote(output, listing))
+    say(*table.describe(), *_summary(table, fit, cleaner, found), *unchecked, wrote(output, listing))
+
+
+def _without_piles(table: Table) -> tuple[Array, list[str]]:
+    """The values to check, and a line on the others. A few values alone would take a direction of the fit."""
+    piles = _piles(table.values)
+    if not len(piled := np.flatnonzero(~np.isnan(piles))):
+        return table.values, []
+    values = np.where(table.values == piles, np.nan, table.values)
+    is_thin = ~np.isnan(piles) & (np.count_nonzero(~np.isnan(values), axis=0) < _FEWEST_TO_CHECK)
+    if np.sum(~is_thin) < 2:
+        raise InputError(
+            f"Most values in {table.grid.name} rest at one end of their scale, such as {piles[piled[0]]:g} in "
+            f"{table.names[piled[0]]}. Telling errors from data takes 2 columns with {_FEWEST_TO_CHECK} others."
+        )
+    values[:, is_thin] = np.nan
+    named = [f"{piles[at]:g} in {table.names[at]}" + " (and its few other values)" * int(is_thin[at]) for at in piled]
+    return values, [f"Not checked, being the end of their scale: {listed(named)}."]
+
+
+def _piles(values: Array) -> Array:
+    """The end of each column's scale if a quarter of its values rest there, as at no rain or a detection limit.
+
+    Those can be fitted exactly, and every real reading would pass for an error. A coarse column needs three quarters.
+    """
+    piles, counts = np.full(values.shape[1], np.nan), np.count_nonzero(~np.isnan(values), axis=0)
+    for ends in (np.fmax.reduce(values), np.fmin.reduce(values)):
+        others = counts - (values == ends).sum(0)
+        for at in np.flatnonzero((others <= 0.75 * counts) & (others >= np.maximum(_FEWEST_OTHERS, _SLIPS * counts))):
+            n_levels = len(np.unique(values[~np.isnan(values[:, at]), at]))
+            if n_levels > (_SURVEY_LEVELS if others[at] > 0.25 * counts[at] else 2):
+                piles[at] = ends[at]
+    return piles
 
 
 def _dithered(values: Array, rng: np.random.Generator) -> Array:
