@@ -440,3 +440,13 @@ def test_works_in_a_grid_search(world, model):
         clone(model).recommend()
     search = GridSearchCV(rf.Recommender(), {"max_rank": [1, 8]}, cv=KFold(2, shuffle=True, random_state=0), n_jobs=2)
     assert search.fit(world.pairs, world.values).best_params_ == {"max_rank": 8}
+
+
+def test_a_pair_of_strangers_gets_the_spread_of_all_ratings():
+    rng = np.random.default_rng(0)
+    truth = rng.normal(size=(200, 3)) @ rng.normal(size=(3, 200)) + rng.normal(0, NOISE, (200, 200))
+    users, items = np.nonzero(rng.random((200, 200)) < 0.3)
+    model = rf.Recommender().fit(np.c_[users, items], truth[users, items])
+    with pytest.warns(UserWarning, match="unseen"):
+        low, high = model.interval([(0, 0), (250, 250)], level=0.9)
+    assert (high[1] - low[1]) / 2 == pytest.approx(1.645 * truth.std(), rel=0.05)
