@@ -106,6 +106,21 @@ def test_a_twentieth_of_the_rows_can_be_of_another_kind(seed, noise):
     assert np.abs(rf.robust_pca(Y).to_dense() - M).max() < max(5 * noise, 1e-6)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_columns_that_are_tiny_in_common_rows_are_freed_in_a_large_matrix(seed):
+    M, rng = two_kinds(300, seed, (6000, 200))
+    Y = M + (rng.random(M.shape) < 0.05) * rng.uniform(-10, 10, M.shape)
+    assert np.abs(rf.robust_pca(Y).to_dense() - M).max() < 1e-6
+
+
+def test_errors_that_do_crowd_into_some_columns_of_a_large_matrix_stay_errors():
+    rng = np.random.default_rng(0)
+    M = rng.standard_normal((6000, 3)) @ rng.standard_normal((3, 200))
+    Y = M + (rng.random(M.shape) < np.where(np.arange(200) < 10, 0.3, 0.02)) * rng.uniform(2, 20, M.shape)
+    fit = rf.robust_pca(Y)
+    assert fit.stop_reason == "converged" and relative_error(fit.to_dense(), M) < 1e-7
+
+
 def test_a_fit_that_breaks_down_is_started_afresh(monkeypatch):
     def wrecked(*arguments, **settings):
         solver = started(*arguments, **settings)

@@ -7,7 +7,8 @@ import numpy as np
 
 from rankfold.arrays import Array, on_host
 from rankfold.fit import Fit, Interrupted, solve
-from rankfold.solvers.absolute_start import absolute_start, description_length, mended_lines
+from rankfold.kernels.threads import slices
+from rankfold.solvers.absolute_start import absolute_start, description_length, mended_columns, mended_lines
 from rankfold.solvers.factors import thin_svd
 from rankfold.solvers.line_model import MEDIAN_SIZE
 from rankfold.solvers.loop import Estimate, Limits, StopReason, continued
@@ -49,8 +50,10 @@ class _Opinion(NamedTuple):
 def cross_checked(solver: Reweighted, fit: Fit, limits: Limits) -> tuple[Reweighted, Fit]:
     """The best fit found. It is `underdetermined` if it still looks locked, and no other start led to it."""
     cells = solver.cells
-    if fit.n_iter >= limits.max_iter or not _is_in_doubt(solver, fit):
+    if fit.n_iter >= limits.max_iter:
         return solver, fit
+    if not _is_in_doubt(solver, fit):
+        return _with_columns_freed(solver, fit, limits)
     magnitude = on_host(MEDIAN_SIZE * solver.magnitude * solver.cols.unit)
     with np.errstate(over="ignore"):
         values = (on_host(cells.dense()) / magnitude).clip(-_HUGE, _HUGE)
@@ -92,6 +95,44 @@ def cross_checked(solver: Reweighted, fit: Fit, limits: Limits) -> tuple[Reweigh
     is_unsettled = best.fit.converged and (not confirmed or _rests_on_one_cell(best))
     reason = StopReason.UNDERDETERMINED if is_unsettled else best.fit.stop_reason
     return best.solver, replace(best.fit, history=history, stop_reason=reason)
+
+
+def _with_columns_freed(solver: Reweighted, fit: Fit, limits: Limits) -> tuple[Reweighted, Fit]:
+    """For an exact fit to a matrix that is too large to start afresh."""
+    for _ in range(_MOST_OPINIONS + 1):
+        exact = fit.converged and solver.residual < _EXACT and 0 < fit.rank <= _MOST_RANK
+        if not (exact and solver.looks_locked()) or not (fresh := _restarted_from_mended_columns(solver, fit)):
+            return solver, fit
+        if fit.n_iter >= limits.max_iter:
+            break
+        budget = replace(limits, max_iter=limits.max_iter - fit.n_iter, callback=None)
+        other = solve(fresh, budget, fit.method, solver.cells.counts)
+        fit = replace(fit, history=continued(fit.history, other.history))
+        if other.stop_reason is StopReason.INTERRUPTED:
+            raise Interrupted(replace(fit, stop_reason=StopReason.INTERRUPTED))
+        if not other.converged or fresh.n_crowded() >= solver.n_crowded():
+            break
+        solver, fit = fresh, replace(other, history=fit.history)
+    return solver, replace(fit, stop_reason=StopReason.UNDERDETERMINED)
+
+
+def _restarted_from_mended_columns(solver: Reweighted, fit: Fit) -> Reweighted | None:
+    """A column that is tiny in the common kind of row has had windows too narrow for the rare kinds."""
+    u, s, vt = fit.svd()
+    left, right, freed = u * np.sqrt(len(u)), vt.T * (s / np.sqrt(len(u))), False
+    magnitude, suspects = on_host(MEDIAN_SIZE * solver.magnitude * solver.cols.unit), solver.suspects(solver.cols)
+    for block in slices(len(suspects), max(_MOST_CELLS // len(left), 1)) if suspects.size else ():
+        values = on_host(solver.cells.take(1, lines := np.sort(suspects[block])).dense())
+        errors = np.abs(values - left @ right[lines].T)
+        rejected = np.ma.masked_array(errors, ~(errors > _EXACT * magnitude[lines]))
+        units = np.maximum(magnitude[lines], np.ma.median(rejected, 0).filled(0))[:, None]
+        with np.errstate(over="ignore"):
+            mended, changed = mended_columns((values / units.T).clip(-_HUGE, _HUGE), left, right[lines] / units)
+        if not changed.any():
+            break
+        right[lines], freed = mended * units, True
+    sizes = magnitude * np.linalg.norm(right / magnitude[:, None], axis=1).clip(1)
+    return solver.restarted(Estimate(left, right), sizes, np.full(len(sizes), _START_ERRORS[0])) if freed else None
 
 
 def _is_in_doubt(solver: Reweighted, fit: Fit) -> bool:

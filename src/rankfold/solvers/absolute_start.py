@@ -49,15 +49,25 @@ def mended_lines(values: Array, noise: Array, left: Array, right: Array) -> tupl
     filled, seen, precision = _prepared(values, noise)
     factors, precision, changed = [left, right], np.broadcast_to(precision, values.shape), False
     for axis in (1, 0):
-        lines, present, floor = (part.T if axis else part for part in (filled, seen, precision))
-        old, basis = factors[axis], factors[1 - axis]
-        new = np.zeros_like(old)
-        for softness in np.geomspace(_RANGE, _FINEST, 2 * _SWEEPS):
-            new = _regress(lines, _weights(lines - new @ basis.T, present, np.maximum(softness, floor)), basis)
-        before, after = (_lengths((lines - factor @ basis.T) * present, floor).sum(1) for factor in (old, new))
-        better = before - after > np.log(_RANGE / floor).mean(1)  # by a whole error
-        factors[axis], changed = np.where(better[:, None], new, old), changed or better.any()
+        parts = (part.T if axis else part for part in (filled, seen, precision))
+        factors[axis], better = _mended(*parts, old=factors[axis], basis=factors[1 - axis])
+        changed = changed or bool(better.any())
     return (factors[0], factors[1]) if changed else None
+
+
+def mended_columns(values: Array, left: Array, right: Array) -> tuple[Array, Array]:
+    """The same for some columns of an exact fit alone: their factor, and which of them changed."""
+    filled, seen, precision = _prepared(values.T, np.zeros((len(right), 1)))
+    return _mended(filled, seen, precision, old=right, basis=left)
+
+
+def _mended(lines: Array, seen: Array, floor: Array, *, old: Array, basis: Array) -> tuple[Array, Array]:
+    new = np.zeros_like(old)
+    for softness in np.geomspace(_RANGE, _FINEST, 2 * _SWEEPS):
+        new = _regress(lines, _weights(lines - new @ basis.T, seen, np.maximum(softness, floor)), basis)
+    before, after = (_lengths((lines - factor @ basis.T) * seen, floor).sum(1) for factor in (old, new))
+    better = before - after > np.log(_RANGE / floor).mean(1)  # by a whole error
+    return np.where(better[:, None], new, old), better
 
 
 def _prepared(values: Array, noise: Array) -> tuple[Array, Array, Array]:

@@ -298,14 +298,14 @@ class Reweighted:
         self.offset |= missed
         return True
 
-    def _suspects(self, side: Side) -> Array:
+    def suspects(self, side: Side) -> Array:
         return suspects(on_host(side.counts), on_host(side.inliers), self.rank)
 
     def _free_lines(self) -> bool:
         """Give lines that reject many cells a `second_look`. Returns whether enough changed to search on."""
         n_freed = 0.0
         for axis, own, other in ((1, self.cols, self.rows), (0, self.rows, self.cols)):
-            if not (lines := self._suspects(own)).size or not self.rank:
+            if not (lines := self.suspects(own)).size or not self.rank:
                 continue
             noise, scale = self.noise, self.level * own.spread
             regression, _ = self._pose(axis, own.prior(), SEARCH_WINDOW * scale, other.probes[:, :0])
@@ -320,7 +320,7 @@ class Reweighted:
     def _free_block(self) -> None:
         """Add a direction that lies wholly outside the windows, where no probe can see it, and open them to it."""
         rows, cols = self.rows, self.cols
-        if self.rank >= self.ceiling or not any(self._suspects(side).size for side in (rows, cols)):
+        if self.rank >= self.ceiling or not any(self.suspects(side).size for side in (rows, cols)):
             return
         limits = rows.spread, 10 * self.noise * cols.unit
         errors = self.cells.outliers(self.estimate()[:2], limits)
