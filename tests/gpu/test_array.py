@@ -36,6 +36,7 @@ def updated(x, n):
         lambda x, n: np.maximum(0.1, n) + np.minimum(x[:, 0], FLOATS[:, 1]),
         lambda x, n: (n - 4) % 5,
         lambda x, n: FLOATS.T @ x,
+        lambda x, n: np.vdot(x.conj().T, x.T + 1),
         lambda x, n: x[:, :0] @ np.ones((0, 2)),
         lambda x, n: np.sort(x[n > 0]),
         lambda x, n: np.mean(x > 0),

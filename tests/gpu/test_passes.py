@@ -7,6 +7,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from torch.overrides import TorchFunctionMode
 
+from rankfold.arrays import on_host
 from rankfold.completion import _observed
 from rankfold.kernels.gpu import products
 from rankfold.kernels.gpu.gather import Chunked, chunk_pulls
@@ -100,8 +101,8 @@ def test_the_exact_problem_is_least_squares(width, flipped, small_pieces):
     gradient, z = problem.gradient(left, right), -residual(0) / seen
     assert problem.norm == pytest.approx(np.sqrt(np.nansum(matrix**2) / 4 / seen), rel=1e-13)
     assert gradient.residual == pytest.approx(np.linalg.norm(z) * np.sqrt(seen), rel=1e-13)
-    assert_allclose(gradient.left, z @ right, atol=1e-11)
-    assert_allclose(gradient.right, z.T @ left, atol=1e-11)
+    assert_allclose(on_host(gradient.left), z @ right, atol=1e-11)
+    assert_allclose(on_host(gradient.right), z.T @ left, atol=1e-11)
     assert_allclose(densified(problem.misfit(left, right)), -z, atol=1e-12)
     steps = np.arange(-2.0, 3)
     quartic = np.polynomial.Polynomial(problem.along(left, right, d_left, d_right))

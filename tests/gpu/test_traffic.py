@@ -77,9 +77,25 @@ def test_a_searching_sweep_reads_four_times_and_sends_lines_only_between_stages(
 
 
 @pytest.mark.filterwarnings("ignore::rankfold.errors.ConvergenceWarning")
-def test_a_sweep_of_completion_sends_the_same_at_any_size(traffic):
-    small, large = (sweeps_of(rf.complete, video(n, 20), traffic, max_iter=3)[1] for n in (40, 160))
+@pytest.mark.parametrize(
+    ("call", "settings"),
+    [
+        (rf.complete, {}),
+        (rf.complete, {"method": "scaled_gd", "rank": 2}),
+        (rf.complete, {"method": "prec_gd", "rank": 2}),
+        (rf.robust_pca, {"method": "scaled_gd", "rank": 2, "outlier_share": 0.1}),
+    ],
+)
+def test_a_sweep_sends_the_same_at_any_size(call, settings, traffic):
+    small, large = (sweeps_of(call, video(n, 20), traffic, max_iter=3, **settings)[1] for n in (40, 160))
     assert small.tolist() == large.tolist() != [0, 0]
+
+
+def test_the_exact_finish_sends_no_factor(traffic):
+    rng = np.random.default_rng(0)
+    matrix = rng.standard_normal((150, 2)) @ rng.standard_normal((2, 20))
+    crossed = sweeps_of(rf.complete, np.where(rng.random(matrix.shape) < 0.7, matrix, np.nan), traffic, tol=1e-5)[1]
+    assert 0 < crossed[-3:].max() < 8 * 150
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="counts the interpreter's loads")

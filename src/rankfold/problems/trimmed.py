@@ -34,7 +34,7 @@ class TrimmedProblem:
 
     def gradient(self, left: Array, right: Array) -> Gradient:
         misfit = self._trimmed(left, right)
-        return Gradient(float(np.linalg.norm(misfit)), -on_host(misfit @ right), -on_host(misfit.T @ left))
+        return Gradient(float(np.linalg.norm(misfit)), -(misfit @ right), -(misfit.T @ left))
 
     def misfit(self, left: Array, right: Array) -> Any:
         if isinstance(misfit := self._trimmed(left, right), np.ndarray):

@@ -169,7 +169,7 @@ class Automatic:
         )
         for _ in range(_MOST_ATTEMPT_STEPS):
             step = stage.step()
-            faint = stage.estimate().noise * self._scale < _FAINT * self._units.scale
+            faint = stage.noise * self._scale < _FAINT * self._units.scale
             if step.residual < self._tol or step.verdict is StopReason.CONVERGED or (step.verdict and faint):
                 self._fallback = None
             elif not (stage.growing or faint):

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from rankfold.arrays import Array
+from rankfold.arrays import Array, on_host
 from rankfold.problems.protocol import Gradient, Problem, entry_noise
 from rankfold.solvers.factors import thin_svd
 from rankfold.solvers.loop import Estimate, Step, StopReason
@@ -21,7 +21,7 @@ _MOST_NOISE_SHARE = 0.65  # of the residual, in one direction
 
 
 class Descent(ABC):
-    """A `Solver`, given `direction`. `left`, `right` and `gradient` always belong to one and the same point."""
+    """A `Solver`, given `direction`. `left`, `right` and `gradient` belong to one point, and may be on a GPU."""
 
     def __init__(self, problem: Problem, start: Factors, step_size: float, *, psd: bool = False) -> None:
         self.problem, self.step_size, self.psd = problem, step_size, psd
@@ -53,7 +53,7 @@ class Descent(ABC):
             return None
         self.flat_steps = 0
         residual, (n1, n2) = self.gradient.residual, self.problem.shape
-        values = thin_svd(self.left, self.right)[1]
+        values = thin_svd(*self.estimate()[:2])[1]
         if residual and len(awake := values[values > _DORMANT * residual]) < self.left.shape[1]:
             misfit = self.problem.misfit(self.left, self.right)
             strongest = leading_triplets(misfit, 1, np.random.default_rng(0), psd=self.psd)[1][0]
@@ -63,10 +63,13 @@ class Descent(ABC):
                 return None
         return StopReason.NOISE_FLOOR
 
+    @property
+    def noise(self) -> float:
+        """Supposing that an observation is an entry; `sense` converts it for other measurements."""
+        return entry_noise(self.problem, self.gradient.residual, self.left.shape[1], psd=self.psd)
+
     def estimate(self) -> Estimate:
-        """`noise` supposes that an observation is an entry; `sense` converts it for other measurements."""
-        noise = entry_noise(self.problem, self.gradient.residual, self.left.shape[1], psd=self.psd)
-        return Estimate(self.left, self.right, noise)
+        return Estimate(on_host(self.left), on_host(self.right), self.noise)
 
     def _move_to(self, left: Array, right: Array) -> None:
         gradient = self.problem.gradient(left, right)

@@ -57,6 +57,10 @@ class RankGrowth:
     def rank(self) -> int:
         return self.stage.left.shape[1]
 
+    @property
+    def noise(self) -> float:
+        return self.stage.noise
+
     def step(self) -> Step:
         residual = self.stage.step().residual if self.rank else float(self.problem.norm > 0)
         self._residuals.append(residual)
@@ -96,7 +100,7 @@ class RankGrowth:
         self.growing, self.stage, self._residuals = False, self._best, []
 
     def _grow(self) -> None:
-        factors = self.stage.left, self.stage.right
+        factors = self.estimate()[:2]
         misfit = self.problem.misfit(*factors)
         if scipy.sparse.issparse(misfit):  # else the leading pair is a spike on the few worst entries
             sample = misfit.data[:: 1 + misfit.nnz // 100_000]

@@ -27,10 +27,9 @@ class ScaledCG(ScaledGD):
 
     def __init__(self, problem: LeastSquares, start: Factors, *, psd: bool = False) -> None:
         super().__init__(problem, start, step_size=1.0, psd=psd)
-        shares = [np.mean(problem.shares(), 0)] if psd else problem.shares()
-        self._row_weights = [
-            np.divide(1, share, out=np.zeros(len(share)), where=share > 0)[:, None] for share in shares
-        ]
+        rows, cols = problem.shares()
+        shares = [(rows + cols) / 2] if psd else [rows, cols]
+        self._row_weights = [1 / np.where(share > 0, share, np.inf)[:, None] for share in shares]
         self._previous: tuple[list[Array], list[Array], float] | None = None
         self._length, self._kept_while = 0.0, 0.0
         """The last searched length is used again while steps leave less than this share of the residual."""

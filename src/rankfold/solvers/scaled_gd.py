@@ -8,7 +8,7 @@ free of κ. With λ near the smallest singular value and a tiny random start, th
 
 import numpy as np
 
-from rankfold.arrays import Array
+from rankfold.arrays import Array, on_host
 from rankfold.problems.protocol import Problem
 from rankfold.solvers.descent import Descent
 from rankfold.solvers.starts import Factors
@@ -29,7 +29,7 @@ class ScaledGD(Descent):
 
 def precondition(gradient: Array, other: Array, damping: float = 0.0) -> Array:
     """`gradient` (FᴴF + damping I)⁻¹ for the other factor F. Directions that F lacks altogether are left at zero."""
-    gram = other.conj().T @ other
+    gram = on_host(other.conj().T @ other)
     gram.flat[:: len(gram) + 1] += damping
     # With a unit diagonal, columns of very different sizes cost the inverse no accuracy.
     sizes = np.sqrt(gram.diagonal().real)

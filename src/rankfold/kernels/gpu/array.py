@@ -60,6 +60,9 @@ class GpuArray(NDArrayOperatorsMixin):
     def cpu(self) -> Tensor:
         return self.tensor.cpu()
 
+    def conj(self) -> Any:
+        return GpuArray(self.tensor.conj())
+
     def copy(self) -> Any:
         return GpuArray(self.tensor.clone())
 
@@ -160,6 +163,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.column_stack: torch.column_stack,
     np.vstack: torch.vstack,
     np.tile: torch.tile,
+    np.vdot: lambda x, y: torch.vdot(x.flatten(), y.flatten()),
     np.sum: torch.sum,
     np.mean: lambda array: array.mean(dtype=torch.float64),
     np.min: torch.amin,

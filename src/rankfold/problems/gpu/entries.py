@@ -1,6 +1,6 @@
 """Observed entries as a `LeastSquares` problem whose passes run on a GPU, in float64.
 
-The methods that use it keep their factors on the host, so these cross in each pass. The entries never do.
+Gradients come back as `GpuArray`, so a method's factors are on the GPU from its first step on.
 """
 
 from typing import Any
@@ -11,8 +11,9 @@ from scipy.sparse.linalg import LinearOperator
 from torch import Tensor
 
 from rankfold.arrays import Array
+from rankfold.kernels.gpu.array import unwrapped, wrapped
 from rankfold.kernels.gpu.gather import Chunked, chunk_pulls, line_sums, residuals, row_sums
-from rankfold.kernels.gpu.runtime import as_tensor, compiled_width, download, zeros
+from rankfold.kernels.gpu.runtime import compiled_width, download, upload, zeros
 from rankfold.problems.gpu.grouped import group
 from rankfold.problems.gpu.triplets import GpuTriplets
 from rankfold.problems.grouped import COLS, ROWS, Units
@@ -36,7 +37,7 @@ class GpuEntryProblem:
         for side, entries in enumerate(self._entries):
             by_slot, squares = chunk_pulls(entries, factors[side], factors[1 - side])
             pulls.append(row_sums(entries, by_slot)[:, : left.shape[1]] * (-1 / self._seen))
-        return Gradient(float(np.sqrt(float(squares.sum()) / self._seen)), *map(download, pulls))
+        return Gradient(float(np.sqrt(float(squares.sum()) / self._seen)), *map(wrapped, pulls))
 
     def along(self, left: Array, right: Array, d_left: Array, d_right: Array) -> Array:
         return download(line_sums(self._entries[ROWS], *map(held_factor, (left, right, d_left, d_right)))) / self._seen
@@ -48,7 +49,7 @@ class GpuEntryProblem:
         return GpuSparse(sides, self.shape)
 
     def shares(self) -> tuple[Array, Array]:
-        return self.counts[0] / self.counts[0].mean(), self.counts[1] / self.counts[1].mean()
+        return wrapped(tuple(upload(counts / counts.mean()) for counts in self.counts))
 
 
 class GpuSparse(LinearOperator):
@@ -85,5 +86,5 @@ def held_factor(factor: Array | Tensor) -> Tensor:
     """On the GPU in float64, padded with zero columns."""
     n_rows, width = factor.shape
     held = zeros(n_rows, compiled_width(width), dtype=torch.float64)
-    held[:, :width] = as_tensor(factor)
+    held[:, :width] = unwrapped(factor)
     return held
