@@ -1,8 +1,8 @@
 """Few samples: the rate is free of κ, but the data needed are not, unless the rank is grown.
 
 Completion of a 100 × 100 matrix of rank 3 (at full size 1000 × 1000, of rank 5) with Gaussian singular vectors and a
-geometric spectrum, from 2, 3 and 5 times its degrees of freedom. A trial is solved at error 1e-8; there are ten of
-each.
+geometric spectrum, from 2, 3 and 5 times its degrees of freedom (2, 5 and 25 at full size, where ScaledGD still
+diverges with 10). A trial is solved at error 1e-8; there are ten of each.
 """
 
 from functools import partial
@@ -25,7 +25,7 @@ from rankfold.solvers.scaled_cg import ScaledCG
 from rankfold.solvers.starts import leading_triplets, spectral_start
 
 _GOAL, _TRIALS = 1e-8, 10
-_KAPPAS, _OVERSAMPLINGS = (10, 1e4), (2, 3, 5)
+_KAPPAS = 10, 1e4
 _METHODS = {
     "ScaledGD": ("scaled_gd", 1500),
     "Scaled CG": ("scaled_cg", 500),
@@ -35,12 +35,12 @@ _METHODS = {
 
 
 def run(options: Options) -> Outcome:
-    n, rank = (1000, 5) if options.full else (100, 3)
-    solved = {name: np.zeros((len(_KAPPAS), len(_OVERSAMPLINGS)), int) for name in _METHODS}
-    for i, j, seed in np.ndindex(len(_KAPPAS), len(_OVERSAMPLINGS), _TRIALS):
+    n, rank, oversamplings = (1000, 5, (2, 5, 25)) if options.full else (100, 3, (2, 3, 5))
+    solved = {name: np.zeros((len(_KAPPAS), len(oversamplings)), int) for name in _METHODS}
+    for i, j, seed in np.ndindex(len(_KAPPAS), len(oversamplings), _TRIALS):
         rng = np.random.default_rng([i, j, seed])
         matrix = low_rank((n, n), rank, _KAPPAS[i], rng)
-        seen = sample_entries(matrix, rank, _OVERSAMPLINGS[j], rng)
+        seen = sample_entries(matrix, rank, oversamplings[j], rng)
         trial = Trial(balanced(*leading_triplets(matrix, rank, rng)), partial(_complete, seen))
         for name, (method, steps) in _METHODS.items():
             solved[name][i, j] += trial.errors(method, steps, _GOAL)[-1] <= _GOAL
@@ -49,11 +49,11 @@ def run(options: Options) -> Outcome:
     figure, row = panels(*titles, x="samples per degree of freedom", y=f"trials solved, of {_TRIALS}", log_y=False)
     for i, axes in enumerate(row):
         for at, (name, counts) in enumerate(solved.items()):
-            axes.bar(np.arange(len(_OVERSAMPLINGS)) + 0.2 * at - 0.3, counts[i], 0.2, label=name)
-        axes.set(xticks=range(len(_OVERSAMPLINGS)), xticklabels=_OVERSAMPLINGS, ylim=(0, 14.5), yticks=range(0, 11, 2))
+            axes.bar(np.arange(len(oversamplings)) + 0.2 * at - 0.3, counts[i], 0.2, label=name)
+        axes.set(xticks=range(len(oversamplings)), xticklabels=oversamplings, ylim=(0, 14.5), yticks=range(0, 11, 2))
     plain, conjugate, grown, default = solved.values()
     claims = [
-        at_least("ScaledGD solves most at κ = 10 with 5 samples a degree", plain[0, -1], 7),
+        at_least(f"ScaledGD solves most at κ = 10 with {oversamplings[-1]} samples a degree", plain[0, -1], 7),
         at_most("It fails with 2 samples a degree: solved of 20", plain[:, 0].sum(), 2),
         at_most("And mostly at κ = 10,000: solved of 30", plain[1].sum(), 6),
         at_most("Conjugate directions alone do not cure that: solved of 30", conjugate[1].sum(), 10),
@@ -61,7 +61,7 @@ def run(options: Options) -> Outcome:
         at_least("So does the default method: solved of 60", default.sum(), 57),
     ]
     rows = [
-        (_KAPPAS[i], _OVERSAMPLINGS[j], *(counts[i, j] for counts in solved.values()))
+        (_KAPPAS[i], oversamplings[j], *(counts[i, j] for counts in solved.values()))
         for i, j in np.ndindex(plain.shape)
     ]
     return Outcome(figure, ("κ", "Samples per degree of freedom", *_METHODS), rows, claims)

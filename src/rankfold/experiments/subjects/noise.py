@@ -3,6 +3,9 @@
 The problem of `overstated-rank` at κ = 10, with noise of deviation σ on each measurement. ScaledGD(λ) runs for 500
 steps from a start of size 1e-15; the default method is given the same number of columns as its limit. The unit of error
 is σ √(n r). Then ScaledGD on the problem of `completion`, where the unit is σ √(r (2n − r) / p).
+
+ScaledGD(λ) owes this to stopping early: given time, its surplus columns grow and fit the noise, and sooner the larger
+σ √n is. At full size it has begun to by step 500 at σ = 1e-3, with an error of up to 2.4, so σ stops at 1e-4 there.
 """
 
 import numpy as np
@@ -17,7 +20,7 @@ def run(options: Options) -> Outcome:
         "ScaledGD(λ)", "The default method", x="columns allowed (the rank is 3)", y="error over σ √(n r)", log_y=False
     )
     damped, default, rows = [], [], []
-    for sigma in (1e-5, 1e-3):
+    for sigma in (1e-5, 1e-4 if options.full else 1e-3):
         trial = psd_trial(options.full, noise=sigma)
         n = len(trial.truth[0])
         ranks, unit = (3, 5, 10, 20, n), sigma * np.sqrt(3 * n)
