@@ -118,7 +118,19 @@ def test_errors_that_do_crowd_into_some_columns_of_a_large_matrix_stay_errors():
     M = rng.standard_normal((6000, 3)) @ rng.standard_normal((3, 200))
     Y = M + (rng.random(M.shape) < np.where(np.arange(200) < 10, 0.3, 0.02)) * rng.uniform(2, 20, M.shape)
     fit = rf.robust_pca(Y)
-    assert fit.stop_reason == "converged" and relative_error(fit.to_dense(), M) < 1e-7
+    assert fit.stop_reason == "converged"
+    assert relative_error(fit.to_dense(), M) < 1e-7
+
+
+@pytest.mark.filterwarnings("ignore::rankfold.errors.ConvergenceWarning")  # the readings crowd into one column
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("form", [np.asarray, lambda X: scipy.sparse.coo_array((X.ravel(), np.nonzero(X == X)))])
+def test_readings_beside_a_floor_or_ceiling_are_not_cleaned_away(sign, form):
+    rng = np.random.default_rng(0)
+    rain = np.where(rng.random(600) < 0.2, rng.exponential(3, 600), 0)
+    X = np.c_[rng.normal(size=(600, 2)) @ rng.normal(size=(2, 5)) + rng.normal(0, 0.1, (600, 5)), sign * rain]
+    X[7, 5] = sign * 999
+    assert rf.RobustPCA().fit(form(X)).outliers(form(X))[:, [5]].nonzero()[0].tolist() == [7]
 
 
 def test_a_fit_that_breaks_down_is_started_afresh(monkeypatch):

@@ -15,6 +15,10 @@ from rankfold.solvers.line_model import Folded, RowModel
 
 _LEAST_REPEATS = 3  # of a flag's rarer value
 _BLOCK_CELLS = 1 << 22
+_FEWEST_OTHERS, _SLIPS = 3, 0.01  # beside a pile: with fewer, or a smaller share, the column is a constant with slips
+_SURVEY_LEVELS = 11
+_GLANCE = 48  # rows, in which a pile all but surely repeats
+_PILE_REACH = 10  # times the upper quartile of the other values' distances from it
 _LONGEST_TAIL = 1.5  # in deviations of the column's values
 
 
@@ -26,6 +30,14 @@ class Suspects(NamedTuple):
     expected: Array
     deviations: Array
     """Value minus fit, in deviations of the column's noise."""
+
+
+class Piles(NamedTuple):
+    """For each column, or NaN if it has no pile."""
+
+    ends: Array
+    reach: Array
+    """How far from the pile a real reading may lie."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,7 @@ class Cleaner:
         is_flag = _flags(values)
         # What moves in a video looks like a long tail too, so only a table's limits may follow one this far.
         limit = np.maximum(result.model.limit, result.model.tail.clip(max=_LONGEST_TAIL))
+        limit = np.fmax(limit, find_piles(values).reach / result.model.unit)
         model = replace(result.model, limit=np.where(is_flag, np.inf, threshold * limit))
         excused = model.outliers(cells, result.rows).tocoo()
         wrongly_negative = np.bincount(excused.col, _at(values, *excused.coords) < 0, cells.shape[1])
@@ -55,6 +68,38 @@ class Cleaner:
         expected = paired_dots(on_host(rows.left), model.loadings, found.row, found.col)
         deviations = found.data / (model.noise * model.unit)[found.col]
         return Suspects(found.row, found.col, np.maximum(expected, self.lowest[found.col]), deviations)
+
+
+def find_piles(values: Array | scipy.sparse.sparray) -> Piles:
+    """The end of each column's scale if a quarter of its values rest there, as at no rain or a detection limit.
+
+    Those can be fitted exactly, and every real reading would pass for an error. A coarse column needs three quarters.
+    """
+    if scipy.sparse.issparse(values):
+        return Piles(*np.hstack([_piles(np.append(column, np.nan)[:, None]) for column in _columns(values)]))
+    found, rows = np.full((2, values.shape[1]), np.nan), np.random.default_rng(0).permutation(len(values))[:_GLANCE]
+    glance = np.sort(on_host(values[rows]), axis=0)
+    doubtful = np.flatnonzero(~(glance[1:] > glance[:-1]).all(0))
+    for block in slices(len(doubtful), max(_BLOCK_CELLS // len(values), 1)):
+        found[:, doubtful[block]] = _piles(on_host(values[:, doubtful[block]]))
+    return Piles(*found)
+
+
+def _piles(columns: Array) -> Array:
+    found, ordered = np.full((2, columns.shape[1]), np.nan), np.sort(columns, axis=0)
+    counts, n_levels = (ordered == ordered).sum(0), (ordered[1:] > ordered[:-1]).sum(0) + 1
+    for from_top, ends in ((True, np.fmax.reduce(ordered)), (False, ordered[0])):
+        others = counts - (ordered == ends).sum(0)
+        is_pile = (others <= 0.75 * counts) & (others >= np.maximum(_FEWEST_OTHERS, _SLIPS * counts))
+        at = np.flatnonzero(is_pile & (n_levels > np.where(others > 0.25 * counts, _SURVEY_LEVELS, 2)))
+        quartile = ordered[(others // 4 if from_top else counts - 1 - others // 4)[at], at].astype(float)
+        found[:, at] = ends[at], _PILE_REACH * np.abs(quartile - ends[at])
+    return found
+
+
+def _columns(values: scipy.sparse.sparray) -> list[Array]:
+    by_column = scipy.sparse.csc_array(values)
+    return np.split(by_column.data, by_column.indptr[1:-1])
 
 
 def _at(values: Array | scipy.sparse.sparray, rows: Array, cols: Array) -> Array:
@@ -71,9 +116,7 @@ def _negatives(values: Array | scipy.sparse.sparray) -> Array:
 
 def _flags(values: Array | scipy.sparse.sparray) -> Array:
     if scipy.sparse.issparse(values):
-        by_column = scipy.sparse.csc_array(values)
-        columns = np.split(by_column.data, by_column.indptr[1:-1])
-        return np.array([len(column) > 0 and _are_flags(column[:, None])[0] for column in columns])
+        return np.array([len(column) > 0 and _are_flags(column[:, None])[0] for column in _columns(values)])
     # Nearly every other column shows a third value in its first few rows.
     head = np.sort(on_host(values[:16]), axis=0)
     is_flag = (head[1:] > head[:-1]).sum(0) < 2

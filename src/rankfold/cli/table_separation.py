@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from rankfold.arrays import Array
-from rankfold.cleaning import Cleaner, Suspects
+from rankfold.cleaning import Cleaner, Suspects, find_piles
 from rankfold.cli.console import progress, say, wrote
 from rankfold.cli.separation_outputs import plan_outputs
 from rankfold.errors import InputError
@@ -22,8 +22,7 @@ from rankfold.robust import auto_limits, split
 
 _LEAST_ROWS = 5
 _COARSE_LEVELS = 24
-_FEWEST_OTHERS, _SLIPS = 3, 0.01  # beside a pile: with fewer, or a smaller share, the column is a constant with slips
-_SURVEY_LEVELS, _FEWEST_TO_CHECK = 11, 30
+_FEWEST_TO_CHECK = 30
 _MANY = 0.1  # of a column's cells
 
 
@@ -71,7 +70,7 @@ def separate_table(
 
 def _without_piles(table: Table) -> tuple[Array, list[str]]:
     """The values to check, and a line on the others. A few values alone would take a direction of the fit."""
-    piles = _piles(table.values)
+    piles = find_piles(table.values).ends
     if not len(piled := np.flatnonzero(~np.isnan(piles))):
         return table.values, []
     values = np.where(table.values == piles, np.nan, table.values)
@@ -84,21 +83,6 @@ def _without_piles(table: Table) -> tuple[Array, list[str]]:
     values[:, is_thin] = np.nan
     named = [f"{piles[at]:g} in {table.names[at]}" + " (and its few other values)" * int(is_thin[at]) for at in piled]
     return values, [f"Not checked, being the end of their scale: {listed(named)}."]
-
-
-def _piles(values: Array) -> Array:
-    """The end of each column's scale if a quarter of its values rest there, as at no rain or a detection limit.
-
-    Those can be fitted exactly, and every real reading would pass for an error. A coarse column needs three quarters.
-    """
-    piles, counts = np.full(values.shape[1], np.nan), np.count_nonzero(~np.isnan(values), axis=0)
-    for ends in (np.fmax.reduce(values), np.fmin.reduce(values)):
-        others = counts - (values == ends).sum(0)
-        for at in np.flatnonzero((others <= 0.75 * counts) & (others >= np.maximum(_FEWEST_OTHERS, _SLIPS * counts))):
-            n_levels = len(np.unique(values[~np.isnan(values[:, at]), at]))
-            if n_levels > (_SURVEY_LEVELS if others[at] > 0.25 * counts[at] else 2):
-                piles[at] = ends[at]
-    return piles
 
 
 def _dithered(values: Array, rng: np.random.Generator) -> Array:
