@@ -118,3 +118,13 @@ def test_a_failed_save_keeps_the_old_file(fit, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
         fit.save(tmp_path / "fit.npz")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_the_doubt_about_a_cell_of_an_unseen_row_and_column_is_that_of_a_product():
+    rng = np.random.default_rng(0)
+    left, right = rng.normal(0.5, 1, (400, 3)), rng.normal(0, 2, (300, 3))
+    X = left @ right.T + 0.5 * rng.standard_normal((400, 300))
+    spread = X.std()
+    X[0] = X[:, 0] = np.nan
+    low, high = rf.complete(X).interval(0, 0, level=0.6827)
+    assert (high - low) / 2 == pytest.approx(spread, rel=0.05)

@@ -35,7 +35,13 @@ class Posterior:
 
     def deviation(self, rows: Array, cols: Array) -> Array:
         """The standard deviation of a new observation at each position."""
-        return np.hypot(self.noise, np.hypot(self.rows.deviation(rows, cols), self.cols.deviation(cols, rows)))
+        by_row = self.rows.unit * np.sqrt(queried_dots(self.rows.variances, self._row_weights, rows, cols))
+        return np.hypot(self.noise, np.hypot(by_row, self.cols.deviation(cols, rows)))
+
+    @cached_property
+    def _row_weights(self) -> Array:
+        """A row's doubt meets the column's factor and its doubt too, which counts where both have few entries."""
+        return self.rows.loadings**2 + self.cols.variances @ (self.cols.basis.T @ self.rows.basis / self.rows.unit) ** 2
 
 
 class SidePosterior:
@@ -56,14 +62,19 @@ class SidePosterior:
 
     def deviation(self, own: Array, other: Array) -> Array:
         """The doubt about each `own` row's entry at `other`."""
-        return self.unit * np.sqrt(queried_dots(*self._variance_factors, own, other))
+        return self.unit * np.sqrt(queried_dots(self.variances, self._squared_loadings, own, other))
 
     def typical_variance(self) -> Array:
         """The square of `deviation` for every row, averaged over the other factor's rows by their counts."""
-        return self._variance_factors[0] @ self.energy * self.unit**2
+        return self.variances @ self.energy * self.unit**2
 
     @cached_property
-    def _variance_factors(self) -> tuple[Array, Array]:
+    def _squared_loadings(self) -> Array:
+        return self.loadings**2
+
+    @cached_property
+    def variances(self) -> Array:
+        """Of each row, along each column of `basis`."""
         counts, which = np.unique(self.counts, return_inverse=True)
         information = counts[:, None] * self.energy
         spread = np.full((len(counts), 1), self.noise_variance + self.energy.sum())
@@ -71,7 +82,7 @@ class SidePosterior:
             unexplained = spread / (information + spread)
             slope = (unexplained * (1 - unexplained)) @ self.energy / spread[:, 0]
             spread = ((self.noise_variance + unexplained**2 @ self.energy) / (1 - slope).clip(_EXACT))[:, None]
-        return (spread / (information + spread))[which], self.loadings**2
+        return (spread / (information + spread))[which]
 
     def fold_in(self, positions: Array, values: Array) -> Array:
         """The expected factor of a new row with these entries; with none, the prior's mean."""

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import NormalDist
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -122,13 +121,6 @@ class RatingsModel:
 
     def interval(self, rows: Array, cols: Array, level: float) -> tuple[Array, Array]:
         ends = self._ask(lambda fit, i, j: np.array(fit.interval(i, j, level=level)), rows, cols)
-        if self.fit.priors and (strangers := np.maximum(rows, cols) == UNKNOWN).any():
-            # The fit allows for doubt about either side given the other. Here their product counts too.
-            joint = np.sqrt(abs(np.sum(self.fit.priors[_USERS].covariance * self.fit.priors[_ITEMS].covariance)))
-            centre, reach = ends[:, strangers].mean(0), np.diff(ends[:, strangers], axis=0)[0] / 2
-            ends[:, strangers] = centre + np.outer(
-                [-1, 1], np.hypot(reach, NormalDist().inv_cdf((1 + level) / 2) * joint)
-            )
         low, high = ends.clip(*self.bounds, out=ends)
         return low, high
 
