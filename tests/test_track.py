@@ -122,6 +122,11 @@ def test_a_row_of_totals_is_not_data(cli, tmp_path):
     assert "totals or notes passed over: 1." in run.err
 
 
+def test_a_grade_called_average_is_data(cli):
+    TABLE.assign(id=["Poor", "Good", "Poor", "Average", "Fair"] * 60).to_csv("in.csv", index=False)
+    assert len(read(io.StringIO(cli("track", "in.csv").out))) == 300
+
+
 def percent(column, sign="%"):
     return column.map(lambda value: f"{value}{sign}", na_action="ignore")
 

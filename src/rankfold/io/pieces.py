@@ -171,10 +171,11 @@ class TableStream:
             if len(filled) <= given or (block and keeps_totals is None and len(filled) < OPENING_ROWS):
                 held = [records.take(~records.is_empty | ~np.append(records.is_empty[1:], False))]
                 continue
-            is_summary = labelled_summaries(records.first_words(filled))
+            is_summary = labelled_summaries(words := records.first_words(filled))
             end = reader.body_length(records, filled, is_summary)
             if keeps_totals is None:
-                keeps_totals = is_a_category(is_summary[: min(end, OPENING_ROWS)])
+                opening = slice(min(end, OPENING_ROWS))
+                keeps_totals = is_a_category(is_summary[opening], words[opening])
             is_row = np.zeros(len(records.lines), bool)
             is_row[filled[given:end][keeps_totals | ~is_summary[given:end]]] = True
             self.n_totals += (end if block else len(filled)) - given - int(is_row.sum())

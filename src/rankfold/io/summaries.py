@@ -29,14 +29,14 @@ def labelled_summaries(labels: pl.Series, after_one: bool = False) -> Array:
     return (either & np.isin(run, run[sure]) & ~lone_first)[1:]
 
 
-def is_a_category(is_summary: Array, labels: pl.Series | None = None) -> bool:
+def is_a_category(is_summary: Array, labels: pl.Series) -> bool:
     """Whether a label such as `Total` names a kind of observation.
 
     It does if many rows have it, or two in a row. `Average` also does among words that come and go, as grades do.
     """
     if 4 * is_summary.sum() > len(is_summary):
         return True
-    if labels is None or is_summary.sum() < 2:
+    if is_summary.sum() < 2:
         return False
     label = pl.col("label")
     rows = pl.DataFrame({"label": labels, "is_summary": is_summary, "stretch": is_summary.cumsum()})
