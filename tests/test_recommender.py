@@ -365,6 +365,7 @@ def test_the_input_is_left_as_it_was_and_each_pair_is_answered_alone(world, mode
     assert model.predict(pairs, return_known=True)[0].tolist() == alone
 
 
+@pytest.mark.filterwarnings("ignore::rankfold.errors.ConvergenceWarning")  # single huge values take directions
 def test_predictions_of_positive_values_are_positive(world):
     model = rf.Recommender().fit(world.pairs, np.exp(2 * world.values))
     assert model.fit_.to_dense().min() < 0 == model.predict(world.others).min() == model.interval(world.others)[0].min()
@@ -450,3 +451,13 @@ def test_a_pair_of_strangers_gets_the_spread_of_all_ratings():
     with pytest.warns(UserWarning, match="unseen"):
         low, high = model.interval([(0, 0), (250, 250)], level=0.9)
     assert (high[1] - low[1]) / 2 == pytest.approx(1.645 * truth.std(), rel=0.05)
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_columns_with_arbitrary_names_are_followed_when_they_move(library):
+    rng = np.random.default_rng(0)
+    a, b = np.nonzero(rng.random((30, 30)) < 0.6)
+    frame = library.DataFrame({"a": a, "b": b, "c": a / 10 + rng.normal(0, 0.5, len(a))})
+    model = rf.Recommender().fit(frame[:-50]).partial_fit(frame[-50:][["c", "b", "a"]])
+    assert len(model.users_) == len(model.items_) == 30
+    assert np.sqrt(np.mean((model.predict(frame[["b", "a"]]) - a / 10) ** 2)) < 0.2

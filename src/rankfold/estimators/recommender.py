@@ -82,13 +82,16 @@ class Recommender(RegressorMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         with using_device(self.device, X):
-            return self._train(_read_log(X, y), None)
+            self._train(_read_log(X, y), None)
+        self._names = frame.columns if (frame := _as_frame(X)) is not None else []
+        return self
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Add ratings, of known or new ids, and refit from the present factors. A repeated pair takes the new one."""
+        if not hasattr(self, "model_"):
+            return self.fit(X, y)
         with using_device(self.device, X):
-            log, start = _read_log(X, y), getattr(self, "model_", None)
-            return self._train(start.log().followed_by(log) if start else log, start)
+            return self._train(self.model_.log().followed_by(_read_log(self._in_fitted_order(X), y)), self.model_)
 
     def predict(self, X: Any, *, return_known: bool = False) -> Any:
         """The rating of each (user, item) row. An unseen user or item is taken to be an average one.
@@ -180,9 +183,16 @@ class Recommender(RegressorMixin, BaseEstimator):
         self.model_, self.fit_, self.users_, self.items_ = model, model.fit, model.users.labels, model.items.labels
         return self
 
+    def _in_fitted_order(self, X: Any) -> Any:
+        """Columns whose names say nothing are read by position, which a later frame may have changed."""
+        names = getattr(self, "_names", [])
+        if not names or (frame := _as_frame(X)) is None or not set(frame.columns) <= set(names):
+            return X
+        return frame[:, [frame.columns.index(name) for name in names if name in frame.columns]].to_native()
+
     def _locate(self, X: Any, warn: bool) -> tuple[Array, Array]:
         self._check_fitted()
-        users, items = _columns(X, ("user", "item"))
+        users, items = _columns(self._in_fitted_order(X), ("user", "item"))
         if is_gpu_array(X):
             from rankfold.ratings.gpu_log import gpu_codes
 
@@ -218,13 +228,18 @@ def _rating_columns(X: Any, y: Any = None) -> list[Any]:
     return _columns(X, ("user", "item", "value")) if y is None else [*_columns(X, ("user", "item")), y]
 
 
+def _as_frame(X: Any) -> nw.DataFrame[Any] | None:
+    frame = nw.from_native(X, eager_only=True, pass_through=True)
+    return frame if isinstance(frame, nw.DataFrame) else None
+
+
 def _columns(X: Any, roles: tuple[str, ...]) -> list[Any]:
     """Each column on its own, so that a float beside them cannot round long integer ids."""
     if isinstance(X, list) and len(X) == 1 and isinstance(X[0], tuple | list) and len(X[0]) == len(roles):
         return [[cell] for cell in X[0]]  # a live query, for which the tests below would double the time
     if scipy.sparse.issparse(X):
         return list(as_triplets(X)[: len(roles)])
-    if isinstance(frame := nw.from_native(X, eager_only=True, pass_through=True), nw.DataFrame):
+    if (frame := _as_frame(X)) is not None:
         names = list(map(str, frame.columns))
         header = names if all(isinstance(name, str) for name in frame.columns) else None
         try:
