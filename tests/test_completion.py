@@ -282,6 +282,27 @@ def test_max_iter_counts_the_sweeps_of_further_starts():
         assert rf.complete(X, max_iter=len(first) + 5).n_iter == len(first) + 5
 
 
+def test_a_false_minimum_in_one_row_is_left_for_another_start():
+    rng = np.random.default_rng([1, 1, 7])
+    truth = planted.low_rank((1000, 1000), 5, 1e4, rng)
+    assert relative_error(rf.complete(planted.sample_entries(truth, 5, 4, rng), rank=5).to_dense(), truth) < 1e-9
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_telling_the_rank_does_no_harm(seed):
+    truth, X = exact((700, 700), 2, 10, 2.5, seed)
+    assert relative_error(rf.complete(X, rank=2).to_dense(), truth) < 1e-9
+
+
+@pytest.mark.parametrize("tol", [None, 0.05])
+def test_what_a_limit_on_the_rank_cuts_off_counts_as_noise(tol):
+    _, X = noisy(0, rank=6)
+    X += 3 + np.random.default_rng(1).standard_normal((len(X), 1))
+    fit = rf.complete(X, max_rank=3, tol=tol)
+    assert (fit.rank, fit.stop_reason) == (3, "noise_floor")
+    assert fit.noise == pytest.approx(np.sqrt(np.nanmean((X - fit.to_dense()) ** 2)), rel=0.12)
+
+
 def test_a_few_spikes_on_a_level_are_not_passed_off_as_a_recovery():
     rng = np.random.default_rng(3)
     spikes = rng.standard_normal((25, 2)) @ rng.standard_normal((2, 12)) + rng.standard_normal((25, 12)) > 3
@@ -312,7 +333,8 @@ def test_scaled_cg_always_descends_and_spares_searches_when_samples_are_ample(ov
     problem.along = Mock(wraps=problem.along)
     solver = ScaledCG(problem, spectral_start(problem, 5, np.random.default_rng(0)))
     fit = solve(solver, Limits(max_iter=300, tol=1e-10), "scaled_cg")
-    assert relative_error(fit.to_dense(), truth) < 1e-8 and (np.diff(fit.history["residual"]) < 0).all()
+    assert relative_error(fit.to_dense(), truth) < 1e-8
+    assert (np.diff(fit.history["residual"]) < 0).all()
     assert problem.along.call_count <= most_searches * fit.n_iter
 
 

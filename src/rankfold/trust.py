@@ -13,6 +13,7 @@ from rankfold.solvers.loop import StopReason
 _PRECISE = 0.5  # the residual, as a share of the data's deviation, below which wrong factors would mislead
 _SCARCE = 2.0  # samples per degree of freedom
 _CLOSER = 0.5  # of another fit's noise
+_MANY, _LONE = 20, 0.5  # lines for each direction, and the leverage of one of them
 _POWER_STEPS = 5
 _ENOUGH_PER_LINE = 30  # entries, to show the pattern
 _PROBES = 4000
@@ -45,6 +46,14 @@ def says_little(fit: Fit, sample: Array) -> bool:
     scarce = fit.counts[0].sum() < _SCARCE * degrees_of_freedom(occupied_shape(fit.counts), fit.left.shape[1])
     alike = np.unique(sample, return_counts=True)[1].max() > len(sample) / 2  # a few spikes on a level have low rank
     return bool((scarce and fit.stop_reason is StopReason.NOISE_FLOOR) or alike)
+
+
+def has_lone_line(fit: Fit) -> bool:
+    """Whether an inexact fit gives most of a direction to one of many rows or columns, as a false minimum does."""
+    if fit.stop_reason is not StopReason.NOISE_FLOOR:
+        return False
+    bases = (np.linalg.qr(factor)[0] for factor in (fit.left, fit.right) if len(factor) > _MANY * factor.shape[1])
+    return any(np.einsum("ij,ij->i", basis, basis).max() > _LONE for basis in bases)
 
 
 def is_better(fit: Fit, other: Fit) -> bool:

@@ -90,7 +90,8 @@ class LearnedDamping:
         squares = self._sweep(_REACH if schedule.sweeps else 1.0)
         schedule.sweeps += 1
         schedule.calm_sweeps += 1
-        residual = max(np.sqrt(max(squares, 0) / self._n_entries), _LEAST_RESIDUAL)
+        cut = self._cut_energy() if np.isfinite(squares) else 0.0
+        residual = max(np.sqrt(max(squares, 0) / self._n_entries + cut), _LEAST_RESIDUAL)
         residual = float(residual * self._unit / (np.hypot(*self.entries.units) or 1))
         if not np.isfinite(residual):
             return Step(residual, self.width - 1)
@@ -105,6 +106,9 @@ class LearnedDamping:
             verdict = StopReason.NOISE_FLOOR
         elif schedule.sweeps >= _MOST_SWEEPS:
             verdict = StopReason.STALLED
+        if verdict and self.width > self._widest:
+            self._resize(self._widest)
+            verdict = None
         return Step(residual, self.width - 1, verdict)
 
     def estimate(self, *, certain_only: bool = False) -> Estimate:
@@ -120,12 +124,18 @@ class LearnedDamping:
             priors.append(Prior(transform[0], transform[1:].T @ transform[1:]))
             factors.append(self.entries.export(side, transform))
             factors[side][self.entries.counts[side] == 0] = transform[0]
-        noise = float(np.sqrt(min(self.schedule.noise, self.schedule.expected)) * self._unit)
+        noise = float(np.sqrt(min(self.schedule.noise, self.schedule.expected) + self._cut_energy()) * self._unit)
         return Estimate(factors[ROWS], factors[COLS], noise, (priors[ROWS], priors[COLS]))
 
     @property
     def _unit(self) -> float:
         return self.entries.units.scale or abs(self.entries.units.centre) or 1.0
+
+    def _cut_energy(self) -> float:
+        """The mean square of the directions past `max_rank`, which the estimate leaves out."""
+        if self.width <= self.max_rank:
+            return 0.0
+        return float(np.sum(self._axes(self.entries.units.centre / self._unit)[1][self.max_rank :] ** 2))
 
     def _sweep(self, reach: float) -> float:
         schedule = self.schedule
@@ -198,7 +208,8 @@ class LearnedDamping:
         return self.seed + self.schedule.sweeps
 
     def _start_at_random(self) -> None:
-        width = min(_FIRST_WIDTH, self._widest)
+        # With no columns to spare, rows lock into false minima. They are given up once the fit has settled.
+        width = min(_FIRST_WIDTH, _roomy_width(self._widest), LATENT + min(self._lengths))
         self.beliefs = []
         for side, counts in enumerate(self.entries.counts):
             self.entries.assign(side, fixed_columns(counts))
