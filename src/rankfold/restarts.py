@@ -14,6 +14,7 @@ from rankfold.problems.triplets import Triplets
 from rankfold.solvers.loop import HISTORY, Limits, Progress, StopReason, continued
 
 _PATIENCE = 150  # sweeps, after which a random start on clustered entries is given up
+_FEW_ENTRIES = 2000  # among which the pattern's spectrum can miss an island
 _PART_TOL = 1e-6  # enough for a start
 
 
@@ -54,7 +55,9 @@ class Restarts:
     def _verdict(self) -> StopReason:
         for _ in range(2):
             other = self._run(grown_start(self._host_entries, self._run, self._rng) if self._clustered else None)
-            if trust.is_better(other, self._best):
+            # A seam costs next to nothing in noise, so a tie goes to the start that makes none.
+            wins_ties = self._clustered and not trust.is_better(self._best, other)
+            if wins_ties or trust.is_better(other, self._best):
                 self._best, other = other, self._best
             if other.converged and not trust.disagree(self._best, other, self._limits.tol):
                 return StopReason.UNDERDETERMINED if trust.is_in_pieces(self._host_entries) else self._best.stop_reason
@@ -89,7 +92,9 @@ class Restarts:
 
     @cached_property
     def _clustered(self) -> bool:
-        return trust.is_clustered(self._entries())
+        entries = self._entries()
+        is_small = len(entries.values) < _FEW_ENTRIES
+        return trust.is_clustered(entries) or (is_small and trust.is_in_pieces(self._host_entries))
 
     @cached_property
     def _host_entries(self) -> Triplets:

@@ -12,7 +12,7 @@ from rankfold.solvers.loop import StopReason
 
 _PRECISE = 0.5  # the residual, as a share of the data's deviation, below which wrong factors would mislead
 _SCARCE = 2.0  # samples per degree of freedom
-_CLOSER = 0.5  # of another fit's noise
+_CLOSER = 1.05, 0.95, 0.5  # of another fit's noise: with a lower rank, the same, and a higher
 _MANY, _LONE = 20, 0.5  # lines for each direction, and the leverage of one of them
 _POWER_STEPS = 5
 _ENOUGH_PER_LINE = 30  # entries, to show the pattern
@@ -62,7 +62,7 @@ def is_better(fit: Fit, other: Fit) -> bool:
         return fit.converged
     if other.stop_reason is StopReason.CONVERGED:
         return fit.stop_reason is StopReason.CONVERGED and fit.rank < other.rank
-    return fit.noise < other.noise * (_CLOSER if fit.rank >= other.rank else 1.05)
+    return fit.noise < other.noise * _CLOSER[1 + int(np.sign(fit.rank - other.rank))]
 
 
 def disagree(fit: Fit, other: Fit, tol: float) -> bool:
