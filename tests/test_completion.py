@@ -266,6 +266,12 @@ def test_a_noisy_band_is_recovered_to_about_its_noise():
     assert relative_error(rf.complete(X).to_dense(), truth) < 0.015
 
 
+@tolerant
+def test_of_two_fits_to_a_band_that_are_as_close_the_outward_one_is_kept():
+    truth, X = banded((60, 1200), 5, 10, 0.15, 1, noise=0.1)
+    assert relative_error(rf.complete(X, rank=5).to_dense(), truth) < 0.09
+
+
 def test_blocks_joined_by_fewer_lines_than_the_rank_are_flagged():
     truth, _ = noisy(0, shape=(120, 120))
     X = truth.copy()
