@@ -78,8 +78,8 @@ def find_piles(values: Array | scipy.sparse.sparray) -> Piles:
     if scipy.sparse.issparse(values):
         return Piles(*np.hstack([_piles(np.append(column, np.nan)[:, None]) for column in _columns(values)]))
     found, rows = np.full((2, values.shape[1]), np.nan), np.random.default_rng(0).permutation(len(values))[:_GLANCE]
-    glance = np.sort(on_host(values[rows]), axis=0)
-    doubtful = np.flatnonzero(~(glance[1:] > glance[:-1]).all(0))
+    glance = np.sort(values[rows].T)
+    doubtful = np.flatnonzero(on_host((glance[:, 1:] > glance[:, :-1]).sum(1)) < len(rows) - 1)
     for block in slices(len(doubtful), max(_BLOCK_CELLS // len(values), 1)):
         found[:, doubtful[block]] = _piles(on_host(values[:, doubtful[block]]))
     return Piles(*found)
