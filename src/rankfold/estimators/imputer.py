@@ -177,8 +177,9 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             numeric = np.setdiff1d(numeric, [table.position(name, "ignore") for name in self.ignore])
         elif self.ignore != "auto":
             raise InputError(f"ignore must be 'auto' or a list of columns; got {self.ignore!r}.")
-        elif len(numeric) and hasattr(self, "feature_names_in_"):
-            values, names = table.values(numeric), self.feature_names_in_[numeric].tolist()
+        elif len(numeric) and all(isinstance(name, str) for name in table.names):
+            # Not `feature_names_in_`, which older scikit-learn leaves unset for polars.
+            values, names = table.values(numeric), np.array(table.names, object)[numeric].tolist()
             kinds = label_kinds(names, values)
             labels = [at for at, kind in kinds.items() if kind != TIME or is_stamp(names[at], values[:, at])]
             types = list(table.table.dtypes)
