@@ -70,19 +70,32 @@ class Cleaner:
         return Suspects(found.row, found.col, np.maximum(expected, self.lowest[found.col]), deviations)
 
 
-def find_piles(values: Array | scipy.sparse.sparray) -> Piles:
+def find_piles(values: Array | scipy.sparse.csr_array) -> Piles:
     """The end of each column's scale if a quarter of its values rest there, as at no rain or a detection limit.
 
     Those can be fitted exactly, and every real reading would pass for an error. A coarse column needs three quarters.
     """
+    found = np.full((2, values.shape[1]), np.nan)
     if scipy.sparse.issparse(values):
-        return Piles(*np.hstack([_piles(np.append(column, np.nan)[:, None]) for column in _columns(values)]))
-    found, rows = np.full((2, values.shape[1]), np.nan), np.random.default_rng(0).permutation(len(values))[:_GLANCE]
+        doubtful = np.flatnonzero(_repeats_an_end(values))
+        for at, column in zip(doubtful, _columns(values[:, doubtful]), strict=False):
+            found[:, [at]] = _piles(column[:, None])
+        return Piles(*found)
+    rows = np.random.default_rng(0).permutation(len(values))[:_GLANCE]
     glance = np.sort(values[rows].T)
     doubtful = np.flatnonzero(on_host((glance[:, 1:] > glance[:, :-1]).sum(1)) < len(rows) - 1)
     for block in slices(len(doubtful), max(_BLOCK_CELLS // len(values), 1)):
         found[:, doubtful[block]] = _piles(on_host(values[:, doubtful[block]]))
     return Piles(*found)
+
+
+def _repeats_an_end(values: scipy.sparse.csr_array) -> Array:
+    """For each column, whether its least or its greatest value is stored more than once."""
+    repeats = np.zeros(values.shape[1], bool)
+    for extreme in (np.fmin, np.fmax):
+        extreme.at(ends := np.full(len(repeats), np.nan), values.indices, values.data)
+        repeats |= np.bincount(values.indices[values.data == ends[values.indices]], minlength=len(repeats)) > 1
+    return repeats
 
 
 def _piles(columns: Array) -> Array:
