@@ -71,11 +71,8 @@ def cross_checked(solver: Reweighted, fit: Fit, limits: Limits) -> tuple[Reweigh
         sizes = np.sqrt(np.mean(np.square(left @ right.T), 0)).clip(1)
         error = (best.noise / sizes).clip(*_START_ERRORS)
         fresh = solver.restarted(Estimate(left, right * magnitude[:, None]), sizes * magnitude, error)
-        budget = replace(limits, max_iter=limits.max_iter - len(history), callback=None)
-        other = judged(fresh, solve(fresh, budget, fit.method, cells.counts))
-        history = continued(history, other.fit.history)
-        if other.fit.stop_reason is StopReason.INTERRUPTED:
-            raise Interrupted(replace(best.fit, history=history, stop_reason=StopReason.INTERRUPTED))
+        other = judged(fresh, _run_after(replace(best.fit, history=history), fresh, limits))
+        history = other.fit.history
         if other.fit.converged and (not best.fit.converged or _is_better(other, best)):
             best, other = other, best
         return other
@@ -97,6 +94,16 @@ def cross_checked(solver: Reweighted, fit: Fit, limits: Limits) -> tuple[Reweigh
     return best.solver, replace(best.fit, history=history, stop_reason=reason)
 
 
+def _run_after(fit: Fit, fresh: Reweighted, limits: Limits) -> Fit:
+    """Another fit, in the sweeps that `fit` left and with its history in front. Ctrl-C gives up this one."""
+    budget = replace(limits, max_iter=limits.max_iter - fit.n_iter, callback=None)
+    other = solve(fresh, budget, fit.method, fresh.cells.counts)
+    history = continued(fit.history, other.history)
+    if other.stop_reason is StopReason.INTERRUPTED:
+        raise Interrupted(replace(fit, history=history, stop_reason=StopReason.INTERRUPTED))
+    return replace(other, history=history)
+
+
 def _with_columns_freed(solver: Reweighted, fit: Fit, limits: Limits) -> tuple[Reweighted, Fit]:
     """For an exact fit to a matrix that is too large to start afresh."""
     for _ in range(_MOST_OPINIONS + 1):
@@ -105,14 +112,11 @@ def _with_columns_freed(solver: Reweighted, fit: Fit, limits: Limits) -> tuple[R
             return solver, fit
         if fit.n_iter >= limits.max_iter:
             break
-        budget = replace(limits, max_iter=limits.max_iter - fit.n_iter, callback=None)
-        other = solve(fresh, budget, fit.method, solver.cells.counts)
-        fit = replace(fit, history=continued(fit.history, other.history))
-        if other.stop_reason is StopReason.INTERRUPTED:
-            raise Interrupted(replace(fit, stop_reason=StopReason.INTERRUPTED))
+        other = _run_after(fit, fresh, limits)
         if not other.converged or fresh.n_crowded() >= solver.n_crowded():
+            fit = replace(fit, history=other.history)
             break
-        solver, fit = fresh, replace(other, history=fit.history)
+        solver, fit = fresh, other
     return solver, replace(fit, stop_reason=StopReason.UNDERDETERMINED)
 
 
