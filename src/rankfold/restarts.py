@@ -87,7 +87,7 @@ class Restarts:
         if not fit.converged or fit.counts[0].sum() == fit.shape[0] * fit.shape[1]:
             return False
         return trust.is_close(fit.noise, self._sample) and (
-            trust.says_little(fit, self._sample) or trust.has_lone_line(fit) or self._clustered
+            trust.says_little(fit, self._sample) or trust.leans_on_one_line(fit) or self._clustered
         )
 
     @cached_property

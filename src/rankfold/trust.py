@@ -48,7 +48,7 @@ def says_little(fit: Fit, sample: Array) -> bool:
     return bool((scarce and fit.stop_reason is StopReason.NOISE_FLOOR) or alike)
 
 
-def has_lone_line(fit: Fit) -> bool:
+def leans_on_one_line(fit: Fit) -> bool:
     """Whether an inexact fit gives most of a direction to one of many rows or columns, as a false minimum does."""
     if fit.stop_reason is not StopReason.NOISE_FLOOR:
         return False
