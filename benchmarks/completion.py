@@ -13,11 +13,11 @@ from harness import options, table, timed
 
 import rankfold as rf
 from rankfold import planted
-from rankfold.kernels.gather import OVERHANG, row_start, width_tag
-from rankfold.kernels.jit import kernel
-from rankfold.kernels.lanes import aligned_zeros, load_two, total
-from rankfold.kernels.row_step import step_rows
-from rankfold.problems.grouped import record_type
+from rankfold.data.entries.grouped import record_type
+from rankfold.kernels.cpu.gather import OVERHANG, row_start, width_tag
+from rankfold.kernels.cpu.jit import kernel
+from rankfold.kernels.cpu.lanes import aligned_zeros, load_two, total
+from rankfold.kernels.cpu.row_step import step_rows
 
 LIBMF_RANKS, LIBMF_PENALTIES = (32, 64), (0.03, 0.05, 0.1)
 

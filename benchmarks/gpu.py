@@ -11,13 +11,13 @@ from harness import options, table, timed
 
 import rankfold as rf
 from rankfold import planted
-from rankfold.devices import using_device
+from rankfold.data.devices import using_device
+from rankfold.data.entries.backend import HalfSweep
+from rankfold.data.entries.gpu.backend import GpuEntries
+from rankfold.data.entries.gpu.triplets import as_gpu_triplets
 from rankfold.kernels.gpu.narrow import narrow_sums
 from rankfold.kernels.gpu.runtime import INTERPRETED, gpu, upload
 from rankfold.kernels.gpu.tukey import Task
-from rankfold.problems.gpu.held import GpuEntries
-from rankfold.problems.gpu.triplets import as_gpu_triplets
-from rankfold.problems.held import HalfSweep
 
 NETFLIX = 480_000, 17_770, 117_000_000  # users, items and draws, of which about 100M are distinct cells
 WIDTH = 64

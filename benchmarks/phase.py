@@ -10,7 +10,7 @@ from harness import table
 
 import rankfold as rf
 from rankfold import planted
-from rankfold.problems.protocol import degrees_of_freedom
+from rankfold.data.problem import degrees_of_freedom
 
 SHAPES = [(60, 60), (300, 300), (200, 500), (1200, 60), (60, 1200)]
 PATTERNS = ["uniform", "power-law", "blocks", "bands"]

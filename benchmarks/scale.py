@@ -87,8 +87,8 @@ def workers(folder):
     from rankfold.kernels.threads import using_threads
     from rankfold.ratings.ids import Ids
     from rankfold.ratings.log import Log
+    from rankfold.ratings.scale import cluster, connection
     from rankfold.ratings.training import train
-    from rankfold.scale import cluster, connection
 
     def measure(name, read, n_threads):
         carried = []

@@ -4,41 +4,41 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rankfold.completion import complete
-    from rankfold.eigen import alecton, alecton_horizon, alecton_step_size, rho
+    from rankfold.completion.call import complete
+    from rankfold.core.fit import Fit, Interrupted, load
+    from rankfold.core.loop import Progress, StopReason
+    from rankfold.data import operators, samplers
     from rankfold.errors import ConvergenceWarning, InputError
-    from rankfold.estimators.imputer import LowRankImputer
-    from rankfold.estimators.recommender import Recommender
-    from rankfold.estimators.robust_pca import RobustPCA
-    from rankfold.estimators.streaming_pca import StreamingPCA
-    from rankfold.fit import Fit, Interrupted, load
-    from rankfold.problems import operators, samplers
-    from rankfold.robust import robust_pca
-    from rankfold.sensing import sense
-    from rankfold.solvers.loop import Progress, StopReason
+    from rankfold.methods.alecton.call import alecton, alecton_horizon, alecton_step_size, rho
+    from rankfold.ratings.estimator import Recommender
+    from rankfold.robust.call import robust_pca
+    from rankfold.robust.estimator import RobustPCA
+    from rankfold.sensing.call import sense
+    from rankfold.streaming.estimator import StreamingPCA
+    from rankfold.tables.estimator import LowRankImputer
 
 # Names load on first use: Numba and scikit-learn take seconds to import, and `rankfold --help` needs neither.
 _HOMES = {
-    "complete": "completion",
-    "robust_pca": "robust",
-    "sense": "sensing",
-    "alecton": "eigen",
-    "alecton_step_size": "eigen",
-    "alecton_horizon": "eigen",
-    "rho": "eigen",
-    "Fit": "fit",
-    "load": "fit",
-    "Interrupted": "fit",
-    "Progress": "solvers.loop",
-    "StopReason": "solvers.loop",
+    "complete": "completion.call",
+    "robust_pca": "robust.call",
+    "sense": "sensing.call",
+    "alecton": "methods.alecton.call",
+    "alecton_step_size": "methods.alecton.call",
+    "alecton_horizon": "methods.alecton.call",
+    "rho": "methods.alecton.call",
+    "Fit": "core.fit",
+    "load": "core.fit",
+    "Interrupted": "core.fit",
+    "Progress": "core.loop",
+    "StopReason": "core.loop",
     "ConvergenceWarning": "errors",
     "InputError": "errors",
-    "LowRankImputer": "estimators.imputer",
-    "Recommender": "estimators.recommender",
-    "RobustPCA": "estimators.robust_pca",
-    "StreamingPCA": "estimators.streaming_pca",
+    "LowRankImputer": "tables.estimator",
+    "Recommender": "ratings.estimator",
+    "RobustPCA": "robust.estimator",
+    "StreamingPCA": "streaming.estimator",
 }
-_MODULES = {"operators": "problems.operators", "samplers": "problems.samplers"}
+_MODULES = {"operators": "data.operators", "samplers": "data.samplers"}
 __all__ = [*_HOMES, *_MODULES]
 
 

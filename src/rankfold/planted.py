@@ -3,8 +3,8 @@
 import numpy as np
 import scipy.sparse
 
-from rankfold.arrays import Array
-from rankfold.problems.protocol import degrees_of_freedom
+from rankfold.base.arrays import Array
+from rankfold.data.problem import degrees_of_freedom
 
 
 def low_rank(shape: tuple[int, int], rank: int, kappa: float, rng: np.random.Generator, *, psd: bool = False) -> Array:

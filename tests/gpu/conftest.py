@@ -10,13 +10,14 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read as Triton is imported
     torch.set_num_threads(1)  # the tensors are tiny
 
-from gpu_support import STAND_INS
+from support.gpu import STAND_INS
 from triton.language import constexpr
 from triton.runtime import interpreter
 
-from rankfold.devices import using_device
+from rankfold.data.cells import gpu as cells
+from rankfold.data.devices import using_device
+from rankfold.data.entries.gpu import grouped, triplets
 from rankfold.kernels.gpu import jit, runtime
-from rankfold.problems.gpu import cells, grouped, triplets
 
 
 @pytest.fixture

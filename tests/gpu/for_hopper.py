@@ -17,14 +17,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
+from rankfold.data.cells.gpu import as_gpu_cells
+from rankfold.data.cells.gpu_refit import Visit
+from rankfold.data.entries.backend import HalfSweep
+from rankfold.data.entries.gpu.backend import GpuEntries
+from rankfold.data.entries.gpu.least_squares import GpuEntryProblem, held_factor
+from rankfold.data.entries.gpu.triplets import as_gpu_triplets
 from rankfold.kernels.gpu import products, runtime
 from rankfold.kernels.gpu.tukey import Task
-from rankfold.problems.gpu.cells import as_gpu_cells
-from rankfold.problems.gpu.entries import GpuEntryProblem, held_factor
-from rankfold.problems.gpu.held import GpuEntries
-from rankfold.problems.gpu.refit import Visit
-from rankfold.problems.gpu.triplets import as_gpu_triplets
-from rankfold.problems.held import HalfSweep
 
 
 class Hopper:

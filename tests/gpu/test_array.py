@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from rankfold.arrays import on_host
+from rankfold.base.arrays import on_host
 from rankfold.kernels.gpu.array import GpuArray
 from rankfold.kernels.gpu.runtime import upload
 

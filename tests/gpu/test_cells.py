@@ -6,17 +6,19 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
-from gpu_support import plain_sums
 from numpy.testing import assert_allclose, assert_array_equal
+from rankfold.problems.gpu import cells as gpu_cells
+from support.gpu import plain_sums
 
 import rankfold as rf
-from rankfold.arrays import on_host
+from rankfold.base.arrays import on_host
+from rankfold.data.cells import gpu_refit
+from rankfold.data.cells.host import DenseCells, SparseCells
+from rankfold.data.cells.protocol import Regression
+from rankfold.data.cells.reading import as_cells
+from rankfold.data.entries.gpu import grouped
 from rankfold.kernels.gpu.runtime import download, upload
 from rankfold.kernels.gpu.tukey import MOST_MARKS, Task, cut_lines
-from rankfold.problems.cells import DenseCells, SparseCells, as_cells
-from rankfold.problems.gpu import cells as gpu_cells
-from rankfold.problems.gpu import grouped, refit
-from rankfold.problems.passes import Regression
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -108,7 +110,7 @@ def assert_same_refit(given, axis, start, regression, median_within=2**0.5):
     ],
 )
 def test_a_refit(form, axis, rank, probes, dtype, monkeypatch):
-    monkeypatch.setattr(refit, "STILL", 0)
+    monkeypatch.setattr(gpu_refit, "STILL", 0)
     matrix, *problem = posed((30, 20), axis, rank, probes, dtype)
     assert_same_refit(FORMS[form](matrix), axis, *problem)
 
@@ -152,7 +154,7 @@ def test_the_kernels_match_their_specification_in_the_tiles_of_a_gpu(form, shape
     given, windows = FORMS[form](matrix), regression.windows * np.geomspace(0.1, 1e3, shape[0])
     cells, factor = as_cells(given), upload(start.T / windows)
     task = Task(upload(1 / windows), upload(regression.place_gain), upload(regression.basis.T), torch.float64)
-    found = cells._read(0, refit.Visit(task, factor, upload(np.ones(shape[0], bool))))
+    found = cells._read(0, gpu_refit.Visit(task, factor, upload(np.ones(shape[0], bool))))
     expected = plain_sums(on_host(cells.dense()), task, factor)
     assert (found.gram is None) == (form == "sparse" or rank > 7)
     for name, values in found._asdict().items():

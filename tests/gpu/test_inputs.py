@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
-from gpu_support import Foreign, ForeignCsr
 from numpy.testing import assert_array_equal
+from support.gpu import Foreign, ForeignCsr
 
 import rankfold as rf
-from rankfold import devices
+from rankfold.data import devices
+from rankfold.data.entries.gpu.backend import GpuEntries
+from rankfold.data.entries.gpu.grouped import grouping_bytes
+from rankfold.data.entries.gpu.triplets import as_gpu_triplets
 from rankfold.kernels.gpu import runtime
 from rankfold.kernels.gpu.runtime import download, upload
-from rankfold.problems.gpu.grouped import grouping_bytes
-from rankfold.problems.gpu.held import GpuEntries
-from rankfold.problems.gpu.triplets import as_gpu_triplets
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* (support is in beta|checks are implicitly)")
 

@@ -7,13 +7,13 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from torch.overrides import TorchFunctionMode
 
-from rankfold.arrays import on_host
-from rankfold.completion import _observed
+from rankfold.base.arrays import on_host
+from rankfold.completion.call import _observed
+from rankfold.data.entries.backend import HalfSweep
+from rankfold.data.linear_operator import densified
 from rankfold.kernels.gpu import products
 from rankfold.kernels.gpu.gather import Chunked, chunk_pulls
 from rankfold.kernels.gpu.runtime import INTERPRETED, download, upload
-from rankfold.problems.held import HalfSweep
-from rankfold.problems.implicit import densified
 
 
 def ragged(shape=(7, 40), seed=0):

@@ -1,7 +1,7 @@
-"""What `tests/test_robust.py` asks of robust PCA, asked of it on a GPU."""
+"""What `tests/robust/test_robust.py` asks of robust PCA, asked of it on a GPU."""
 
 import pytest
-import test_robust
+from robust import test_robust
 
 pytestmark = pytest.mark.usefixtures("gpu", "quick_kernels")
 

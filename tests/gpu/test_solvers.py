@@ -9,10 +9,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import rankfold as rf
 from rankfold import planted
+from rankfold.data.cells import host
+from rankfold.data.entries import backend, least_squares
+from rankfold.data.operators import Bilinear, Quadratic, Stack
 from rankfold.kernels.gpu.runtime import INTERPRETED, download, upload
 from rankfold.planted import relative_error
-from rankfold.problems import cells, entries, held
-from rankfold.problems.operators import Bilinear, Quadratic, Stack
 
 
 @pytest.fixture
@@ -20,11 +21,11 @@ def no_cpu_passes(monkeypatch):
     """Call it, and any pass over the data on the CPU fails."""
 
     def forbid():
-        for owner in (held.LocalEntries, entries.EntryProblem, cells.HostCells, Stack, Bilinear):
+        for owner in (backend.LocalEntries, least_squares.EntryProblem, host.HostCells, Stack, Bilinear):
             for name in {"improve", "gradient", "refit", "measure"} & set(vars(owner)):
                 monkeypatch.setattr(owner, name, None)
         monkeypatch.setattr("rankfold.ratings.ranking.Ranker.best", None)
-        monkeypatch.setattr("rankfold.fit.queried_dots", None)
+        monkeypatch.setattr("rankfold.core.fit.queried_dots", None)
 
     return forbid
 

@@ -5,16 +5,16 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from gpu_support import Foreign
 from numpy.testing import assert_allclose
+from support.gpu import Foreign
 from triton.runtime import interpreter
 
 import rankfold as rf
-from rankfold.arrays import on_host
+from rankfold.base.arrays import on_host
+from rankfold.data.cells.gpu import GpuDenseCells
+from rankfold.data.cells.protocol import Regression
+from rankfold.data.cells.reading import as_cells
 from rankfold.kernels.gpu.runtime import INTERPRETED, upload
-from rankfold.problems.cells import as_cells
-from rankfold.problems.gpu.cells import GpuDenseCells
-from rankfold.problems.passes import Regression
 
 pytestmark = pytest.mark.usefixtures("gpu")
 

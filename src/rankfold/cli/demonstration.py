@@ -9,8 +9,8 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 
-from rankfold.arrays import Array
-from rankfold.atomic import replacing
+from rankfold.base.arrays import Array
+from rankfold.base.atomic import replacing
 from rankfold.tables.model import fit_table
 
 _SHOWN = 14

@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
+from rankfold.base.phrases import counted
 from rankfold.errors import InputError
 from rankfold.io.options import ReadOptions
 from rankfold.io.ratings import RatingsReader
-from rankfold.io.roles import names_a_role
-from rankfold.phrases import counted
 from rankfold.ratings.ids import UNKNOWN
 from rankfold.ratings.log import latest
 from rankfold.ratings.model import RatingsModel
+from rankfold.schema.roles import names_a_role
 
 _WAY_OUT = "Name its columns with --user-column and --item-column."
 

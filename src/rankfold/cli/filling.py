@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
+from rankfold.base.phrases import counted, listed
 from rankfold.cli.console import check_outputs, progress, say, wrote
+from rankfold.core.holdout import HELPS
 from rankfold.errors import ConvergenceWarning, InputError
-from rankfold.io.columns import EMPTY, find_column
 from rankfold.io.frames import dump_frame
 from rankfold.io.numbers import as_codes
 from rankfold.io.streams import holds_only_numbers, is_standard, suffixes, writing
 from rankfold.io.tables import Table
 from rankfold.io.timeline import Timeline
-from rankfold.phrases import counted, listed
-from rankfold.verdicts import HELPS
+from rankfold.schema.columns import EMPTY, find_column
 
 if TYPE_CHECKING:
     from rankfold.tables.model import TableModel

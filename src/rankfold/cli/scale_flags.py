@@ -12,10 +12,10 @@ from rankfold.cli.console import check_output
 from rankfold.errors import InputError
 
 if TYPE_CHECKING:
-    from rankfold.checkpoint import Checkpoint
+    from rankfold.completion.checkpoint import Checkpoint
     from rankfold.io.options import ReadOptions
     from rankfold.ratings.log import Log
-    from rankfold.scale.files import Notes
+    from rankfold.ratings.scale.files import Notes
 
 Memory = Annotated[
     str | None, Option(metavar="SIZE", help="Stay within this, such as 2GB, by keeping the ratings on disk if need be.")
@@ -71,14 +71,14 @@ class Placement:
         if self.in_memory_for:
             return None
         if self.on_cluster:
-            from rankfold.scale import cluster, connection
+            from rankfold.ratings.scale import cluster, connection
 
             start = (
                 connection.local_cluster(self.workers) if self.workers else connection.connected(str(self.scheduler))
             )
             return _found(*cluster.read_files(resources.enter_context(start), path, options, **columns))
 
-        from rankfold.scale import budget
+        from rankfold.ratings.scale import budget
 
         memory = budget.default_memory() if self.memory is None else budget.parse_size(self.memory)
         if self.memory:
@@ -87,7 +87,7 @@ class Placement:
         if (self.memory is None) if n_ratings is None else budget.fits_in_memory(n_ratings, memory):
             return None
 
-        from rankfold.scale.out_of_core import Workshop, read_out_of_core
+        from rankfold.ratings.scale.out_of_core import Workshop, read_out_of_core
 
         log, notes = read_out_of_core(path, options, Workshop.within(memory, self.scratch), **columns)
         return _found(log, notes, f"; kept on disk, to stay within {budget.readable(memory)}")
@@ -116,7 +116,7 @@ def checkpoints(path: Path | None) -> Iterator[tuple["Checkpoint | None", "Check
     if path is None:
         yield None, None
         return
-    from rankfold.checkpoint import Checkpoint
+    from rankfold.completion.checkpoint import Checkpoint
 
     second = _second(path)
     if not path.exists():  # deleting the file that the user named starts afresh

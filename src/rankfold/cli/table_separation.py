@@ -6,19 +6,19 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from rankfold.arrays import Array
-from rankfold.cleaning import Cleaner, Suspects, find_piles
+from rankfold.base.arrays import Array
+from rankfold.base.phrases import counted, listed
 from rankfold.cli.console import progress, say, wrote
 from rankfold.cli.separation_outputs import plan_outputs
+from rankfold.core.fit import Fit, delivered
+from rankfold.data.cells.reading import as_cells
 from rankfold.errors import InputError
-from rankfold.fit import Fit, delivered
 from rankfold.io.frames import distinct, dump_frame
 from rankfold.io.streams import holds_only_numbers, is_pipe, suffixes, writing
 from rankfold.io.tables import Table
 from rankfold.kernels.threads import using_threads
-from rankfold.phrases import counted, listed
-from rankfold.problems.cells import as_cells
-from rankfold.robust import auto_limits, split
+from rankfold.robust.call import auto_limits, split
+from rankfold.robust.cleaning import Cleaner, Suspects, find_piles
 
 _LEAST_ROWS = 5
 _COARSE_LEVELS = 24

@@ -15,19 +15,19 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import polars as pl
 
-from rankfold.archive import read_archive, write_archive
-from rankfold.arrays import Array
+from rankfold.base.archive import read_archive, write_archive
+from rankfold.base.arrays import Array
+from rankfold.base.phrases import listed
 from rankfold.cli.console import check_outputs, progress, say
 from rankfold.errors import InputError
-from rankfold.io.columns import EMPTY
 from rankfold.io.frames import distinct, write_frame
 from rankfold.io.percentages import names_a_percentage
 from rankfold.io.pieces import Piece, TableStream
 from rankfold.io.scored_rows import ScoredRows
 from rankfold.io.streams import Format, format_named, holds_only_numbers, is_pipe, is_standard, writing
 from rankfold.kernels.threads import using_threads
-from rankfold.phrases import listed
-from rankfold.solvers.tracker import ARCHIVE_KIND, Oversized, Tracker
+from rankfold.schema.columns import EMPTY
+from rankfold.streaming.tracker import ARCHIVE_KIND, Oversized, Tracker
 
 _SAVE_SECONDS = 60
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from rankfold.atomic import replacing
-from rankfold.background import segments
+from rankfold.base.atomic import replacing
 from rankfold.cli.console import progress, say, wrote
 from rankfold.errors import InputError
 from rankfold.io.video import Clip, check_video_name, encoding
 from rankfold.report.contact_sheet import ContactSheet
+from rankfold.robust.background import segments
 
 
 def separate_video(

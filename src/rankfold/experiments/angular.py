@@ -5,12 +5,12 @@ from itertools import islice
 
 import numpy as np
 
-from rankfold.arrays import Array
-from rankfold.eigen import rho
+from rankfold.base.arrays import Array
+from rankfold.data.samplers import Sampler
+from rankfold.data.samples import Samples
 from rankfold.experiments.trials import sign_factors
-from rankfold.problems.samplers import Sampler
-from rankfold.problems.samples import Samples
-from rankfold.solvers.alecton import Angular
+from rankfold.methods.alecton.call import rho
+from rankfold.methods.alecton.solver import Angular
 
 
 def planted(n: int, rank: int = 1) -> tuple[Array, Array]:

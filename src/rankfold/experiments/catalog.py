@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-from rankfold.atomic import replacing
+from rankfold.base.atomic import replacing
 from rankfold.errors import check_choice
 from rankfold.experiments import subjects
 from rankfold.experiments.figures import add_legends

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
+from rankfold.core.starts import Factors
 from rankfold.experiments.trials import sign_factors
-from rankfold.problems.trimmed import largest
-from rankfold.solvers.starts import Factors
+from rankfold.robust.trimmed import largest
 
 
 def corrupted(n: int, rank: int, share: float, kappa: float, seed: int) -> tuple[Factors, Array]:

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
 
 DOTS_PER_INCH = 100
 

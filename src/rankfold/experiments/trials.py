@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rankfold.arrays import Array
-from rankfold.completion import complete
+from rankfold.base.arrays import Array
+from rankfold.completion.call import complete
+from rankfold.core.fit import Fit
+from rankfold.core.loop import Progress
+from rankfold.core.starts import Factors
+from rankfold.data.operators import Gaussian
 from rankfold.errors import ConvergenceWarning
-from rankfold.fit import Fit
-from rankfold.problems.operators import Gaussian
-from rankfold.sensing import sense
-from rankfold.solvers.loop import Progress
-from rankfold.solvers.starts import Factors
+from rankfold.sensing.call import sense
 
 GOAL = 1e-10
 _BLOWN_UP = 1e3

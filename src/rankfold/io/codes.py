@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
+from rankfold.base.phrases import counted
 from rankfold.errors import InputError
-from rankfold.io.columns import find_columns
 from rankfold.io.numbers import as_codes, is_code
 from rankfold.io.options import ReadOptions
-from rankfold.phrases import counted
+from rankfold.schema.columns import find_columns
 
 _CUSTOMARY = re.compile(r"-9|-?99+(\.9+)?|-999\.25|-(777|888)\d?|-?3276[78]|65535|-?214748364[78]|-?[\d.]+e\+(20|3\d)")
 _REPEATS = 3

@@ -5,7 +5,7 @@ A CSV library drops quotes and padding, pads short rows in silence, and knows ne
 
 import polars as pl
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
 from rankfold.io.options import SPACES
 
 _QUOTED = r'"(?:[^"]|"")*"'

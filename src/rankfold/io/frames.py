@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 import polars.selectors as cs
 
-from rankfold.atomic import PathLike
+from rankfold.base.atomic import PathLike
 from rankfold.errors import InputError
 from rankfold.io.dialect import Dialect
 from rankfold.io.options import SPACES
@@ -46,7 +46,7 @@ def dump_frame(
     if nested := frame.select(cs.nested() | cs.binary()).columns:
         raise InputError(f"Cannot write {path}: it has no place for the column {nested[0]!r}. Write a .parquet file.")
     if kind == Format.EXCEL:
-        from rankfold.io.excel import write_sheet
+        from rankfold.io.formats.excel import write_sheet
 
         write_sheet(frame, file, header=header)
         return

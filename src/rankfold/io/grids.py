@@ -9,24 +9,24 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 import polars as pl
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
 from rankfold.errors import InputError
-from rankfold.io import binary
-from rankfold.io.columns import FORMULA, find_labels
 from rankfold.io.dialect import Dialect
 from rankfold.io.fields import joiner, trimmed
+from rankfold.io.formats import binary
+from rankfold.io.formats.text import TextReader
 from rankfold.io.frames import dump_array, dump_parquet
 from rankfold.io.numbers import ZERO_PADDED, Numbers, as_codes, is_code
 from rankfold.io.options import SPACES, ReadOptions
 from rankfold.io.percentages import Percentages
 from rankfold.io.rows import Records, RowReader
 from rankfold.io.streams import Format, Source, damage_reported
-from rankfold.io.summaries import ends_with_sums, is_a_category, labelled_summaries
-from rankfold.io.text import TextReader
 from rankfold.kernels.threads import map_blocks, slices
+from rankfold.schema.columns import FORMULA, find_labels
+from rankfold.schema.summaries import ends_with_sums, is_a_category, labelled_summaries
 
 if TYPE_CHECKING:
-    from rankfold.io.excel import SheetReader
+    from rankfold.io.formats.excel import SheetReader
 
 _CHUNK_CELLS = 1 << 17
 
@@ -82,7 +82,7 @@ def open_grid(source: Source, options: ReadOptions) -> Grid:
     if source.format == Format.TEXT:
         return TextGrid(TextReader(source, options, sample=math.inf))
     if source.format == Format.EXCEL:
-        from rankfold.io.excel import SheetReader
+        from rankfold.io.formats.excel import SheetReader
 
         return SheetGrid(SheetReader(source, options))
     if source.format == Format.PARQUET:

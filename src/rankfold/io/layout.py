@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
 from rankfold.io.fields import split_fields, split_records, trimmed
 from rankfold.io.numbers import PERCENTAGE, classify
 from rankfold.io.options import SPACES, ReadOptions

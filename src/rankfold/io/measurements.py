@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from rankfold.arrays import Array
-from rankfold.atomic import PathLike
+from rankfold.base.arrays import Array
+from rankfold.base.atomic import PathLike
 from rankfold.errors import InputError
-from rankfold.io.binary import read_npy
+from rankfold.io.formats.binary import read_npy
 from rankfold.io.frames import dump_array, write_frame
 from rankfold.io.grids import open_grid
 from rankfold.io.options import ReadOptions

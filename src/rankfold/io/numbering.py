@@ -5,7 +5,7 @@ from array import array
 import numpy as np
 import polars as pl
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
 
 _TABLE_SIZE = 1 << 24
 _CHUNK = 1 << 18

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
 from rankfold.io.numbers import PERCENTAGE, Numbers, parse_numbers
 from rankfold.io.rows import RowReader, Rows
 

@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from rankfold.arrays import Array
-from rankfold.atomic import PathLike
+from rankfold.base.arrays import Array
+from rankfold.base.atomic import PathLike
 from rankfold.errors import InputError
-from rankfold.io import binary
 from rankfold.io.codes import column_codes, refuse_codes
-from rankfold.io.columns import EMPTY, IGNORED, find_columns, find_labels
 from rankfold.io.dialect import Dialect
+from rankfold.io.formats import binary
+from rankfold.io.formats.text import TextReader
 from rankfold.io.grids import FrameGrid, Grid, open_grid
 from rankfold.io.numbers import ZERO_PADDED, as_codes, is_code
 from rankfold.io.options import ReadOptions
 from rankfold.io.percentages import Percentages
 from rankfold.io.rows import Records, Rows
 from rankfold.io.streams import ENCODING_BYTES, Format, Source, damage_reported, is_pipe
-from rankfold.io.summaries import Sums, is_a_category, labelled_summaries
-from rankfold.io.text import TextReader
+from rankfold.schema.columns import EMPTY, IGNORED, find_columns, find_labels
+from rankfold.schema.summaries import Sums, is_a_category, labelled_summaries
 
 OPENING_ROWS = 48  # by which columns are judged: a fixed number, so that a pipe is read as a file is
 _PIECE_CELLS = 1 << 19

@@ -19,23 +19,23 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from rankfold.arrays import Array, check_memory
-from rankfold.atomic import PathLike
+from rankfold.base.arrays import Array, check_memory
+from rankfold.base.atomic import PathLike
 from rankfold.errors import InputError
-from rankfold.io import binary
 from rankfold.io.codes import column_codes, refuse_codes
-from rankfold.io.columns import are_unix_times
-from rankfold.io.dates import with_clock
 from rankfold.io.dialect import Dialect
+from rankfold.io.formats import binary
+from rankfold.io.formats.text import Parsed, TextReader
 from rankfold.io.numbering import Numbering
 from rankfold.io.numbers import as_codes, is_code, parse_numbers, unsure_error
 from rankfold.io.options import ReadOptions
-from rankfold.io.rating_times import TimeReader, oldest_first
-from rankfold.io.roles import assign_columns, clock_column, names_a_role, time_column
 from rankfold.io.rows import RowReader
 from rankfold.io.streams import ENCODING_BYTES, Format, Source, damage_reported
-from rankfold.io.text import Parsed, TextReader
 from rankfold.kernels.threads import map_blocks
+from rankfold.schema.columns import are_unix_times
+from rankfold.schema.dates import with_clock
+from rankfold.schema.rating_times import TimeReader, oldest_first
+from rankfold.schema.roles import assign_columns, clock_column, names_a_role, time_column
 
 _BATCH_ROWS = 1 << 18
 _ROWS_TO_SHOW_ORDER = 20
@@ -97,7 +97,7 @@ class RatingsReader:
         elif source.format == Format.TEXT:
             self._input = TextReader(source, self.options, is_name, sample=ENCODING_BYTES)
         elif source.format == Format.EXCEL:
-            from rankfold.io.excel import SheetReader
+            from rankfold.io.formats.excel import SheetReader
 
             self._input = SheetReader(source, self.options, is_name)
         else:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
+from rankfold.base.phrases import counted
 from rankfold.errors import InputError
 from rankfold.io.dialect import Dialect
 from rankfold.io.fields import trimmed
@@ -15,7 +16,6 @@ from rankfold.io.layout import HEAD_LINES, Layout, NameTest, find_layout, head_l
 from rankfold.io.numbers import Numbers, parse_numbers, unsure_error
 from rankfold.io.options import ReadOptions
 from rankfold.io.streams import check_packing
-from rankfold.phrases import counted
 
 _MOST_CLOSING_LINES = 16
 

@@ -6,8 +6,8 @@ from typing import BinaryIO
 import numpy as np
 import polars as pl
 
-from rankfold.arrays import Array
-from rankfold.atomic import PathLike
+from rankfold.base.arrays import Array
+from rankfold.base.atomic import PathLike
 from rankfold.io.frames import dialect_for, distinct, frame_bytes
 from rankfold.io.pieces import Piece, TableStream
 

@@ -14,8 +14,8 @@ from itertools import chain, repeat, takewhile
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from rankfold.arrays import check_memory
-from rankfold.atomic import PathLike, replacing
+from rankfold.base.arrays import check_memory
+from rankfold.base.atomic import PathLike, replacing
 from rankfold.errors import InputError
 
 FIRST_BYTES, BLOCK_BYTES = 1 << 18, 1 << 21

@@ -14,19 +14,19 @@ from typing import BinaryIO
 import numpy as np
 import polars as pl
 
-from rankfold.arrays import Array
-from rankfold.atomic import PathLike
+from rankfold.base.arrays import Array
+from rankfold.base.atomic import PathLike
 from rankfold.errors import InputError
-from rankfold.io import binary
 from rankfold.io.codes import column_codes, refuse_codes
-from rankfold.io.columns import EMPTY, IGNORED, find_columns
 from rankfold.io.dialect import Dialect
+from rankfold.io.formats import binary
 from rankfold.io.frames import distinct, dump_frame
 from rankfold.io.grids import FrameGrid, Grid, open_grid
 from rankfold.io.numbers import is_code, unsure_error
 from rankfold.io.options import ReadOptions
 from rankfold.io.percentages import names_a_percentage
 from rankfold.io.streams import Source, format_named, holds_only_numbers, is_standard, suffix_of, writing
+from rankfold.schema.columns import EMPTY, IGNORED, find_columns
 
 
 @dataclass(frozen=True)

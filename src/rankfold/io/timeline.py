@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
 from rankfold.errors import InputError
-from rankfold.io.columns import EMPTY, FORMULA, IGNORED, TIME
-from rankfold.io.dates import DAY, read_clock, read_dates
 from rankfold.io.tables import Table
+from rankfold.schema.columns import EMPTY, FORMULA, IGNORED, TIME
+from rankfold.schema.dates import DAY, read_clock, read_dates
 
 _CALENDAR = {"year": 0.0, "month": 0.0, "day": DAY, "hour": 3600.0, "minute": 60.0, "second": 1.0}
 _MOST_LABELS = 32  # columns that are searched for a time or a series

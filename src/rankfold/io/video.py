@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rankfold.arrays import Array
-from rankfold.atomic import PathLike
+from rankfold.base.arrays import Array
+from rankfold.base.atomic import PathLike
 from rankfold.errors import InputError
 
 try:

@@ -1,1 +1,1 @@
-"""Compiled inner loops. Each has a NumPy counterpart among the tests."""
+"""Compiled inner loops for each device, and the threads that run them."""

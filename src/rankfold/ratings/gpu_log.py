@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
+from rankfold.data.entries.gpu.triplets import GpuTriplets, as_gpu_triplets, as_real, is_sparse
 from rankfold.errors import InputError
 from rankfold.kernels.gpu.array import wrapped
 from rankfold.kernels.gpu.runtime import arange, as_tensor, download, is_tensor_like, upload
-from rankfold.problems.gpu.triplets import GpuTriplets, as_gpu_triplets, as_real, is_sparse
 from rankfold.ratings.ids import Ids, distinct
 from rankfold.ratings.log import LARGEST_RATING, Log, as_ratings, compressed
 

@@ -4,9 +4,9 @@ import numpy as np
 import scipy.sparse
 import torch
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
+from rankfold.kernels.cpu.ranking import NO_ITEM
 from rankfold.kernels.gpu.runtime import download, upload
-from rankfold.kernels.ranking import NO_ITEM
 from rankfold.kernels.threads import slices
 
 _SCORES_PER_BLOCK = 1 << 26

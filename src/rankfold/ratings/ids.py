@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
 from rankfold.errors import InputError
 from rankfold.kernels.threads import map_blocks, slices
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import scipy
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
 from rankfold.errors import InputError
 from rankfold.kernels.threads import slices
 from rankfold.ratings.ids import Ids, distinct
 
 if TYPE_CHECKING:
-    from rankfold.problems.sharded import ShardedMatrix
+    from rankfold.data.entries.sharded import ShardedMatrix
 
 LARGEST_RATING = 1e100  # variances must stay finite
 _LONG_LOG = 2_000_000
@@ -113,7 +113,7 @@ def as_ratings(values: Any) -> Array:
 
 
 def _narrowed(values: Array) -> Array:
-    from rankfold.problems.grouped import standard_units  # reading a saved model needs no Numba
+    from rankfold.data.entries.grouped import standard_units  # reading a saved model needs no Numba
 
     if len(values) < _LONG_LOG or values.dtype == np.float32:
         return values
@@ -135,7 +135,7 @@ def _is_number(value: Any) -> bool:
 
 def latest(rows: Array, cols: Array, values: Array, shape: tuple[int, int]) -> "scipy.sparse.csr_array":
     """The last value at each position, in canonical form."""
-    from rankfold.kernels.repeats import group_latest  # reading a saved model needs no Numba
+    from rankfold.kernels.cpu.repeats import group_latest  # reading a saved model needs no Numba
 
     offsets, slots = np.zeros(shape[0] + 1, np.int64), np.full(shape[1], -1, np.int64)
     index, kept = np.empty(len(values), np.int32), np.empty(len(values), values.dtype)

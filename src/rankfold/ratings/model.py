@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import scipy
 
-from rankfold.archive import read_archive, write_archive
-from rankfold.arrays import Array
-from rankfold.atomic import PathLike
-from rankfold.devices import on_gpu
+from rankfold.base.archive import read_archive, write_archive
+from rankfold.base.arrays import Array
+from rankfold.base.atomic import PathLike
+from rankfold.core.fit import Fit
+from rankfold.data.devices import on_gpu
 from rankfold.errors import InputError, check_amount, check_count
-from rankfold.fit import Fit
-from rankfold.kernels.queries import queried_dots
+from rankfold.kernels.cpu.queries import queried_dots
 from rankfold.kernels.threads import slices, using_threads
 from rankfold.ratings.ids import UNKNOWN, Ids
 from rankfold.ratings.log import Log, as_ratings
@@ -27,7 +27,7 @@ from rankfold.ratings.storage import (
 )
 
 if TYPE_CHECKING:  # these bring Numba, which a model that only predicts may never need
-    from rankfold.problems.sharded import ShardedMatrix
+    from rankfold.data.entries.sharded import ShardedMatrix
     from rankfold.ratings.ranking import Ranker
 
 CAUTION = 1.0

@@ -7,9 +7,9 @@ by that bound and users grouped by |a|, so most tiles of items are ruled out for
 import numpy as np
 import scipy.sparse
 
-from rankfold.arrays import Array
-from rankfold.kernels.lanes import aligned_zeros
-from rankfold.kernels.ranking import NO_ITEM, ROUNDING, TILE, WILDEST, keep_best, list_for_one, mark_rated
+from rankfold.base.arrays import Array
+from rankfold.kernels.cpu.lanes import aligned_zeros
+from rankfold.kernels.cpu.ranking import NO_ITEM, ROUNDING, TILE, WILDEST, keep_best, list_for_one, mark_rated
 from rankfold.kernels.threads import map_blocks, slices
 
 _USERS_PER_BLOCK = 256

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import scipy
 
-from rankfold.archive import Streamed
-from rankfold.arrays import Array
-from rankfold.fit import Fit
+from rankfold.base.archive import Streamed
+from rankfold.base.arrays import Array
+from rankfold.core.fit import Fit
 from rankfold.ratings.log import LARGEST_RATING, compressed
 
 if TYPE_CHECKING:
-    from rankfold.problems.sharded import ShardedMatrix
+    from rankfold.data.entries.sharded import ShardedMatrix
 
 _CSR_PARTS = ("data", "indices", "indptr")
 RATINGS_MEMBERS = tuple(f"ratings_{part}" for part in _CSR_PARTS)
@@ -21,7 +21,7 @@ _LARGEST_FACTOR = 1e60  # room above the root of the largest rating; a product's
 
 def ratings_to_arrays(ratings: "scipy.sparse.csr_array | ShardedMatrix | None") -> dict[str, Array | Streamed]:
     if ratings is not None and not isinstance(ratings, scipy.sparse.csr_array):
-        from rankfold.problems.sharded import row_blocks
+        from rankfold.data.entries.sharded import row_blocks
 
         index, blocks = np.dtype(scipy.sparse.get_index_dtype(maxval=ratings.nnz)), row_blocks(ratings)
         return {

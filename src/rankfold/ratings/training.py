@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from rankfold.arrays import Array
-from rankfold.completion import complete
+from rankfold.base.arrays import Array
+from rankfold.completion.call import complete
+from rankfold.core.fit import Fit
+from rankfold.core.holdout import HELPS, LEVELS
+from rankfold.core.loop import StopReason
+from rankfold.data.entries.sharded import ShardedMatrix
 from rankfold.errors import InputError
-from rankfold.fit import Fit
 from rankfold.kernels.threads import slices
-from rankfold.problems.sharded import ShardedMatrix
 from rankfold.ratings.log import Log
 from rankfold.ratings.model import RatingsModel, rearranged
-from rankfold.solvers.loop import StopReason
-from rankfold.verdicts import HELPS, LEVELS
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 100_000
 _FEWEST_HELD_OUT = 5

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
 
 WIDTH, HEIGHT = 370, 150
 SHADES = 5

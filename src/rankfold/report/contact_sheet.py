@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
 
 _ROWS = ("Frame", "Background", "Foreground")
 _COLUMNS, _SIDE, _GAP, _LEFT, _TOP = 6, 240, 6, 100, 26  # the last four in pixels

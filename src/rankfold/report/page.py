@@ -9,12 +9,12 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import connected_components
 
-from rankfold.arrays import Array
-from rankfold.phrases import counted
-from rankfold.problems.sharded import ShardedMatrix, row_blocks
+from rankfold.base.arrays import Array
+from rankfold.base.phrases import counted
+from rankfold.core.loop import StopReason
+from rankfold.data.entries.sharded import ShardedMatrix, row_blocks
 from rankfold.report import charts
 from rankfold.report.charts import Trace, chart
-from rankfold.solvers.loop import StopReason
 
 _NAMED = 12
 _MOST_SINGULAR_VALUES = 80

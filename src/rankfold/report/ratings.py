@@ -5,15 +5,15 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
+from rankfold.base.phrases import counted
+from rankfold.core.factors import thin_svd
+from rankfold.data.entries.sharded import ShardedMatrix
 from rankfold.kernels.threads import slices
-from rankfold.phrases import counted
-from rankfold.problems.sharded import ShardedMatrix
 from rankfold.ratings.model import RatingsModel
 from rankfold.ratings.training import Trial
 from rankfold.report.charts import Chart, Grid, Trace, bin_edges, chart, grid
 from rankfold.report.page import Shortfall, Verdict, block_shortfall, cautions, render, shortfall, stray_blocks
-from rankfold.solvers.factors import thin_svd
 
 _FEW_RATINGS = 5
 _GROUPS = (1, _FEW_RATINGS, 20, 100, 1000)

@@ -7,13 +7,13 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike
 
-from rankfold.arrays import Array
-from rankfold.phrases import counted
+from rankfold.base.arrays import Array
+from rankfold.base.phrases import counted
+from rankfold.core.holdout import HELPS
 from rankfold.report.charts import Chart, Grid, Trace, bin_edges, chart, grid
 from rankfold.report.page import Shortfall, Verdict, block_shortfall, cautions, render, shortfall, stray_blocks
 from rankfold.tables.model import TableModel
 from rankfold.tables.validation import Validation
-from rankfold.verdicts import HELPS
 
 _MOST_COLUMNS = 200
 _SAMPLES, _WINDOW = 4, 120

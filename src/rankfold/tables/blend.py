@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
 from rankfold.tables.gaussian import Gaussian
 from rankfold.tables.holdout import HeldOut
 from rankfold.tables.interpolation import Neighbours

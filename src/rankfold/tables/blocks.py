@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
 from rankfold.tables.order import RowOrder
 
 _BLOCK_CELLS = 40_000

@@ -5,8 +5,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from rankfold.arrays import Array
-from rankfold.verdicts import LEVELS
+from rankfold.base.arrays import Array
+from rankfold.core.holdout import LEVELS
 
 _PRIOR_GAPS = 20  # the weight of the table's width in a column's own
 _TRUSTED_CELLS = 8  # the weight of the model's own word, which decides in a table too small to hide much

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
+from rankfold.data.entries.triplets import as_dense
 from rankfold.errors import InputError
-from rankfold.problems.triplets import as_dense
 
 Bounds = tuple[ArrayLike | None, ArrayLike | None]
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import lapack
 
-from rankfold.arrays import Array
-from rankfold.kernels.products import paired_dots
+from rankfold.base.arrays import Array
+from rankfold.completion.learned_damping import LearnedDamping
+from rankfold.core.factors import matrix_root
+from rankfold.core.loop import Estimate
+from rankfold.data.entries.backend import LocalEntries
+from rankfold.data.entries.triplets import as_triplets
+from rankfold.kernels.cpu.products import paired_dots
 from rankfold.kernels.threads import map_blocks, slices
-from rankfold.problems.held import LocalEntries
-from rankfold.problems.triplets import as_triplets
-from rankfold.solvers.factors import matrix_root
-from rankfold.solvers.learned_damping import LearnedDamping
-from rankfold.solvers.loop import Estimate
 from rankfold.tables.order import RowOrder
 from rankfold.tables.predictor import Belief
 

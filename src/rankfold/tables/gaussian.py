@@ -13,8 +13,8 @@ from operator import add
 import numpy as np
 from scipy.linalg import lapack
 
-from rankfold.arrays import Array
-from rankfold.kernels.conditional import condition, condition_rows
+from rankfold.base.arrays import Array
+from rankfold.kernels.cpu.conditional import condition, condition_rows
 from rankfold.kernels.threads import map_blocks
 from rankfold.tables.blocks import Block, Blocks
 from rankfold.tables.order import RowOrder

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
 
 _SHARE, _MOST_SHARE, _ENOUGH_GAPS = 0.06, 0.12, 1000
 _MOST_COMPARED = 512  # columns, beyond which their patterns are not compared

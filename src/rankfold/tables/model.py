@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
+from rankfold.core.loop import Callback, Limits, StopReason, iterate
 from rankfold.errors import InputError, check_count, check_level
 from rankfold.kernels.threads import slices, using_threads
-from rankfold.solvers.loop import Callback, Limits, StopReason, iterate
 from rankfold.tables.calibration import Calibration
 from rankfold.tables.columns import Bounds, Columns, Fences, Scale, as_table
 from rankfold.tables.holdout import sample_columns, sample_rows

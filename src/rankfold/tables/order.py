@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
 from rankfold.errors import InputError
 
 _LONGEST_SKIP = 4  # in usual steps; after a longer one the model starts afresh instead of stepping through blank rows

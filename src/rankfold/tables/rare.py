@@ -5,7 +5,7 @@ Each is instead regressed on the common columns, in the rows where it is known.
 
 import numpy as np
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
 
 _RARE = 0.25  # of the values that a well-filled column has
 _MOST_WORK = 2e8

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from rankfold.arrays import Array
-from rankfold.solvers.loop import Estimate, Step, StopReason
+from rankfold.base.arrays import Array
+from rankfold.core.loop import Estimate, Step, StopReason
 from rankfold.tables.blend import Blend
 from rankfold.tables.calibration import Calibration
 from rankfold.tables.columns import Scale

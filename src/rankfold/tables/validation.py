@@ -4,15 +4,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rankfold.arrays import Array
-from rankfold.solvers.loop import HISTORY, StopReason
+from rankfold.base.arrays import Array
+from rankfold.core.holdout import LEVELS
+from rankfold.core.loop import HISTORY, StopReason
 from rankfold.tables.calibration import crossed_coverage
 from rankfold.tables.columns import Columns, Scale
 from rankfold.tables.interpolation import Neighbours
 from rankfold.tables.order import RowOrder
 from rankfold.tables.predictor import RowModel
 from rankfold.tables.search import Outcome
-from rankfold.verdicts import LEVELS
 
 _FAINTEST = 1e-3  # in standard deviations, the weakest direction that counts towards the rank
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from rankfold.atomic import replacing
+from rankfold.base.atomic import replacing
+from rankfold.base.phrases import counted
 from rankfold.cli import file_flags as flags
 from rankfold.cli import scale_flags
 from rankfold.cli.console import Device, check_outputs, progress, reading, say
 from rankfold.cli.ratings_files import ItemColumn, Threads, UserColumn
 from rankfold.errors import ConvergenceWarning, InputError
 from rankfold.io.options import ReadOptions
-from rankfold.phrases import counted
 
 if TYPE_CHECKING:
     from rankfold.ratings.training import Trial
@@ -61,7 +61,7 @@ def command(
     stay = store_ratings is None and placement.on_cluster
     store_ratings = store_ratings is not False and not stay
 
-    from rankfold.devices import using_device
+    from rankfold.data.devices import using_device
     from rankfold.kernels.threads import using_threads
     from rankfold.ratings.model import RatingsModel
     from rankfold.ratings.training import train, try_on_new, try_out

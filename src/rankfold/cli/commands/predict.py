@@ -35,10 +35,10 @@ def command(
 
     import polars as pl
 
-    from rankfold.devices import using_device
+    from rankfold.data.devices import using_device
     from rankfold.io.numbering import Numbering
     from rankfold.io.ratings import RatingsReader
-    from rankfold.kernels.queries import block_length
+    from rankfold.kernels.cpu.queries import block_length
     from rankfold.kernels.threads import slices, using_threads
     from rankfold.ratings.ids import UNKNOWN, Ids
     from rankfold.ratings.model import RatingsModel

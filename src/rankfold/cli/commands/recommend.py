@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from rankfold.base.phrases import counted
 from rankfold.cli import file_flags as flags
 from rankfold.cli.console import Device, check_output, progress, say
 from rankfold.cli.ratings_files import Model, Output, Threads, frame_of, write_blocks
 from rankfold.errors import InputError
 from rankfold.io.options import ReadOptions
-from rankfold.phrases import counted
 
 if TYPE_CHECKING:
     import polars as pl
@@ -55,7 +55,7 @@ def command(
         )
     new_ratings = dict(map(_rating, rated or ()))
 
-    from rankfold.devices import using_device
+    from rankfold.data.devices import using_device
     from rankfold.kernels.threads import using_threads
     from rankfold.ratings.model import RatingsModel
 

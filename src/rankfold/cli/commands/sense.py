@@ -35,9 +35,9 @@ def command(
     ignore: Annotated[list[str] | None, Option(metavar="COLUMN", help="A column of Y to leave out.")] = None,
 ) -> None:
     """Recover a matrix M from linear measurements, Y[i] = sum(A[i] * M). Exits with 1 if they do not settle it."""
+    from rankfold.core.loop import StopReason
     from rankfold.io.measurements import read_measurements, write_matrix
-    from rankfold.sensing import sense
-    from rankfold.solvers.loop import StopReason
+    from rankfold.sensing.call import sense
 
     check_output(output, matrices, values)
     lengths = _parse_shape(shape) if shape else None

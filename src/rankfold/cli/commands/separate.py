@@ -39,7 +39,7 @@ def command(
 ) -> None:
     """Find a table's gross errors, or split a video into background and foreground."""
     from rankfold.cli.separation_outputs import plan_outputs
-    from rankfold.devices import using_device
+    from rankfold.data.devices import using_device
     from rankfold.errors import InputError, check_amount
 
     check_amount("--threshold", threshold)

@@ -8,12 +8,12 @@ from itertools import count, islice
 
 import numpy as np
 
-from rankfold.completion import complete
-from rankfold.eigen import rho
+from rankfold.completion.call import complete
+from rankfold.data.samples import Layout, from_batches
 from rankfold.experiments.angular import planted, spans
 from rankfold.experiments.figures import panels
 from rankfold.experiments.outcome import Options, Outcome, at_most, between
-from rankfold.problems.samples import Layout, from_batches
+from rankfold.methods.alecton.call import rho
 
 _STRIDES = 100
 

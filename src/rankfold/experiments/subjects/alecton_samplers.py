@@ -7,11 +7,11 @@ sampler sees a tenth of each vector of a 3-dimensional subspace, with η = 2e-3.
 
 import numpy as np
 
+from rankfold.data.samplers import Entrywise, Noisy, Rectangular, Subspace, Trace
 from rankfold.experiments.angular import misses, planted, samples_to
 from rankfold.experiments.figures import panels
 from rankfold.experiments.outcome import Options, Outcome, at_most, between
 from rankfold.experiments.trials import sign_factors
-from rankfold.problems.samplers import Entrywise, Noisy, Rectangular, Subspace, Trace
 
 _STRIDES = 400
 

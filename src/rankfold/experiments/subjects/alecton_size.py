@@ -7,10 +7,10 @@ reach 9 after 10 n ln(19.8 n) samples.
 
 import numpy as np
 
+from rankfold.data.samplers import Entrywise
 from rankfold.experiments.angular import misses, planted, samples_to
 from rankfold.experiments.figures import panels
 from rankfold.experiments.outcome import Options, Outcome, at_most, between
-from rankfold.problems.samplers import Entrywise
 
 _STRIDES = 100
 

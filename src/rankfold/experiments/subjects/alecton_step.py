@@ -6,10 +6,10 @@ falling from 1 to 1/2. Counts are medians of 11 trials, or of 101 at full size.
 
 import numpy as np
 
+from rankfold.data.samplers import Entrywise
 from rankfold.experiments.angular import misses, planted, samples_to
 from rankfold.experiments.figures import panels
 from rankfold.experiments.outcome import Options, Outcome, at_most, between
-from rankfold.problems.samplers import Entrywise
 
 _STRIDES = 300
 _PANELS = [(1, 5e-5), (1, 2e-4), (1, 8e-4)], [(1, 1e-4), (3, 1e-4), (6, 1e-4)]

@@ -6,11 +6,11 @@ times before the horizon, so failures are if anything overcounted.
 
 import numpy as np
 
-from rankfold.eigen import alecton_horizon, alecton_step_size
+from rankfold.data.samplers import Entrywise
 from rankfold.experiments.angular import planted, samples_to
 from rankfold.experiments.figures import panels
 from rankfold.experiments.outcome import Options, Outcome, at_most
-from rankfold.problems.samplers import Entrywise
+from rankfold.methods.alecton.call import alecton_horizon, alecton_step_size
 
 _N, _EPSILON, _LOOKS = 10, 0.1, 200
 

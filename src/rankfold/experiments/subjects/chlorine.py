@@ -8,13 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from rankfold.completion import complete
+from rankfold.completion.call import complete
+from rankfold.core.factors import balanced
 from rankfold.errors import InputError
 from rankfold.experiments.figures import curve, panels
 from rankfold.experiments.outcome import Options, Outcome, Skipped, at_least, at_most
 from rankfold.experiments.trials import NAMES, Trial, steps_to
 from rankfold.io.tables import read_table
-from rankfold.solvers.factors import balanced
 
 _LEADING = 40  # singular values to which the power law is fitted
 _BUDGET = 1000

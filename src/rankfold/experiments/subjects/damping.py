@@ -3,7 +3,7 @@
 The problem of `overstated-rank` at κ = 10, with five columns and a start of size 1e-24. Then the same matrix times 1e4.
 """
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
 from rankfold.experiments.figures import curve, panels
 from rankfold.experiments.outcome import Options, Outcome, at_least, at_most, between
 from rankfold.experiments.trials import psd_trial, steps_to

@@ -10,19 +10,19 @@ from functools import partial
 import numpy as np
 import scipy.sparse
 
-from rankfold.completion import complete
+from rankfold.completion.call import complete
+from rankfold.core.factors import balanced
+from rankfold.core.fit import Fit, solve
+from rankfold.core.loop import Callback, Limits
+from rankfold.core.starts import leading_triplets, spectral_start
+from rankfold.data.entries.least_squares import EntryProblem
+from rankfold.data.entries.triplets import as_triplets
 from rankfold.experiments.figures import panels
 from rankfold.experiments.outcome import Options, Outcome, at_least, at_most
 from rankfold.experiments.trials import Trial
-from rankfold.fit import Fit, solve
+from rankfold.methods.rank_growth import RankGrowth
+from rankfold.methods.scaled_cg import ScaledCG
 from rankfold.planted import low_rank, sample_entries
-from rankfold.problems.entries import EntryProblem
-from rankfold.problems.triplets import as_triplets
-from rankfold.solvers.factors import balanced
-from rankfold.solvers.loop import Callback, Limits
-from rankfold.solvers.rank_growth import RankGrowth
-from rankfold.solvers.scaled_cg import ScaledCG
-from rankfold.solvers.starts import leading_triplets, spectral_start
 
 _GOAL, _TRIALS = 1e-8, 10
 _KAPPAS = 10, 1e4

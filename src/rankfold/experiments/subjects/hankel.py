@@ -8,11 +8,11 @@ from functools import partial
 
 import numpy as np
 
+from rankfold.data.operators import Hankel
 from rankfold.experiments.conditioning import FULL_KAPPAS, race
 from rankfold.experiments.outcome import Options, Outcome
 from rankfold.experiments.trials import Trial
-from rankfold.problems.operators import Hankel
-from rankfold.sensing import sense
+from rankfold.sensing.call import sense
 
 
 def run(options: Options) -> Outcome:

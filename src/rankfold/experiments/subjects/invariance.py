@@ -5,13 +5,13 @@ The problem of `sensing` at κ = 10, from the truth with noise added to its fact
 
 import numpy as np
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
+from rankfold.core.loop import Progress
+from rankfold.core.starts import Factors
 from rankfold.experiments.figures import curve, panels
 from rankfold.experiments.outcome import Options, Outcome, at_least, at_most
 from rankfold.experiments.trials import NAMES, Trial, sensing_trial
 from rankfold.planted import low_rank, relative_error
-from rankfold.solvers.loop import Progress
-from rankfold.solvers.starts import Factors
 
 _STEPS = 50
 

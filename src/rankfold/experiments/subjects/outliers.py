@@ -10,11 +10,11 @@ from functools import partial
 
 import numpy as np
 
+from rankfold.data.operators import Gaussian
 from rankfold.experiments.figures import curve, panels
 from rankfold.experiments.outcome import Options, Outcome, at_least, at_most
 from rankfold.experiments.trials import GOAL, Trial, median_steps, sign_factors
-from rankfold.problems.operators import Gaussian
-from rankfold.sensing import sense
+from rankfold.sensing.call import sense
 
 _BUDGET = 3000
 _TITLES = "ScaledSM, geometric steps", "ScaledSM, Polyak steps", "Subgradient method, Polyak steps"

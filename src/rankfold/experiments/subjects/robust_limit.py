@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
+from rankfold.core.factors import balanced
+from rankfold.core.fit import Fit, solve
+from rankfold.core.loop import Limits
+from rankfold.core.starts import leading_triplets, no_factors
 from rankfold.experiments.corruption import corrupted
 from rankfold.experiments.figures import curve, panels
 from rankfold.experiments.outcome import Options, Outcome, at_least, at_most
 from rankfold.experiments.trials import Trial
-from rankfold.fit import Fit, solve
-from rankfold.problems.trimmed import TrimmedProblem
-from rankfold.robust import robust_pca
-from rankfold.solvers.factors import balanced
-from rankfold.solvers.loop import Limits
-from rankfold.solvers.scaled_gd import ScaledGD
-from rankfold.solvers.starts import leading_triplets, no_factors
+from rankfold.methods.scaled_gd import ScaledGD
+from rankfold.robust.call import robust_pca
+from rankfold.robust.trimmed import TrimmedProblem
 
 _RANK, _SHARE, _GOAL, _STEPS, _STAGE_STEPS, _TRIALS = 3, 0.1, 1e-8, 500, 30, 5
 _KAPPAS = (10, 20, 50, 1000)

@@ -11,7 +11,7 @@ from rankfold.experiments.conditioning import FULL_KAPPAS, race
 from rankfold.experiments.corruption import corrupted
 from rankfold.experiments.outcome import Options, Outcome
 from rankfold.experiments.trials import Trial
-from rankfold.robust import robust_pca
+from rankfold.robust.call import robust_pca
 
 
 def run(options: Options) -> Outcome:

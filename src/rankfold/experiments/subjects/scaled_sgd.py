@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from rankfold.arrays import Array
-from rankfold.completion import complete
+from rankfold.base.arrays import Array
+from rankfold.completion.call import complete
 from rankfold.experiments.figures import curve, panels
 from rankfold.experiments.outcome import Options, Outcome, at_least, at_most, between
 from rankfold.experiments.trials import Trial, median_steps, steps_to

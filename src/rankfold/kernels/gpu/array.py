@@ -14,7 +14,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from rankfold.arrays import Array
+from rankfold.base.arrays import Array
 from rankfold.kernels.gpu.runtime import download, gpu, numpy_dtype, tensor_dtype, upload
 
 

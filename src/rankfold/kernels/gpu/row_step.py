@@ -1,10 +1,10 @@
-"""The half-sweep of the default solver, as `kernels.row_step` defines it, in four launches with no wait between."""
+"""The half-sweep of the default solver, as `kernels.cpu.row_step` defines it, in four launches with no wait between."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from rankfold.kernels import row_step
+from rankfold.kernels.cpu import row_step
 from rankfold.kernels.gpu.gather import Chunked, add_slots, chunk_curvatures, chunk_pulls, launch_rows
 from rankfold.kernels.gpu.jit import block_range, helper, kernel, load_rows, store_rows
 from rankfold.kernels.gpu.runtime import empty

@@ -10,7 +10,7 @@ import triton
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
-from rankfold.arrays import Array, is_gpu_array
+from rankfold.base.arrays import Array, is_gpu_array
 from rankfold.errors import InputError
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)

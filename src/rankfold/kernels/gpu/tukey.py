@@ -1,4 +1,4 @@
-"""What the kernels of robust regression (`kernels.reweighting`) do with each cell: weigh it, and count it by its size.
+"""What robust regression (`kernels.cpu.reweighting`) does with each cell: weigh it, and count it by its size.
 
 A cell is its value times its line's and its place's gain, in units of the line's window. Its residual r from the
 line's factor z has the weight w = max(0, 1 − r²)². Residuals are never stored.
@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rankfold.kernels import reweighting
+from rankfold.kernels.cpu import reweighting
 from rankfold.kernels.gpu.jit import helper
 from rankfold.kernels.gpu.runtime import INTERPRETED
 

@@ -1,0 +1,1 @@
+"""`complete` and its default solver."""

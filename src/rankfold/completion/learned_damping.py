@@ -1,0 +1,278 @@
+"""Alternating ScaledGD(λ) from a small random start, with the damping learned (docs/solver.md).
+
+Rows of each factor have a Gaussian prior of unknown covariance Σ, and entries have noise of unknown variance σ².
+The damping λI becomes σ²Σ⁻¹, and both are re-estimated every half-sweep by variational empirical Bayes. On noisy data
+this is the penalty that others search for; on exact data σ² falls to zero and ScaledGD remains. A sweep costs O(k) an
+entry and O(k²) a row. Variances here are in units of the data's variance.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rankfold.base.arrays import Array
+from rankfold.completion.variational import FIXED, LATENT, OFFSET, Belief, count_histogram, fixed_columns, partnered
+from rankfold.core.factors import matrix_root, principal_axes
+from rankfold.core.loop import Estimate, Prior, Step, StopReason
+from rankfold.data.entries.backend import HeldEntries
+from rankfold.data.entries.grouped import COLS, ROWS
+
+_FIRST_WIDTH = 32
+_FIRST_NOISE = 0.5
+_FIRST_PRIOR = 0.09
+_FIRST_SIZE = 0.13  # of the random start's elements
+_REACH = 1.4  # over-relaxation: alternating steps undershoot, since the other side then follows
+_COOLING = 0.85  # per half-sweep, or half-way to its estimate; if the noise falls faster, rows lock into wrong answers
+_LEAST_NOISE = 1e-11  # what float32 factors can resolve
+_LEAST_RESIDUAL = 1e-7  # below it the sum of squares is rounding, and must not pass for having met a tolerance
+_PRIOR_FLOOR = 0.65  # in units of the weakest direction that the data could show
+_FLOOR_SHARE = 0.75  # of the noise, which floors add to; near 1, as with a few entries a row, it would feed on itself
+_OFFSET_FLOOR = 0.1
+_KICK = 0.01  # reseeds unused directions, in posterior standard deviations
+_SETTLED = 2e-3  # the relative change of the noise in a sweep
+_NOISY, _FAMILIAR = 0.05, 0.05  # a noise variance, and its relative change since a warm start
+_CALM_SWEEPS = 3  # after a kick or a change of width, before the next decision
+_MOST_SWEEPS = 400
+
+# A direction's strength is its energy over that of the noise which a direction can absorb.
+_KEPT, _IN_USE, CERTAIN = 0.003, 0.02, 10.0
+
+
+@dataclass
+class Schedule:
+    """With the beliefs and the held factors, all that changes from sweep to sweep."""
+
+    noise: float
+    expected: float = np.inf
+    """The latest estimate of the noise, which `noise` follows no faster than the cooling allows."""
+    noise_at_kick: float = _FIRST_NOISE
+    noise_at_start: float = 0.0
+    """Of an earlier fit that this one goes on from."""
+    sweeps: int = 0
+    calm_sweeps: int = 0
+    strengths: Array = field(default_factory=lambda: np.empty(0))
+
+
+class LearnedDamping:
+    """A `Solver`. The estimate has a rank of at most `max_rank`, offsets included."""
+
+    def __init__(self, entries: HeldEntries, *, max_rank: int, seed: int, start: Estimate | None = None) -> None:
+        self.entries, self.max_rank, self.seed = entries, max_rank, seed
+        self._n_entries = int(entries.counts[ROWS].sum())
+        self._histograms = [count_histogram(counts) for counts in entries.counts]
+        self._lengths = [int(rows.sum()) for _, rows in self._histograms]
+        self._order = (ROWS, COLS) if self._lengths[ROWS] <= self._lengths[COLS] else (COLS, ROWS)
+        self._widest = LATENT + min(max_rank, *self._lengths)
+        self.schedule = Schedule(_FIRST_NOISE)
+        if start is None:
+            self._start_at_random()
+        else:
+            self._start_from(start)
+
+    @property
+    def width(self) -> int:
+        return self.beliefs[ROWS].width
+
+    @property
+    def exhausted(self) -> bool:
+        """The noise is as low as float32 allows."""
+        return self.schedule.noise <= _LEAST_NOISE
+
+    @property
+    def crowded(self) -> bool:
+        """Nearly every direction is in use, and there is room for more."""
+        return self.width < self._widest and int(np.sum(self.schedule.strengths > _IN_USE)) >= 0.9 * (self.width - 1)
+
+    def step(self) -> Step:
+        schedule = self.schedule
+        self._adapt()
+        noise_before, expected_before, strengths_before = schedule.noise, schedule.expected, schedule.strengths
+        squares = self._sweep(_REACH if schedule.sweeps else 1.0)
+        schedule.sweeps += 1
+        schedule.calm_sweeps += 1
+        cut = self._cut_energy() if np.isfinite(squares) else 0.0
+        residual = max(np.sqrt(max(squares, 0) / self._n_entries + cut), _LEAST_RESIDUAL)
+        residual = float(residual * self._unit / (np.hypot(*self.entries.units) or 1))
+        if not np.isfinite(residual):
+            return Step(residual, self.width - 1)
+        if schedule.sweeps >= _CALM_SWEEPS:
+            schedule.strengths = self._axes(0.0)[1] ** 2 / self._absorbed_noise()
+        level = abs(schedule.expected / expected_before - 1) < _SETTLED > abs(schedule.noise / noise_before - 1)
+        calm = schedule.calm_sweeps >= _CALM_SWEEPS and not self.crowded
+        # A noisy fit that new entries have hardly changed has already waited for its faint directions.
+        familiar = schedule.noise > _NOISY and abs(schedule.noise_at_start / schedule.noise - 1) < _FAMILIAR
+        verdict = None
+        if self.exhausted or (level and calm and (familiar or not _is_sprouting(strengths_before, schedule.strengths))):
+            verdict = StopReason.NOISE_FLOOR
+        elif schedule.sweeps >= _MOST_SWEEPS:
+            verdict = StopReason.STALLED
+        if verdict and self.width > self._widest:
+            self._resize(self._widest)
+            verdict = None
+        return Step(residual, self.width - 1, verdict)
+
+    def estimate(self, *, certain_only: bool = False) -> Estimate:
+        """The directions that stand out from the noise, or only those that stand far out."""
+        centre = self.entries.units.centre / self._unit
+        to_left, sizes, to_right = self._axes(centre)
+        strengths = sizes**2 / self._absorbed_noise()
+        rank = min(int(np.sum(strengths > CERTAIN)) if certain_only else _worthwhile_rank(strengths), self.max_rank)
+        sides = self._bases(centre)[ROWS].T @ to_left, self._bases(centre)[COLS].T @ to_right
+        factors, priors = [], []
+        for side, transform in enumerate(np.sqrt(self._unit) * transform[:, :rank] for transform in sides):
+            # In the held basis, activity and every free column have mean 0 and variance 1 under the prior.
+            priors.append(Prior(transform[0], transform[1:].T @ transform[1:]))
+            factors.append(self.entries.export(side, transform))
+            factors[side][self.entries.counts[side] == 0] = transform[0]
+        noise = float(np.sqrt(min(self.schedule.noise, self.schedule.expected) + self._cut_energy()) * self._unit)
+        return Estimate(factors[ROWS], factors[COLS], noise, (priors[ROWS], priors[COLS]))
+
+    @property
+    def _unit(self) -> float:
+        return self.entries.units.scale or abs(self.entries.units.centre) or 1.0
+
+    def _cut_energy(self) -> float:
+        """The mean square of the directions past `max_rank`, which the estimate leaves out."""
+        if self.width <= self.max_rank:
+            return 0.0
+        return float(np.sum(self._axes(self.entries.units.centre / self._unit)[1][self.max_rank :] ** 2))
+
+    def _sweep(self, reach: float) -> float:
+        schedule = self.schedule
+        for side in self._order:
+            belief = self.beliefs[side]
+            highest = np.sqrt(_FLOOR_SHARE * schedule.noise / self.width)
+            floor = np.full(self.width - FIXED, min(_PRIOR_FLOOR * self._faintest(), highest))
+            floor[0] = _OFFSET_FLOOR * self._faintest() ** 2
+            plan, basis = belief.plan(self.beliefs[1 - side], schedule.noise, floor, reach)
+            moments = self.entries.improve(side, plan)
+            if not np.isfinite(moments.squares):
+                break
+            schedule.expected = max(belief.learn(plan, basis, moments, self._histograms[side]), _LEAST_NOISE)
+            cooling = min(_COOLING, np.sqrt(schedule.expected / schedule.noise))
+            schedule.noise = float(max(schedule.expected, cooling * schedule.noise))
+        return moments.squares
+
+    def _faintest(self) -> float:
+        """The variance of a latent column, on either side, at which the data just begin to show it."""
+        return float(np.sqrt(self.schedule.noise * np.sqrt(np.prod(self._lengths, dtype=float)) / self._n_entries))
+
+    def _absorbed_noise(self) -> float:
+        return self.schedule.noise * sum(self._lengths) / self._n_entries
+
+    def _bases(self, centre: float) -> tuple[Array, Array]:
+        """From held rows to the two factors of the estimate plus `centre`."""
+        left = self.beliefs[ROWS].basis.copy()
+        left[OFFSET, 0] += centre
+        return left, partnered(self.beliefs[COLS].basis)
+
+    def _axes(self, centre: float) -> tuple[Array, Array, Array]:
+        """The SVD of the estimate plus `centre`, with rows and columns weighted by their entries."""
+        left, right = (belief.gram_root() for belief in self.beliefs)
+        left[OFFSET] += centre * left[0]
+        return principal_axes(left, partnered(right))
+
+    def _adapt(self) -> None:
+        """Between sweeps: widen when every direction is in use, narrow when most are not, reseed as the noise falls."""
+        schedule = self.schedule
+        if schedule.calm_sweeps <= _CALM_SWEEPS:
+            return
+        needed = _roomy_width(int(np.sum(schedule.strengths > _KEPT)))
+        if self.crowded:
+            self._resize(min(2 * self.width, self._widest))
+        elif needed < self.width and schedule.expected > 0.9 * schedule.noise and schedule.sweeps > 2 * _CALM_SWEEPS:
+            self._resize(needed)
+        elif schedule.noise < schedule.noise_at_kick / 4:
+            side = self._order[1]
+            belief = self.beliefs[side]
+            doubt = np.linalg.solve(belief.basis, np.linalg.solve(belief.basis, belief.doubt).T)
+            jitter = _KICK * np.sqrt(np.diag(doubt).clip(0)) * (np.arange(self.width) >= FIXED)
+            belief.moments = self.entries.mix(side, np.eye(self.width), jitter, self._fresh_seed())
+            schedule.noise_at_kick, schedule.calm_sweeps = schedule.noise, 0
+
+    def _resize(self, width: int) -> None:
+        roots = []
+        for belief in self.beliefs:
+            root = belief.gram_root()[LATENT:]
+            roots.append(matrix_root(root @ root.T + belief.doubt[LATENT:, LATENT:]))
+        to_left, _, to_right = principal_axes(*roots)
+        kept = min(width - LATENT, to_left.shape[1])
+        for side, axes in enumerate((to_left[:, :kept], to_right[:, :kept])):
+            fresh = (np.arange(width) >= LATENT + kept) * (side == self._order[1])
+            transform = self.beliefs[side].resize(axes, width, self._faintest())
+            jitter = 0.3 * np.sqrt(self._faintest()) * fresh
+            self.beliefs[side].moments = self.entries.mix(side, transform, jitter, self._fresh_seed())
+        self.schedule.calm_sweeps = 0
+
+    def _fresh_seed(self) -> int:
+        return self.seed + self.schedule.sweeps
+
+    def _start_at_random(self) -> None:
+        # With no columns to spare, rows lock into false minima. They are given up once the fit has settled.
+        width = min(_FIRST_WIDTH, _roomy_width(self._widest), LATENT + min(self._lengths))
+        self.beliefs = []
+        for side, counts in enumerate(self.entries.counts):
+            self.entries.assign(side, fixed_columns(counts))
+            # The side that moves first starts at zero.
+            jitter = _FIRST_SIZE * (np.arange(width) >= LATENT) * (side == self._order[1])
+            moments = self.entries.mix(side, np.eye(FIXED, width), jitter, self._fresh_seed())
+            prior = np.zeros((width - FIXED, FIXED)), _FIRST_PRIOR * np.eye(width - FIXED)
+            self.beliefs.append(Belief(np.eye(width), moments, *prior, np.zeros((width, width))))
+
+    def _start_from(self, start: Estimate) -> None:
+        """Split the estimate into offsets and balanced latent columns, and take the priors from those."""
+        factors, gain = (start.left, start.right), 1 / np.sqrt(self._unit)  # large: one copy at a time is made
+        weights = [counts / self._n_entries for counts in self.entries.counts]
+        means = [gain * _offset_mean(factor, weight) for factor, weight in zip(factors, weights, strict=True)]
+        roots = (gain * _spread_root(factors[side], means[side] / gain, weights[side]) for side in (ROWS, COLS))
+        axes = principal_axes(*roots)[::2]
+        rank = min(axes[ROWS].shape[1], self._widest - LATENT)
+        level = means[ROWS] @ means[COLS] - self.entries.units.centre / self._unit
+        self.schedule.noise = float(np.clip((start.noise / self._unit) ** 2, 2 * _LEAST_NOISE, 1))
+        self.schedule.noise_at_kick = self.schedule.noise_at_start = self.schedule.noise
+        self.beliefs = []
+        for side, counts in enumerate(self.entries.counts):
+            to_held = np.column_stack([np.zeros((len(means[side]), FIXED)), means[1 - side], axes[side][:, :rank]])
+            held = factors[side] @ (gain * to_held)
+            held -= means[side] @ to_held - level / 2 * (np.arange(LATENT + rank) == OFFSET)
+            held[:, :FIXED] = fixed_columns(counts)
+            held[counts == 0] = 0
+            moments = self.entries.assign(side, held)
+            second = moments.plain[FIXED:] / self._lengths[side]
+            prior = second[:, :FIXED], second[:, FIXED:] - second[:, :FIXED] @ second[:, :FIXED].T
+            self.beliefs.append(Belief(np.eye(LATENT + rank), moments, *prior, np.zeros((LATENT + rank,) * 2)))
+        self._resize(min(_roomy_width(rank), self._widest))
+        self._sweep(reach=0.0)  # learns the doubt, without which the first step would overfit
+
+
+def _roomy_width(directions: int) -> int:
+    """The least whole number of float32 vectors that holds these directions, and leaves a fifth unused."""
+    return 16 * -(-(1 + int(1.25 * directions)) // 16)
+
+
+def _worthwhile_rank(strengths: Array) -> int:
+    """Ratings fade by degrees, and even faint directions help. Past a cliff lie only the remains of unused offsets."""
+    kept = strengths[strengths > _KEPT]
+    for rank in range(1, len(kept)):
+        if kept[rank] < kept[rank - 1] / 100 and kept[rank:].sum() < min(0.1 * rank + 0.05, 1):
+            return rank
+    return len(kept)
+
+
+def _offset_mean(factor: Array, weights: Array) -> Array:
+    """The mean row, if a constant lies among the columns' combinations. If not, offsets would only add to the rank."""
+    mean = weights @ factor
+    constant_share = mean @ np.linalg.pinv((factor.T * weights) @ factor, hermitian=True) @ mean
+    return mean * (constant_share > 0.99)
+
+
+def _spread_root(factor: Array, mean: Array, weights: Array) -> Array:
+    centred = factor - mean
+    centred *= np.sqrt(weights)[:, None]
+    return matrix_root(centred.T @ centred)
+
+
+def _is_sprouting(before: Array, after: Array) -> bool:
+    """A new direction grows for many sweeps before the noise shows it."""
+    shared = min(len(before), len(after))
+    return not len(before) or bool(np.any((after[:shared] > 1.2 * before[:shared]) & (after[:shared] > 1e-6)))

@@ -1,0 +1,112 @@
+"""What the default solver believes about one side's factor, and the k × k algebra of a half-sweep.
+
+The estimate is x·y′ for a row x of one factor and a row y of the other, each laid out as
+
+    (1, activity, offset, latent...)        y′ = (offset, 0, 1, latent...)
+
+The first two are fixed. Activity is the standardised log of the row's number of entries: popular items and busy users
+differ from the rest, so the Gaussian prior on (offset, latent) has a mean that is linear in it.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from rankfold.base.arrays import Array
+from rankfold.core.factors import matrix_root
+from rankfold.data.entries.backend import HalfSweep, Moments
+
+FIXED, OFFSET, LATENT = 2, 2, 3  # the number of fixed columns; where the offset and the latent columns stand
+_COUNT_BINS = 64
+_MOST_HASTE = 4
+
+
+def fixed_columns(counts: Array) -> Array:
+    seen = counts > 0
+    activity = np.log1p(counts)
+    spread = activity[seen].std()
+    return np.column_stack([seen, seen * (activity - activity[seen].mean()) / (spread if spread > 1e-6 else np.inf)])
+
+
+def partnered(matrix: Array) -> Array:
+    """y′ in place of y, down the first axis."""
+    swapped = matrix[[OFFSET, 1, 0, *range(LATENT, len(matrix))]]
+    swapped[1] = 0
+    return swapped
+
+
+def count_histogram(counts: Array) -> tuple[Array, Array]:
+    """Typical counts and the rows that have each, so that sums of a smooth function of the count are quick."""
+    counts = counts[counts > 0]
+    bins = (np.log(counts) * (_COUNT_BINS / np.log(counts.max() + 1))).astype(np.intp)
+    rows = np.bincount(bins)
+    return np.bincount(bins, counts)[rows > 0] / rows[rows > 0], rows[rows > 0]
+
+
+@dataclass
+class Belief:
+    basis: Array
+    """x = basis @ z, for a row z of the held factor."""
+    moments: Moments
+    """Of the held factor."""
+    prior_mean: Array
+    """Of (offset, latent), as coefficients of the two fixed columns."""
+    prior_covariance: Array
+    doubt: Array
+    """The posterior covariance of x, averaged over entries."""
+
+    @property
+    def width(self) -> int:
+        return len(self.basis)
+
+    def gram_root(self) -> Array:
+        """A root of the mean of x xᵀ over entries."""
+        weighted = self.moments.weighted
+        return self.basis @ matrix_root(weighted / weighted[0, 0])
+
+    def plan(self, other: "Belief", noise: float, floor: Array, reach: float) -> tuple[HalfSweep, Array]:
+        """The next step of this side, and its basis: the one that makes the prior I and the Gram matrix diagonal.
+
+        The prior is first raised to at least diag(`floor`), which leaves unused directions able to grow.
+        """
+        partner, doubt = partnered(other.basis), partnered(partnered(other.doubt).T)
+        gram = partner @ (other.moments.weighted / other.moments.weighted[0, 0]) @ partner.T + doubt
+        least = np.sqrt(floor)[:, None]
+        root = least * matrix_root(self.prior_covariance / least / least.T, 1.0)
+        energy, rotation = np.linalg.eigh(root.T @ gram[FIXED:, FIXED:] @ root)
+        basis = np.eye(self.width)
+        basis[FIXED:, :FIXED], basis[FIXED:, FIXED:] = self.prior_mean, root @ rotation
+        doubt = basis.T @ doubt @ basis
+        terms = np.zeros((3, self.width))
+        terms[:, FIXED:] = energy.clip(0), np.diag(doubt)[FIXED:].clip(0), np.ones(len(energy))
+        return HalfSweep(np.linalg.solve(basis, self.basis).T, partner.T @ basis, doubt, terms, noise, reach), basis
+
+    def learn(self, plan: HalfSweep, basis: Array, moments: Moments, histogram: tuple[Array, Array]) -> float:
+        """Take in the result of a step; return the expected squared error of an entry, which estimates the noise."""
+        (counts, rows), (energy, spread, _) = histogram, plan.terms[:, FIXED:]
+        n_entries, n_rows, axes = moments.weighted[0, 0], rows.sum(), basis[FIXED:, FIXED:]
+        variances = plan.noise / (counts[:, None] * energy + plan.noise)
+        typical = (counts * rows) @ variances / n_entries
+        trend = moments.plain[FIXED:, :FIXED] / n_rows
+        # EM would add `excess` to the prior, and crawl where the data say little. MacKay's update divides by that.
+        learned = 1 - rows @ variances / n_rows
+        excess = moments.plain[FIXED:, FIXED:] / n_rows - trend @ trend.T - np.diag(learned)
+        haste = np.maximum(learned, 1 / _MOST_HASTE) ** -0.5
+        scatter = np.eye(len(learned)) + haste * excess * haste[:, None]
+        self.basis, self.moments = basis, moments
+        self.prior_mean = self.prior_mean + axes @ trend
+        self.prior_covariance = axes @ scatter @ axes.T
+        self.doubt = (basis[:, FIXED:] * typical) @ basis[:, FIXED:].T
+        return float((moments.squares + spread @ np.diag(moments.weighted)[FIXED:]) / n_entries + typical @ energy)
+
+    def resize(self, axes: Array, width: int, variance: float) -> Array:
+        """Keep `axes`ᵀ of the latent columns and add fresh ones up to `width`. Returns the held factor's transform."""
+        keep = block_diag(np.eye(LATENT), axes.T, np.zeros((width - LATENT - axes.shape[1], 0)))
+        free = keep[FIXED:, FIXED:]
+        fresh = np.arange(FIXED, width) >= LATENT + axes.shape[1]
+        transform = (keep @ self.basis).T
+        self.basis, self.doubt = np.eye(width), keep @ self.doubt @ keep.T
+        self.prior_mean = free @ self.prior_mean
+        self.prior_covariance = free @ self.prior_covariance @ free.T + np.diag(variance * fresh)
+        return transform

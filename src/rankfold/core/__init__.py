@@ -1,0 +1,1 @@
+"""What every solver shares: the loop, `Fit`, its posterior, starts and hold-outs."""

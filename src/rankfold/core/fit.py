@@ -1,0 +1,194 @@
+"""The result of every solve."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+import scipy  # loads `sparse` on first use: a short prediction never needs it
+from numpy.typing import ArrayLike
+
+from rankfold.base.archive import read_archive, write_archive
+from rankfold.base.arrays import Array, check_memory
+from rankfold.base.atomic import PathLike
+from rankfold.core.factors import thin_svd
+from rankfold.core.loop import HISTORY, Limits, Prior, Solver, StopReason, iterate
+from rankfold.core.posterior import Posterior
+from rankfold.data.devices import on_gpu, using_device
+from rankfold.errors import ConvergenceWarning, InputError, check_level, check_within
+from rankfold.kernels.cpu.queries import queried_dots
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Fit:
+    """A low-rank matrix, kept as `left @ right.conj().T`, with how it was reached and how far to trust it."""
+
+    left: Array
+    right: Array
+    method: str
+    stop_reason: StopReason
+    history: Array
+    """A record per sweep: `residual` (relative to the data), `width` of the factors, and `seconds` so far."""
+    noise: float = 0.0
+    """The standard deviation of an observation around the low-rank matrix."""
+    counts: tuple[Array, Array] | None = None
+    """The observed entries in each row and in each column, when the data were entries."""
+    priors: tuple[Prior, Prior] | None = None
+    """The distributions of the rows of `left` and of `right`, when the method learned them."""
+    outliers: "scipy.sparse.csr_array | None" = None
+    """From `robust_pca`: the gross errors, as data minus fit."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.left), len(self.right)
+
+    @property
+    def n_iter(self) -> int:
+        return len(self.history)
+
+    @property
+    def converged(self) -> bool:
+        return self.stop_reason.converged
+
+    @cached_property
+    def rank(self) -> int:
+        """The numerical rank of the whole estimate, offsets included."""
+        finite = np.isfinite(self.left).all() and np.isfinite(self.right).all()
+        return len(self.svd()[1]) if finite else self.left.shape[1]
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        """The uncertainty of the factors, and the factor of a new row."""
+        return Posterior(self.left, self.right, self.noise, self.counts, self.priors)
+
+    def predict(self, rows: ArrayLike, cols: ArrayLike, *, device: Any = None) -> Array:
+        """The entries at these positions, which broadcast against each other. Positions on a GPU give a tensor."""
+        with using_device(device, rows, cols):
+            if on_gpu():
+                from rankfold.data.entries.gpu.predictions import predict
+
+                return predict(self, rows, cols)
+        i, j = self._positions(rows, cols)
+        return queried_dots(self.left, self.right, i, j)
+
+    def interval(self, rows: ArrayLike, cols: ArrayLike, *, level: float = 0.9) -> tuple[Array, Array]:
+        """(low, high) for a new observation at each position: noise, and what is not known of its row and column."""
+        check_level(level)
+        if np.iscomplexobj(self.left):
+            raise InputError("Intervals need a real matrix, and this fit is complex. Its `noise` gives their scale.")
+        reach = NormalDist().inv_cdf((1 + level) / 2) * self.posterior.deviation(*self._positions(rows, cols))
+        centre = self.predict(rows, cols)
+        return centre - reach, centre + reach
+
+    def to_dense(self) -> Array:
+        n1, n2 = self.shape
+        check_memory(n1 * n2 * self.left.itemsize, f"A dense {n1:,} × {n2:,} matrix", "Use predict() or svd().")
+        return self.left @ self.right.conj().T
+
+    def svd(self) -> tuple[Array, Array, Array]:
+        """(U, s, Vt), with `rank` singular values."""
+        return thin_svd(self.left, self.right)
+
+    def save(self, path: PathLike) -> None:
+        """Write a `.npz` that `rankfold.load` reads (docs/formats.md)."""
+        write_archive(path, "fit", self.to_arrays())
+
+    def to_arrays(self) -> dict[str, ArrayLike]:
+        """The members of the saved file. Models that contain a fit add their own to these."""
+        arrays: dict[str, ArrayLike] = {name: getattr(self, name) for name in ("left", "right", "history", "noise")}
+        arrays |= {"method": self.method, "stop_reason": self.stop_reason.value}
+        for side, count in zip(_SIDES, self.counts or (), strict=False):
+            arrays[f"{side}_counts"] = count
+        for side, prior in zip(_SIDES, self.priors or (), strict=False):
+            arrays |= {f"{side}_prior_mean": prior.mean, f"{side}_prior_covariance": prior.covariance}
+        if self.outliers is not None:
+            arrays |= {f"outliers_{part}": getattr(self.outliers, part) for part in _CSR_PARTS}
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> "Fit":
+        """The inverse of `to_arrays`. Shapes are checked, because kernels index without checks."""
+        (n1, width), (n2, _) = arrays["left"].shape, arrays["right"].shape
+
+        def member(name: str, shape: tuple[int, ...], kinds: str = "f") -> Array:
+            if arrays[name].shape != shape or arrays[name].dtype.kind not in kinds:
+                raise ValueError(f"{name} has the wrong shape or type")
+            return arrays[name]
+
+        def prior(side: str) -> Prior:
+            return Prior(member(f"{side}_prior_mean", (width,)), member(f"{side}_prior_covariance", (width, width)))
+
+        extras: dict[str, Any] = {}
+        if "row_counts" in arrays:
+            extras["counts"] = member("row_counts", (n1,), "iu"), member("col_counts", (n2,), "iu")
+        if "row_prior_mean" in arrays:
+            extras["priors"] = prior("row"), prior("col")
+        if "outliers_data" in arrays:
+            parts = tuple(arrays[f"outliers_{part}"] for part in _CSR_PARTS)
+            extras["outliers"] = scipy.sparse.csr_array(parts, shape=(n1, n2))
+            extras["outliers"].check_format()
+        return cls(
+            left=member("left", (n1, width), "fc"),
+            right=member("right", (n2, width), "fc"),
+            method=str(arrays["method"]),
+            stop_reason=StopReason(str(arrays["stop_reason"])),
+            history=arrays["history"].astype(HISTORY, casting="equiv").reshape(-1),
+            noise=float(member("noise", ())),
+            **extras,
+        )
+
+    def _positions(self, rows: ArrayLike, cols: ArrayLike) -> tuple[Array, Array]:
+        checked = []
+        for name, given, length in zip(("rows", "cols"), map(np.asarray, (rows, cols)), self.shape, strict=True):
+            if given.size and given.dtype.kind not in "iu":
+                raise InputError(f"{name} must be integer positions, not {given.dtype}. Recommender takes raw ids.")
+            if given.size:
+                check_within(name, given.min(), given.max(), length)
+            checked.append(given)
+        try:
+            i, j = np.broadcast_arrays(*checked)
+        except ValueError:
+            raise InputError(f"rows and cols must pair up; got shapes {np.shape(rows)} and {np.shape(cols)}.") from None
+        return i, j
+
+    def __repr__(self) -> str:
+        return (
+            f"Fit(shape={self.shape}, rank={self.rank}, method={self.method!r}, "
+            f"n_iter={self.n_iter}, stop_reason={self.stop_reason.value!r})"
+        )
+
+
+_SIDES = ("row", "col")
+_CSR_PARTS = ("data", "indices", "indptr")
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C during a solve. `fit` is the estimate after the last whole sweep."""
+
+    def __init__(self, fit: Fit) -> None:
+        super().__init__(StopReason.INTERRUPTED.advice)
+        self.fit = fit
+
+
+def load(path: PathLike) -> Fit:
+    """Read the fit in a file written by `Fit.save`, `Recommender.save` or `rankfold fit`."""
+    with read_archive(path, "fit", "recommender") as arrays:
+        return Fit.from_arrays(arrays)
+
+
+def solve(solver: Solver, limits: Limits, method: str, counts: tuple[Array, Array] | None = None) -> Fit:
+    """Run a solver to its end. Amend the result if need be, then hand it to the user through `delivered`."""
+    reason, history = iterate(solver, limits)
+    return Fit(**solver.estimate()._asdict(), method=method, stop_reason=reason, history=history, counts=counts)
+
+
+def delivered(fit: Fit) -> Fit:
+    """The last step of every public call, so that no doubtful answer passes in silence."""
+    if fit.stop_reason is StopReason.INTERRUPTED:
+        raise Interrupted(fit)
+    if not fit.converged and fit.stop_reason is not StopReason.CALLBACK:
+        warnings.warn(f"Stopped after {fit.n_iter} sweeps. {fit.stop_reason.advice}", ConvergenceWarning, stacklevel=3)
+    return fit

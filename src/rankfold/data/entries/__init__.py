@@ -1,0 +1,1 @@
+"""Observed entries: in memory, in shards, or on a GPU."""

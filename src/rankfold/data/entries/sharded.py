@@ -1,0 +1,207 @@
+"""A sparse matrix that is too large for one process: CSR shards, cut along its longer side, on disk or on a cluster.
+
+Everything here is a function of one shard, which a `Store` runs where the shard is, and a sum of small results.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import scipy.sparse
+
+from rankfold.base.arrays import Array, check_memory
+from rankfold.data.entries.grouped import COLS, ROWS, Grouped, Units, group, standard_units
+from rankfold.data.entries.sharded_backend import SplitEntries, Stations
+from rankfold.data.entries.triplets import Triplets
+from rankfold.kernels.cpu.digest import DIGEST_RANGE, digest_entries
+
+Result = TypeVar("Result")
+
+_SAMPLE = 100_000  # values, over all shards
+_BLOCK_ENTRIES = 1 << 22
+_ALIKE = 3  # copies of an extreme value that show it to be shared
+
+
+class Shard(NamedTuple):
+    """The block of the whole matrix whose first cell is at `origin`."""
+
+    matrix: scipy.sparse.csr_array
+    origin: tuple[int, int]
+
+    def triplets(self) -> Triplets:
+        rows = np.repeat(np.arange(self.matrix.shape[0], dtype=np.int32), np.diff(self.matrix.indptr))
+        return Triplets(rows, self.matrix.indices, self.matrix.data, self.matrix.shape)
+
+    def grouped(self, long: int, units: Units) -> list[Grouped]:
+        """As a `Station` holds it."""
+        return group(self.triplets(), (long, 1 - long), units, np.float32)
+
+    def without(self, places: Array) -> "Shard":
+        """Less the entries at these rising places."""
+        kept = (np.delete(part, places) for part in (self.matrix.data, self.matrix.indices))
+        offsets = self.matrix.indptr - np.searchsorted(places, self.matrix.indptr).astype(self.matrix.indptr.dtype)
+        return Shard(scipy.sparse.csr_array((*kept, offsets), shape=self.matrix.shape), self.origin)
+
+
+class Store(Protocol):
+    """Where the shards are. They are numbered in order along the longer side."""
+
+    is_remote: ClassVar[bool]
+    """Whether other processes hold them."""
+
+    def map(self, function: Callable[[Shard, Any], Result], arguments: Mapping[int, Any]) -> Iterator[Result]:
+        """`function` of each shard that is named and of its argument, in order."""
+
+    def without(self, places: Sequence[Array]) -> "Store":
+        """`Shard.without`, for each shard."""
+
+    def seat(self, long: int, cuts: Array, units: Units) -> Stations: ...
+
+
+class Survey(NamedTuple):
+    """What is worth knowing of all the entries, in a size that does not grow with their number."""
+
+    counts: tuple[Array, Array]
+    col_sums: Array
+    units: Units
+    digest: int
+    sample: Array
+    """Evenly spread values other than the lowest and highest, then up to three copies of each of those."""
+    extremes: dict[float, int]
+    """The lowest and the highest value, and how many entries have each."""
+
+
+class ShardedMatrix:
+    """Shard s has rows `cuts[s]` to `cuts[s + 1]` of the side `long`. Reads like a CSR array, a few rows at a time."""
+
+    def __init__(self, store: Store, shape: tuple[int, int], dtype: np.dtype[Any], long: int, cuts: Array) -> None:
+        self.store, self.shape, self.dtype, self.long, self.cuts = store, shape, dtype, long, cuts
+
+    @cached_property
+    def survey(self) -> Survey:
+        counts, sums = [np.zeros(length, np.int64) for length in self.shape], np.zeros(self.shape[COLS])
+        sizes, rest, n_shards = [], [], len(self.cuts) - 1
+        parts = self.store.map(_survey, dict.fromkeys(range(n_shards), -(-_SAMPLE // n_shards)))
+        for number, part in enumerate(parts):
+            for side in (ROWS, COLS):
+                counts[side][self._span(number, side)] += part.counts[side]
+            sums[self._span(number, COLS)] += part.col_sums
+            if size := part.counts[ROWS].sum():
+                sizes.append(size)
+                rest.append(part[2:])
+        units, digests, samples, extremes = zip(*rest, strict=True)
+        ends = min(map(min, extremes)), max(map(max, extremes))
+        shared = {end: sum(found.get(end, 0) for found in extremes) for end in ends}
+        sample = _with_extremes(np.concatenate(samples), shared)
+        digest = sum(digests) % DIGEST_RANGE
+        return Survey((counts[ROWS], counts[COLS]), sums, pooled(units, sizes), digest, sample, shared)
+
+    @cached_property
+    def indptr(self) -> Array:
+        return np.r_[0, np.cumsum(self.survey.counts[ROWS])]
+
+    @property
+    def nnz(self) -> int:
+        return int(self.indptr[-1])
+
+    def held(self) -> SplitEntries:
+        counts, units = self.survey.counts, self.survey.units
+        return SplitEntries(self.store.seat(self.long, self.cuts, units), self.long, counts, units)
+
+    def without(self, places: Array) -> "ShardedMatrix":
+        """Less the entries at these rising places of the whole matrix's CSR order."""
+        return ShardedMatrix(self.store.without(self._locate(places)[1]), self.shape, self.dtype, self.long, self.cuts)
+
+    def entries_at(self, places: Array) -> tuple[Array, Array]:
+        """The columns and values at these rising places of the whole matrix's CSR order."""
+        owned, local = self._locate(places)
+        cols, values = np.empty(len(places), np.int32), np.empty(len(places), self.dtype)
+        for chosen, found in zip(owned, self.store.map(_entries_at, dict(enumerate(local))), strict=True):
+            cols[chosen], values[chosen] = found
+        return cols, values
+
+    def __getitem__(self, rows: slice) -> scipy.sparse.csr_array:
+        """Bring consecutive rows to this process."""
+        first, last, _ = rows.indices(self.shape[ROWS])
+        spans = (self._span(number, ROWS) for number in range(len(self.cuts) - 1))
+        asked = {number: (first, last) for number, span in enumerate(spans) if span.start < last and first < span.stop}
+        stack = scipy.sparse.vstack if self.long == ROWS else scipy.sparse.hstack
+        return stack(list(self.store.map(_rows_between, asked)), "csr")
+
+    def tocsr(self) -> scipy.sparse.csr_array:
+        """Bring all of it to this process, once."""
+        return self._whole
+
+    @cached_property
+    def _whole(self) -> scipy.sparse.csr_array:
+        way_out = "Work from the factors alone: pass include_rated=True, or save the model with ratings=False."
+        check_memory(2 * (4 + self.dtype.itemsize) * self.nnz, f"Gathering {self.nnz:,} ratings", way_out)
+        return self[:]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy cannot rely on this process's files or cluster, so it is a plain CSR array."""
+        return scipy.sparse.csr_array, (self.tocsr(),)
+
+    def _locate(self, places: Array) -> tuple[list[Array], list[Array]]:
+        """For each shard, which of the places it has, and where among its own entries."""
+        rows = np.searchsorted(self.indptr, places, "right") - 1
+        ranks = places - self.indptr[rows]  # within the row, less what earlier shards have of it
+        owned, local = [], []
+        for starts, ends in self.store.map(_row_spans, dict.fromkeys(range(len(self.cuts) - 1), rows)):
+            owned.append(np.flatnonzero((ranks >= 0) & (ranks < ends - starts)))
+            local.append((starts + ranks)[owned[-1]])
+            ranks -= ends - starts
+        return owned, local
+
+    def _span(self, number: int, side: int) -> slice:
+        return slice(*self.cuts[number : number + 2]) if side == self.long else slice(0, self.shape[side])
+
+
+def is_remote(matrix: object) -> bool:
+    return isinstance(matrix, ShardedMatrix) and matrix.store.is_remote
+
+
+def row_blocks(matrix: scipy.sparse.csr_array | ShardedMatrix) -> list[slice]:
+    """Consecutive rows, with few enough entries to handle at once."""
+    n_blocks = 1 + matrix.nnz // max(_BLOCK_ENTRIES, matrix.shape[COLS])
+    return Grouped(matrix.indptr.astype(np.int64), np.empty(0)).blocks(n_blocks, 0)
+
+
+def _survey(shard: Shard, sample_size: int) -> Survey:
+    rows, cols, values, shape = shard.triplets()
+    counts = np.diff(shard.matrix.indptr), np.bincount(cols, minlength=shape[COLS])
+    sums = np.bincount(cols, values, shape[COLS])
+    if not len(values):
+        return Survey(counts, sums, Units(0.0, 0.0), 0, values, {})
+    extremes = {float(end): int(np.count_nonzero(values == end)) for end in (values.min(), values.max())}
+    sample = _with_extremes(values[:: -(-len(values) // sample_size)], extremes)
+    digest = int(digest_entries(rows, cols, values, *shard.origin))
+    return Survey(counts, sums, standard_units(values), digest, sample, extremes)
+
+
+def _with_extremes(sample: Array, extremes: Mapping[float, int]) -> Array:
+    ends = np.array(list(extremes), sample.dtype)
+    return np.r_[sample[~np.isin(sample, ends)], ends.repeat(np.minimum(list(extremes.values()), _ALIKE))]
+
+
+def pooled(parts: Sequence[Units], sizes: Sequence[int]) -> Units:
+    """Constant data keep a scale of exactly 0, and no square overflows."""
+    (centres, scales), shares = np.transpose(parts), np.divide(sizes, sum(sizes))
+    centre = centres[0] + shares @ (centres - centres[0])
+    return Units(float(centre), math.hypot(*np.sqrt(shares) * np.hypot(scales, centres - centre)))
+
+
+def _row_spans(shard: Shard, rows: Array) -> tuple[Array, Array]:
+    """Where each of these rows of the whole matrix starts and ends among the shard's entries."""
+    offsets, local = shard.matrix.indptr, rows - shard.origin[ROWS]
+    return offsets.take(local, mode="clip"), offsets.take(local + 1, mode="clip")
+
+
+def _entries_at(shard: Shard, places: Array) -> tuple[Array, Array]:
+    return shard.matrix.indices[places] + shard.origin[COLS], shard.matrix.data[places]
+
+
+def _rows_between(shard: Shard, ends: tuple[int, int]) -> scipy.sparse.csr_array:
+    return shard.matrix[slice(*(max(end - shard.origin[ROWS], 0) for end in ends))]

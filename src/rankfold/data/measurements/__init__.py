@@ -1,0 +1,1 @@
+"""An operator and its measurements, as a problem that a solver can descend."""

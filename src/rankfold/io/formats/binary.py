@@ -1,0 +1,164 @@
+"""Parquet, `.npy` and Matrix Market files, each checked for the size that it claims before it is loaded."""
+
+import io
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from rankfold.base.arrays import Array, check_memory
+from rankfold.base.atomic import PathLike
+from rankfold.errors import InputError
+from rankfold.io.formats.parquet_footer import unpacked_size
+from rankfold.io.streams import Format, Source, check_packing, damage_reported
+
+MAX_CELLS = 500_000_000
+_BYTES_PER_CELL = 128  # a table's text and numbers, its filled copy, and the solver's work
+
+
+def check_cells(name: str, n_rows: int, n_columns: int) -> None:
+    what, way_out = f"{name}, a table of {n_rows:,} × {n_columns:,},", "If it is mostly gaps, use `rankfold fit`."
+    if n_rows * n_columns > MAX_CELLS:
+        raise InputError(f"{what} is over the limit of {MAX_CELLS:,} cells. Split it. {way_out}")
+    check_memory(_BYTES_PER_CELL * n_rows * n_columns, what, f"Split it. {way_out}")
+
+
+def is_folder(path: PathLike) -> bool:
+    return Path(path).is_dir()
+
+
+def parquet_files(folder: PathLike) -> list[Path]:
+    """Without the markers and scratch files that Spark and Dask leave."""
+    found = (path for path in sorted(Path(folder).rglob("*")) if path.suffix.lower() in (".parquet", ".pq"))
+    files = [p for p in found if p.is_file() and not any(part[0] in "._" for part in p.relative_to(folder).parts)]
+    if not files:
+        raise InputError(f"{folder} is a folder with no .parquet file in it. Name a file.")
+    return files
+
+
+def scan_parquet(source: Source | PathLike) -> tuple[pl.LazyFrame, dict[str, str]]:
+    """A file with its metadata, or a folder whose `name=value` subfolders become text columns."""
+    with damage_reported(source.name if isinstance(source, Source) else str(source), Format.PARQUET):
+        metadata = {}
+        if isinstance(source, Source):
+            file = source.path.resolve() if source.is_plain_file else source.whole()
+            frame, metadata = _scan_file(source.name, file), pl.read_parquet_metadata(file)
+        else:
+            frame = _joined(_scan_member(path, source) for path in parquet_files(source))
+        frame.collect_schema()
+    return frame, metadata
+
+
+def _joined(scans: Iterable[pl.LazyFrame]) -> pl.LazyFrame:
+    """Columns are matched by name, and take a type that suits every file."""
+    return pl.concat(scans, how="diagonal_relaxed")
+
+
+def count_rows(scan: pl.LazyFrame) -> int:
+    return int(scan.select(pl.len()).collect().item())
+
+
+def _scan_file(name: str, file: Path | bytes, *, checked: bool = False) -> pl.LazyFrame:
+    scan = pl.scan_parquet(file, glob=False, hive_partitioning=False)
+    size = file.stat().st_size if isinstance(file, Path) else len(file)
+    check_packing(name, size, count_rows(scan) * len(scan.collect_schema()))  # at a byte for each cell
+    if not checked:
+        with file.open("rb") if isinstance(file, Path) else io.BytesIO(file) as opened:
+            check_packing(name, size, unpacked_size(opened))
+    return scan
+
+
+def _scan_member(path: Path, root: PathLike, *, checked: bool = False) -> pl.LazyFrame:
+    keys = dict(part.split("=", 1) for part in path.relative_to(root).parts[:-1] if "=" in part)
+    frame = _scan_file(str(path), path.resolve(), checked=checked)
+    return frame.with_columns(**{name: pl.lit(value) for name, value in keys.items()})
+
+
+class ParquetPart(NamedTuple):
+    """Consecutive rows of one file, which is `root` itself or lies in that folder, with the columns of the whole."""
+
+    root: Path
+    file: Path
+    first: int
+    length: int
+    schema: pl.Schema
+
+    def scan(self) -> pl.LazyFrame:
+        with damage_reported(str(self.file), Format.PARQUET):
+            frame = _scan_member(self.file, self.root, checked=True).slice(self.first, self.length)
+            frame = _joined([pl.LazyFrame(schema=self.schema), frame])
+            frame.collect_schema()
+        return frame
+
+
+def parquet_parts(path: PathLike) -> list[ParquetPart]:
+    """Each file of a Parquet folder, or a lone file, whole. Only the footers are read."""
+    lengths, blanks = {}, []
+    for file in parquet_files(path) if is_folder(path) else [Path(path)]:
+        with damage_reported(str(file), Format.PARQUET):
+            lengths[file] = count_rows(scan := _scan_member(file, path))
+            blanks.append(scan.clear())
+    with damage_reported(str(path), Format.PARQUET):
+        schema = _joined(blanks).collect_schema()
+    return [ParquetPart(Path(path), file, 0, length, schema) for file, length in lengths.items()]
+
+
+def as_text(column: pl.Series) -> pl.Series:
+    """Ids as a text file would show them: 17 is `17`, also where a gap has made its column floating point."""
+    if column.dtype.is_float():
+        return column.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
+    return column.bin.encode("hex") if column.dtype == pl.Binary else column.cast(pl.String)
+
+
+def read_npy(source: Source) -> Array:
+    """An array of numbers, of any shape."""
+    file = io.BytesIO(data := source.whole())
+    with damage_reported(source.name, Format.NUMPY):
+        old = np.lib.format.read_magic(file) == (1, 0)
+        shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
+        if dtype.kind not in "fiubc":
+            raise InputError(f"{source.name} holds {dtype}, not numbers. Save it as floats, with NaN in its gaps.")
+        if math.prod(shape) * dtype.itemsize > len(data):
+            raise ValueError(f"it claims the shape {shape}, but has only {len(data):,} bytes")
+        file.seek(0)
+        return np.load(file, allow_pickle=False)
+
+
+def read_matrix_market(source: Source) -> Any:
+    """A dense array, or a COO array that keeps stored zeros and repeated positions."""
+    import scipy.io
+
+    data = source.whole().rstrip() + b"\n"
+    with damage_reported(source.name, Format.MATRIX_MARKET):
+        if b"\0" in data:
+            raise ValueError("it is not text")
+        n_rows, n_columns, count, _, field, symmetry = scipy.io.mminfo(io.BytesIO(data))
+        if max(n_rows, n_columns) >= 2**31 or not 0 < count <= 2 * len(data):
+            raise ValueError(f"it claims {count:,} entries of {n_rows:,} × {n_columns:,} in {len(data):,} bytes")
+        if symmetry != "general" and n_rows != n_columns:
+            raise ValueError(f"it claims to be {symmetry}, but is not square")
+        if field in ("complex", "pattern"):
+            raise InputError(f"{source.name} is a {field} matrix, and real values are needed. Save it with those.")
+        return scipy.io.mmread(io.BytesIO(data), spmatrix=False)
+
+
+def read_entries(source: Source) -> pl.DataFrame:
+    """A matrix file as rows of user, item and value. Matrix Market's ids are its own positions, from 1."""
+    if source.format == Format.NUMPY:
+        array = read_npy(source)
+        if array.ndim != 2 or not 2 <= array.shape[1] <= 4 or array.dtype.kind == "c":
+            raise InputError(
+                f"{source.name} has shape {array.shape}, and rows of user, item and value are needed. "
+                "For a matrix with NaN in its gaps, use `rankfold fill`."
+            )
+        native = array.astype(np.float64 if array.dtype.kind == "f" else array.dtype.newbyteorder("="))
+        return pl.DataFrame(native, ["user", "item", "value", "time"][: array.shape[1]], orient="row")
+    matrix = read_matrix_market(source)
+    if isinstance(matrix, np.ndarray):
+        (rows, cols), values = np.indices(matrix.shape).reshape(2, -1), matrix.ravel()
+    else:
+        (rows, cols), values = matrix.coords, matrix.data
+    return pl.DataFrame({"user": rows + 1, "item": cols + 1, "value": values})

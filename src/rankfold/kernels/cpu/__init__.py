@@ -1,0 +1,1 @@
+"""Numba kernels. Each has a NumPy counterpart among the tests."""

@@ -1,0 +1,53 @@
+"""A stable counting sort of entries by row, in chunks that threads can take separately."""
+
+import numpy as np
+
+from rankfold.base.arrays import Array
+from rankfold.kernels.cpu.jit import kernel
+from rankfold.kernels.cpu.lanes import prefetch
+
+_AHEAD = 24  # entries
+
+
+@kernel
+def count_rows(own: Array, counts: Array) -> None:
+    for entry in range(len(own)):
+        counts[np.uint32(own[entry])] += 1
+
+
+@kernel
+def scatter(
+    own: Array, other: Array, values: Array, centre: float, scale: float, cursors: Array, records: Array
+) -> None:
+    """Put each entry, standardised, at its row's cursor, and advance the cursor."""
+    inverse, last = 1 / scale, len(own) - 1
+    for entry in range(len(own)):
+        prefetch(records, cursors[np.uint32(own[np.uint64(min(entry + _AHEAD, last))])])
+        row = np.uint32(own[entry])
+        record = records[np.uint64(cursors[row])]
+        cursors[row] += 1
+        record.index = other[entry]
+        record.value = (values[entry] - centre) * inverse
+
+
+@kernel
+def first_repeat(starts: Array, records: Array, last_row_of: Array) -> int:
+    """The place of the first record whose column came earlier in its row, or -1. `last_row_of` starts at -1."""
+    for row in range(len(starts) - 1):
+        for place in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
+            column = records[place].index
+            if last_row_of[column] == row:
+                return np.int64(place)  # type: ignore[return-value]
+            last_row_of[column] = row
+    return -1
+
+
+@kernel
+def power_sums(values: Array, centre: float, scale: float) -> tuple[float, float]:
+    """The sum of (values − centre)/scale, and of its square."""
+    first, second, inverse = 0.0, 0.0, 1 / scale
+    for entry in range(len(values)):
+        standard = (values[entry] - centre) * inverse
+        first += standard
+        second += standard * standard
+    return first, second

@@ -1,0 +1,58 @@
+"""The passes of methods that move both factors at once: the gradient, and the loss along a line."""
+
+import numpy as np
+
+from rankfold.base.arrays import Array
+from rankfold.kernels.cpu.gather import (
+    RUN,
+    gathered_dots,
+    record_values,
+    row_start,
+    run_residuals,
+    run_sum,
+    tagged_width,
+)
+from rankfold.kernels.cpu.jit import kernel
+from rankfold.kernels.cpu.lanes import head, lane_count, load, store, total, zeros
+
+
+@kernel
+def pull_both(
+    starts: Array, records: Array, own: Array, other: Array, own_pull: Array, other_pull: Array, tag: tuple[int, ...]
+) -> float:
+    """With E the residual y − own otherᵀ at the entries, add E other and Eᵀ own to the pulls; return ‖E‖²."""
+    width = tagged_width(other, tag)
+    residuals, squares = np.empty(RUN), zeros(own)
+    for row in range(len(own)):
+        first, high, at = starts[row], starts[row + 1], row * width
+        while first < high:
+            n = min(RUN, high - first)
+            squares = squares + run_residuals(other, width, records, first, n, own, at, residuals)
+            run_sum(other, width, records, first, n, residuals, own_pull, at)
+            for p in range(n):
+                target, residual, lane = row_start(records, first + p, width), residuals[np.uint64(p)], 0
+                while lane < width:
+                    store(other_pull, target + lane, load(other_pull, target + lane) + residual * load(own, at + lane))
+                    lane += lane_count(own)
+            first += RUN
+    return total(squares)
+
+
+@kernel
+def line_sums(
+    starts: Array, records: Array, own: Array, other: Array, d_own: Array, d_other: Array, tag: tuple[int, ...]
+) -> tuple[float, float, float, float, float]:
+    """The coefficients of ‖y − (own + t d_own)(other + t d_other)ᵀ‖² at the entries, t⁰ first."""
+    width = tagged_width(other, tag)
+    ee = eb = bb = ec = bc = cc = zeros(own)
+    for row in range(len(own)):
+        first, high, at = starts[row], starts[row + 1], row * width
+        while first < high:
+            n = min(RUN, high - first)
+            e = head(record_values(records, first) - gathered_dots(other, width, records, first, own, at), n)
+            by_own = gathered_dots(other, width, records, first, d_own, at)
+            b = head(by_own + gathered_dots(d_other, width, records, first, own, at), n)
+            c = head(gathered_dots(d_other, width, records, first, d_own, at), n)
+            ee, eb, bb, ec, bc, cc = ee + e * e, eb + e * b, bb + b * b, ec + e * c, bc + b * c, cc + c * c
+            first += lane_count(own)
+    return total(ee), -2 * total(eb), total(bb) - 2 * total(ec), 2 * total(bc), total(cc)

@@ -1,0 +1,131 @@
+"""Reading a block of the user's data, in whatever dtype: into the tiles of `reweighting`, a sample, or its outliers.
+
+Where lines lie end to end in `values`, line i is at `starts[i]:starts[i + 1]`, and `positions` gives each value's
+place along its line. It is empty for dense lines, which hold every place and NaN in their gaps.
+"""
+
+import numpy as np
+
+from rankfold.base.arrays import Array
+from rankfold.kernels.cpu.jit import helper, kernel
+from rankfold.kernels.cpu.reweighting import FAR
+
+
+@helper
+def _bounded(value: float) -> float:
+    return value if abs(value) < FAR else FAR
+
+
+@kernel
+def stage(matrix: Array, top: int, left: int, row_gain: Array, col_gain: Array, out: Array) -> None:
+    """Fill `out` with the cells from (top, left) on, each times its two gains, and pad it with gaps."""
+    for row in range(len(row_gain)):
+        source, target, gain = matrix[top + row, left:], out[row], row_gain[row]
+        for col in range(len(col_gain)):
+            target[col] = _bounded(source[col] * gain * col_gain[col])
+        for col in range(len(col_gain), len(target)):
+            target[col] = FAR
+    _pad_rows(out, len(row_gain))
+
+
+@kernel
+def stage_transposed(matrix: Array, top: int, left: int, row_gain: Array, col_gain: Array, out: Array) -> None:
+    """As `stage`, with a row of `out` for each column. It goes by bands of rows that stay in the cache."""
+    for first in range(0, len(row_gain), 32):
+        for col in range(len(col_gain)):
+            for row in range(first, min(first + 32, len(row_gain))):
+                value = matrix[np.uint64(top + row), np.uint64(left + col)]
+                out[col, np.uint64(row)] = _bounded(value * row_gain[np.uint64(row)] * col_gain[col])
+    for col in range(len(col_gain)):
+        for row in range(len(row_gain), out.shape[1]):
+            out[col, row] = FAR
+    _pad_rows(out, len(col_gain))
+
+
+@helper
+def _pad_rows(out: Array, first: int) -> None:
+    for row in range(first, len(out)):
+        for col in range(out.shape[1]):
+            out[row, col] = FAR
+
+
+@kernel
+def stage_sparse(
+    values: Array,
+    starts: Array,
+    positions: Array,
+    line_gain: Array,
+    place_gain: Array,
+    basis: Array,
+    tiles: Array,
+    out: Array,
+    local: Array,
+) -> None:
+    """Make sparse lines look dense: their scaled values in `out`, and the basis of their own places in `local`."""
+    lanes = np.uint64(local.shape[2])
+    for line in range(len(tiles)):
+        first, count = tiles[line, 0], starts[line + 1] - starts[line]
+        for cell in range(tiles[line, 1] * local.shape[2]):
+            vector, lane = divmod(np.uint64(first + cell), lanes)
+            if cell < count:
+                place = np.uint64(positions[starts[line] + cell])
+                out[first + cell] = _bounded(values[starts[line] + cell] * line_gain[line] * place_gain[place])
+                for column in range(basis.shape[1]):
+                    local[vector, column, lane] = basis[place, column]
+            else:
+                out[first + cell] = FAR
+                for column in range(basis.shape[1]):
+                    local[vector, column, lane] = 0
+
+
+@kernel
+def sample_lines(values: Array, starts: Array, counts: Array, samples: Array) -> None:
+    """Copy evenly spaced ones of each line's `counts` observed values over the start of its row of `samples`."""
+    for line, count in enumerate(counts):
+        cells = values[starts[line] : starts[line + 1]]
+        wanted, cell, passed = min(count, samples.shape[1]), -1, 0
+        for taken in range(wanted):
+            target = (2 * taken + 1) * count // (2 * wanted)
+            if count == len(cells):
+                cell = target
+            else:
+                while passed <= target:
+                    cell += 1
+                    passed += cells[cell] == cells[cell]
+            samples[line, taken] = cells[cell]
+
+
+@kernel
+def exceeding(
+    values: Array,
+    starts: Array,
+    positions: Array,
+    factor: Array,
+    other: Array,
+    line_limit: Array,
+    place_limit: Array,
+    counts: Array,
+    found: Array,
+    errors: Array,
+) -> int:
+    """List, line by line, the places and residuals beyond the product of their limits. `other` is (rank, places)."""
+    residual, n_found = np.empty(np.max(starts[1:] - starts[:-1])), 0
+    for line in range(len(factor)):
+        cells, places = values[starts[line] : starts[line + 1]], positions[starts[line] : starts[line + 1]]
+        for cell in range(len(cells)):
+            residual[cell] = cells[cell]
+        for column in range(len(other)):
+            coefficient, loadings = factor[line, column], other[column]
+            if len(places):
+                for cell in range(len(cells)):
+                    residual[cell] -= coefficient * loadings[places[cell]]
+            else:
+                for cell in range(len(cells)):
+                    residual[cell] -= coefficient * loadings[cell]
+        before = n_found
+        for cell in range(len(cells)):
+            place = places[cell] if len(places) else cell
+            found[n_found], errors[n_found] = place, residual[cell]  # kept only if the count moves on: no branch
+            n_found += abs(residual[cell]) > line_limit[line] * place_limit[place]
+        counts[line] = n_found - before
+    return n_found

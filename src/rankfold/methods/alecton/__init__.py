@@ -1,0 +1,1 @@
+"""Alecton: leading eigenpairs from a stream of samples."""

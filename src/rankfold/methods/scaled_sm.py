@@ -1,0 +1,112 @@
+"""ScaledSM (Tong, Ma and Chi 2021): ScaledGD's preconditioner on a subgradient Z of the absolute loss f.
+
+    D_L = Z R (RᴴR)⁻¹,   D_R = Zᴴ L (LᴴL)⁻¹,   N² = ⟨Z R, D_L⟩ + ⟨Zᴴ L, D_R⟩,   L ← L − η D_L,   R ← R − η D_R,
+
+with the geometric step η = c qᵗ / N, or Polyak's η = (f − f*) / N² when the least loss f* is known.
+
+One addition: geometric steps can die out far from the answer, where the published method would stand still. The
+schedule then starts again at the size of the residual, and the run ends once that no longer helps.
+"""
+
+import numpy as np
+
+from rankfold.base.arrays import Array
+from rankfold.core.factors import balanced, thin_svd
+from rankfold.core.loop import Estimate, Step, StopReason
+from rankfold.core.starts import Factors, leading_triplets, no_factors
+from rankfold.data.measurements.absolute import AbsoluteProblem
+from rankfold.methods.descent import Descent
+from rankfold.methods.scaled_gd import precondition
+
+FIRST_STEP = 0.5  # c, over the start's largest singular value
+DECAY = 0.92  # q
+_DIED_OUT = 3e-3  # a step this small beside the residual
+_RESTART_GAIN = 0.05
+_PATIENCE = 2
+
+
+class ScaledSM(Descent):
+    """With `scaled=False` it is the plain subgradient method, the baseline."""
+
+    problem: AbsoluteProblem
+
+    def __init__(
+        self,
+        problem: AbsoluteProblem,
+        start: Factors,
+        *,
+        step: float = FIRST_STEP,
+        decay: float = DECAY,
+        optimal_loss: float | None = None,
+        scaled: bool = True,
+        psd: bool = False,
+    ) -> None:
+        super().__init__(problem, start, 0.0, psd=psd)
+        self.decay, self.optimal_loss, self.scaled = decay, optimal_loss, scaled
+        largest = thin_svd(*start)[1].max(initial=0)
+        self.length = step * largest
+        self._length_unit = 1.0 if scaled else np.sqrt(largest) or 1.0  # unscaled, N is measured among the factors
+        self._at_restart = np.inf
+
+    def direction(self, gradient: Array, own: Array, other: Array) -> Array:
+        return precondition(gradient, other) if self.scaled else gradient
+
+    def choose_step(self, directions: Factors) -> float:
+        squared = sum(np.vdot(*pair).real for pair in zip(self.gradient[1:], directions, strict=True))
+        if not squared > 0:
+            return 0.0
+        if self.optimal_loss is not None:
+            return float((self.problem.loss - self.optimal_loss) / squared)
+        length, self.length = self.length, self.length * self.decay
+        return float(length / self._length_unit / np.sqrt(squared))
+
+    def verdict(self) -> StopReason | None:
+        residual = self.gradient.residual
+        if self.optimal_loss is not None:
+            return super().verdict()
+        if self.length > _DIED_OUT * residual:
+            return None
+        if residual >= (1 - _RESTART_GAIN) * self._at_restart:
+            return StopReason.NOISE_FLOOR
+        self.length, self._at_restart = residual, residual
+        return None
+
+
+class GrowingScaledSM:
+    """ScaledSM at rank 1, 2, … until the measurements are matched, or more columns explain no more than chance."""
+
+    def __init__(
+        self, problem: AbsoluteProblem, max_rank: int, rng: np.random.Generator, start: Factors | None = None
+    ) -> None:
+        self.problem, self.max_rank, self.rng = problem, max_rank, rng
+        self.stage = self.best = self._stage(start or no_factors(problem), widen=start is None)
+
+    def step(self) -> Step:
+        residual, rank, verdict = self.stage.step()
+        if verdict is None:
+            return Step(residual, rank)
+        if self._score(self.stage) < self._score(self.best):
+            self.best = self.stage
+        highest = min(self.max_rank, self.best.left.shape[1] + _PATIENCE)
+        if residual > 0 and rank < highest and self.problem.measured.free_share(rank + 1) < 1:
+            self.stage = self._stage((self.stage.left, self.stage.right), widen=True)
+            return Step(residual, rank)
+        self.stage = self.best
+        return Step(self.stage.gradient.residual / (self.problem.norm or 1), self.stage.left.shape[1], verdict)
+
+    def estimate(self) -> Estimate:
+        return self.stage.estimate()
+
+    def _stage(self, factors: Factors, *, widen: bool) -> ScaledSM:
+        psd, (left, right) = self.problem.measured.psd, factors
+        if widen:
+            u, s, vh = leading_triplets(self.problem.misfit(left, right), 1, self.rng, psd=psd, rough=True)
+            left, right = (np.hstack(pair) for pair in zip(factors, balanced(u, np.abs(s), vh), strict=True))
+        stage = ScaledSM(self.problem, (left, left if psd else right), psd=psd)
+        stage.length = stage.gradient.residual
+        return stage
+
+    def _score(self, stage: ScaledSM) -> float:
+        """Lower is better. The robust residual already allows for the parameters, but not for their being chosen."""
+        spare = max(1 - self.problem.measured.free_share(stage.left.shape[1]), 1e-9)
+        return float(stage.gradient.residual / spare)

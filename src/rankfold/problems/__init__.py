@@ -1,1 +1,0 @@
-"""What is known about the matrix, and the passes over it that methods ask for."""

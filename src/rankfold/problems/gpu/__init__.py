@@ -1,1 +1,0 @@
-"""The problems' passes on a GPU. Use them inside `devices.using_device`; importing them needs the `gpu` extra."""

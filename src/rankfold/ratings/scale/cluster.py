@@ -1,0 +1,216 @@
+"""Reading and shuffling ratings on Dask workers. The client sees the ids and counts, and no rating.
+
+Every shard is the result of tasks that go back to the files, so Dask rebuilds whatever a lost worker held.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+
+from rankfold.base.arrays import Array
+from rankfold.data.entries.grouped import Units
+from rankfold.data.entries.sharded import Shard, ShardedMatrix
+from rankfold.errors import InputError
+from rankfold.io.options import ReadOptions
+from rankfold.io.streams import is_pipe
+from rankfold.ratings.ids import UNKNOWN, Ids
+from rankfold.ratings.log import Log, as_ratings, coded
+from rankfold.ratings.scale import files, sharding
+from rankfold.ratings.scale.budget import BYTES_OF_TIMES, readable
+from rankfold.ratings.scale.connection import Client, Future, check_installed, check_open, gathered, workers_of
+from rankfold.ratings.scale.files import Notes, Parts, Request
+from rankfold.ratings.scale.sharding import SHARD_ENTRIES, Layout, Piece
+from rankfold.ratings.scale.worker_pool import Crew, shares
+
+Result = TypeVar("Result")
+Sides = tuple[Ids, Ids]
+
+_SHARDS_PER_WORKER = 2  # at least, so that a worker which joins can be given some
+_MERGED_AT_ONCE = 8
+_GATHERED_AT_ONCE = 64
+_WORKER_BYTES = 40  # per rating: its shard, that shard's copy for the trial fit, and both groupings
+
+
+class Reading(NamedTuple):
+    """Part of the log, coded by the ids that occur in it."""
+
+    piece: Piece | None
+    ids: Sides
+    notes: Notes
+
+
+@dataclass(frozen=True)
+class ClusterStore:
+    """A `Store`."""
+
+    is_remote: ClassVar[bool] = True
+    client: Client
+    shards: Sequence[Future]
+
+    def map(self, function: Callable[[Shard, Any], Result], arguments: Mapping[int, Any]) -> Iterator[Result]:
+        futures = self._submit(function, arguments)
+        while futures:
+            yield from gathered(self.client, futures[:_GATHERED_AT_ONCE])
+            del futures[:_GATHERED_AT_ONCE]
+
+    def without(self, places: Sequence[Array]) -> "ClusterStore":
+        return ClusterStore(self.client, self._submit(Shard.without, dict(enumerate(places))))
+
+    def seat(self, long: int, cuts: Array, units: Units) -> Crew:
+        return Crew(self.client, self.shards, long, cuts, units)
+
+    def _submit(self, function: Callable[..., Any], arguments: Mapping[int, Any]) -> list[Future]:
+        check_open(self.client)
+        return [self.client.submit(function, self.shards[at], value, pure=False) for at, value in arguments.items()]
+
+
+def read_files(client: Client, path: Path, options: ReadOptions, **columns: str | None) -> tuple[Log, Notes]:
+    """Parquet is shared out among the workers. One of them reads any other file."""
+    if is_pipe(path):
+        raise InputError("Workers read the ratings themselves, and cannot read standard input or a pipe. Name a file.")
+    check_installed(client)
+    try:
+        return files.read_latest(lambda request: _read(client, request), Request(path.absolute(), options, columns))
+    except OSError as error:
+        if not error.filename:
+            raise
+        raise InputError(
+            f"A worker cannot read {error.filename}: {error.strerror}. Every worker must see the ratings at this path."
+        ) from None
+
+
+def _read(client: Client, request: Request) -> tuple[Log, Notes]:
+    (parts,) = gathered(client, [client.submit(files.parquet_parts, request.path, pure=False)])
+    tasks: Sequence[Parts] = [[None]]
+    if parts and (n_rows := sum(part.length for part in parts)):
+        _check_room(client, n_rows, _WORKER_BYTES + request.timed * BYTES_OF_TIMES)
+        tasks = files.packed(parts, math.ceil(n_rows / _share_count(n_rows, sum(workers_of(client).values()))))
+    first_time = client.submit(request.first_time, pure=False) if request.timed and len(tasks) > 1 else None
+    readings = [client.submit(_read_parts, request, task, first_time, pure=False) for task in tasks]
+    return _shuffled(client, readings, str(request.path))
+
+
+def read_partitions(client: Client, columns: Callable[..., Sequence[Any]], *frames: Any) -> Log:
+    """From Dask collections, of whose partitions `columns` makes raw users, items and values."""
+    from dask import delayed
+
+    if len({getattr(frame, "npartitions", None) for frame in frames}) > 1:
+        raise InputError("X and y must be partitioned alike. Take both from one Dask DataFrame.")
+    check_installed(client)
+    partitions = enumerate(zip(*(frame.to_delayed() for frame in frames), strict=True))
+    readings = [delayed(_read_partition, pure=False)(number, columns, *parts) for number, parts in partitions]
+    return _shuffled(client, client.compute(readings), "X")[0]
+
+
+def _shuffled(client: Client, readings: list[Future], name: str) -> tuple[Log, Notes]:
+    """Empties `readings`, so that workers can drop each once it is dealt."""
+    notes = gathered(client, client.map(operator.attrgetter("notes"), readings, pure=False))
+    (overall := reduce(Notes.followed_by, notes)).check(name)
+    n_read = overall.n_read
+    readings[:] = [reading for reading, note in zip(readings, notes, strict=True) if note.n_read]
+    ids = _all_ids(client, readings)
+    ((users, items),) = gathered(client, [ids])
+    tables = client.map(_tables, readings, all_ids=ids, pure=False)
+
+    shape, workers = (len(users), len(items)), workers_of(client)
+    long, n_shards = sharding.longer_side(shape), _share_count(n_read, _SHARDS_PER_WORKER * len(workers))
+    samples = client.map(_sample, readings, tables, long=long, shard_entries=n_read / n_shards, pure=False)
+    cuts = sharding.cuts_between(gathered(client, samples), n_shards, shape[long])
+    layout = Layout(shape, overall.dtype, long, cuts)
+
+    dealt, shards = client.map(_deal, readings, tables, layout=layout, way=overall.times.way, pure=False), []
+    for address, share in shares(len(cuts) - 1, workers).items():
+        hands = client.map(_hands, dealt, share=share, pure=False)  # one transfer for all of a worker's shards
+        placement = {"workers": [address], "allow_other_workers": True, "pure": False}
+        shards += [client.submit(_assemble, hands, layout, number, **placement) for number in share]
+    del readings[:], tables, dealt, hands
+    matrix = ShardedMatrix(ClusterStore(client, shards), *layout)
+    return Log(users, items, matrix, n_read - matrix.nnz), overall
+
+
+def _share_count(n_ratings: int, multiple: int) -> int:
+    """The least multiple that cuts the ratings into shares of a shard's size or less."""
+    return multiple * math.ceil(n_ratings / (multiple * SHARD_ENTRIES))
+
+
+def _check_room(client: Client, n_ratings: int, bytes_each: int) -> None:
+    limits = [worker["memory_limit"] for worker in client.scheduler_info(n_workers=-1)["workers"].values()]
+    if limits and all(limits) and bytes_each * n_ratings > sum(limits):
+        raise InputError(
+            f"{n_ratings:,} ratings need {readable(bytes_each * n_ratings)} on the workers, which have "
+            f"{readable(sum(limits))} in all. Add workers, or fit out of core on one machine with --memory."
+        )
+
+
+def _all_ids(client: Client, readings: Sequence[Future]) -> Future:
+    level = client.map(operator.attrgetter("ids"), readings, pure=False)
+    while len(level) > 1:
+        groups = [level[first : first + _MERGED_AT_ONCE] for first in range(0, len(level), _MERGED_AT_ONCE)]
+        level = [client.submit(_merged, *group, pure=False) for group in groups]
+    return client.submit(_ordered, level[0], pure=False)
+
+
+# What follows runs on the workers.
+
+
+def _read_parts(request: Request, parts: Parts, first_time: str | None) -> Reading:
+    reader = files.PieceReader(request, first_time)
+    piece = next(iter(list(reader.pieces(parts, math.inf))), None)
+    (users, user_places), (items, item_places) = (numbering.places() for numbering in reader.numberings)
+    if piece:
+        piece = piece._replace(rows=user_places[piece.rows], cols=item_places[piece.cols])
+    return Reading(piece, (Ids.of_text(users.to_list()), Ids.of_text(items.to_list())), reader.notes)
+
+
+def _read_partition(number: int, columns: Callable[..., Sequence[Any]], *partitions: Any) -> Reading:
+    try:
+        users, items, values = columns(*partitions)
+        if np.isnan(as_ratings(values)).all():
+            return Reading(None, (Ids.of_text([]), Ids.of_text([])), Notes())
+        users, items, rows, cols, values = coded(users, items, values)
+    except InputError as error:
+        raise InputError(f"Partition {number}: {error}") from None
+    piece = Piece(rows, cols, np.ascontiguousarray(values))
+    return Reading(piece, (users, items), Notes.of(piece.values))
+
+
+def _merged(*parts: Sides) -> Sides:
+    users, items = (Ids(ids.labels) for ids in parts[0])
+    for more_users, more_items in parts[1:]:
+        users, items = users.joined(more_users)[0], items.joined(more_items)[0]
+    return Ids(users.labels), Ids(items.labels)  # without the look-up tables, which would travel too
+
+
+def _ordered(ids: Sides) -> Sides:
+    return ids[0].ordered()[0], ids[1].ordered()[0]
+
+
+def _tables(reading: Reading, all_ids: Sides) -> list[Array]:
+    tables = [whole.codes_of(own) for whole, own in zip(all_ids, reading.ids, strict=True)]
+    if any(UNKNOWN in table for table in tables):
+        raise InputError("The ratings changed while they were being fitted. Fit a copy that nothing writes to.")
+    return tables
+
+
+def _sample(reading: Reading, tables: Sequence[Array], long: int, shard_entries: float) -> Array:
+    assert reading.piece
+    return sharding.sample_codes(reading.piece, tables, long, shard_entries)
+
+
+def _deal(reading: Reading, tables: Sequence[Array], layout: Layout, way: str | None) -> list[Piece]:
+    assert reading.piece
+    return sharding.deal(reading.piece, tables, layout, way)
+
+
+def _hands(dealt: Sequence[Piece], share: range) -> dict[int, Piece]:
+    return {number: dealt[number] for number in share}
+
+
+def _assemble(hands: Sequence[Mapping[int, Piece]], layout: Layout, number: int) -> Shard:
+    return sharding.assemble([hand[number] for hand in hands], layout, number)

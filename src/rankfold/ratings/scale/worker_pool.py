@@ -1,0 +1,155 @@
+"""`Stations` on Dask workers: an actor on each, and what it takes to replace them.
+
+Actors answer in a fraction of a task's time, but Dask cannot recover them. The shards are ordinary task results, which
+it can; and the long side's factor is the last copy that this process saw, put through the steps that were sent since.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from distributed import Client, Future, get_worker
+
+from rankfold.base.arrays import Array
+from rankfold.data.entries.backend import HalfSweep, Moments, summed
+from rankfold.data.entries.grouped import Units
+from rankfold.data.entries.sharded import Shard
+from rankfold.data.entries.sharded_backend import Pull, Station
+from rankfold.errors import InputError
+from rankfold.kernels.threads import using_threads
+from rankfold.ratings.scale import connection
+
+Result = TypeVar("Result")
+
+_MOST_ATTEMPTS = 4
+_FEWEST_KEPT_STEPS = 16
+
+
+class Seat(NamedTuple):
+    future: Future
+    actor: Any
+    rows: slice
+    """Of the long side."""
+
+
+class _Lost(Exception):
+    """An actor did not answer."""
+
+
+def shares(n_shards: int, workers: dict[str, int]) -> dict[str, range]:
+    """Consecutive shards for each worker, in proportion to its threads. Some may get none."""
+    ends = np.round(n_shards * np.cumsum([0, *workers.values()]) / sum(workers.values())).astype(int)
+    return {address: range(*span) for address, span in zip(workers, pairwise(ends), strict=True) if span[0] < span[1]}
+
+
+def _station(shards: Sequence[Shard], long: int, units: Units) -> Station:
+    with using_threads(n_threads := get_worker().state.nthreads):
+        return Station([shard.grouped(long, units) for shard in shards], n_threads)
+
+
+class Crew:
+    def __init__(self, client: Client, shards: Sequence[Future], long: int, cuts: Array, units: Units) -> None:
+        self._client, self._shards, self._long, self._cuts, self._units = client, shards, long, cuts, units
+        self._seats: list[Seat] = []
+        self._workers: dict[str, int] = {}
+        self._counted_at = 0.0
+        self._factor = np.empty((0, 0), np.float32)
+        self._steps: list[tuple[Array, HalfSweep]] = []
+
+    def load(self, factor: Array) -> None:
+        self._factor, self._steps = factor, []
+        if self._seats:
+            self._surely(self._send_factor)
+
+    def fetch(self) -> Array:
+        if self._steps:
+            self._factor, self._steps = np.concatenate(self._ask("fetch")), []
+        return self._factor
+
+    def step(self, short: Array, plan: HalfSweep) -> tuple[Moments, Pull]:
+        # Fetching once the steps outweigh the factor bounds this process's memory, and adds little to the traffic.
+        if len(self._steps) >= max(_FEWEST_KEPT_STEPS, len(self._factor) / len(short)):
+            self.fetch()
+        self._follow_the_cluster()
+        moments, pulls = zip(*self._ask("step", short, plan), strict=True)
+        self._steps.append((short, plan))
+        return summed(list(moments), len(plan.own)), _total(pulls)
+
+    def pull(self, short: Array) -> Pull:
+        return _total(self._ask("pull", short))
+
+    def curvatures(self, directions: Array) -> Array:
+        return reduce(np.add, self._ask("curvatures", directions))
+
+    def _follow_the_cluster(self) -> None:
+        """Share the shards out again if that would now be done differently."""
+        if self._seats and time.monotonic() > self._counted_at + connection.POLL_SECONDS:
+            workers, self._counted_at = connection.workers_of(self._client), time.monotonic()
+            if shares(len(self._shards), workers) != shares(len(self._shards), self._workers):
+                self.fetch()
+                self._seats = []
+
+    def _ask(self, method: str, *arguments: Any) -> list[Any]:
+        return self._surely(lambda: self._call(method, lambda _: arguments))
+
+    def _surely(self, request: Callable[[], Result]) -> Result:
+        for _ in range(_MOST_ATTEMPTS):
+            try:
+                if not self._seats:
+                    self._seat()
+                return request()
+            except _Lost as lost:
+                self._seats, cause = [], lost
+        raise InputError(
+            f"Workers were lost {_MOST_ATTEMPTS} times in a row ({cause}). They may be short of memory. If they "
+            "cannot be reached from here, go through the scheduler: DASK_DISTRIBUTED__CLIENT__DIRECT_TO_WORKERS=False."
+        )
+
+    def _seat(self) -> None:
+        client = self._client
+        connection.finish(client, self._shards)
+        self._workers, self._counted_at = connection.workers_of(client), time.monotonic()
+        futures, spans = [], []
+        for address, share in shares(len(self._shards), self._workers).items():
+            arguments = list(self._shards[share.start : share.stop]), self._long, self._units
+            futures.append(
+                client.submit(_station, *arguments, actor=True, pure=False, workers=[address], allow_other_workers=True)
+            )
+            spans.append(slice(self._cuts[share.start], self._cuts[share.stop]))
+        try:
+            with client.as_current():  # an actor talks through the client that is current when it arrives
+                self._seats = list(map(Seat, futures, connection.gathered(client, futures), spans))
+        except RuntimeError as error:  # how Dask reports an actor that was made and then lost
+            raise _Lost(error) from error
+        self._send_factor()
+        for step in self._steps:
+            self._call("step", lambda _, step=step: step)  # type: ignore[misc]
+
+    def _send_factor(self) -> None:
+        self._call("load", lambda seat: (self._factor[seat.rows],))
+
+    def _call(self, method: str, arguments: Callable[[Seat], tuple[Any, ...]]) -> list[Any]:
+        connection.check_open(self._client)
+        try:
+            answers = [getattr(seat.actor, method)(*arguments(seat)) for seat in self._seats]
+        except (RuntimeError, ValueError) as error:  # a lost actor is one or the other, by Dask's version
+            raise _Lost(error) from error
+        return [self._result(answer) for answer in answers]
+
+    def _result(self, answer: Any) -> Any:
+        while True:
+            try:
+                return answer.result(timeout=connection.POLL_SECONDS)
+            except TimeoutError:
+                connection.check_open(self._client)
+                if any(seat.future.status != "finished" for seat in self._seats):
+                    raise _Lost("a worker left") from None
+            except OSError as error:
+                raise _Lost(error) from error
+
+
+def _total(pulls: Sequence[Pull]) -> Pull:
+    return Pull(reduce(np.add, (pull.sums for pull in pulls)), sum(pull.squares for pull in pulls))

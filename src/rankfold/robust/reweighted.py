@@ -1,0 +1,358 @@
+"""Robust PCA with nothing to tune: reweighted ScaledGD, whose thresholds and rank are learned.
+
+A sweep refits every row and then every column, one pass over the data each, at O(k) a cell. A line's step is the
+scaled gradient of Tukey's loss with an exact line search, damped by a prior learned from the other lines. Each
+threshold follows the median residual of its row and column, so on exact data it closes in on zero with the error.
+
+The rank starts at 0 and grows as `probes` describes. Units, level and spreads are those of `line_model`.
+Every array with a value for each line is held on the device of the cells, and leaves it only between stages.
+"""
+
+import numpy as np
+from scipy.special import stdtrit
+
+from rankfold.base.arrays import Array, on_host
+from rankfold.core.loop import Estimate, Prior, Step, StopReason
+from rankfold.data.cells.protocol import Cells, Columns, Regression
+from rankfold.data.problem import degrees_of_freedom
+from rankfold.robust.line_model import (
+    EXCUSED_SPREAD,
+    FINAL_WINDOW,
+    MEDIAN_SIZE,
+    SEARCH_WINDOW,
+    Folded,
+    Frame,
+    RowModel,
+    choose_frame,
+    orthonormal,
+    quantile,
+    row_noise,
+    turned,
+)
+from rankfold.robust.probes import Side, parameters, probed_directions
+from rankfold.robust.reinitialisation import has_lone_line, look_again, n_crowded, rejected_block, suspects
+
+_FLOAT32_REACH = 1e-5  # noise below this share of a column's values needs float64
+_ROUNDING = 0.4  # just above the deviation that a median finds in rounding to whole numbers
+_NORMAL_SHOULDER = 0.0027  # the share of normal noise between 3 and 6 deviations
+_SHORT_TAIL = 0.015  # the most that chance and small errors add to that share
+_NORMAL_ENERGY = 0.3  # of a cell of normal noise within the search window, in squared deviations
+_FALSE_ALARMS = 0.01  # expected in the whole of a matrix with normal noise
+_PROBE_SWEEPS = 6  # before probes that have found nothing are believed
+_MOST_PROBES = 16
+# How far windows may close ahead of the slowest lines: while those may yet catch up, and before their weights would
+# be lost in rounding.
+_LEAD, _MOST_LEAD = 10.0, 1e5
+_CAUTIOUS_PACE = 0.6  # how far windows may close in a sweep, once they have been found to shut out a block
+_MOST_LOOKS = 10
+_BLOATED_RANK = 8  # narrow tables rightly spend half their cells on fewer directions
+_MOST_CATCH_UP_PASSES = 16
+_CATCH_UP_NOISE = 0.01  # in units: as far as a few passes over one side can close its windows
+
+
+class Reweighted:
+    """A `Solver` on `Cells`. It goes up to `rank` if the data allow, or else chooses a rank of at most `max_rank`."""
+
+    def __init__(
+        self,
+        cells: Cells,
+        rng: np.random.Generator,
+        *,
+        rank: int | None = None,
+        max_rank: int | None = None,
+        start: Estimate | None = None,
+        columns: Columns | None = None,
+    ) -> None:
+        self.cells, self.rng, self.rank_given = cells, rng, rank is not None
+        self.n_observed = int(cells.counts[0].sum())
+        deviation, magnitude = columns or cells.columns()
+        magnitude = np.where(magnitude > 0, magnitude, quantile(magnitude[magnitude > 0]) if magnitude.any() else 1)
+        varies = deviation > 1e-9 * magnitude
+        unit = np.where(varies, deviation, magnitude) / MEDIAN_SIZE
+        typical = varies if varies.any() else cells.counts[1] > 0  # constant columns say nothing of the noise
+        of_columns = unit, typical, magnitude / MEDIAN_SIZE / unit, deviation < magnitude / 4, np.zeros(len(unit), bool)
+        unit, self.typical, self.magnitude, self.steady, self.offset = map(cells.held, of_columns)
+        precision = max(float(np.finfo(cells.dtype).eps) if cells.dtype.kind == "f" else 0, 1e-14)
+        self.resolution = precision * self.magnitude
+        self.floor = np.maximum(self.resolution, _ROUNDING / unit if cells.dtype == np.uint8 else 0)
+
+        left, right = (np.zeros((length, 0)) for length in cells.shape) if start is None else start[:2]
+        self.rows = Side(*map(cells.held, (cells.counts[0], np.ones(len(left)), np.ones(len(left)), left)))
+        self.cols = Side(*map(cells.held, (cells.counts[1], unit, np.ones(len(right)), right / unit[:, None])))
+        self.ceiling = min(rank or max_rank or len(left), self.rows.n_lines, self.cols.n_lines)
+        self.lag, self.lead, self.waiting = np.zeros(len(left), like=unit), _LEAD, False
+        self.pace, self.tail = 0.0, np.zeros(len(right), like=unit)
+        self._set_noise(start.noise / unit if start and start.noise else self.magnitude)
+        self.finishing, self.looked_at, self.looks_left = False, 1.0, _MOST_LOOKS
+        self.energy = self.shoulder = self.long_tail = self.movement = 0.0
+        self._begin_stage(self.cols.probes)
+
+    @property
+    def rank(self) -> int:
+        return self.rows.factor.shape[1]
+
+    @property
+    def noise(self) -> Array:
+        """Of each column, in units."""
+        return self.level * self.cols.spread
+
+    @property
+    def residual(self) -> float:
+        relative = (self.noise / self.magnitude)[self.cols.seen]
+        return float(np.sqrt(np.mean(relative**2) * np.mean(self.rows.spread[self.rows.seen] ** 2)))
+
+    def step(self) -> Step:
+        gain = self._refit(0)[0] + self._refit(1)[0]
+        before, self.movement = self.movement, gain / (self.energy or 1)
+        if self.residual < 1e-3 * self.looked_at and not self.finishing:  # exact data never settles
+            if not self._free_lines() and self.looks_left > 0:
+                self._free_block()
+            self.looked_at = self.residual
+        residual = self.residual
+        self.trail.append(np.array([np.log(residual), np.log(self.noise[self.cols.seen]).mean()]))
+        if not self.finishing:
+            self._steer()
+        elif len(self.trail) > 2 and (self.movement < 3e-3 or self.movement > 0.9 * before):
+            # Shrinking one factor and regrowing the other gains a little for ever, so steady movement also ends it.
+            return Step(residual, self.rank, StopReason.NOISE_FLOOR)
+        return Step(residual, self.rank)
+
+    def estimate(self) -> Estimate:
+        noise = quantile((self.noise * self.cols.unit)[self.typical])
+        return Estimate(on_host(self.rows.factor), on_host(self.cols.factor * self.cols.unit[:, None]), noise)
+
+    def underdetermined(self) -> bool:
+        """Whether errors cannot show for all the parameters, or an inexact fit rests on a minority of the cells."""
+        outvoted = self.finishing and self.cols.inliers.sum() < 0.45 * self.n_observed
+        return outvoted or parameters(self.rows, self.cols) > 0.9 * self.n_observed or self._spends(0.9)
+
+    def n_crowded(self) -> int:
+        """The lines that errors crowd into. A row far noisier than the rest is one, though its window lets them in."""
+        n_noisy = int(np.sum(self.rows.spread > EXCUSED_SPREAD)) if self.finishing else 0  # or they only lag
+        return n_noisy * (n_noisy > max(2, self.rows.n_lines / 100)) + sum(
+            n_crowded(on_host(side.counts), on_host(side.inliers)) for side in (self.rows, self.cols)
+        )
+
+    def looks_locked(self) -> bool:
+        """Whether errors crowd into some lines, where no long tail explains them, or have got into the factors."""
+        if self._spends(0.5):
+            return True
+        rejected = 1 - self.cols.inliers.sum() / self.n_observed
+        if self.long_tail > max(rejected / 10, _SHORT_TAIL):
+            return False
+        factors = on_host(self.rows.factor), on_host(self.cols.factor)
+        return bool(self.n_crowded() or (rejected > 0.01 and has_lone_line(*factors)))
+
+    def was_locked(self, final_rank: int) -> bool:
+        """Whether lines had to be freed on the way, or most directions came to nothing."""
+        strayed = self.looks_left < _MOST_LOOKS or self.rank > 2 * final_rank + 1
+        return strayed and self.long_tail < _SHORT_TAIL
+
+    def restarted(self, start: Estimate, sizes: Array, error: Array) -> "Reweighted":
+        """A cautious solver of the same problem, from a start whose columns have these sizes and relative errors."""
+        rank, columns = self.ceiling if self.rank_given else None, Columns(MEDIAN_SIZE * sizes, MEDIAN_SIZE * sizes)
+        fresh = Reweighted(self.cells, self.rng, rank=rank, max_rank=self.ceiling, start=start, columns=columns)
+        fresh._set_noise(error)
+        fresh.pace, fresh.steady = _CAUTIOUS_PACE, self.steady
+        return fresh
+
+    def row_model(self, exact: bool) -> tuple[RowModel, Folded]:
+        """The model of a row, and the fitted rows. An `exact` fit leaves its own error, which has long tails."""
+        limit = np.maximum((100 if exact else self._normal_limit()) * self.noise, 100 * self.resolution)
+        cols, per_row = self.cols, self.n_observed / self.rows.n_lines
+        limit[~cols.seen] = np.inf
+        right, unit, noise, limit, tail = map(on_host, (cols.factor, cols.unit, self.noise, limit, self.tail))
+        model = RowModel(right, unit, noise, limit, self.rows.prior(), self.cells.counts[1], per_row, tail)
+        return model, Folded(self.rows.factor, self.rows.spread)
+
+    def catch_up(self, pilot: "Reweighted", axis: int) -> None:
+        """Take over from a fit to a sample of this axis's lines, and regress all of them on its other factor."""
+        prior = (pilot.cols if axis else pilot.rows).prior()
+        (self.cols if axis else self.rows).factor = np.tile(self.cells.held(prior.mean), (self.cells.shape[axis], 1))
+        if axis:
+            self.rows.factor, self.rows.freedom, self.lag = pilot.rows.factor, pilot.rows.freedom, pilot.lag
+            self.leverage: Array = np.full(self.cells.shape[1], quantile(pilot.leverage), like=self.lag)
+        else:
+            units = pilot.cols.unit / self.cols.unit
+            self.cols.factor, self.cols.freedom = pilot.cols.factor * units[:, None], pilot.cols.freedom
+            noise = np.maximum(pilot.noise * units, _CATCH_UP_NOISE)
+        self.cols.probes = self.cols.probes[:, :0]
+        for passes in range(_MOST_CATCH_UP_PASSES):
+            if axis == 0:  # a pass over the columns closes their windows by itself
+                self._set_noise(noise ** min(passes / 3, 1))
+            gain, turn = self._refit(axis, prior)
+            prior = Prior(prior.mean @ turn, turn.T @ prior.covariance @ turn)
+            if passes >= 3 and (axis == 0 or gain < 3e-3 * self.energy or self.level < _CATCH_UP_NOISE):
+                break
+        if pilot.finishing and pilot.level > _CATCH_UP_NOISE:
+            self._finish()
+        else:
+            self._begin_stage(self.cols.probes[:, :0])
+
+    def _spends(self, share: float) -> bool:
+        """Whether a high rank has more degrees of freedom than this share of the cells."""
+        shape = self.rows.n_lines, self.cols.n_lines
+        return self.rank > _BLOATED_RANK and degrees_of_freedom(shape, self.rank) > share * self.n_observed
+
+    def _pose(self, axis: int, prior: Prior, windows: Array, probes: Array) -> tuple[Regression, Frame]:
+        """The regression of one axis's lines. Both factors are turned to its frame."""
+        own, other = (self.cols, self.rows) if axis else (self.rows, self.cols)
+        per_line = self.n_observed / own.n_lines
+        frame = choose_frame(prior, other.factor / other.spread[:, None], other.counts, per_line, self.level)
+        own.factor, other.factor = turned(own.factor, frame.to_own), turned(other.factor, frame.to_other)
+        regression = Regression(
+            line_gain=1 / own.unit,
+            place_gain=1 / (other.unit * other.spread),
+            basis=np.vstack([other.factor.T / other.spread, probes.T * other.balance]).T,
+            mean=frame.mean,
+            ridge=frame.ridge,
+            windows=windows,
+            dtype=np.float64 if np.min(self.noise / self.magnitude) < _FLOAT32_REACH else np.float32,
+        )
+        return regression, frame
+
+    def _refit(self, axis: int, prior: Prior | None = None) -> tuple[float, Array]:
+        """Refit the lines of one axis and measure their noise. Returns the gain in squared deviations, and the turn."""
+        own, other = (self.cols, self.rows) if axis else (self.rows, self.cols)
+        per_line, scale = self.n_observed / own.n_lines, self.level * own.spread
+        other.probes = orthonormal(other.probes) if other.probes.size else other.probes
+        window = FINAL_WINDOW if self.finishing else SEARCH_WINDOW
+        regression, frame = self._pose(axis, prior or own.prior(), window * scale, other.probes)
+        refit = self.cells.refit(axis, own.factor, regression)
+        own.factor, own.probes = refit.factor, refit.probed * (own.balance / scale)[:, None]
+        own.inliers, own.freedom = refit.inliers, float(np.sum(per_line / (per_line + frame.ridge)))
+        self.energy, self.shoulder = float(refit.energy @ scale**-2), refit.shoulder.sum() / self.n_observed
+        if axis == 0:
+            self.leverage = other.factor**2 @ (1 / (per_line + frame.ridge)) / other.spread**2
+        if not self.finishing or len(self.trail) < 3:  # then the noise is held, so that the loss stands still
+            if axis == 0:
+                self.lag = row_noise(refit.median, own.counts)
+                self._set_row_spread()
+            else:
+                self._set_noise(np.maximum(self._column_noise(refit.median), self.pace * self.noise))
+        return float(refit.gain @ scale**-2), frame.to_own
+
+    def _column_noise(self, medians: Array) -> Array:
+        """The error of predicting a cell from the rest of its row, which a column cannot lower by capturing the fit."""
+        measured = medians / MEDIAN_SIZE / (1 - self.leverage.clip(max=0.8))
+        # The fewer cells a column has, the less it is believed to be quieter than the others.
+        least = np.maximum(0.2, 1 - (self.cols.counts - self.cols.freedom).clip(0) / 100)
+        return np.maximum(measured, least * quantile(measured[self.typical]))
+
+    def _set_noise(self, noise: Array) -> None:
+        noise = np.maximum(noise, self.floor)
+        slowest = max(quantile(lines, 0.97) for lines in (noise[self.typical], self.lag[self.rows.seen])) / self.lead
+        self.waiting, noise = quantile(noise[self.typical]) < slowest, np.maximum(noise, slowest)
+        self.level = quantile(noise[self.typical])
+        self.cols.spread = np.where(self.cols.seen, noise / self.level, 1)
+        self._set_row_spread()
+
+    def _set_row_spread(self) -> None:
+        """A row that is behind the others keeps a window as wide as its own residuals, or it would be locked out."""
+        self.level = max(self.level, quantile(self.lag[self.rows.seen]))
+        self.rows.spread = (self.lag / self.level).clip(1)
+
+    def _begin_stage(self, probes: Array) -> None:
+        room = self.ceiling - self.rank
+        count = min(max(3, self.rank), _MOST_PROBES, room + 1, min(self.rows.n_lines, self.cols.n_lines) - self.rank)
+        count = 0 if self.finishing or room <= 0 else count
+        fresh = self.rng.standard_normal((len(probes), max(count - probes.shape[1], 0)))
+        self.cols.probes = np.hstack([probes[:, :count], fresh])
+        self.trail: list[Array] = []
+
+    def _steer(self) -> None:
+        """Once progress at this rank slows, add what the probes have found; once it ends, go on to the finish."""
+        age = len(self.trail)
+        slowed = age > 1 and self.movement < 0.3 and np.abs(self.trail[-2] - self.trail[-1]).max() < 0.3
+        settled = age > 3 and (self.trail[-4] - self.trail[-1]).max() < 0.03
+        searching = self.cols.probes.size > 0 and np.mean(self.noise < 1.01 * self.floor) < 0.9
+        if searching and (slowed or settled) and self._grow(settled):
+            return
+        if settled and (age >= _PROBE_SWEEPS or not searching):
+            self._finish()
+
+    def _finish(self) -> None:
+        waited, self.lead = self.waiting and self.lead < _MOST_LEAD, _MOST_LEAD
+        if self._add_offset() or self._free_lines() or waited:
+            self._begin_stage(self.cols.probes)
+            return
+        # Real noise has long tails. The limit that Student's t with this shoulder passes once in 10,000 cells is
+        # taken for noise too, up to half a column's own deviation.
+        self.long_tail = self.shoulder - _NORMAL_SHOULDER
+        self.tail = 3.9 * np.exp(58 * self.long_tail) * self.noise
+        self.floor = np.maximum(self.floor, self.tail.clip(max=0.5) / self._normal_limit())
+        self._set_noise(self.noise)
+        self.finishing = True
+        self._begin_stage(self.cols.probes)
+
+    def _append(self, left: Array, right: Array) -> None:
+        for side, new in ((self.rows, left), (self.cols, right)):
+            side.factor = np.vstack([side.factor.T, new.T]).T
+
+    def _add_offset(self) -> bool:
+        """A lone steady column among centred ones needs a constant direction, which is too narrow for the probes."""
+        missed = self.steady & ~self.offset & self.cols.seen & (self.noise > self.magnitude / 2)
+        if self.rank >= self.ceiling or not missed.any():
+            return False
+        self._append(np.ones(self.cells.shape[0]), missed * self.magnitude)
+        self.offset |= missed
+        return True
+
+    def suspects(self, side: Side) -> Array:
+        return suspects(on_host(side.counts), on_host(side.inliers), self.rank)
+
+    def _free_lines(self) -> bool:
+        """Give lines that reject many cells a `second_look`. Returns whether enough changed to search on."""
+        n_freed = 0.0
+        for axis, own, other in ((1, self.cols, self.rows), (0, self.rows, self.cols)):
+            if not (lines := self.suspects(own)).size or not self.rank:
+                continue
+            noise, scale = self.noise, self.level * own.spread
+            regression, _ = self._pose(axis, own.prior(), SEARCH_WINDOW * scale, other.probes[:, :0])
+            reach = self.magnitude if axis else quantile(self.magnitude / self.cols.spread)
+            freed = look_again(self.cells, axis, lines, own.factor, regression, np.maximum(10 * reach, 1000 * scale))
+            own.factor[freed.lines], n_freed = freed.factor, n_freed + freed.n_cells
+            (noise if axis else self.lag)[freed.lines] = freed.windows / SEARCH_WINDOW
+            self._set_noise(noise)
+        self.looks_left -= n_freed > 0
+        return n_freed > 1e-3 * self.n_observed and self.looks_left > 0
+
+    def _free_block(self) -> None:
+        """Add a direction that lies wholly outside the windows, where no probe can see it, and open them to it."""
+        rows, cols = self.rows, self.cols
+        if self.rank >= self.ceiling or not any(self.suspects(side).size for side in (rows, cols)):
+            return
+        limits = rows.spread, 10 * self.noise * cols.unit
+        errors = self.cells.outliers(self.estimate()[:2], limits)
+        errors.data /= on_host(cols.unit)[errors.indices]
+        if block := rejected_block(errors, self.n_observed, self.rng):
+            self._append(*block)
+            self._set_noise(np.maximum(self.noise, np.abs(block[0]).max() * np.abs(block[1]).max() / SEARCH_WINDOW))
+            self.looks_left, self.pace = self.looks_left - 1, _CAUTIOUS_PACE
+            self._begin_stage(cols.probes)
+
+    def _grow(self, settled: bool) -> bool:
+        rows, cols = self.rows, self.cols
+        found = probed_directions(rows, cols, self.energy)
+        if self.rank_given:
+            useful = found.share > min(found.chance, 0.2)
+        else:
+            # A direction must outweigh the noise's long tails. Weak ones wait until the errors are out, for what is
+            # left of those looks like one.
+            useful = found.stand_out(2 * (self.shoulder - _NORMAL_SHOULDER) if self.rank else 0)
+            useful &= (settled or found.share[0] > 0.2) and parameters(rows, cols) < self.n_observed / 2
+        if self.waiting:  # a few lines that are wrong throughout then hold most of the energy, yet are only noise
+            beats_noise = found.share * self.energy > found.chance * _NORMAL_ENERGY * self.n_observed
+            useful &= beats_noise | (found.cover > 0.05)
+        useful &= found.sizes > 0.6 * found.sizes[0]  # weaker ones may be mere echoes of the threshold
+        useful &= np.cumsum(useful) <= self.ceiling - self.rank
+        if not useful.any():
+            return False
+        self._append(*found.factors(rows, cols, self.level, useful))
+        self._begin_stage(found.right[:, ~useful])
+        return True
+
+    def _normal_limit(self) -> Array:
+        """Per column, the deviations that normal noise stays within, given that a median of its cells measured them."""
+        counts, of_column = np.unique(self.cells.counts[1], return_inverse=True)  # each quantile takes a search
+        return -stdtrit(8 + 0.4 * (counts - self.cols.freedom).clip(0), _FALSE_ALARMS / 2 / self.n_observed)[of_column]

@@ -1,0 +1,1 @@
+"""`sense` and its default solver."""

@@ -1,0 +1,222 @@
+"""Recovering a low-rank matrix from linear measurements of it."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rankfold.base.arrays import Array
+from rankfold.core.factors import thin_svd
+from rankfold.core.fit import Fit, delivered, solve
+from rankfold.core.loop import Callback, Limits, Solver, StopReason
+from rankfold.core.starts import given_start
+from rankfold.data.devices import on_gpu, using_device
+from rankfold.data.measurements.absolute import OUTLIER_SHARE, AbsoluteProblem
+from rankfold.data.measurements.hankel import HankelProblem
+from rankfold.data.measurements.least_squares import MeasuredProblem
+from rankfold.data.operators.base import as_numbers, check_finite
+from rankfold.data.operators.foreign import as_operator
+from rankfold.errors import InputError, check_amount, check_choice, check_count
+from rankfold.kernels.threads import using_threads
+from rankfold.methods.named import (
+    NAMED_MAX_ITER,
+    NAMED_METHODS,
+    PILOT_TOLERANCE,
+    named_solver,
+    named_start,
+    pilot_spectrum,
+)
+from rankfold.methods.scaled_sm import DECAY, FIRST_STEP, GrowingScaledSM, ScaledSM
+from rankfold.sensing.gauss_newton import GaussNewton
+from rankfold.sensing.posing import pose
+from rankfold.sensing.tangent import is_determined
+
+TOLERANCE = 1e-11
+_AUTO_MAX_ITER = 50_000
+_SETTINGS: dict[str, dict[str, tuple[str, ...]]] = {
+    "squared": {"auto": ()} | dict.fromkeys(NAMED_METHODS, ("step", "damping", "init_scale", "gain")),
+    "absolute": {"auto": ("outlier_share",)}
+    | dict.fromkeys(("scaled_gd", "gd"), ("step", "decay", "optimal_loss", "outlier_share", "init_scale")),
+}
+"""For each loss, its methods and what may be set for them."""
+_MOST_FREE_SHARE = 0.7  # with fewer equations to spare, a false minimum or a missing direction looks like noise
+_MOST_DOUBT = 0.3  # the expected error, relative to the matrix, beyond which an estimate is no recovery
+_SIZES = 1e-100, 1e100
+
+
+def sense(
+    A: Any,
+    y: ArrayLike,
+    shape: tuple[int, int] | None = None,
+    *,
+    rank: int | None = None,
+    psd: bool = False,
+    real: bool = False,
+    method: str = "auto",
+    loss: str = "squared",
+    tol: float | None = None,
+    max_iter: int | None = None,
+    init: Any = None,
+    init_scale: float | None = None,
+    step: float | None = None,
+    damping: float | None = None,
+    gain: float | None = None,
+    decay: float | None = None,
+    optimal_loss: float | None = None,
+    outlier_share: float | None = None,
+    callback: Callback | None = None,
+    random_state: int | np.random.Generator | None = 0,
+    n_threads: int | None = None,
+    device: Any = None,
+) -> Fit:
+    """The low-rank matrix M whose measurements A(M) are y. It needs no setting; docs/sensing.md is the guide.
+
+    A: an (m, n1, n2) array, meaning y[i] = sum(A[i] * M); one of `rankfold.operators`; or a matrix or anything with
+        `matvec` and `rmatvec` over M flattened row by row, for which `shape` is needed.
+    rank: for "auto" the most allowed, and for a named method the width of the factors. Found if left out.
+    psd, real: M is known to be positive semidefinite; or real, although A or y is complex.
+    method: "auto", or a published one: "scaled_gd", "scaled_gd_lambda", "prec_gd", "gd".
+    loss: "absolute" withstands gross errors in y. "scaled_gd" is then ScaledSM, and "gd" the subgradient method.
+    tol: the residual, relative to y, that counts as exact. With noise the fit stops by itself.
+    init: a `Fit` or a pair of factors; for named methods also "spectral" or "random", of size `init_scale`.
+    step, damping: η and λ of a named method. `gain` is the g in E[A*A] = g I that they assume; measured if left out.
+    decay, optimal_loss, outlier_share: ScaledSM's q, its least loss (for Polyak's step), and what its start discards.
+    callback: gets a `Progress` after each sweep, and stops the fit by returning true.
+    device: "cpu", "cuda" or "cuda:1" (docs/gpu.md). By default a GPU if A is a CUDA tensor or CuPy array.
+    """
+    settings: dict[str, Any] = {
+        "step": step,
+        "damping": damping,
+        "init_scale": init_scale,
+        "gain": gain,
+        "decay": decay,
+    }
+    settings |= {"optimal_loss": optimal_loss, "outlier_share": outlier_share}
+    settings = _checked(loss, method, settings)
+    check_count("rank", rank)
+    limits = Limits(
+        max_iter=(_AUTO_MAX_ITER if method == "auto" else NAMED_MAX_ITER) if max_iter is None else max_iter,
+        tol=TOLERANCE if tol is None else tol,
+        callback=callback,
+    )
+    rng = np.random.default_rng(random_state)
+    with using_threads(n_threads), using_device(device, A, y):
+        if on_gpu():
+            from rankfold.data.measurements.gpu import as_gpu_operator, host_measurements
+
+            A, y = as_gpu_operator(A, shape), host_measurements(y)
+        operator, y = as_operator(A, shape), _as_measurements(y)
+        fixed_steps = method != "auto" and loss == "squared"
+        problem = pose(operator, y, rng, psd=psd, real=real, gain=settings.pop("gain", None), exact_gain=fixed_steps)
+        if problem.norm and not _SIZES[0] < problem.norm < _SIZES[1]:
+            raise InputError(f"These measurements imply a matrix of norm {problem.norm:.3g}. Rescale y.")
+        if method == "auto" and rank is not None and rank > min(problem.shape):
+            rank = None
+        if loss == "absolute":
+            solver = _absolute_solver(problem, method, rank, init, rng, **settings)
+        else:
+            solver = _squared_solver(problem, method, rank, init, limits.tol, rng, **settings)
+        # Gauss–Newton holds the tolerance itself, since it drops surplus columns after meeting it.
+        fit = solve(solver, replace(limits, tol=0) if isinstance(solver, GaussNewton) else limits, method)
+        return delivered(_judged(fit, problem, rank, loss, rng))
+
+
+def _checked(loss: str, method: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that were given, none of which may be ignored."""
+    check_choice("loss", loss, _SETTINGS)
+    check_choice(f"With loss={loss!r}, method", method, _SETTINGS[loss])
+    given = {name: value for name, value in settings.items() if value is not None}
+    for name, value in given.items():
+        if name not in _SETTINGS[loss][method]:
+            raise InputError(f"method={method!r} with loss={loss!r} has no {name}. Leave it out, or name its method.")
+        check_amount(name, value, zero_allowed=name in ("damping", "optimal_loss", "outlier_share"))
+        if name in ("decay", "outlier_share") and value >= 1:
+            raise InputError(f"{name} must be below 1; got {value!r}.")
+    return given
+
+
+def _as_measurements(y: ArrayLike) -> Array:
+    column = not isinstance(y, list | tuple) and np.ndim(y) == 2 and 1 in np.shape(y)
+    values = as_numbers(y, "y", 2 if column else 1, "a vector with a value for each measurement").ravel()
+    check_finite(values, "y")
+    return values.astype(np.result_type(values, np.float64))
+
+
+def _squared_solver(
+    problem: MeasuredProblem,
+    method: str,
+    rank: int | None,
+    init: Any,
+    tol: float,
+    rng: np.random.Generator,
+    **settings: Any,
+) -> Solver:
+    if method == "auto":
+        return GaussNewton(problem, rank or min(problem.shape), tol, rng, _warm_start(problem, init))
+    pilot = partial(GaussNewton, problem, tol=PILOT_TOLERANCE, rng=rng)
+    return named_solver(method, problem, rank=rank, rng=rng, psd=problem.psd, init=init, pilot=pilot, **settings)
+
+
+def _absolute_solver(
+    measured: MeasuredProblem,
+    method: str,
+    rank: int | None,
+    init: Any,
+    rng: np.random.Generator,
+    *,
+    step: float = FIRST_STEP,
+    decay: float = DECAY,
+    optimal_loss: float | None = None,
+    outlier_share: float = OUTLIER_SHARE,
+    init_scale: float | None = None,
+) -> Solver:
+    if isinstance(measured, HankelProblem):
+        raise InputError("loss='absolute' cannot hold a matrix to Hankel form. Leave out the suspect samples instead.")
+    problem, psd = AbsoluteProblem(measured, outlier_share), measured.psd
+    if method == "auto":
+        return GrowingScaledSM(problem, rank or min(problem.shape), rng, _warm_start(measured, init))
+    if init is None:
+        init = "spectral" if init_scale is None else "random"
+    if rank is None and isinstance(init, str):
+        rank = len(pilot_spectrum(GrowingScaledSM(problem, min(problem.shape), rng)))
+    start = named_start(problem, init, init_scale, rank, rng, psd=psd)
+    scaled = method == "scaled_gd"
+    return ScaledSM(problem, start, step=step, decay=decay, optimal_loss=optimal_loss, scaled=scaled, psd=psd)
+
+
+def _warm_start(problem: MeasuredProblem, init: Any) -> tuple[Array, Array] | None:
+    if isinstance(init, str):
+        raise InputError(f"method='auto' chooses its own start, so init={init!r} needs a named method.")
+    return None if init is None else given_start(problem.shape, problem.dtype, init, psd=problem.psd)
+
+
+def _judged(fit: Fit, problem: MeasuredProblem, max_rank: int | None, loss: str, rng: np.random.Generator) -> Fit:
+    """With its noise, and marked if the measurements cannot vouch for it."""
+    if fit.stop_reason is StopReason.DIVERGED:
+        return fit
+    left, right = (problem.operator.canonical(factor) for factor in (fit.left, fit.right))
+    if not left.size:
+        left, right = (np.zeros((length, 1), problem.dtype) for length in problem.shape)
+    u, s, vh = thin_svd(left, right)
+    free = problem.free_share(len(s))
+    if loss == "absolute":
+        unexplained = AbsoluteProblem(problem).gradient(left, right).residual
+    else:
+        unexplained = fit.history["residual"][-1] * problem.norm / np.sqrt(max(1 - free, 1 / problem.n_observed))
+    fit = replace(fit, left=left, right=right, noise=float(unexplained / np.sqrt(len(problem.y))))
+    if not fit.converged or not problem.norm:
+        return fit
+    if fit.history["residual"][-1] > 1:  # worse than the zero matrix
+        return replace(fit, stop_reason=StopReason.STALLED)
+
+    trusted = free < 1 or problem.free_share(min(problem.shape)) <= 1
+    if fit.stop_reason is StopReason.NOISE_FLOOR and unexplained > 1e-6 * np.linalg.norm(s):
+        wider = problem.free_share(len(s) + (len(s) != max_rank))
+        absorbed = unexplained**2 * wider * problem.chance_gain / 2  # what the fit may have made of noise
+        trusted = wider <= _MOST_FREE_SHARE and absorbed < (1 - wider) * _MOST_DOUBT**2 * (s @ s)
+    already_probed = fit.method == "auto" and loss == "squared"
+    if trusted and (already_probed or is_determined(problem, u, vh.conj().T, rng)):
+        return fit
+    return replace(fit, stop_reason=StopReason.UNDERDETERMINED)

@@ -1,0 +1,94 @@
+"""Linear least squares on the tangent space at a low-rank matrix U S Vᴴ: the matrices P Vᴴ + U Qᴴ.
+
+A tangent is kept as one array, P above Q. For a PSD matrix V is U and Q is P.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from rankfold.base.arrays import Array
+from rankfold.data.measurements.least_squares import MeasuredProblem
+from rankfold.data.operators.base import random_array
+
+_PROBE_STEPS = 2000
+
+
+class TangentSpace:
+    def __init__(self, u: Array, v: Array, *, psd: bool) -> None:
+        self.u, self.v, self.psd = u, v, psd
+
+    def project(self, products: Array) -> Array:
+        """The tangent nearest to a matrix W, from W V above Wᴴ U."""
+        u, v = self.u, self.v
+        p, q = products[: len(u)], products[len(u) :]
+        if self.psd:
+            p = (p + q) / 2
+            core = u.conj().T @ p
+            p = q = p - u @ (core + core.conj().T) / 4 - u @ (core - core.conj().T) / 2
+        else:
+            p, q = p - u @ (u.conj().T @ p / 2), q - v @ (v.conj().T @ q / 2)
+        return np.concatenate([p, q])
+
+    def norm(self, tangent: Array) -> float:
+        u, v = self.u, self.v
+        p, q = tangent[: len(u)], tangent[len(u) :]
+        across = p + u @ (q.conj().T @ v)
+        return float(np.hypot(np.linalg.norm(across), np.linalg.norm(q - v @ (v.conj().T @ q))))
+
+    def retract(self, values: Array, tangent: Array) -> tuple[Array, Array, Array]:
+        """U, s and V of the best approximation to U diag(values) Vᴴ + tangent that is no wider, and PSD if need be."""
+        u, v, width = self.u, self.v, len(values)
+        p, q = tangent[: len(u)], tangent[len(u) :]
+        if self.psd:
+            basis, core = np.linalg.qr(np.hstack([u, u * values / 2 + p]))
+            half = core[:, :width] @ core[:, width:].conj().T
+            s, axes = np.linalg.eigh(half + half.conj().T)
+            kept = np.flatnonzero(s > 0)[::-1][:width]
+            return (u := basis @ axes[:, kept]), s[kept], u
+        left_basis, left_core = np.linalg.qr(np.hstack([u * values + p, u]))
+        right_basis, right_core = np.linalg.qr(np.hstack([v, q]))
+        left, s, right = np.linalg.svd(left_core @ right_core.conj().T)
+        return left_basis @ left[:, :width], s[:width], right_basis @ right[:width].conj().T
+
+    def conjugate_gradients(
+        self, times: Callable[[Array], Array], target: Array
+    ) -> Iterator[tuple[Array, float, float]]:
+        """Solve times(x) = target. Yields each x, the share of the gradient left, and the last fall in the loss."""
+        size = np.abs(target).max()
+        if not size:
+            return
+        remainder = target / size  # `times` may be single precision
+        solution, direction = np.zeros_like(target), self.project(remainder)
+        first = energy = np.vdot(remainder, direction).real
+        while energy > 0:
+            product = times(direction)
+            if not (bend := np.vdot(direction, product).real) > 0:
+                return
+            length = energy / bend
+            solution, remainder = solution + length * direction, remainder - length * product
+            projected, before = self.project(remainder), energy
+            energy = np.vdot(remainder, projected).real
+            direction = projected + energy / before * direction
+            yield size * solution, np.sqrt(max(energy, 0) / first), size**2 * length * before
+
+
+def is_determined(problem: MeasuredProblem, u: Array, v: Array, rng: np.random.Generator) -> bool:
+    """Whether the measurements notice every small change of this rank: can a random one be recovered from them?
+
+    Counting is not enough, since measurements may repeat each other or miss a row.
+    """
+    if not u.size:
+        return True
+    space, (times, _, resolution) = TangentSpace(u, v, psd=problem.psd), problem.curvature(u, v)
+    canonical = problem.operator.canonical
+    p, q = (canonical(random_array(basis.shape, problem.dtype, rng)) for basis in (u, v))
+    hidden = np.vstack([p, p if problem.psd else q])
+    # A single invisible direction holds about 1 / √size of a random tangent.
+    small = 0.02 * space.norm(hidden) / np.sqrt(hidden.size)
+    for count, (found, gradient_left, _) in enumerate(space.conjugate_gradients(times, times(hidden))):
+        if space.norm(hidden - found) < small:
+            return True
+        if gradient_left < resolution or count > _PROBE_STEPS:
+            break
+    return False

@@ -1,1 +1,0 @@
-"""The one iteration loop, and a module per method."""

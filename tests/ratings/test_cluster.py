@@ -1,0 +1,263 @@
+"""Real worker processes, on loopback."""
+
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import polars as pl
+import pytest
+from support.scale import assert_same_model, messy_log, timed_log, write_folder, write_ragged_folder
+
+import rankfold as rf
+from rankfold.io.options import ReadOptions
+from rankfold.ratings.training import train
+
+distributed = pytest.importorskip("distributed")
+
+import dask.dataframe as dd  # noqa: E402
+import psutil  # noqa: E402
+
+from rankfold.ratings.scale import cluster, connection, worker_pool  # noqa: E402
+
+PATIENCE = 240
+
+
+@pytest.fixture(scope="module")
+def client():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(connection, "CONNECT_SECONDS", 60)  # for a busy machine
+        with connection.local_cluster(2) as started:
+            yield started
+
+
+@pytest.fixture(scope="module")
+def log():
+    return messy_log(400, 120)
+
+
+@pytest.fixture(scope="module")
+def folder(log, tmp_path_factory):
+    return write_folder(log, tmp_path_factory.mktemp("cluster") / "log")
+
+
+@pytest.fixture(scope="module")
+def expected(log):
+    with pytest.warns(UserWarning, match="200 ratings repeat"):
+        return rf.Recommender().fit(log)
+
+
+def read(client, path):
+    return cluster.read_files(client, path, ReadOptions())[0]
+
+
+def assert_same_fit(fit, expected):
+    assert (fit.n_iter, fit.stop_reason) == (expected.n_iter, expected.stop_reason)
+    np.testing.assert_allclose(fit.to_dense(), expected.to_dense(), atol=2e-3)
+
+
+def test_a_local_cluster_listens_on_loopback_only_and_serves_no_pages(client):
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    sockets = [found for process in processes for found in process.net_connections() if found.status == "LISTEN"]
+    assert len(sockets) >= 3
+    assert {found.laddr.ip for found in sockets} == {"127.0.0.1"}
+    assert not client.cluster.scheduler.http_application.wildcard_router.rules
+
+
+@pytest.mark.parametrize("form", ["more users", "more items", "one file", "partitioned", "text", "ragged"])
+def test_the_command_writes_the_model_of_a_fit_in_memory(form, client, log, folder, cli, tmp_path):
+    source = tmp_path / "log"
+    if form == "more users":
+        source = folder
+    elif form == "more items":
+        write_folder(messy_log(120, 400), source)
+    elif form == "ragged":
+        write_ragged_folder(log, source)
+    elif form == "partitioned":
+        for (rating,), part in log.drop_nulls().group_by("rating"):
+            (source / f"rating={rating}").mkdir(parents=True)
+            part.drop("rating").write_parquet(source / f"rating={rating}" / "0.parquet")
+    else:
+        (log.write_csv if form == "text" else log.write_parquet)(source)
+    alone = cli("fit", source, "-o", tmp_path / "memory.npz")
+    spread = cli(
+        "fit", source, "-o", tmp_path / "cluster.npz", "--store-ratings", "--scheduler", client.scheduler.address
+    )
+    assert spread.status == 0, spread.err
+    assert spread.err.splitlines()[:-1] == alone.err.splitlines()[:-1]
+    assert_same_model(tmp_path / "cluster.npz", tmp_path / "memory.npz")
+
+
+@pytest.mark.parametrize("form", ["typed", "ISO with gaps", "day first", "month first"])
+def test_the_latest_of_repeated_ratings_counts(form, client, tmp_path):
+    log, notes = cluster.read_files(client, write_folder(timed_log(form), tmp_path / "log"), ReadOptions())
+    assert set(log.ratings.tocsr().data) == {4, 5}
+    assert notes.n_read == 2 * log.repeats
+
+
+def test_the_ratings_stay_on_the_cluster_and_their_file_serves_for_lists(client, folder, cli, tmp_path, monkeypatch):
+    monkeypatch.delattr("rankfold.data.entries.sharded.ShardedMatrix.__getitem__")
+    run = cli("fit", folder, "-o", tmp_path / "cluster.npz", "--scheduler", client.scheduler.address)
+    assert "--exclude" in run.err
+    assert "--exclude" in cli("recommend", tmp_path / "cluster.npz").err
+    cli("fit", folder, "-o", tmp_path / "memory.npz")
+    for users in ((), ("--user", "u7", "--user", "u30")):
+        found, expected = (
+            pl.read_csv(cli("recommend", tmp_path / name, "-n", 120, *users, *flags).out.encode())
+            for name, flags in {"cluster.npz": ("--exclude", folder), "memory.npz": ()}.items()
+        )
+        assert set(found["user", "item"].rows()) == set(expected["user", "item"].rows())
+
+
+def test_recommender_fits_a_dask_frame(client, log, expected, tmp_path):
+    frame = dd.from_pandas(log.to_pandas(), npartitions=3)
+    frame = dd.concat([frame[frame.item < 0], frame])  # with empty partitions
+    for arguments in [(frame,), (frame[["user", "item"]], frame.rating)]:
+        with pytest.warns(UserWarning, match="200 ratings repeat"):
+            model = rf.Recommender().fit(*arguments)
+        model.save(tmp_path / "cluster.npz", ratings=True), expected.save(tmp_path / "memory.npz")
+        assert_same_model(tmp_path / "cluster.npz", tmp_path / "memory.npz")
+    for copy in (model, pickle.loads(pickle.dumps(model))):
+        np.testing.assert_array_equal(copy.recommend("u7").item, expected.recommend("u7").item)
+    model.save(tmp_path / "bare.npz")
+    assert "ratings_data" not in np.load(tmp_path / "bare.npz")
+    with pytest.raises(rf.InputError, match="partitioned alike"):
+        rf.Recommender().fit(frame[["user", "item"]], log["rating"])
+
+
+def test_traffic_does_not_grow_with_the_ratings_and_none_reaches_the_client(client, tmp_path, monkeypatch):
+    from distributed.comm import tcp
+
+    moved, unpack = [], tcp.from_frames
+
+    async def counted(frames, deserialize=True, **settings):
+        moved.append(sum(memoryview(frame).nbytes for frame in frames))
+        return await unpack(frames, deserialize, **settings)
+
+    def note(progress):
+        marks.append(len(moved))
+        return progress.n_iter == 3
+
+    monkeypatch.setattr(tcp, "from_frames", counted)  # sees all that reaches the client or the scheduler
+    monkeypatch.setattr("rankfold.data.entries.sharded._SAMPLE", 100)
+    rng, largest, totals = np.random.default_rng(0), [], []
+    for n_ratings in (30_000, 1_000_000):
+        cells = rng.choice(2000 * 1000, n_ratings, replace=False)
+        frame = pl.DataFrame({"user": cells // 1000, "item": cells % 1000, "rating": rng.random(n_ratings)})
+        frame.write_parquet(tmp_path / f"{n_ratings}.parquet")
+        marks, first = [], len(moved)
+        train(read(client, tmp_path / f"{n_ratings}.parquet"), callback=note)
+        largest.append([size for size in moved[marks[1] : marks[2]] if size > 50_000])
+        totals.append(sum(size for size in moved[first:] if size > 50_000))
+    assert len(largest[0]) == len(largest[1]) == 2  # one sum for each item, from each worker
+    assert largest[0] == pytest.approx(largest[1], rel=0.01)
+    assert totals[1] < totals[0] + 1_000_000  # under a byte a rating
+
+
+def test_a_checkpoint_from_a_cluster_resumes_on_it(client, folder, expected, tmp_path, caplog):
+    train(read(client, folder), checkpoint=tmp_path / "state", callback=lambda progress: progress.n_iter == 4)
+    assert_same_fit(train(read(client, folder), checkpoint=tmp_path / "state").fit, expected.fit_)
+    assert "after 4 sweeps" in caplog.text
+
+
+def test_bad_input_is_named(client, log, cli, tmp_path):
+    broken = write_folder(log, tmp_path / "broken")
+    (broken / "part-02.parquet").write_bytes((broken / "part-02.parquet").read_bytes()[:-50])
+    infinite = log.with_columns(rating=pl.when(pl.int_range(pl.len()) == 7000).then(np.inf).otherwise("rating"))
+    infinite.write_parquet(tmp_path / "infinite.parquet")
+    log.tail(7).write_parquet(tmp_path / "blank.parquet")
+    for source, message in {
+        broken: "part-02.parquet",
+        tmp_path / "infinite.parquet": "row 7001, column 'rating' is infinite",
+        tmp_path / "blank.parquet": "has no ratings",
+        tmp_path / "absent": f"A worker cannot read {tmp_path / 'absent'}",
+        "-": "cannot read standard input",
+        os.devnull: "or a pipe",
+    }.items():
+        run = cli("fit", source, "-o", tmp_path / "model.npz", "--scheduler", client.scheduler.address)
+        assert run.status == 1
+        assert message in run.err
+        assert not (tmp_path / "model.npz").exists()
+
+
+def test_too_many_ratings_for_the_workers_are_refused(client, folder, monkeypatch):
+    monkeypatch.setattr(cluster, "_WORKER_BYTES", 1e12)
+    with pytest.raises(rf.InputError, match="Add workers"):
+        read(client, folder)
+
+
+def test_a_worker_killed_in_the_shuffle_and_sweeps_through_the_scheduler(client, folder, expected, monkeypatch):
+    place_cuts = cluster.sharding.cuts_between
+
+    def kill_and_place_cuts(*arguments):
+        psutil.Process(next(iter(client.cluster.workers.values())).pid).kill()
+        return place_cuts(*arguments)
+
+    monkeypatch.setattr(cluster.sharding, "cuts_between", kill_and_place_cuts)
+    monkeypatch.setattr(client, "direct_to_workers", False)
+    assert_same_fit(train(read(client, folder)).fit, expected.fit_)
+    client.wait_for_workers(2, PATIENCE)  # its nanny starts another
+
+
+def test_a_killed_worker_costs_only_time_and_a_new_one_takes_its_share(client, folder, expected, monkeypatch):
+    monkeypatch.setattr(worker_pool, "_FEWEST_KEPT_STEPS", 2)
+    monkeypatch.setattr(connection, "POLL_SECONDS", 0.05)
+    sizes, seat = [], worker_pool.Crew._seat
+
+    def counted(self):
+        seat(self)
+        sizes.append(len(self._seats))
+
+    def meddle(progress):
+        if progress.n_iter == 4:
+            nanny = next(iter(client.cluster.workers.values()))
+            nanny.status = distributed.Status.closing_gracefully  # so that it starts no replacement
+            psutil.Process(nanny.pid).kill()
+        if progress.n_iter == 6:
+            client.cluster.scale(3)
+            client.wait_for_workers(2, PATIENCE)
+            time.sleep(2 * connection.POLL_SECONDS)
+
+    monkeypatch.setattr(worker_pool.Crew, "_seat", counted)
+    assert_same_fit(train(read(client, folder), callback=meddle).fit, expected.fit_)
+    assert sizes[0] == 2 <= sizes[-1]
+    assert len(sizes) >= 3
+
+
+def test_a_cluster_without_workers_is_given_up(client, folder, monkeypatch):
+    def stop_all(_):
+        client.cluster.scale(0)
+        client.sync(client.cluster._correct_state)
+
+    monkeypatch.setattr(connection, "WORKER_WAIT_SECONDS", 0.2)
+    with pytest.raises(rf.InputError, match="has had no worker"):
+        train(read(client, folder), callback=stop_all)
+
+
+def test_an_unreachable_scheduler_is_reported(folder, cli, tmp_path, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"
+    monkeypatch.setattr(connection, "CONNECT_SECONDS", 0.3)
+    run = cli("fit", folder, "-o", tmp_path / "model.npz", "--scheduler", address)
+    assert run.status == 1
+    assert f"No Dask scheduler answers at {address}" in run.err
+
+
+def test_workers_starts_and_stops_its_own_cluster(folder, cli, tmp_path):
+    command = [sys.executable, "-m", "rankfold", "fit", folder, "-o", tmp_path / "cluster.npz", "--workers", "1"]
+    run = subprocess.run([*command, "--store-ratings"], capture_output=True, text=True, timeout=PATIENCE)
+    assert run.stderr.splitlines()[-1].startswith("Wrote"), run.stderr
+    cli("fit", folder, "-o", tmp_path / "memory.npz")
+    assert_same_model(tmp_path / "cluster.npz", tmp_path / "memory.npz")
+
+
+def test_a_missing_extra_is_named(folder, cli, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    for name in ("cluster", "connection", "worker_pool"):
+        monkeypatch.delitem(sys.modules, f"rankfold.ratings.scale.{name}")
+        monkeypatch.delattr(f"rankfold.ratings.scale.{name}")
+    assert "rankfold[cluster]" in cli("fit", folder, "-o", tmp_path / "model.npz", "--workers", "2").err

@@ -1,0 +1,264 @@
+import errno
+import gzip
+import io
+import re
+import shutil
+import sys
+from collections import namedtuple
+
+import numpy as np
+import polars as pl
+import pytest
+from support.scale import assert_same_model, messy_log, timed_log, write_folder, write_ragged_folder
+
+import rankfold as rf
+from rankfold.data.entries.backend import HalfSweep, LocalEntries
+from rankfold.data.entries.grouped import COLS, ROWS
+from rankfold.data.entries.triplets import as_triplets
+from rankfold.io.options import ReadOptions
+from rankfold.io.ratings import read_ratings
+from rankfold.kernels.threads import using_threads
+from rankfold.ratings.ids import Ids
+from rankfold.ratings.log import Log
+from rankfold.ratings.scale import budget, out_of_core
+from rankfold.ratings.scale.out_of_core import Workshop, read_out_of_core
+
+SHAPES = {"more users": (400, 120), "more items": (120, 400)}
+LIMIT = ("--memory", "200kB")
+
+
+@pytest.fixture(autouse=True)
+def small_scale(monkeypatch):
+    """Shrinks the sizes, so that 10,000 ratings overflow LIMIT and make several pieces, shards and blocks."""
+    monkeypatch.setattr(budget, "PROGRAM_BYTES", 1)
+    monkeypatch.setattr(budget, "BYTES_PER_ID", 1)
+    monkeypatch.setattr(out_of_core, "_FEWEST_ENTRIES", 2000)
+    monkeypatch.setattr("rankfold.io.ratings._BATCH_ROWS", 1500)
+    monkeypatch.setattr("rankfold.data.entries.sharded._BLOCK_ENTRIES", 3000)
+
+
+@pytest.fixture(params=SHAPES)
+def folder(request, tmp_path):
+    return write_folder(messy_log(*SHAPES[request.param]), tmp_path / "log")
+
+
+def both_logs(path):
+    found = read_ratings(path)
+    whole = Log.of_codes(Ids.of_text(found.users), Ids.of_text(found.items), found.rows, found.cols, found.values)
+    return read_out_of_core(path, ReadOptions(), Workshop(path.parent, np.inf, 2000, 2))[0], whole
+
+
+def test_shards_hold_exactly_the_log(folder):
+    log, whole = both_logs(folder)
+    matrix, expected = log.ratings, whole.ratings
+    assert len(matrix.cuts) > 4
+    assert matrix.shape[matrix.long] == max(matrix.shape)
+    assert (log.repeats, log.users.labels.tolist()) == (200, whole.users.labels.tolist())
+    np.testing.assert_array_equal(matrix.tocsr().toarray(), expected.toarray())
+    np.testing.assert_array_equal(matrix[31:97].toarray(), expected[31:97].toarray())
+    np.testing.assert_allclose(matrix.survey.units, (expected.data.mean(), expected.data.std()), rtol=1e-6)
+    np.testing.assert_allclose(matrix.survey.col_sums, expected.sum(0), rtol=1e-6)
+    places = np.unique(np.r_[0, np.random.default_rng(0).integers(expected.nnz, size=900), expected.nnz - 1])
+    np.testing.assert_array_equal(matrix.entries_at(places), (expected.indices[places], expected.data[places]))
+    with whole.hiding(places) as rest:
+        np.testing.assert_array_equal(matrix.without(places).tocsr().toarray(), rest.ratings.toarray())
+
+
+@pytest.mark.parametrize("width", [7, 16, 90])
+def test_a_half_sweep_in_shards_is_the_half_sweep_in_memory(folder, width):
+    log, whole = both_logs(folder)
+    split, local = log.ratings.held(), LocalEntries.from_triplets(as_triplets(whole.ratings))
+    rng = np.random.default_rng(0)
+    for side in (ROWS, COLS):
+        factor = rng.standard_normal((local.shape[side], width)) / np.sqrt(width)
+        split.assign(side, factor), local.assign(side, factor)
+    for side in (ROWS, COLS, COLS, ROWS, ROWS, COLS):
+        own, other = np.eye(width) + 0.2 * rng.standard_normal((2, width, width)) / np.sqrt(width)
+        terms = np.array([rng.random(width), np.full(width, 0.01), np.arange(width) > 1])
+        plan = HalfSweep(own, other, 0.01 * np.eye(width), terms, 0.5, 1.3)
+        for found, expected in zip(split.improve(side, plan), local.improve(side, plan), strict=True):
+            np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
+        np.testing.assert_allclose(split.export(side, np.eye(width)), local.export(side, np.eye(width)), atol=1e-3)
+
+
+def test_threads_change_nothing(folder):
+    fits = []
+    for n_threads in (1, 3):
+        with using_threads(n_threads):
+            fits.append(rf.complete(both_logs(folder)[0].ratings))
+    np.testing.assert_array_equal(fits[0].left, fits[1].left)
+
+
+def test_the_command_writes_the_same_model_and_report_and_leaves_nothing_else(folder, cli, tmp_path):
+    runs = {
+        name: cli("fit", folder, "-o", tmp_path / f"{name}.npz", "--report", tmp_path / f"{name}.html", *flags)
+        for name, flags in {"memory": (), "disk": LIMIT}.items()
+    }
+    assert "kept on disk" in runs["disk"].err
+    assert "kept on disk" not in runs["memory"].err
+    assert re.sub("; kept on disk[^)]*", "", runs["disk"].err).splitlines()[:-1] == runs["memory"].err.splitlines()[:-1]
+    assert_same_model(tmp_path / "disk.npz", tmp_path / "memory.npz")
+    pages = [
+        re.sub(r"[\d.e+-]+|<svg.*?</svg>", "", (tmp_path / f"{name}.html").read_text(), flags=re.S) for name in runs
+    ]
+    assert len(pages[0]) == pytest.approx(len(pages[1]), rel=0.01)
+    assert sorted(path.stem for path in tmp_path.iterdir()) == ["disk", "disk", "log", "memory", "memory"]
+
+
+def test_the_disk_is_chosen_unasked_when_memory_is_short(folder, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "machine_memory", lambda: 200_000)
+    assert "kept on disk" in cli("fit", folder, "-o", tmp_path / "model.npz").err
+
+
+@pytest.mark.parametrize("form", ["text", "gzip", "pipe", "late decimals", "constant", "one heavy user"])
+def test_other_inputs_give_the_same_model(form, cli, tmp_path, monkeypatch):
+    log = messy_log(400, 120)
+    if form == "late decimals":  # only the last piece needs float64
+        log = pl.concat(
+            [log.cast({"rating": pl.Float64}), pl.DataFrame([("u1", 3, 3.1)], log.columns, orient="row")],
+            how="vertical_relaxed",
+        )
+    if form == "constant":
+        log = log.with_columns(rating=0.1)
+    if form == "one heavy user":  # more rows than several shards' worth, nearly all of them repeats
+        log = pl.concat([log, log.with_columns(user=pl.lit("me"))])
+    text = log.write_csv().encode()
+    (source := tmp_path / "log.csv").write_bytes(gzip.compress(text) if form == "gzip" else text)
+    assert budget.estimate_ratings(source) == pytest.approx(len(log), rel=0.1)
+    cli("fit", source, "-o", tmp_path / "memory.npz")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(source.open("rb")))
+    assert "kept on disk" in cli("fit", "-" if form == "pipe" else source, "-o", tmp_path / "disk.npz", *LIMIT).err
+    sys.stdin.close()
+    assert_same_model(tmp_path / "disk.npz", tmp_path / "memory.npz")
+
+
+@pytest.mark.parametrize("kind", ["folder", "text", "pipe"])
+@pytest.mark.parametrize("form", ["typed", "Unix", "serial", "ISO with gaps", "day first", "month first"])
+def test_the_latest_of_repeated_ratings_counts(form, kind, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("rankfold.io.streams.FIRST_BYTES", 50_000)
+    monkeypatch.setattr("rankfold.io.streams.BLOCK_BYTES", 50_000)
+    log, source = timed_log(form), tmp_path / "log"
+    log.write_csv(text := tmp_path / "log.csv")
+    source = write_folder(log, source) if kind == "folder" else text
+    with io.TextIOWrapper(text.open("rb")) as piped:
+        monkeypatch.setattr(sys, "stdin", piped)
+        for name, flags in {"memory.npz": [source], "disk.npz": ["-" if kind == "pipe" else source, *LIMIT]}.items():
+            assert "the latest by rated_at" in cli("fit", *flags, "-o", tmp_path / name, "--max-iter", 2).err
+    assert set(np.load(tmp_path / "disk.npz")["ratings_data"]) == {4, 5}
+    assert_same_model(tmp_path / "disk.npz", tmp_path / "memory.npz")
+
+
+@pytest.mark.parametrize(("dates", "counts"), [(["01/03/2024", "02/02/2024"], 2), (["01/03/2024", "01/02/2024"], 1)])
+def test_dates_that_read_both_ways_count_only_if_both_give_one_order(dates, counts, cli, tmp_path):
+    pairs = messy_log(400, 120).select("user", "item").unique(maintain_order=True)
+    log = pl.concat(pairs.with_columns(rating=at, date=pl.lit(date)) for at, date in enumerate(dates, 1))
+    folder = write_folder(log, tmp_path / "log", len(pairs))  # neither file shows a doubt by itself
+    for flags in ((), LIMIT):
+        assert ("latest by date" in cli("fit", folder, "-o", tmp_path / "model.npz", *flags).err) == (counts == 1)
+        assert set(np.load(tmp_path / "model.npz")["ratings_data"]) == {counts}
+
+
+def test_files_of_a_folder_are_read_with_the_columns_of_the_whole(tmp_path):
+    log, whole = both_logs(write_ragged_folder(messy_log(400, 120), tmp_path / "log"))
+    assert (
+        log.ratings.shape
+        == whole.ratings.shape
+        == both_logs(write_folder(messy_log(400, 120), tmp_path / "even"))[1].ratings.shape
+    )
+    np.testing.assert_array_equal(log.ratings.tocsr().toarray(), whole.ratings.toarray())
+
+
+@pytest.mark.parametrize(("offset", "dtype"), [(0.1, np.float32), (1000.1, np.float64)])
+def test_a_long_log_is_narrowed_as_in_memory(offset, dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr("rankfold.ratings.log._LONG_LOG", 5000)
+    ratings = messy_log(400, 120).with_columns(pl.col("rating").cast(pl.Float64) + offset)
+    log, whole = both_logs(write_folder(ratings, tmp_path / "log"))
+    assert log.ratings.dtype == whole.ratings.dtype == dtype
+    np.testing.assert_array_equal(log.ratings.tocsr().data, whole.ratings.data)
+
+
+def test_a_code_for_missing_is_refused_with_its_true_count(cli, tmp_path):
+    log = messy_log(400, 120).unique(["user", "item"], maintain_order=True)
+    log = log.with_columns(rating=pl.when(pl.int_range(pl.len()) % 1000 == 5).then(-999).otherwise("rating"))
+    folder = write_folder(log, tmp_path / "log")
+    disk, memory = (cli("fit", folder, "-o", tmp_path / "model.npz", *flags) for flags in (LIMIT, ()))
+    assert disk == memory
+    assert "--missing=-999" in disk.err
+    assert cli("fit", folder, "-o", tmp_path / "model.npz", *LIMIT, "--missing=-999").status == 0
+
+
+@pytest.mark.parametrize("flags", [(), LIMIT])
+@pytest.mark.parametrize("dying_at", [4, -2])
+def test_the_command_resumes_in_either_of_its_two_fits(flags, dying_at, cli, tmp_path, monkeypatch, caplog):
+    from rankfold.completion.learned_damping import LearnedDamping
+
+    folder, sweeps, step = write_folder(messy_log(400, 120), tmp_path / "log"), [], LearnedDamping.step
+
+    def counted(solver):
+        if len(sweeps) == last:
+            raise MemoryError
+        sweeps.append(solver)
+        return step(solver)
+
+    def fit(name):
+        sweeps.clear()
+        return cli("fit", folder, "-o", tmp_path / name, "--checkpoint", tmp_path / "state", *flags)
+
+    monkeypatch.setattr(LearnedDamping, "step", counted)
+    monkeypatch.setattr("rankfold.completion.checkpoint._WORK_PER_SAVE", 0)
+    last = None
+    unbroken, n_sweeps = fit("unbroken.npz"), len(sweeps)
+    last = done = dying_at % n_sweeps
+    assert fit("model.npz").status == 1
+    last = None
+    assert fit("model.npz").err == unbroken.err.replace("unbroken.npz", "model.npz")
+    assert len(sweeps) == n_sweeps - done
+    assert_same_model(tmp_path / "model.npz", tmp_path / "unbroken.npz")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["log", "model.npz", "unbroken.npz"]
+
+
+def test_a_checkpoint_moves_between_memory_and_disk(folder, tmp_path):
+    log, whole = both_logs(folder)
+    rf.complete(whole.ratings, checkpoint=tmp_path / "state", callback=lambda progress: progress.n_iter == 4)
+    resumed, unbroken = rf.complete(log.ratings, checkpoint=tmp_path / "state"), rf.complete(whole.ratings)
+    np.testing.assert_array_equal(resumed.history["residual"][:4], unbroken.history["residual"][:4])
+    np.testing.assert_allclose(resumed.to_dense(), unbroken.to_dense(), atol=1e-3)
+
+
+def test_too_little_disk_is_reported_first_and_a_disk_that_fills_leaves_nothing(cli, tmp_path, monkeypatch):
+    folder = write_folder(messy_log(400, 120), tmp_path / "log")
+
+    class Full(io.FileIO):
+        def write(self, _):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("tempfile.TemporaryFile", lambda **_: Full(folder / "part-00.parquet"))
+        assert f"Scratch space in {tmp_path}: No space" in cli("fit", folder, "-o", tmp_path / "m.npz", *LIMIT).err
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
+    assert "of scratch space" in cli("fit", folder, "-o", tmp_path / "m.npz", *LIMIT).err
+    assert [path.name for path in tmp_path.iterdir()] == ["log"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--memory", "2"), "such as 2GB"),
+        (("--memory", "0GB"), "such as 2GB"),
+        (("--memory", "0.3kB"), "the factors of"),
+        ((*LIMIT, "--scratch", "nowhere"), "no folder nowhere"),
+        ((*LIMIT, "--workers", "2"), "cannot be combined"),
+        ((*LIMIT, "--add-to", "old.npz"), "cannot be combined"),
+        (("--checkpoint", "m.npz"), "a file of its own"),
+        (("--checkpoint", "nowhere/state"), "no folder"),
+    ],
+)
+def test_bad_flags_are_explained(flags, message, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = cli("fit", write_folder(messy_log(400, 120), tmp_path / "log"), "-o", "m.npz", *flags)
+    assert run.status == 1
+    assert message in run.err
+
+
+def test_sizes_are_read_with_their_units():
+    assert [budget.parse_size(text) for text in ("2GB", "1.5 gib", "500M", ".5tb")] == [2e9, 1.5 * 2**30, 5e8, 5e11]
