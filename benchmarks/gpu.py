@@ -13,7 +13,7 @@ import rankfold as rf
 from rankfold import planted
 from rankfold.data.devices import using_device
 from rankfold.data.entries.backend import HalfSweep
-from rankfold.data.entries.gpu.backend import GpuEntries
+from rankfold.data.entries.gpu.backend import GpuBackend
 from rankfold.data.entries.gpu.triplets import as_gpu_triplets
 from rankfold.kernels.gpu.narrow import narrow_sums
 from rankfold.kernels.gpu.runtime import INTERPRETED, gpu, upload
@@ -60,7 +60,7 @@ def whole_fit(train, test, **settings):
 
 
 class ComposedEntries:
-    """`GpuEntries.improve` from torch.sparse: two sampled products and one sparse product, by cuSPARSE."""
+    """`GpuBackend.improve` from torch.sparse: two sampled products and one sparse product, by cuSPARSE."""
 
     def __init__(self, ratings, units, factors):
         self.factors, self.sides = [upload(factor, np.float32) for factor in factors], []
@@ -90,7 +90,7 @@ class ComposedEntries:
 
 
 def sweep(ratings, width):
-    rng, ours, identity = np.random.default_rng(0), GpuEntries(as_gpu_triplets(ratings)), np.eye(width)
+    rng, ours, identity = np.random.default_rng(0), GpuBackend(as_gpu_triplets(ratings)), np.eye(width)
     factors = [rng.normal(0, 0.1, (length, width)) for length in ratings.shape]
     for side, factor in enumerate(factors):
         ours.assign(side, factor)

@@ -1,6 +1,7 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import rankfold as rf
@@ -19,3 +20,9 @@ def test_help_imports_nothing_heavy():
     assert "recommend" in run.stdout
     assert "typer" in imported
     assert not imported & {"numpy", "numba", "polars", "sklearn", "rich", "scipy"}
+
+
+def test_a_class_name_has_one_meaning():
+    trees = (ast.parse(path.read_text("utf-8")) for path in Path(rf.__file__).parent.rglob("*.py"))
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -20,7 +20,7 @@ from triton.runtime import JITFunction, driver
 from rankfold.data.cells.gpu import as_gpu_cells
 from rankfold.data.cells.gpu_refit import Visit
 from rankfold.data.entries.backend import HalfSweep
-from rankfold.data.entries.gpu.backend import GpuEntries
+from rankfold.data.entries.gpu.backend import GpuBackend
 from rankfold.data.entries.gpu.least_squares import GpuEntryProblem, held_factor
 from rankfold.data.entries.gpu.triplets import as_gpu_triplets
 from rankfold.kernels.gpu import products, runtime
@@ -63,7 +63,7 @@ def launch_everything():
     rng = np.random.default_rng(0)
     long_rows, short_rows = (as_gpu_triplets(rng.random(shape)) for shape in ((96, 80), (1, 3)))
     for triplets, width in ((long_rows, 64), (long_rows, 32), (long_rows, 200), (short_rows, 3)):
-        entries, identity = GpuEntries(triplets), np.eye(width)
+        entries, identity = GpuBackend(triplets), np.eye(width)
         for side, length in enumerate(triplets.shape):
             entries.assign(side, np.ones((length, width)))
         entries.improve(0, HalfSweep(identity, identity, identity, identity[:3], np.float64(0.5), 1.0))

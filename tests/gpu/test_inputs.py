@@ -11,7 +11,7 @@ from support.gpu import Foreign, ForeignCsr
 
 import rankfold as rf
 from rankfold.data import devices
-from rankfold.data.entries.gpu.backend import GpuEntries
+from rankfold.data.entries.gpu.backend import GpuBackend
 from rankfold.data.entries.gpu.grouped import grouping_bytes
 from rankfold.data.entries.gpu.triplets import as_gpu_triplets
 from rankfold.kernels.gpu import runtime
@@ -144,7 +144,7 @@ def test_too_little_memory_is_named(monkeypatch):
     def exhaust(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(GpuEntries, "improve", exhaust)
+    monkeypatch.setattr(GpuBackend, "improve", exhaust)
     with pytest.raises(rf.InputError, match=r"GPU ran out of memory.*device 'cpu'"):
         rf.complete(MATRIX, device="cuda")
     monkeypatch.setattr(runtime, "free_memory", lambda: 3000)

@@ -21,7 +21,7 @@ def no_cpu_passes(monkeypatch):
     """Call it, and any pass over the data on the CPU fails."""
 
     def forbid():
-        for owner in (backend.LocalEntries, least_squares.EntryProblem, host.HostCells, Stack, Bilinear):
+        for owner in (backend.LocalBackend, least_squares.EntryProblem, host.HostCells, Stack, Bilinear):
             for name in {"improve", "gradient", "refit", "measure"} & set(vars(owner)):
                 monkeypatch.setattr(owner, name, None)
         monkeypatch.setattr("rankfold.ratings.ranking.Ranker.best", None)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from rankfold.data.entries.backend import HalfSweep, LocalEntries
+from rankfold.data.entries.backend import HalfSweep, LocalBackend
 from rankfold.data.entries.grouped import COLS, ROWS, Units, group, standard_units
 from rankfold.data.entries.least_squares import EntryProblem
 from rankfold.data.entries.triplets import as_triplets
@@ -40,7 +40,7 @@ def stepped_rows(table, own, other, plan):
 @pytest.mark.parametrize("width", [5, 32, 41, 64, 80])
 def test_half_sweep(table, width, side):
     rng = np.random.default_rng(width)
-    entries = LocalEntries.from_triplets(as_triplets(table))
+    entries = LocalBackend.from_triplets(as_triplets(table))
     factors = [rng.standard_normal((length, width)) / np.sqrt(width) for length in table.shape]
     for which, factor in enumerate(factors):
         entries.assign(which, factor)

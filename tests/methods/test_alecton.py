@@ -7,7 +7,7 @@ import scipy.stats
 
 import rankfold as rf
 from rankfold.data.samplers import Entries, Entrywise, Noisy, Outer, Rectangular, Subspace, Trace
-from rankfold.data.samples import Layout, from_batches
+from rankfold.data.samples import SampleLayout, from_batches
 from rankfold.kernels.cpu.lanes import aligned_zeros
 from rankfold.methods.alecton.solver import Angular
 from rankfold.planted import low_rank, relative_error
@@ -66,7 +66,7 @@ def test_noise_has_the_size_asked_for_and_is_normal():
 @pytest.mark.parametrize("outer", [True, False])
 @pytest.mark.parametrize("width", [16, 32])
 def test_kernels_match_dense_products(symmetric, outer, width):
-    layout, random = Layout((7, 7 if symmetric else 4), symmetric), rng()
+    layout, random = SampleLayout((7, 7 if symmetric else 4), symmetric), rng()
     sides = [
         random.standard_normal((30, length), np.float32) if outer else random.integers(0, length, 30)
         for length in layout.shape

@@ -12,7 +12,7 @@ import pytest
 from support.scale import assert_same_model, messy_log, timed_log, write_folder, write_ragged_folder
 
 import rankfold as rf
-from rankfold.data.entries.backend import HalfSweep, LocalEntries
+from rankfold.data.entries.backend import HalfSweep, LocalBackend
 from rankfold.data.entries.grouped import COLS, ROWS
 from rankfold.data.entries.triplets import as_triplets
 from rankfold.io.options import ReadOptions
@@ -67,7 +67,7 @@ def test_shards_hold_exactly_the_log(folder):
 @pytest.mark.parametrize("width", [7, 16, 90])
 def test_a_half_sweep_in_shards_is_the_half_sweep_in_memory(folder, width):
     log, whole = both_logs(folder)
-    split, local = log.ratings.held(), LocalEntries.from_triplets(as_triplets(whole.ratings))
+    split, local = log.ratings.held(), LocalBackend.from_triplets(as_triplets(whole.ratings))
     rng = np.random.default_rng(0)
     for side in (ROWS, COLS):
         factor = rng.standard_normal((local.shape[side], width)) / np.sqrt(width)

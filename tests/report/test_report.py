@@ -14,7 +14,7 @@ import rankfold as rf
 from rankfold import planted
 from rankfold.ratings.log import Log
 from rankfold.ratings.training import train, try_out
-from rankfold.report.charts import HEIGHT, WIDTH, Axis, Trace, chart, grid
+from rankfold.report.charts import HEIGHT, WIDTH, Axis, Curve, chart, grid
 from rankfold.report.page import stray_blocks
 from rankfold.report.ratings import ratings_page
 from rankfold.report.table import table_page
@@ -147,7 +147,7 @@ def test_blocks_match_the_powers_of_the_graph():
 
 
 def test_chart_geometry():
-    drawn = chart("x", [Trace("line", [0, 1, 2, 3], [0, 10, np.nan, 5])])
+    drawn = chart("x", [Curve("line", [0, 1, 2, 3], [0, 10, np.nan, 5])])
     assert re.sub(r"[\d. ]", "", drawn.paths[0][1]) == "MhLMh"
     x, y = np.array(re.findall(r"([\d.]+) ([\d.]+)", drawn.paths[0][1]), float).T
     across, up = ({text: at for at, text in ticks} for ticks in (drawn.x_ticks, drawn.y_ticks))

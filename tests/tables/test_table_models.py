@@ -10,9 +10,9 @@ from rankfold.kernels.cpu.conditional import condition, condition_rows
 from rankfold.tables import blocks
 from rankfold.tables.calibration import Calibration
 from rankfold.tables.factors import Factors
-from rankfold.tables.gaussian import Gaussian, _kinship
+from rankfold.tables.gaussian import GaussianModel, _kinship
 from rankfold.tables.holdout import hold_out, sample_columns, sample_rows
-from rankfold.tables.interpolation import Neighbours
+from rankfold.tables.interpolation import NearestObserved
 from rankfold.tables.order import row_order
 
 
@@ -87,7 +87,7 @@ def test_row_models_give_the_conditional_distribution(kind):
     rng = np.random.default_rng(0)
     mean, noise, loadings = rng.standard_normal(9), rng.uniform(0.2, 1, 9), rng.standard_normal((9, 3))
     covariance = np.outer(noise, noise) * (loadings @ loadings.T + np.eye(9))
-    model = Gaussian(mean, covariance, 1e9) if kind == "gaussian" else Factors(mean, noise, loadings, np.zeros(3))
+    model = GaussianModel(mean, covariance, 1e9) if kind == "gaussian" else Factors(mean, noise, loadings, np.zeros(3))
     scores = hide(rng.standard_normal((20, 9)), 0.5)
     answers = [conditioned(covariance, row - mean) for row in scores]
     belief = model.predict(scores, None)
@@ -107,7 +107,7 @@ def test_a_window_model_is_exact_for_an_autoregression_with_skipped_times(monkey
     def covariance(moments):
         return np.kron(0.8 ** np.abs(moments[:, None] - moments), across)
 
-    scores, model = hide(rng.standard_normal((300, 2)), 0.4), Gaussian(np.zeros(2), covariance(np.arange(3)), 1e9)
+    scores, model = hide(rng.standard_normal((300, 2)), 0.4), GaussianModel(np.zeros(2), covariance(np.arange(3)), 1e9)
     mean, doubt = conditioned(covariance(times), scores.ravel())
     for stretch in (2048, 130):  # whole, and cut into overlapping blocks
         monkeypatch.setattr(blocks, "_LEAST_STRETCH", stretch)
@@ -123,7 +123,7 @@ def test_interpolation_is_linear_in_time_and_stays_within_a_series():
     for rows in (slice(30), slice(30, 60)):
         for column in expected[rows].T:
             column[:] = np.interp(times[rows], times[rows][~np.isnan(column)], column[~np.isnan(column)])
-    lines = Neighbours.of(np.isnan(given), row_order(60, times, groups)).interpolate(given)
+    lines = NearestObserved.of(np.isnan(given), row_order(60, times, groups)).interpolate(given)
     np.testing.assert_allclose(lines, expected[np.isnan(given)], atol=1e-6)
 
 

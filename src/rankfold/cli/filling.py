@@ -26,18 +26,18 @@ if TYPE_CHECKING:
     from rankfold.tables.validation import Validation
 
 
-class Outputs(NamedTuple):
+class FillOutputs(NamedTuple):
     table: Path
     intervals: Path | None
     mask: Path | None
     report: Path | None
 
 
-def plan_outputs(source: Path, output: Path | None, in_place: bool, **others: Path | None) -> Outputs:
+def plan_outputs(source: Path, output: Path | None, in_place: bool, **others: Path | None) -> FillOutputs:
     """Before any work: where everything goes, with nothing written over the input or over another output."""
     if in_place and (output or not source.is_file()):
         raise InputError("--in-place replaces a file, and takes no -o. Give one or the other.")
-    outputs = Outputs(source if in_place else output or _beside(source), **others)
+    outputs = FillOutputs(source if in_place else output or _beside(source), **others)
     check_outputs(outputs[in_place:], source)
     return outputs
 
@@ -69,7 +69,7 @@ def parse_bounds(table: Table, texts: Sequence[str]) -> tuple[Array, Array] | No
 def fill(
     table: Table,
     timeline: Timeline,
-    outputs: Outputs,
+    outputs: FillOutputs,
     *,
     time_series: bool | None,
     bounds: tuple[Array, Array] | None,

@@ -32,7 +32,7 @@ from rankfold.streaming.tracker import ARCHIVE_KIND, Oversized, Tracker
 _SAVE_SECONDS = 60
 
 
-class Outputs(NamedTuple):
+class TrackOutputs(NamedTuple):
     rows: Path
     state: Path | None
     components: Path | None
@@ -40,13 +40,15 @@ class Outputs(NamedTuple):
     """Whether rows appear as they are written. Otherwise their file takes its name when the run ends."""
 
 
-def plan_outputs(source: Path, rows: Path, state: Path | None, components: Path | None) -> Outputs:
+def plan_outputs(source: Path, rows: Path, state: Path | None, components: Path | None) -> TrackOutputs:
     check_outputs((rows, state, components), source)
     if state and is_standard(state):
         raise InputError("--state is read as well as written, so it cannot be -. Name a file.")
     if format_named(rows) != Format.TEXT:
         raise InputError(f"Cannot write {rows} row by row. Name a text file: .csv, .tsv or .csv.gz.")
-    return Outputs(rows, state, components, is_standard(rows) or (is_pipe(source) and rows.suffix.lower() != ".gz"))
+    return TrackOutputs(
+        rows, state, components, is_standard(rows) or (is_pipe(source) and rows.suffix.lower() != ".gz")
+    )
 
 
 class Run:
@@ -94,7 +96,7 @@ class Run:
             flag, was = changed[0].replace("_", "-"), getattr(tracker.settings, changed[0])
             raise InputError(f"{state} was begun with --{flag} {was}. Leave the flag out, or name a new --state.")
 
-    def follow(self, outputs: Outputs, *, from_line: int, scores_only: bool) -> None:
+    def follow(self, outputs: TrackOutputs, *, from_line: int, scores_only: bool) -> None:
         stream, pieces = self.stream, self.stream.measured(self.columns, from_line)
         if not (first := next(pieces, None)):  # before the output is opened, which may empty an older one
             raise InputError(f"{stream.name} has no row from {stream.unit} {from_line:,} on. Lower --from-line.")
@@ -193,7 +195,7 @@ class Run:
 
 
 @contextmanager
-def _opened(outputs: Outputs) -> Iterator[BinaryIO]:
+def _opened(outputs: TrackOutputs) -> Iterator[BinaryIO]:
     direct = outputs.live and not is_standard(outputs.rows)
     with outputs.rows.open("wb") if direct else writing(outputs.rows) as file:
         yield file

@@ -14,7 +14,7 @@ import numpy as np
 from rankfold.completion.learned_damping import CERTAIN, LearnedDamping
 from rankfold.core.loop import Estimate, Step, StopReason
 from rankfold.core.starts import Factors
-from rankfold.data.entries.backend import HeldEntries
+from rankfold.data.entries.backend import Backend
 from rankfold.data.problem import LeastSquares, degrees_of_freedom, occupied_shape
 from rankfold.methods.rank_growth import RankGrowth
 
@@ -38,7 +38,7 @@ class Automatic:
 
     def __init__(
         self,
-        held: Callable[[], HeldEntries],
+        held: Callable[[], Backend],
         exact: Callable[[float], LeastSquares] | None,
         *,
         max_rank: int,
@@ -88,7 +88,7 @@ class Automatic:
             step, promising = yield from self._damp(self.worth_trying)
             if not promising:
                 break
-            yield step._replace(verdict=None)
+            yield step._replace(stop_reason=None)
             resumed = yield from self._finish_exactly()
             self.worth_trying = (resumed.noise / self._units.scale) ** 2 / 100
             self._start_damping(resumed)
@@ -98,7 +98,7 @@ class Automatic:
 
     def _search(self, max_rank: int, settled: Step) -> Generator[Step, None, Step]:
         """Look for a far closer fit than the one that has settled; return the last step."""
-        yield (standing := settled._replace(verdict=None))
+        yield (standing := settled._replace(stop_reason=None))
         self._fallback = damped = self.estimate()
         start = yield from self._quench(max_rank, standing)
         yield from self._grow(start, max_rank)
@@ -141,8 +141,8 @@ class Automatic:
         while True:
             step = stage.step()
             promising = stage.schedule.noise < worth_trying and not stage.crowded
-            self.resumable = not (promising or step.verdict or searching)
-            if promising or step.verdict:
+            self.resumable = not (promising or step.stop_reason or searching)
+            if promising or step.stop_reason:
                 return step, promising
             yield step
 
@@ -170,7 +170,7 @@ class Automatic:
         for _ in range(_MOST_ATTEMPT_STEPS):
             step = stage.step()
             faint = stage.noise * self._scale < _FAINT * self._units.scale
-            if step.residual < self._tol or step.verdict is StopReason.CONVERGED or (step.verdict and faint):
+            if step.residual < self._tol or step.stop_reason is StopReason.CONVERGED or (step.stop_reason and faint):
                 self._fallback = None
             elif not (stage.growing or faint):
                 return

@@ -19,7 +19,7 @@ from rankfold.core.fit import Fit, delivered, solve
 from rankfold.core.loop import Callback, Estimate, Limits, StopReason
 from rankfold.core.starts import given_start
 from rankfold.data.devices import on_gpu, using_device
-from rankfold.data.entries.backend import HeldEntries, LocalEntries
+from rankfold.data.entries.backend import Backend, LocalBackend
 from rankfold.data.entries.least_squares import EntryProblem
 from rankfold.data.entries.sharded import ShardedMatrix
 from rankfold.data.entries.triplets import Triplets, as_triplets
@@ -113,7 +113,7 @@ class _Observed(NamedTuple):
     entries: Callable[[], Any]
     shape: tuple[int, int]
     itemsize: int
-    held: Callable[[], HeldEntries]
+    held: Callable[[], Backend]
     exact: Callable[..., Any] | None = None
     sample: Array | None = None
     """Of the values. Shards have neither this nor the exact layout."""
@@ -124,13 +124,13 @@ def _observed(X: Any) -> _Observed:
         if on_gpu():
             raise InputError("Shards are fitted by CPUs. Use the device 'cpu', or read the entries into memory.")
         return _Observed(lambda: X, X.shape, X.dtype.itemsize, X.held)
-    passes: tuple[Any, ...] = as_triplets, LocalEntries.from_triplets, EntryProblem
+    passes: tuple[Any, ...] = as_triplets, LocalBackend.from_triplets, EntryProblem
     if on_gpu():
-        from rankfold.data.entries.gpu.backend import GpuEntries
+        from rankfold.data.entries.gpu.backend import GpuBackend
         from rankfold.data.entries.gpu.least_squares import GpuEntryProblem
         from rankfold.data.entries.gpu.triplets import as_gpu_triplets
 
-        passes = as_gpu_triplets, GpuEntries, GpuEntryProblem
+        passes = as_gpu_triplets, GpuBackend, GpuEntryProblem
     read, held, exact = passes
     kept = [read(X)]
     shape, sample = kept[0].shape, identifiability.sampled_values(kept[0])

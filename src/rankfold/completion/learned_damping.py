@@ -11,10 +11,18 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rankfold.base.arrays import Array
-from rankfold.completion.variational import FIXED, LATENT, OFFSET, Belief, count_histogram, fixed_columns, partnered
+from rankfold.completion.variational import (
+    FIXED,
+    LATENT,
+    OFFSET,
+    VariationalPosterior,
+    count_histogram,
+    fixed_columns,
+    partnered,
+)
 from rankfold.core.factors import matrix_root, principal_axes
 from rankfold.core.loop import Estimate, Prior, Step, StopReason
-from rankfold.data.entries.backend import HeldEntries
+from rankfold.data.entries.backend import Backend
 from rankfold.data.entries.grouped import COLS, ROWS
 
 _FIRST_WIDTH = 32
@@ -56,7 +64,7 @@ class Schedule:
 class LearnedDamping:
     """A `Solver`. The estimate has a rank of at most `max_rank`, offsets included."""
 
-    def __init__(self, entries: HeldEntries, *, max_rank: int, seed: int, start: Estimate | None = None) -> None:
+    def __init__(self, entries: Backend, *, max_rank: int, seed: int, start: Estimate | None = None) -> None:
         self.entries, self.max_rank, self.seed = entries, max_rank, seed
         self._n_entries = int(entries.counts[ROWS].sum())
         self._histograms = [count_histogram(counts) for counts in entries.counts]
@@ -101,15 +109,15 @@ class LearnedDamping:
         calm = schedule.calm_sweeps >= _CALM_SWEEPS and not self.crowded
         # A noisy fit that new entries have hardly changed has already waited for its faint directions.
         familiar = schedule.noise > _NOISY and abs(schedule.noise_at_start / schedule.noise - 1) < _FAMILIAR
-        verdict = None
+        stop_reason = None
         if self.exhausted or (level and calm and (familiar or not _is_sprouting(strengths_before, schedule.strengths))):
-            verdict = StopReason.NOISE_FLOOR
+            stop_reason = StopReason.NOISE_FLOOR
         elif schedule.sweeps >= _MOST_SWEEPS:
-            verdict = StopReason.STALLED
-        if verdict and self.width > self._widest:
+            stop_reason = StopReason.STALLED
+        if stop_reason and self.width > self._widest:
             self._resize(self._widest)
-            verdict = None
-        return Step(residual, self.width - 1, verdict)
+            stop_reason = None
+        return Step(residual, self.width - 1, stop_reason)
 
     def estimate(self, *, certain_only: bool = False) -> Estimate:
         """The directions that stand out from the noise, or only those that stand far out."""
@@ -217,7 +225,7 @@ class LearnedDamping:
             jitter = _FIRST_SIZE * (np.arange(width) >= LATENT) * (side == self._order[1])
             moments = self.entries.mix(side, np.eye(FIXED, width), jitter, self._fresh_seed())
             prior = np.zeros((width - FIXED, FIXED)), _FIRST_PRIOR * np.eye(width - FIXED)
-            self.beliefs.append(Belief(np.eye(width), moments, *prior, np.zeros((width, width))))
+            self.beliefs.append(VariationalPosterior(np.eye(width), moments, *prior, np.zeros((width, width))))
 
     def _start_from(self, start: Estimate) -> None:
         """Split the estimate into offsets and balanced latent columns, and take the priors from those."""
@@ -240,7 +248,9 @@ class LearnedDamping:
             moments = self.entries.assign(side, held)
             second = moments.plain[FIXED:] / self._lengths[side]
             prior = second[:, :FIXED], second[:, FIXED:] - second[:, :FIXED] @ second[:, :FIXED].T
-            self.beliefs.append(Belief(np.eye(LATENT + rank), moments, *prior, np.zeros((LATENT + rank,) * 2)))
+            self.beliefs.append(
+                VariationalPosterior(np.eye(LATENT + rank), moments, *prior, np.zeros((LATENT + rank,) * 2))
+            )
         self._resize(min(_roomy_width(rank), self._widest))
         self._sweep(reach=0.0)  # learns the doubt, without which the first step would overfit
 

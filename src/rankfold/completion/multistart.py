@@ -47,12 +47,12 @@ class Restarts:
             return first
         self._history, self._best = first.history, first
         try:
-            reason = self._verdict()
+            reason = self._stop_reason()
         except _CutShort as cut:
             (reason,) = cut.args
         return replace(self._best, history=self._history, stop_reason=reason)
 
-    def _verdict(self) -> StopReason:
+    def _stop_reason(self) -> StopReason:
         for _ in range(2):
             other = self._run(grown_start(self._host_entries, self._run, self._rng) if self._clustered else None)
             # A seam costs next to nothing in noise, so a tie goes to the start that makes none.

@@ -45,7 +45,7 @@ def count_histogram(counts: Array) -> tuple[Array, Array]:
 
 
 @dataclass
-class Belief:
+class VariationalPosterior:
     basis: Array
     """x = basis @ z, for a row z of the held factor."""
     moments: Moments
@@ -65,7 +65,7 @@ class Belief:
         weighted = self.moments.weighted
         return self.basis @ matrix_root(weighted / weighted[0, 0])
 
-    def plan(self, other: "Belief", noise: float, floor: Array, reach: float) -> tuple[HalfSweep, Array]:
+    def plan(self, other: "VariationalPosterior", noise: float, floor: Array, reach: float) -> tuple[HalfSweep, Array]:
         """The next step of this side, and its basis: the one that makes the prior I and the Gram matrix diagonal.
 
         The prior is first raised to at least diag(`floor`), which leaves unused directions able to grow.

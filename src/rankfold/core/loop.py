@@ -66,7 +66,7 @@ class Step(NamedTuple):
     """The misfit relative to the data's norm."""
     width: int
     """The columns that the factors have now."""
-    verdict: StopReason | None = None
+    stop_reason: StopReason | None = None
     """Set when the method's own rule ends the run."""
 
 

@@ -11,7 +11,7 @@ import scipy.sparse
 
 from rankfold.base.arrays import Array
 from rankfold.data.entries.triplets import as_dense
-from rankfold.data.samples import Batch, Entries, Layout, Outer, Samples
+from rankfold.data.samples import Batch, Entries, Outer, SampleLayout, Samples
 from rankfold.errors import InputError, check_amount
 from rankfold.kernels.cpu.samples import pick_entries
 
@@ -21,7 +21,7 @@ _BATCH_NUMBERS = 1 << 16  # so that a batch stays in the cache between being dra
 
 
 class Sampler(ABC):
-    layout: Layout
+    layout: SampleLayout
     variance_bound: float
     unit_variance: float
     """What noise of variance 1 on a sample's value adds to `variance_bound`."""
@@ -40,7 +40,7 @@ class Rectangular(Sampler):
 
     def __init__(self, matrix: Any) -> None:
         self.matrix = _whole_matrix(matrix)
-        self.layout = Layout((len(self.matrix), self.matrix.shape[1]), symmetric=False)
+        self.layout = SampleLayout((len(self.matrix), self.matrix.shape[1]), symmetric=False)
         self.unit_variance = 2 * self.layout.cells
         self.variance_bound = self.unit_variance * _largest(self.matrix) ** 2
 
@@ -92,7 +92,7 @@ class Subspace(Sampler):
         n, rank = self.basis.shape
         if not rank:
             raise InputError("basis is all zero, so it spans nothing. Pass the vectors as its columns.")
-        self.layout = Layout((n, n), symmetric=True)
+        self.layout = SampleLayout((n, n), symmetric=True)
         leverage = np.square(self.basis).sum(1).max()
         self.unit_variance = self.variance_bound = float(rank * (1 + (1 / share - 1) * leverage)) ** 2
         self.batch_size = max(32, _BATCH_NUMBERS // n)
@@ -159,10 +159,10 @@ def _largest(matrix: Array) -> float:
     return float(max(matrix.max(), -matrix.min()))
 
 
-def _symmetric_layout(matrix: Array) -> Layout:
+def _symmetric_layout(matrix: Array) -> SampleLayout:
     n, tolerance = len(matrix), 1e-5 * _largest(matrix)
     if matrix.shape != (n, n) or any(
         _largest(matrix[i : i + 256] - matrix[:, i : i + 256].T) > tolerance for i in range(0, n, 256)
     ):
         raise InputError(f"This sampler needs a symmetric matrix, and this {matrix.shape} one is not. Use Rectangular.")
-    return Layout((n, n), symmetric=True)
+    return SampleLayout((n, n), symmetric=True)

@@ -15,7 +15,7 @@ from rankfold.kernels.cpu.samples import add_entry_products, add_outer_products,
 _PROBED = 256  # samples of a batch that are measured against the current basis
 
 
-class Layout(NamedTuple):
+class SampleLayout(NamedTuple):
     """The matrix that is sampled, and the symmetric one whose eigenvectors are found."""
 
     shape: tuple[int, int]
@@ -41,10 +41,10 @@ class Entries(NamedTuple):
     cols: Array
     values: Array
 
-    def add_products(self, target: Array, source: Array, gain: float, layout: Layout) -> None:
+    def add_products(self, target: Array, source: Array, gain: float, layout: SampleLayout) -> None:
         add_entry_products(target, source, *self, gain * layout.cells, layout.offset)
 
-    def energy(self, basis: Array, layout: Layout) -> tuple[float, float]:
+    def energy(self, basis: Array, layout: SampleLayout) -> tuple[float, float]:
         """Σ‖Ãy‖² over the batch: for a random unit y, and for an average column of `basis`."""
         rows, cols, values = (part[:_PROBED] for part in self)
         reach = _squared_norms(basis[cols + layout.offset]) + (0 if layout.symmetric else _squared_norms(basis[rows]))
@@ -60,10 +60,10 @@ class Outer(NamedTuple):
     right: Array
     values: Array
 
-    def add_products(self, target: Array, source: Array, gain: float, layout: Layout) -> None:
+    def add_products(self, target: Array, source: Array, gain: float, layout: SampleLayout) -> None:
         add_outer_products(target, source, *self, gain, layout.offset)
 
-    def energy(self, basis: Array, layout: Layout) -> tuple[float, float]:
+    def energy(self, basis: Array, layout: SampleLayout) -> tuple[float, float]:
         """Σ‖Ãy‖² over the batch: for a random unit y, and for an average column of `basis`."""
         left, right = (np.square(self.values) * _squared_norms(side) for side in (self.left, self.right))
         typical, probed = left @ _squared_norms(self.right), left @ _squared_norms(self.right @ basis[layout.offset :])
@@ -82,7 +82,7 @@ def _squared_norms(vectors: Array) -> Array:
 class Samples:
     """Deals out exactly as many samples as asked for, until the source ends."""
 
-    def __init__(self, draw: Callable[[int], Batch | None], layout: Layout) -> None:
+    def __init__(self, draw: Callable[[int], Batch | None], layout: SampleLayout) -> None:
         """`draw(count)` gives the next batch, of any size, or None at the end; `count` says how many are wanted."""
         self.draw, self.layout = draw, layout
         self.used = 0
@@ -101,7 +101,7 @@ class Samples:
             yield kind(*(part[:wanted] for part in batch))
 
 
-def from_batches(batches: Iterable[Any], layout: Layout) -> Samples:
+def from_batches(batches: Iterable[Any], layout: SampleLayout) -> Samples:
     """The user's own samples, checked one batch at a time, since the kernels index without checks."""
 
     def checked() -> Iterator[Batch]:
@@ -117,7 +117,7 @@ def from_batches(batches: Iterable[Any], layout: Layout) -> Samples:
     return Samples(lambda _: next(stream, None), layout)
 
 
-def _checked_batch(given: Any, layout: Layout) -> Batch:
+def _checked_batch(given: Any, layout: SampleLayout) -> Batch:
     if not isinstance(given, tuple | list) or len(given) != 3:
         raise ValueError("it must be (rows, cols, values) or rankfold.samplers.Outer(left, right, values)")
     first, second, values = map(np.asarray, given)

@@ -21,7 +21,7 @@ from rankfold.io.percentages import Percentages
 from rankfold.io.rows import Records, Rows
 from rankfold.io.streams import ENCODING_BYTES, Format, Source, damage_reported, is_pipe
 from rankfold.schema.columns import EMPTY, IGNORED, find_columns, find_labels
-from rankfold.schema.summaries import Sums, is_a_category, labelled_summaries
+from rankfold.schema.summaries import RunningSums, is_a_category, labelled_summaries
 
 OPENING_ROWS = 48  # by which columns are judged: a fixed number, so that a pipe is read as a file is
 _PIECE_CELLS = 1 << 19
@@ -84,7 +84,7 @@ class TableStream:
 
     def measured(self, columns: Array, from_line: int) -> Iterator[tuple[Piece, Array]]:
         """Each piece, and its values in these columns. The rows before a bad cell come before its error does."""
-        checked, sums, held = self._checked(columns, from_line), Sums(), list[tuple[Piece, Array]]()
+        checked, sums, held = self._checked(columns, from_line), RunningSums(), list[tuple[Piece, Array]]()
         for piece, values in checked:  # a row of sums is data after all if another row follows it
             yield from held
             count = len(values) - (self.dialect is not None and sums.end(values))

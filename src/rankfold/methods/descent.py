@@ -45,9 +45,9 @@ class Descent(ABC):
             self._move_to(left, left if self.psd else self.right - size * d_right)
         residual = self.gradient.residual
         self.flat_steps = self.flat_steps + 1 if abs(residual - before) <= _FLAT_CHANGE * before else 0
-        return Step(residual / (self.problem.norm or 1), left.shape[1], self.verdict())
+        return Step(residual / (self.problem.norm or 1), left.shape[1], self.stop_reason())
 
-    def verdict(self) -> StopReason | None:
+    def stop_reason(self) -> StopReason | None:
         """A flat residual ends the run, unless a column that is still tiny has something left to find."""
         if self.flat_steps < _FLAT_STEPS:
             return None

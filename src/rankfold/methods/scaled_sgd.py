@@ -72,9 +72,9 @@ class ScaledSGD:
         scaled_sgd_epoch(self.factor, inverses, self.offset, *entries, size, np.inf if self.step_size else _MOST_SHARE)
         with np.errstate(over="ignore", invalid="ignore"):  # the loop reports divergence
             self.residual = self.problem.gradient(self.left, self.right).residual
-        return Step(self.residual / (self.problem.norm or 1), self.width, self._verdict())
+        return Step(self.residual / (self.problem.norm or 1), self.width, self._stop_reason())
 
-    def _verdict(self) -> StopReason | None:
+    def _stop_reason(self) -> StopReason | None:
         self.idle += 1
         if self.residual < (1 - _LEAST_GAIN) * self.best:
             self.best, self.idle = self.residual, 0

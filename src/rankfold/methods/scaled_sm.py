@@ -60,10 +60,10 @@ class ScaledSM(Descent):
         length, self.length = self.length, self.length * self.decay
         return float(length / self._length_unit / np.sqrt(squared))
 
-    def verdict(self) -> StopReason | None:
+    def stop_reason(self) -> StopReason | None:
         residual = self.gradient.residual
         if self.optimal_loss is not None:
-            return super().verdict()
+            return super().stop_reason()
         if self.length > _DIED_OUT * residual:
             return None
         if residual >= (1 - _RESTART_GAIN) * self._at_restart:
@@ -82,8 +82,8 @@ class GrowingScaledSM:
         self.stage = self.best = self._stage(start or no_factors(problem), widen=start is None)
 
     def step(self) -> Step:
-        residual, rank, verdict = self.stage.step()
-        if verdict is None:
+        residual, rank, stop_reason = self.stage.step()
+        if stop_reason is None:
             return Step(residual, rank)
         if self._score(self.stage) < self._score(self.best):
             self.best = self.stage
@@ -92,7 +92,7 @@ class GrowingScaledSM:
             self.stage = self._stage((self.stage.left, self.stage.right), widen=True)
             return Step(residual, rank)
         self.stage = self.best
-        return Step(self.stage.gradient.residual / (self.problem.norm or 1), self.stage.left.shape[1], verdict)
+        return Step(self.stage.gradient.residual / (self.problem.norm or 1), self.stage.left.shape[1], stop_reason)
 
     def estimate(self) -> Estimate:
         return self.stage.estimate()

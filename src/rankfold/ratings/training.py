@@ -50,7 +50,7 @@ def evident_bounds(values: Array) -> tuple[float, float]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
+class TrialFit:
     """Ratings that were hidden from a fit of the others, in order of user, and what was predicted for them."""
 
     rows: Array
@@ -77,7 +77,7 @@ class Trial:
         return errors.pop("model") < HELPS * min(errors.values())
 
 
-def try_out(log: Log, *, random_state: Any = 0, **settings: Any) -> tuple[RatingsModel | None, Trial | None]:
+def try_out(log: Log, *, random_state: Any = 0, **settings: Any) -> tuple[RatingsModel | None, TrialFit | None]:
     """Hide a random tenth of the ratings, at most 100,000, and fit the rest. Nothing, if there are too few.
 
     The model that is returned serves as the `start` of the fit to all the ratings.
@@ -94,7 +94,7 @@ def try_out(log: Log, *, random_state: Any = 0, **settings: Any) -> tuple[Rating
     return model, judge(replace(model, fit=replace(model.fit)), *entries, *means)
 
 
-def try_on_new(model: RatingsModel, log: Log) -> Trial | None:
+def try_on_new(model: RatingsModel, log: Log) -> TrialFit | None:
     """How `model` does on the pairs by which `log` continues its own. Nothing, if there are too few."""
     old = model.log().ratings.tocsr().copy()
     old.resize(log.ratings.shape)
@@ -108,14 +108,14 @@ def try_on_new(model: RatingsModel, log: Log) -> Trial | None:
     return judge(widened, *_entries_at(log.ratings, new[:: -(-len(new) // _MOST_HELD_OUT)]), *_means(old))
 
 
-def judge(model: RatingsModel, rows: Array, cols: Array, truth: Array, mean: float, item_means: Array) -> Trial:
+def judge(model: RatingsModel, rows: Array, cols: Array, truth: Array, mean: float, item_means: Array) -> TrialFit:
     """From ratings that `model` has not seen, and the means of those that it has."""
 
     def covered(level: float) -> float:
         low, high = model.interval(rows, cols, level)
         return float(np.mean((low <= truth) & (truth <= high)))
 
-    return Trial(
+    return TrialFit(
         rows=rows.astype(np.int32),
         cols=cols,
         truth=truth,

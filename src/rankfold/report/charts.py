@@ -14,7 +14,7 @@ WIDTH, HEIGHT = 370, 150
 SHADES = 5
 
 
-class Trace(NamedTuple):
+class Curve(NamedTuple):
     """`style` is a class of the template: "line" or "dots" with a colour, or "band", whose `y` is (low, high)."""
 
     style: str
@@ -65,7 +65,7 @@ class Chart:
     """The style and the SVG path of each trace."""
 
 
-def chart(x_label: str, traces: Sequence[Trace], *, log: bool = False, from_zero: bool = False) -> Chart:
+def chart(x_label: str, traces: Sequence[Curve], *, log: bool = False, from_zero: bool = False) -> Chart:
     """Traces over whole-numbered x. NaN breaks a line."""
     xs, ys = (np.concatenate([np.ravel(trace[part]) for trace in traces]).astype(float) for part in (1, 2))
     across, up = Axis.around(xs, whole=True), Axis.around(np.append(ys, 0) if from_zero else ys, log=log)
@@ -88,21 +88,21 @@ def _path(style: str, x: Array, y: Array) -> str:
 
 
 @dataclass(frozen=True)
-class Grid:
+class Heatmap:
     height: int
     width: int
     paths: list[tuple[float, str]]
     """The opacity and the SVG path of each shade."""
 
 
-def grid(shares: Array) -> Grid:
+def grid(shares: Array) -> Heatmap:
     """A heat map of values from 0 to 1, in which only 0 is blank."""
     shades, paths = np.ceil(shares * SHADES), []
     for shade in range(1, SHADES + 1):
         rows, edges = np.nonzero(np.diff(shades == shade, prepend=False, append=False))
         runs = zip(rows[::2], edges[::2], edges[1::2], strict=True)
         paths.append((shade / SHADES, "".join(f"M{start} {row}H{end}v1H{start}z" for row, start, end in runs)))
-    return Grid(len(shares), shares.shape[1], paths)
+    return Heatmap(len(shares), shares.shape[1], paths)
 
 
 def bin_edges(length: int, most: int) -> Array:

@@ -14,7 +14,7 @@ from rankfold.base.phrases import counted
 from rankfold.core.loop import StopReason
 from rankfold.data.entries.sharded import ShardedMatrix, row_blocks
 from rankfold.report import charts
-from rankfold.report.charts import Trace, chart
+from rankfold.report.charts import Curve, chart
 
 _NAMED = 12
 _MOST_SINGULAR_VALUES = 80
@@ -85,8 +85,8 @@ def render(template: str, *, spectrum: Array, rank: int, history: Array, **parts
     """The page, with the charts of the spectrum and of convergence that both kinds have."""
     shown, residuals = spectrum[:_MOST_SINGULAR_VALUES], history["residual"]
     places, sweeps = np.arange(1, len(shown) + 1), np.arange(1, len(history) + 1)
-    singular = [Trace("dots model", places[:rank], shown[:rank]), Trace("dots plain", places[rank:], shown[rank:])]
-    progress = [Trace("line model", sweeps, residuals), Trace("dots model", sweeps[-1:], residuals[-1:])]
+    singular = [Curve("dots model", places[:rank], shown[:rank]), Curve("dots plain", places[rank:], shown[rank:])]
+    progress = [Curve("line model", sweeps, residuals), Curve("dots model", sweeps[-1:], residuals[-1:])]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,

@@ -11,8 +11,8 @@ from rankfold.core.factors import thin_svd
 from rankfold.data.entries.sharded import ShardedMatrix
 from rankfold.kernels.threads import slices
 from rankfold.ratings.model import RatingsModel
-from rankfold.ratings.training import Trial
-from rankfold.report.charts import Chart, Grid, Trace, bin_edges, chart, grid
+from rankfold.ratings.training import TrialFit
+from rankfold.report.charts import Chart, Curve, Heatmap, bin_edges, chart, grid
 from rankfold.report.page import Shortfall, Verdict, block_shortfall, cautions, render, shortfall, stray_blocks
 
 _FEW_RATINGS = 5
@@ -28,7 +28,7 @@ class Group(NamedTuple):
     """Of the model, the overall mean and item means."""
 
 
-def ratings_page(model: RatingsModel, trial: Trial | None, *, title: str, notes: list[str]) -> str:
+def ratings_page(model: RatingsModel, trial: TrialFit | None, *, title: str, notes: list[str]) -> str:
     """The HTML for a model that holds its ratings. `notes` are things to know about how they were read."""
     assert model.ratings is not None
     fit, n_held_out = model.fit, len(trial.truth) if trial else 0
@@ -55,7 +55,7 @@ def ratings_page(model: RatingsModel, trial: Trial | None, *, title: str, notes:
     )
 
 
-def _verdict(trial: Trial | None) -> Verdict:
+def _verdict(trial: TrialFit | None) -> Verdict:
     if trial is None:
         return Verdict("poor", "The model could not be checked.", "There are too few ratings to hold any out.")
     errors = trial.errors()
@@ -74,7 +74,7 @@ def _tastes(model: RatingsModel) -> Array:
     return spectrum[spectrum >= 1e-3 * spectrum.max(initial=0)]
 
 
-def _density(ratings: scipy.sparse.csr_array | ShardedMatrix, user_counts: Array, item_counts: Array) -> Grid:
+def _density(ratings: scipy.sparse.csr_array | ShardedMatrix, user_counts: Array, item_counts: Array) -> Heatmap:
     """The share of pairs rated, on a log scale, with the busiest users and items first."""
     bins, sizes = [], []
     for counts, most in ((user_counts, 50), (item_counts, 120)):
@@ -90,7 +90,7 @@ def _density(ratings: scipy.sparse.csr_array | ShardedMatrix, user_counts: Array
     return grid(levels / levels.max())
 
 
-def _groups(model: RatingsModel, trial: Trial, user_counts: Array, item_counts: Array) -> list[Group]:
+def _groups(model: RatingsModel, trial: TrialFit, user_counts: Array, item_counts: Array) -> list[Group]:
     chosen = {"All": np.ones(len(trial.truth), bool)}
     for noun, counts in (("Users", user_counts[trial.rows]), ("Items", item_counts[trial.cols])):
         for low, high in zip(_GROUPS, (*_GROUPS[1:], np.inf), strict=True):
@@ -101,7 +101,7 @@ def _groups(model: RatingsModel, trial: Trial, user_counts: Array, item_counts: 
     return [Group(name, int(at.sum()), tuple(trial.errors(at).values())) for name, at in chosen.items() if at.any()]
 
 
-def _samples(model: RatingsModel, trial: Trial) -> list[tuple[str, Chart]]:
+def _samples(model: RatingsModel, trial: TrialFit) -> list[tuple[str, Chart]]:
     """The users with most ratings held out."""
     users, counts = np.unique(trial.rows, return_counts=True)
     predictions, samples = trial.predictions["model"], []
@@ -110,9 +110,9 @@ def _samples(model: RatingsModel, trial: Trial) -> list[tuple[str, Chart]]:
         at = at[np.argsort(predictions[at], kind="stable")][bin_edges(len(at), _SHOWN)[:-1]]
         x = np.arange(1, len(at) + 1)
         traces = [
-            Trace("band", x, trial.band[:, at]),
-            Trace("line model", x, predictions[at]),
-            Trace("dots observed", x, trial.truth[at]),
+            Curve("band", x, trial.band[:, at]),
+            Curve("line model", x, predictions[at]),
+            Curve("dots observed", x, trial.truth[at]),
         ]
         samples.append((f"User {model.users.labels[user]}", chart("held-out item, by prediction", traces)))
     return samples

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from rankfold.base.arrays import Array
 from rankfold.base.phrases import counted
 from rankfold.core.holdout import HELPS
-from rankfold.report.charts import Chart, Grid, Trace, bin_edges, chart, grid
+from rankfold.report.charts import Chart, Curve, Heatmap, bin_edges, chart, grid
 from rankfold.report.page import Shortfall, Verdict, block_shortfall, cautions, render, shortfall, stray_blocks
 from rankfold.tables.model import TableModel
 from rankfold.tables.validation import Validation
@@ -103,7 +103,7 @@ def _columns(checked: Validation, missing: Array, names: Sequence[str]) -> list[
     return columns
 
 
-def _gaps(missing: Array) -> Grid:
+def _gaps(missing: Array) -> Heatmap:
     """Drawn on its side, so that a long table reads like a timeline."""
     rows, cols = bin_edges(len(missing), 300), bin_edges(missing.shape[1], 80)
     per_row_bin = np.array([part.sum(0) for part in np.split(missing, rows[1:-1])])
@@ -140,9 +140,9 @@ def _samples(
         rows, x = series[places], places + 1
         gap = missing[rows, col]
         traces = [
-            Trace("band", x[gap], np.array([low[rows[gap], col], high[rows[gap], col]])),
-            Trace("line observed" if model.validation.uses_row_order else "dots observed", x, table[rows, col]),
-            Trace("dots model", x[gap], filled[rows[gap], col]),
+            Curve("band", x[gap], np.array([low[rows[gap], col], high[rows[gap], col]])),
+            Curve("line observed" if model.validation.uses_row_order else "dots observed", x, table[rows, col]),
+            Curve("dots model", x[gap], filled[rows[gap], col]),
         ]
         samples.append((caption, chart("row" if times is None and groups is None else "place in the series", traces)))
     return samples

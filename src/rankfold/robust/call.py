@@ -14,7 +14,7 @@ from rankfold.data.cells.reading import as_cells
 from rankfold.data.devices import using_device
 from rankfold.errors import InputError, check_amount, check_choice, check_count, check_ranks
 from rankfold.kernels.threads import using_threads
-from rankfold.robust.line_model import Folded, RowModel
+from rankfold.robust.line_model import Folded, RobustRowModel
 from rankfold.robust.multistart import cross_checked
 from rankfold.robust.reweighted import Reweighted
 from rankfold.robust.sampled_start import started
@@ -89,7 +89,7 @@ class Split(NamedTuple):
     """A fit by "auto", before its outliers are listed, with what it takes to split further rows."""
 
     fit: Fit
-    model: RowModel
+    model: RobustRowModel
     rows: Folded
 
 

@@ -11,7 +11,7 @@ from rankfold.data.cells.protocol import Cells
 from rankfold.kernels.cpu.products import paired_dots
 from rankfold.kernels.threads import slices
 from rankfold.robust.call import Split
-from rankfold.robust.line_model import Folded, RowModel
+from rankfold.robust.line_model import Folded, RobustRowModel
 
 _LEAST_REPEATS = 3  # of a flag's rarer value
 _BLOCK_CELLS = 1 << 22
@@ -42,9 +42,9 @@ class Piles(NamedTuple):
 
 @dataclass(frozen=True)
 class Cleaner:
-    """A `RowModel`, with what the table shows of each column's kind."""
+    """A `RobustRowModel`, with what the table shows of each column's kind."""
 
-    model: RowModel
+    model: RobustRowModel
     is_flag: Array
     """Columns of two values, such as 0 and 1. They inform the fit, but the rarer value is no error."""
     lowest: Array

@@ -92,7 +92,7 @@ class Folded(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class RowModel:
+class RobustRowModel:
     """All that a finished fit knows of its columns, with which further rows are split, each on its own."""
 
     right: Array
@@ -113,7 +113,7 @@ class RowModel:
         """The column factor, in the data's own units."""
         return self.right * self.unit[:, None]
 
-    def of_columns(self, kept: Array) -> "RowModel":
+    def of_columns(self, kept: Array) -> "RobustRowModel":
         """The model of rows that have these columns alone."""
         parts = {name: getattr(self, name)[kept] for name in ("right", "unit", "noise", "limit", "counts", "tail")}
         return replace(self, **parts, cells_per_row=self.cells_per_row * len(kept) / len(self.right))

@@ -13,7 +13,7 @@ from scipy.special import stdtrit
 
 from rankfold.base.arrays import Array, on_host
 from rankfold.core.loop import Estimate, Prior, Step, StopReason
-from rankfold.data.cells.protocol import Cells, Columns, Regression
+from rankfold.data.cells.protocol import Cells, ColumnMedians, Regression
 from rankfold.data.problem import degrees_of_freedom
 from rankfold.robust.line_model import (
     EXCUSED_SPREAD,
@@ -22,7 +22,7 @@ from rankfold.robust.line_model import (
     SEARCH_WINDOW,
     Folded,
     Frame,
-    RowModel,
+    RobustRowModel,
     choose_frame,
     orthonormal,
     quantile,
@@ -61,7 +61,7 @@ class Reweighted:
         rank: int | None = None,
         max_rank: int | None = None,
         start: Estimate | None = None,
-        columns: Columns | None = None,
+        columns: ColumnMedians | None = None,
     ) -> None:
         self.cells, self.rng, self.rank_given = cells, rng, rank is not None
         self.n_observed = int(cells.counts[0].sum())
@@ -150,19 +150,22 @@ class Reweighted:
 
     def restarted(self, start: Estimate, sizes: Array, error: Array) -> "Reweighted":
         """A cautious solver of the same problem, from a start whose columns have these sizes and relative errors."""
-        rank, columns = self.ceiling if self.rank_given else None, Columns(MEDIAN_SIZE * sizes, MEDIAN_SIZE * sizes)
+        rank, columns = (
+            self.ceiling if self.rank_given else None,
+            ColumnMedians(MEDIAN_SIZE * sizes, MEDIAN_SIZE * sizes),
+        )
         fresh = Reweighted(self.cells, self.rng, rank=rank, max_rank=self.ceiling, start=start, columns=columns)
         fresh._set_noise(error)
         fresh.pace, fresh.steady = _CAUTIOUS_PACE, self.steady
         return fresh
 
-    def row_model(self, exact: bool) -> tuple[RowModel, Folded]:
+    def row_model(self, exact: bool) -> tuple[RobustRowModel, Folded]:
         """The model of a row, and the fitted rows. An `exact` fit leaves its own error, which has long tails."""
         limit = np.maximum((100 if exact else self._normal_limit()) * self.noise, 100 * self.resolution)
         cols, per_row = self.cols, self.n_observed / self.rows.n_lines
         limit[~cols.seen] = np.inf
         right, unit, noise, limit, tail = map(on_host, (cols.factor, cols.unit, self.noise, limit, self.tail))
-        model = RowModel(right, unit, noise, limit, self.rows.prior(), self.cells.counts[1], per_row, tail)
+        model = RobustRowModel(right, unit, noise, limit, self.rows.prior(), self.cells.counts[1], per_row, tail)
         return model, Folded(self.rows.factor, self.rows.spread)
 
     def catch_up(self, pilot: "Reweighted", axis: int) -> None:

@@ -46,7 +46,7 @@ def is_a_category(is_summary: Array, labels: pl.Series) -> bool:
     return bool(twice or (is_grade and runs.n_unique(["stretch", "label"]) < len(runs)))
 
 
-class Sums:
+class RunningSums:
     """Of the columns of rows that come in batches."""
 
     def __init__(self) -> None:
@@ -69,6 +69,6 @@ class Sums:
 
 
 def ends_with_sums(values: Array) -> bool:
-    """`Sums.end` of a whole table. One column rules out most tables cheaply."""
+    """`RunningSums.end` of a whole table. One column rules out most tables cheaply."""
     given = np.flatnonzero(np.isfinite(values[-1]))
-    return all(Sums().end(values[:, columns]) for columns in (given[:1], given))
+    return all(RunningSums().end(values[:, columns]) for columns in (given[:1], given))

@@ -64,8 +64,8 @@ class GaussNewton:
         self._sweeps = self._search()
 
     def step(self) -> Step:
-        verdict = next(self._sweeps)
-        return Step(self.point.residual / (self.problem.norm or 1), len(self.point.s), verdict)
+        stop_reason = next(self._sweeps)
+        return Step(self.point.residual / (self.problem.norm or 1), len(self.point.s), stop_reason)
 
     def estimate(self) -> Estimate:
         u, s, v = (part[..., : self.max_rank] for part in self.point[:3])

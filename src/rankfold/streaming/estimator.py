@@ -13,7 +13,7 @@ from rankfold.base.atomic import PathLike
 from rankfold.data.entries.triplets import as_dense
 from rankfold.errors import InputError
 from rankfold.kernels.threads import using_threads
-from rankfold.streaming.subspace import Subspace
+from rankfold.streaming.subspace import PrincipalSubspace
 from rankfold.streaming.tracker import ARCHIVE_KIND, Rows, Tracker, dense_blocks
 
 _FLOATS = (np.float64, np.float32)
@@ -138,7 +138,7 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     _n_features_out = n_components_
 
     @property
-    def _subspace(self) -> Subspace:
+    def _subspace(self) -> PrincipalSubspace:
         check_is_fitted(self)
         return self.tracker_.subspace()
 

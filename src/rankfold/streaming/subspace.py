@@ -10,7 +10,7 @@ from rankfold.streaming.scatter import inverse
 from rankfold.streaming.summary import LEAST_NOISE, Summary
 
 
-class Subspace:
+class PrincipalSubspace:
     """Of rows that were summarised as (row − origin)/unit. Each row given to a method is treated alone."""
 
     def __init__(self, summary: Summary, origin: Array, unit: float) -> None:

@@ -20,7 +20,7 @@ from rankfold.errors import InputError, check_amount, check_count
 from rankfold.kernels.cpu.rows import LARGEST, take_rows
 from rankfold.kernels.threads import slices, using_threads
 from rankfold.streaming.scatter import axis_count
-from rankfold.streaming.subspace import Subspace
+from rankfold.streaming.subspace import PrincipalSubspace
 from rankfold.streaming.summary import Settings, Summary
 
 Rows: TypeAlias = Array | scipy.sparse.csr_array
@@ -72,7 +72,7 @@ class Tracker:
         self.unit = 0.0
         """A power of two near the first values, by which rows are divided to fit float32; 0 until one is not zero."""
         self.n_rows, self.n_columns = 0, n_columns
-        self._views: dict[int, Subspace] = {}
+        self._views: dict[int, PrincipalSubspace] = {}
 
     @property
     def waiting(self) -> int:
@@ -121,15 +121,15 @@ class Tracker:
             self.__dict__.update(before)
             raise
 
-    def subspace(self) -> Subspace:
+    def subspace(self) -> PrincipalSubspace:
         """Of every row so far."""
         return self._view(self.waiting)
 
-    def _view(self, count: int) -> Subspace:
+    def _view(self, count: int) -> PrincipalSubspace:
         if count not in self._views:
             with using_threads():
                 summary = self.summary.absorb(self.block[:count], self.gaps[:count], self.n_rows - self.waiting + count)
-                view = Subspace(summary, self.origin, self.unit or 1.0)
+                view = PrincipalSubspace(summary, self.origin, self.unit or 1.0)
             self._views = dict(list(self._views.items())[-1:]) | {count: view}
         return self._views[count]
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from rankfold.base.arrays import Array
-from rankfold.tables.gaussian import Gaussian
+from rankfold.tables.gaussian import GaussianModel
 from rankfold.tables.holdout import HeldOut
-from rankfold.tables.interpolation import Neighbours
+from rankfold.tables.interpolation import NearestObserved
 from rankfold.tables.order import RowOrder
-from rankfold.tables.predictor import Belief, RowModel, with_fills
+from rankfold.tables.predictor import Prediction, RowModel, with_fills
 
-_REACHES = (0.75, 2.0, 8.0)  # the edges of the classes of `Neighbours.distance`
+_REACHES = (0.75, 2.0, 8.0)  # the edges of the classes of `NearestObserved.distance`
 _N_REACHES, _N_FOLDS = len(_REACHES) + 1, 4
 _DEFAULT_GAPS, _POOLED_GAPS = 10, 30  # the evidence, in gaps, that defaults and pooled weights count for
 
@@ -25,7 +25,7 @@ _DEFAULT_GAPS, _POOLED_GAPS = 10, 30  # the evidence, in gaps, that defaults and
 class Sources(NamedTuple):
     """For each missing cell."""
 
-    default: Belief
+    default: Prediction
     shifts: Array
     """A column for each way of moving from the default."""
     reach: Array
@@ -34,13 +34,13 @@ class Sources(NamedTuple):
     """The cells of one outage err together, and so count for less than one each."""
 
     def at(self, cells: Array) -> "Sources":
-        return Sources(Belief(*(side[cells] for side in self.default)), *(part[cells] for part in self[1:]))
+        return Sources(Prediction(*(side[cells] for side in self.default)), *(part[cells] for part in self[1:]))
 
 
 @dataclass(frozen=True)
 class Blend:
     rows: RowModel
-    window: Gaussian | None
+    window: GaussianModel | None
     persistence: Array
     """Each column's correlation between the row model's residuals one step apart."""
     roughness: Array
@@ -65,7 +65,7 @@ class Blend:
             rows, None, persistence.clip(0), roughness / (pairs.sum(0) + 1), np.zeros(shape), np.ones(_N_REACHES)
         )
 
-    def trained(self, sources: Sources, held: HeldOut) -> tuple["Blend", Belief]:
+    def trained(self, sources: Sources, held: HeldOut) -> tuple["Blend", Prediction]:
         """With weights learned on the hidden cells; and the belief about those, from weights that did not see them."""
         hidden, folds = sources.at(held.cells), held.gaps % _N_FOLDS
         misses = held.truth - hidden.default.mean
@@ -82,21 +82,21 @@ class Blend:
         usual = (sizes.sum() + 1e-12) / (hidden.evidence.sum() + 1e-12)
         totals, evidence = (np.bincount(hidden.reach, part, _N_REACHES) for part in (sizes, hidden.evidence))
         widths = ((totals / usual + _DEFAULT_GAPS) / (evidence + _DEFAULT_GAPS)) ** 2
-        belief = Belief(hidden.default.mean + moves, hidden.default.variance * widths[hidden.reach])
+        belief = Prediction(hidden.default.mean + moves, hidden.default.variance * widths[hidden.reach])
         return replace(self, weights=_weights(*whole), widths=widths), belief
 
-    def predict(self, scores: Array, order: RowOrder | None) -> Belief:
+    def predict(self, scores: Array, order: RowOrder | None) -> Prediction:
         assert order is not None
         by_window = self.window.predict(scores, order) if self.window else None
         sources = self.sources(scores, order, self.rows.predict(scores, order), by_window)
         moves = np.einsum("ij,ij->i", sources.shifts, self.weights[sources.reach, sources.cols])
-        return Belief(sources.default.mean + moves, sources.default.variance * self.widths[sources.reach])
+        return Prediction(sources.default.mean + moves, sources.default.variance * self.widths[sources.reach])
 
     def scatter(self, scores: Array, order: RowOrder | None, rng: np.random.Generator) -> Array:
         return (self.window or self.rows).scatter(scores, order, rng)
 
-    def sources(self, scores: Array, order: RowOrder, by_row: Belief, by_window: Belief | None) -> Sources:
-        near = Neighbours.of(np.isnan(scores), order)
+    def sources(self, scores: Array, order: RowOrder, by_row: Prediction, by_window: Prediction | None) -> Sources:
+        near = NearestObserved.of(np.isnan(scores), order)
         rate = np.log(self.persistence.clip(1e-9, 1 - 1e-9))[near.cols]
         past, future = np.exp(rate * near.since), np.exp(rate * near.until)
         both = (1 - (past * future) ** 2).clip(1e-300)
@@ -106,7 +106,7 @@ class Blend:
         distance = near.distance
         line = (near.interpolate(scores) - by_row.mean - carry) * (distance < 1e9)
         share = carried / (carried + self.roughness[near.cols] * distance)  # the line's, were the two independent
-        simple = Belief(by_row.mean + carry + share * line, carried * (1 - share).clip(1e-6))
+        simple = Prediction(by_row.mean + carry + share * line, carried * (1 - share).clip(1e-6))
         default = by_window or simple
         shifts = np.column_stack([carry, line, share * line, simple.mean - default.mean])
         return Sources(default, shifts, np.digitize(distance, _REACHES), near.cols, 1 / (4 * distance - 1).clip(1, 32))

@@ -45,7 +45,7 @@ class Fences:
 
 
 @dataclass(frozen=True)
-class Columns:
+class ColumnStatistics:
     """What was observed of every column."""
 
     counts: Array
@@ -53,7 +53,7 @@ class Columns:
     most: Array
 
     @classmethod
-    def of(cls, values: Array) -> "Columns":
+    def of(cls, values: Array) -> "ColumnStatistics":
         return cls(len(values) - np.isnan(values).sum(0), np.fmin.reduce(values), np.fmax.reduce(values))
 
     @property

@@ -13,12 +13,12 @@ from rankfold.base.arrays import Array
 from rankfold.completion.learned_damping import LearnedDamping
 from rankfold.core.factors import matrix_root
 from rankfold.core.loop import Estimate
-from rankfold.data.entries.backend import LocalEntries
+from rankfold.data.entries.backend import LocalBackend
 from rankfold.data.entries.triplets import as_triplets
 from rankfold.kernels.cpu.products import paired_dots
 from rankfold.kernels.threads import map_blocks, slices
 from rankfold.tables.order import RowOrder
-from rankfold.tables.predictor import Belief
+from rankfold.tables.predictor import Prediction
 
 _MAX_RANK = 120
 _ROUND = 6  # sweeps before the noise levels are measured again, and between checks of the error
@@ -50,14 +50,14 @@ class Factors:
         loadings = estimate.right @ (root @ rotation) / noise
         return cls(weights * (estimate.right @ rows.mean), weights * noise, loadings, blur.clip(0))
 
-    def predict(self, scores: Array, order: RowOrder | None) -> Belief:
+    def predict(self, scores: Array, order: RowOrder | None) -> Prediction:
         means, variances = [], []
         for gaps, factor, root in self._factors(scores):
             loadings, noise = self.loadings.take(gaps, 0), self.noise.take(gaps)
             spread = loadings @ root
             means.append(self.mean.take(gaps) + noise * (loadings @ factor))
             variances.append(noise**2 * (1 + self.blur @ factor**2 + np.einsum("ij,ij->i", spread, spread)))
-        return Belief(np.concatenate([[], *means]), np.concatenate([[], *variances]))
+        return Prediction(np.concatenate([[], *means]), np.concatenate([[], *variances]))
 
     def scatter(self, scores: Array, order: RowOrder | None, rng: np.random.Generator) -> Array:
         slips, errors = np.sqrt(self.blur) * rng.standard_normal(self.loadings.shape), []
@@ -105,14 +105,14 @@ class FactorTrial:
         return Factors.of(self._estimate(), self._weights, count)
 
     @property
-    def belief(self) -> Belief:
+    def belief(self) -> Prediction:
         return self.model.predict(self._scores, None)
 
     def sweeps(self) -> Iterator[None]:
         rescalings = 2
         while True:
             for sweep in range(_ROUND):
-                settled = self._solver.step().verdict
+                settled = self._solver.step().stop_reason
                 if not sweep and np.isinf(self.error):
                     self.error = self._error()
                 yield
@@ -159,7 +159,7 @@ class FactorTrial:
         return Factors.of(Estimate(left, right / weights[:, None], noise, priors), weights, counts.mean())
 
     def _start(self, start: Estimate | None) -> LearnedDamping:
-        entries = LocalEntries.from_triplets(as_triplets((self._scores / self._weights).astype(np.float32)))
+        entries = LocalBackend.from_triplets(as_triplets((self._scores / self._weights).astype(np.float32)))
         return LearnedDamping(entries, max_rank=_MAX_RANK, seed=self._seed, start=start)
 
     def _estimate(self) -> Estimate:

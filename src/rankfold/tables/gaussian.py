@@ -18,7 +18,7 @@ from rankfold.kernels.cpu.conditional import condition, condition_rows
 from rankfold.kernels.threads import map_blocks
 from rankfold.tables.blocks import Block, Blocks
 from rankfold.tables.order import RowOrder
-from rankfold.tables.predictor import Belief, with_fills
+from rankfold.tables.predictor import Prediction, with_fills
 from rankfold.tables.rare import rare_columns, regressed
 
 _NO_NOISE = np.empty(0)
@@ -36,7 +36,7 @@ _LEAST_SWEEPS = 4
 _SLOW_SWEEPS, _FEW_ROWS, _ROUGH_ERROR = 9, 12, 0.03  # together, the marks of a fit that depends on its path
 
 
-class Gaussian:
+class GaussianModel:
     """`covariance` is that of a window laid flat, oldest row first, and was estimated from `count` of them."""
 
     def __init__(self, mean: Array, covariance: Array, count: float) -> None:
@@ -50,13 +50,13 @@ class Gaussian:
             form[kept, kept] = whitener @ whitener.T
 
     def __reduce__(self) -> tuple[type, tuple[Array, Array, float]]:
-        return Gaussian, (self.mean, self.covariance, self.count)
+        return GaussianModel, (self.mean, self.covariance, self.count)
 
     @property
     def noise(self) -> Array:
         return np.diag(self._forms[-1])[-len(self.mean) :] ** -0.5
 
-    def predict(self, scores: Array, order: RowOrder | None) -> Belief:
+    def predict(self, scores: Array, order: RowOrder | None) -> Prediction:
         return self._believe(scores, order, None)
 
     def scatter(self, scores: Array, order: RowOrder | None, rng: np.random.Generator) -> Array:
@@ -68,7 +68,7 @@ class Gaussian:
         )
         shift = (root @ rng.standard_normal(size))[-len(self.mean) :] / np.sqrt(count)
         root = root @ bartlett
-        other = Gaussian(self.mean + shift, root @ root.T / count, count)
+        other = GaussianModel(self.mean + shift, root @ root.T / count, count)
         mean, variance = self.predict(scores, order)
         return (other._believe(scores, order, rng).mean - mean) / np.sqrt(variance * (1 + size / count))
 
@@ -78,7 +78,7 @@ class Gaussian:
     def deviations(self, units: Array) -> Array:
         return np.sqrt(np.linalg.eigvalsh(self.covariance / np.outer(units, units))[::-1].clip(0))
 
-    def solve(self, block: Block, noise: Array = _NO_NOISE, scatter: Array | None = None) -> Belief:
+    def solve(self, block: Block, noise: Array = _NO_NOISE, scatter: Array | None = None) -> Prediction:
         """The block's missing cells, as offsets from the mean. Adds their covariances to the upper `scatter`."""
         lags, (n, p) = self.lags, block.missing.shape
         windows = block.windows(self.mean, 0.0)
@@ -95,17 +95,17 @@ class Gaussian:
             condition(block.missing, block.depth, self._forms, pull, noise, variance, scatter)
         else:
             condition_rows(block.cols, block.starts, self._forms[0], pull, variance, scatter)
-        return Belief(pull, variance)
+        return Prediction(pull, variance)
 
-    def _believe(self, scores: Array, order: RowOrder | None, rng: np.random.Generator | None) -> Belief:
+    def _believe(self, scores: Array, order: RowOrder | None, rng: np.random.Generator | None) -> Prediction:
         blocks = Blocks(scores, order, self.lags)
         noise = _NO_NOISE if rng is None else rng.standard_normal(blocks.n_missing)
 
-        def believe(block: Block) -> Belief:
+        def believe(block: Block) -> Prediction:
             offsets, variance = self.solve(block, noise[block.span])
-            return Belief(offsets + self.mean[block.cols], variance)
+            return Prediction(offsets + self.mean[block.cols], variance)
 
-        return Belief(*map(blocks.join, zip(*map_blocks(believe, blocks.parts), strict=True)))
+        return Prediction(*map(blocks.join, zip(*map_blocks(believe, blocks.parts), strict=True)))
 
 
 class GaussianTrial:
@@ -128,7 +128,7 @@ class GaussianTrial:
         self._lay_out(scores)
         self.model = self._start(0.0 if fills is None else fills, damping)
         start = self._blocks.join(self._fills)
-        self.belief, self.error, self._damping = Belief(start, np.ones(len(start))), np.inf, damping
+        self.belief, self.error, self._damping = Prediction(start, np.ones(len(start))), np.inf, damping
         self._path: list[tuple[float, float]] = []  # the momentum and damping of each sweep that led to the model
 
     def sweeps(self) -> Iterator[None]:
@@ -186,7 +186,7 @@ class GaussianTrial:
         self._rare = rare_columns(scores) & (not self._lags)
         self._count = np.count_nonzero(~np.isnan(scores)) / scores.shape[1]
 
-    def _start(self, fills: Array | float, damping: float) -> Gaussian:
+    def _start(self, fills: Array | float, damping: float) -> GaussianModel:
         self._fills, zero = self._blocks.split(fills), np.zeros(self._blocks.parts[0].scores.shape[1])
         parts = [_moments(block, zero, part) for block, part in zip(self._blocks.parts, self._fills, strict=True)]
         mean, covariance = _pooled(parts, zero)
@@ -194,7 +194,7 @@ class GaussianTrial:
             np.fill_diagonal(covariance, np.diag(covariance).clip(1))
         return self._damped(mean, covariance, damping)
 
-    def _sweep(self, model: Gaussian, momentum: float) -> tuple[Belief, Array, Array]:
+    def _sweep(self, model: GaussianModel, momentum: float) -> tuple[Prediction, Array, Array]:
         """The belief under `model`, and the mean and covariance that it implies."""
 
         def expect(index: int) -> tuple[Array, Array, _Moments]:
@@ -209,15 +209,15 @@ class GaussianTrial:
 
         fills, variances, parts = zip(*map_blocks(expect, range(len(self._blocks.parts))), strict=True)
         self._fills = list(fills)
-        belief, moments = Belief(self._blocks.join(fills), self._blocks.join(variances)), _pooled(parts, model.mean)
+        belief, moments = Prediction(self._blocks.join(fills), self._blocks.join(variances)), _pooled(parts, model.mean)
         if self._rare.any():
             filled, doubt = with_fills(self._scores, belief.mean), with_fills(0 * self._scores, belief.variance)
             moments = regressed(*moments, self._rare, ~np.isnan(self._scores), filled, doubt)
         return belief, *moments
 
-    def _damped(self, mean: Array, covariance: Array, damping: float) -> Gaussian:
+    def _damped(self, mean: Array, covariance: Array, damping: float) -> GaussianModel:
         shape = np.eye(len(covariance)) if self._lags else _kinship(covariance)  # a window's twins are its own past
-        return Gaussian(mean, covariance + damping * shape, self._count)
+        return GaussianModel(mean, covariance + damping * shape, self._count)
 
 
 _Moments = tuple[int, Array, Array]

@@ -8,7 +8,7 @@ from rankfold.base.arrays import Array
 from rankfold.tables.order import RowOrder
 
 
-class Neighbours(NamedTuple):
+class NearestObserved(NamedTuple):
     """For each missing cell in reading order: the nearest observed rows of its column, and how long ago and ahead.
 
     Where its series has none on one side, the time is infinite and the row means nothing.
@@ -21,7 +21,7 @@ class Neighbours(NamedTuple):
     until: Array
 
     @classmethod
-    def of(cls, missing: Array, order: RowOrder, cells: tuple[Array, Array] | None = None) -> "Neighbours":
+    def of(cls, missing: Array, order: RowOrder, cells: tuple[Array, Array] | None = None) -> "NearestObserved":
         """Of all the missing cells, or of those at the rows and columns `cells`."""
         n, p = missing.shape
         index = np.arange(n, dtype=np.int32)[:, None]

@@ -12,7 +12,7 @@ from rankfold.core.loop import Callback, Limits, StopReason, iterate
 from rankfold.errors import InputError, check_count, check_level
 from rankfold.kernels.threads import slices, using_threads
 from rankfold.tables.calibration import Calibration
-from rankfold.tables.columns import Bounds, Columns, Fences, Scale, as_table
+from rankfold.tables.columns import Bounds, ColumnStatistics, Fences, Scale, as_table
 from rankfold.tables.holdout import sample_columns, sample_rows
 from rankfold.tables.order import RowOrder, row_order
 from rankfold.tables.predictor import Predictor
@@ -48,7 +48,7 @@ class TableModel:
     """Fills any table with the columns that it was fitted on. Observed cells always come back as they were."""
 
     validation: Validation
-    columns: Columns
+    columns: ColumnStatistics
     fences: Fences
     limits: tuple[Array, Array]
     learned: Learned | None
@@ -187,7 +187,7 @@ def fit_table(
     given = as_table(values)
     fences = Fences.of(given)
     table = fences.tamed(given)
-    columns = Columns.of(table)
+    columns = ColumnStatistics.of(table)
     if not columns.counts.any():
         raise InputError("The table has no observed value, so there is nothing to fill it from.")
     limits, order = columns.limits(table, bounds), row_order(len(table), times, groups)

@@ -14,7 +14,7 @@ from rankfold.errors import InputError
 _LONGEST_SKIP = 4  # in usual steps; after a longer one the model starts afresh instead of stepping through blank rows
 
 
-class Grid(NamedTuple):
+class TimeGrid(NamedTuple):
     slots: Array
     """Each sorted row's place. Skipped times leave places empty."""
     run: Array
@@ -39,13 +39,13 @@ class RowOrder:
     """The usual time between rows, if they have times."""
 
     @cached_property
-    def grid(self) -> Grid:
+    def grid(self) -> TimeGrid:
         waits = np.rint(np.diff(self.clock, prepend=0))
         joined = (np.diff(self.series, prepend=-1) == 0) & (waits <= _LONGEST_SKIP)
         slots = np.cumsum(np.where(joined, waits.clip(1), 1).astype(int)) - 1
         breaks = np.zeros(slots[-1] + 1, int)
         breaks[slots[~joined]] = slots[~joined]
-        return Grid(slots, np.arange(len(breaks)) - np.maximum.accumulate(breaks))
+        return TimeGrid(slots, np.arange(len(breaks)) - np.maximum.accumulate(breaks))
 
     def subset(self, kept: Array) -> "RowOrder":
         """These places in the order. Each unbroken stretch of them is a series of its own."""

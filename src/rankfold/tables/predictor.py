@@ -8,7 +8,7 @@ from rankfold.base.arrays import Array
 from rankfold.tables.order import RowOrder
 
 
-class Belief(NamedTuple):
+class Prediction(NamedTuple):
     """About each missing cell."""
 
     mean: Array
@@ -18,7 +18,7 @@ class Belief(NamedTuple):
 class Predictor(Protocol):
     """Models of single rows need no `order`."""
 
-    def predict(self, scores: Array, order: RowOrder | None) -> Belief: ...
+    def predict(self, scores: Array, order: RowOrder | None) -> Prediction: ...
 
     def scatter(self, scores: Array, order: RowOrder | None, rng: np.random.Generator) -> Array:
         """A joint draw of the errors of the predictions, each in units of its standard deviation."""

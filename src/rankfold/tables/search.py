@@ -15,7 +15,7 @@ from rankfold.tables.factors import FactorTrial
 from rankfold.tables.gaussian import GaussianTrial
 from rankfold.tables.holdout import HeldOut, hold_out
 from rankfold.tables.order import RowOrder
-from rankfold.tables.predictor import Belief, Predictor, RowModel, with_fills
+from rankfold.tables.predictor import Prediction, Predictor, RowModel, with_fills
 
 # The work of a Gaussian sweep, in multiply-adds: what is cheap for each cell, and what is bearable in all.
 _CHEAP, _BEARABLE = 2000, 5e9
@@ -34,13 +34,13 @@ class Scaled(NamedTuple):
     trial: GaussianTrial | FactorTrial
 
 
-class Outcome(NamedTuple):
+class SearchResult(NamedTuple):
     scale: Scale
     held: HeldOut
     predictor: Predictor
     rows: RowModel
     row_error: float
-    belief: Belief
+    belief: Prediction
     """About the hidden cells, from a model that had not seen them."""
     calibration: Calibration
     plain: tuple[Scale, HeldOut]
@@ -72,13 +72,13 @@ class Search:
         self._kinds = _row_models(np.isnan(held.given))
         self._best = Scaled(scale, held, self._start(self._kinds[0], held))
         self._window: GaussianTrial | None = None
-        self._choice: tuple[Blend | None, Belief] | None = None
+        self._choice: tuple[Blend | None, Prediction] | None = None
         self._sweeps = self._stages()
 
     def step(self) -> Step:
-        verdict = next(self._sweeps)
+        stop_reason = next(self._sweeps)
         error = min(trial.error for trial in (self._best.trial, self._window) if trial)
-        return Step(error, min(self._values.shape), verdict)
+        return Step(error, min(self._values.shape), stop_reason)
 
     def estimate(self) -> Estimate:
         """The standardised table, as the row model fills it."""
@@ -86,7 +86,7 @@ class Search:
         n, p = filled.shape
         return Estimate(filled, np.eye(p)) if p <= n else Estimate(np.eye(n), filled.T)
 
-    def outcome(self, *, to_widen: bool) -> Outcome:
+    def outcome(self, *, to_widen: bool) -> SearchResult:
         """If the model is to be `widened`, it is that way of fitting a column which is judged."""
         (scale, held, trial), (blend, belief) = self._best, self._choice or self._choose()
         rows = trial.model
@@ -95,10 +95,10 @@ class Search:
             belief = _at(rows.predict(held.given, None), held)
         predictor = replace(blend, rows=rows, window=self._window.model if self._window else None) if blend else rows
         # Refitting narrows a model's variances by more than its errors, so it is the final ones that are calibrated.
-        belief = Belief(belief.mean, predictor.predict(held.given, self._order).variance[held.cells])
+        belief = Prediction(belief.mean, predictor.predict(held.given, self._order).variance[held.cells])
         errors = (held.truth - belief.mean) / np.sqrt(belief.variance)
         calibration = Calibration.of(errors, held.cols, held.gaps, len(scale.spread))
-        return Outcome(scale, held, predictor, rows, trial.error, belief, calibration, self._plain)
+        return SearchResult(scale, held, predictor, rows, trial.error, belief, calibration, self._plain)
 
     def widened(self, values: Array, plain: Scale) -> tuple[Scale, RowModel]:
         """For a table of which the search had some columns, and its plain scale: the chosen scale and row model."""
@@ -166,7 +166,7 @@ class Search:
             self._window = GaussianTrial(held.given, self._order, held.judge, lags=lags, fills=fills, damping=damping)
             yield from self._window.sweeps()
 
-    def _choose(self) -> tuple[Blend | None, Belief]:
+    def _choose(self) -> tuple[Blend | None, Prediction]:
         """The blend, if row order is to be used; and the belief about the hidden cells."""
         _, held, trial = self._best
         by_row = trial.belief
@@ -180,8 +180,8 @@ class Search:
         return (blend, belief) if helps or self._time_series != "auto" else alone
 
 
-def _at(belief: Belief, held: HeldOut) -> Belief:
-    return Belief(belief.mean[held.cells], belief.variance[held.cells])
+def _at(belief: Prediction, held: HeldOut) -> Prediction:
+    return Prediction(belief.mean[held.cells], belief.variance[held.cells])
 
 
 def _work(missing: Array, lags: int) -> float:

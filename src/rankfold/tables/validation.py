@@ -8,11 +8,11 @@ from rankfold.base.arrays import Array
 from rankfold.core.holdout import LEVELS
 from rankfold.core.loop import HISTORY, StopReason
 from rankfold.tables.calibration import crossed_coverage
-from rankfold.tables.columns import Columns, Scale
-from rankfold.tables.interpolation import Neighbours
+from rankfold.tables.columns import ColumnStatistics, Scale
+from rankfold.tables.interpolation import NearestObserved
 from rankfold.tables.order import RowOrder
 from rankfold.tables.predictor import RowModel
-from rankfold.tables.search import Outcome
+from rankfold.tables.search import SearchResult
 
 _FAINTEST = 1e-3  # in standard deviations, the weakest direction that counts towards the rank
 
@@ -65,7 +65,7 @@ class Validation:
     """The rows with no value to go by: filled from their neighbours if `uses_row_order`, else with column means."""
 
 
-def unchecked(columns: Columns, empty_rows: Array, wild_cells: Array) -> Validation:
+def unchecked(columns: ColumnStatistics, empty_rows: Array, wild_cells: Array) -> Validation:
     """What is known before any fit, which is all for a table in which no column varies."""
     p, none = len(columns.counts), np.empty(0, int)
     no_errors = Errors.of(np.empty(0), none, p)
@@ -90,7 +90,7 @@ def unchecked(columns: Columns, empty_rows: Array, wild_cells: Array) -> Validat
 
 
 def checked(
-    known: Validation, outcome: Outcome, order: RowOrder, modelled: Array, limits: tuple[Array, Array], n_rows: int
+    known: Validation, outcome: SearchResult, order: RowOrder, modelled: Array, limits: tuple[Array, Array], n_rows: int
 ) -> Validation:
     """`known`, with the findings of a search on the columns `modelled`."""
     (plain, held), (mean, variance), p = outcome.plain, outcome.belief, len(known.held_out)
@@ -98,7 +98,7 @@ def checked(
     fills = outcome.scale.values(mean, held.cols, variance * outcome.calibration.widths[held.cols] ** 2)
     fills = (fills.clip(limits[0][cols], limits[1][cols]) - plain.centre[held.cols]) / plain.spread[held.cols]
     model = Errors.of(fills - held.truth, cols, p)
-    lines = Neighbours.of(np.isnan(held.given), order, (held.rows, held.cols)).interpolate(held.given)
+    lines = NearestObserved.of(np.isnan(held.given), order, (held.rows, held.cols)).interpolate(held.given)
     errors = (outcome.held.truth - mean) / np.sqrt(variance)
     rows, n_learned = outcome.rows, len(held.given)
     noise = rows.noise * max(1, outcome.row_error / np.sqrt(np.mean(rows.noise**2)))  # a model flatters its own rows

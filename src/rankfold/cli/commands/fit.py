@@ -18,7 +18,7 @@ from rankfold.errors import ConvergenceWarning, InputError
 from rankfold.io.options import ReadOptions
 
 if TYPE_CHECKING:
-    from rankfold.ratings.training import Trial
+    from rankfold.ratings.training import TrialFit
 
 
 @flags.with_read_options()
@@ -141,7 +141,7 @@ def _account(found: scale_flags.Found) -> tuple[str, list[str]]:
     return read, notes + [f"Where a user rated an item twice, {latest} counts."] * bool(log.repeats)
 
 
-def _judgement(trial: "Trial | None", what: str) -> str:
+def _judgement(trial: "TrialFit | None", what: str) -> str:
     if trial is None:
         return "There were too few ratings to measure the error on."
     errors = trial.errors()

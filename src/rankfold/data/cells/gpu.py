@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rankfold.base.arrays import Array
 from rankfold.data.cells.gpu_refit import Visit, refit_lines
-from rankfold.data.cells.protocol import COLUMN_SAMPLES, Columns, Refit, Regression
+from rankfold.data.cells.protocol import COLUMN_SAMPLES, ColumnMedians, Refit, Regression
 from rankfold.data.entries.gpu.grouped import group
 from rankfold.data.entries.gpu.least_squares import held_factor
 from rankfold.data.entries.gpu.triplets import GpuTriplets, as_gpu_triplets, as_real, is_sparse
@@ -61,7 +61,7 @@ class GpuCells(ABC):
     dtype: np.dtype[Any]
     counts: tuple[Array, Array]
 
-    def columns(self) -> Columns:
+    def columns(self) -> ColumnMedians:
         parts = []
         for block in slices(self.shape[1], max(_BLOCK_CELLS // self._column_cost(), 1)):
             counts = upload(self.counts[1][block], np.int64)[:, None]
@@ -70,7 +70,7 @@ class GpuCells(ABC):
             halves = (self._observed(block, orders).double() / 2).where(taken < counts, torch.nan)
             sizes = (halves - _medians(halves)[:, None]).abs(), halves.abs().where(halves != 0, torch.nan)
             parts.append(2 * torch.stack([_medians(size) for size in sizes]))
-        return Columns(*download(torch.cat(parts, 1)))
+        return ColumnMedians(*download(torch.cat(parts, 1)))
 
     def held(self, array: Array) -> Array:
         return wrapped(unwrapped(array))

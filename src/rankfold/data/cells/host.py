@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse
 
 from rankfold.base.arrays import Array
-from rankfold.data.cells.protocol import COLUMN_SAMPLES, Columns, Refit, Regression
+from rankfold.data.cells.protocol import COLUMN_SAMPLES, ColumnMedians, Refit, Regression
 from rankfold.data.entries.grouped import repeat_error
 from rankfold.data.entries.triplets import as_dense, as_triplets, infinity_error
 from rankfold.kernels.cpu import staging
@@ -63,13 +63,13 @@ class HostCells(ABC):
     def __init__(self, shape: tuple[int, int]) -> None:
         self.shape, self._space = shape, _Workspace()
 
-    def columns(self) -> Columns:
+    def columns(self) -> ColumnMedians:
         def work(block: slice) -> Array:
             samples = self._sample_columns(block)
             deviations = np.abs(samples / 2 - _medians(samples)[:, None] / 2)
             return np.array([2 * _medians(deviations), _medians(np.where(samples == 0, np.nan, np.abs(samples)))])
 
-        return Columns(*np.hstack(map_blocks(work, self._blocks[1])))
+        return ColumnMedians(*np.hstack(map_blocks(work, self._blocks[1])))
 
     def held(self, array: Array) -> Array:
         return array

@@ -48,7 +48,7 @@ class Refit(NamedTuple):
     """The cells inside the window."""
 
 
-class Columns(NamedTuple):
+class ColumnMedians(NamedTuple):
     """What a sample of each column's values shows. All are medians, and 0 for a column with no value."""
 
     deviation: Array
@@ -65,7 +65,7 @@ class Cells(Protocol):
     counts: tuple[Array, Array]
     """The observed cells of each row and of each column."""
 
-    def columns(self) -> Columns: ...
+    def columns(self) -> ColumnMedians: ...
 
     def held(self, array: Array) -> Array:
         """This array, on the device of the cells."""

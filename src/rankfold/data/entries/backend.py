@@ -52,7 +52,7 @@ class Moments(NamedTuple):
     """After a step, the squared residual over all entries."""
 
 
-class HeldEntries(Protocol):
+class Backend(Protocol):
     shape: tuple[int, int]
     counts: tuple[Array, Array]
     units: Units
@@ -68,7 +68,7 @@ class HeldEntries(Protocol):
         """factor @ transform, as a float64 NumPy array."""
 
 
-class LocalEntries:
+class LocalBackend:
     """Entries in this process, stepped by its threads. Grouped both ways they take 16 bytes each."""
 
     def __init__(self, by_row: Grouped, by_col: Grouped, units: Units) -> None:
@@ -78,7 +78,7 @@ class LocalEntries:
         self._sides = LocalRows(by_row), LocalRows(by_col)
 
     @classmethod
-    def from_triplets(cls, triplets: Triplets) -> "LocalEntries":
+    def from_triplets(cls, triplets: Triplets) -> "LocalBackend":
         units = standard_units(triplets.values)
         by_row, by_col = group(triplets, (ROWS, COLS), units, np.float32)
         return cls(by_row, by_col, units)

@@ -13,7 +13,7 @@ import scipy.sparse
 
 from rankfold.base.arrays import Array, check_memory
 from rankfold.data.entries.grouped import COLS, ROWS, Grouped, Units, group, standard_units
-from rankfold.data.entries.sharded_backend import SplitEntries, Stations
+from rankfold.data.entries.sharded_backend import ShardedBackend, ShardWorkers
 from rankfold.data.entries.triplets import Triplets
 from rankfold.kernels.cpu.digest import DIGEST_RANGE, digest_entries
 
@@ -35,7 +35,7 @@ class Shard(NamedTuple):
         return Triplets(rows, self.matrix.indices, self.matrix.data, self.matrix.shape)
 
     def grouped(self, long: int, units: Units) -> list[Grouped]:
-        """As a `Station` holds it."""
+        """As a `ShardWorker` holds it."""
         return group(self.triplets(), (long, 1 - long), units, np.float32)
 
     def without(self, places: Array) -> "Shard":
@@ -57,7 +57,7 @@ class Store(Protocol):
     def without(self, places: Sequence[Array]) -> "Store":
         """`Shard.without`, for each shard."""
 
-    def seat(self, long: int, cuts: Array, units: Units) -> Stations: ...
+    def seat(self, long: int, cuts: Array, units: Units) -> ShardWorkers: ...
 
 
 class Survey(NamedTuple):
@@ -106,9 +106,9 @@ class ShardedMatrix:
     def nnz(self) -> int:
         return int(self.indptr[-1])
 
-    def held(self) -> SplitEntries:
+    def held(self) -> ShardedBackend:
         counts, units = self.survey.counts, self.survey.units
-        return SplitEntries(self.store.seat(self.long, self.cuts, units), self.long, counts, units)
+        return ShardedBackend(self.store.seat(self.long, self.cuts, units), self.long, counts, units)
 
     def without(self, places: Array) -> "ShardedMatrix":
         """Less the entries at these rising places of the whole matrix's CSR order."""

@@ -1,4 +1,4 @@
-"""`HeldEntries` for entries that are cut into shards along the longer side, on disk or on other machines.
+"""`Backend` for entries that are cut into shards along the longer side, on disk or on other machines.
 
 A shard has every entry of its long rows, so their half-sweep needs only the short side's factor. A short row's entries
 are spread over the shards, each of which adds its part of the two sums that the row's step needs. What passes between
@@ -25,7 +25,7 @@ _BLOCK_WORK = 250_000
 _BLOCK_ROWS = 2048
 
 
-class Pull(NamedTuple):
+class NegativeGradient(NamedTuple):
     """With U the long side's held factor, and r a short row's residuals."""
 
     sums: Array
@@ -33,25 +33,25 @@ class Pull(NamedTuple):
     squares: float
 
 
-class Stations(Protocol):
+class ShardWorkers(Protocol):
     """All the shards, with the long side's held factor. Arrays are float32, padded to the kernels' width."""
 
     def load(self, factor: Array) -> None: ...
 
     def fetch(self) -> Array: ...
 
-    def step(self, short: Array, plan: HalfSweep) -> tuple[Moments, Pull]:
+    def step(self, short: Array, plan: HalfSweep) -> tuple[Moments, NegativeGradient]:
         """Step the long rows, so that the estimate is U `short`ᵀ. The pull that follows saves a round trip."""
 
-    def pull(self, short: Array) -> Pull:
+    def pull(self, short: Array) -> NegativeGradient:
         """Of the estimate U `short`ᵀ."""
 
     def curvatures(self, directions: Array) -> Array:
         """‖U d‖² over each short row's entries."""
 
 
-class Station:
-    """`Stations` for consecutive shards in this process, each grouped by its long rows and by the short ones.
+class ShardWorker:
+    """`ShardWorkers` for consecutive shards in this process, each grouped by its long rows and by the short ones.
 
     `release` is called after the work on each shard, so that mapped files can give back its pages.
     """
@@ -79,7 +79,7 @@ class Station:
     def fetch(self) -> Array:
         return self._factor
 
-    def step(self, short: Array, plan: HalfSweep) -> tuple[Moments, Pull]:
+    def step(self, short: Array, plan: HalfSweep) -> tuple[Moments, NegativeGradient]:
         if self._buffers.shape[1:] != short.shape:
             self._buffers = aligned_empty((2, *short.shape), np.float32)
         self._buffers[0], self._buffers[1] = short, 0
@@ -87,14 +87,14 @@ class Station:
         for rows, by_short, blocks in self._each():
             moments.append(rows.improve(short, plan))
             squares += _add(add_pulls, by_short, blocks, short, rows.factor, sums)
-        return summed(moments, len(plan.own)), Pull(sums, squares)
+        return summed(moments, len(plan.own)), NegativeGradient(sums, squares)
 
-    def pull(self, short: Array) -> Pull:
+    def pull(self, short: Array) -> NegativeGradient:
         sums = np.zeros(short.shape, np.float32)
         squares = 0.0
         for rows, by_short, blocks in self._each():
             squares += _add(add_pulls, by_short, blocks, short, rows.factor, sums)
-        return Pull(sums, squares)
+        return NegativeGradient(sums, squares)
 
     def curvatures(self, directions: Array) -> Array:
         sums = np.zeros(len(directions), np.float32)
@@ -122,19 +122,19 @@ def _aligned(factor: Array) -> Array:
     return factor if factor.flags.writeable and not factor.ctypes.data % LINE_BYTES else padded(factor, np.float32)
 
 
-class SplitEntries:
-    """A `HeldEntries`. Changes other than steps are rare, and are made here, on the whole of a factor.
+class ShardedBackend:
+    """A `Backend`. Changes other than steps are rare, and are made here, on the whole of a factor.
 
     Random starts and kicks are therefore those of a fit in memory, however the entries were cut.
     """
 
-    def __init__(self, stations: Stations, long: int, counts: tuple[Array, Array], units: Units) -> None:
+    def __init__(self, stations: ShardWorkers, long: int, counts: tuple[Array, Array], units: Units) -> None:
         self.counts, self.units, self.shape = counts, units, (len(counts[0]), len(counts[1]))
         self._stations, self._long = stations, long
         self._sides = [LocalRows(Grouped(np.r_[0, np.cumsum(count)], np.empty(0))) for count in counts]
         self._loaded = False
         self._directions = np.empty((2, 0, 0), np.float32)
-        self._foreseen: tuple[Array, Pull] | None = None
+        self._foreseen: tuple[Array, NegativeGradient] | None = None
 
     def improve(self, side: int, plan: HalfSweep) -> Moments:
         if not self._loaded:
@@ -165,7 +165,7 @@ class SplitEntries:
         self._foreseen, self._loaded = None, self._loaded and side != self._long
         return rows
 
-    def _pull(self, plan: HalfSweep) -> Pull:
+    def _pull(self, plan: HalfSweep) -> NegativeGradient:
         """A change of basis leaves the estimate as it was, and with it the pull that came with the last step."""
         foreseen, self._foreseen = self._foreseen, None
         link = plan.own @ plan.other.T

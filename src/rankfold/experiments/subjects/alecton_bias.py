@@ -9,7 +9,7 @@ from itertools import count, islice
 import numpy as np
 
 from rankfold.completion.call import complete
-from rankfold.data.samples import Layout, from_batches
+from rankfold.data.samples import SampleLayout, from_batches
 from rankfold.experiments.angular import planted, spans
 from rankfold.experiments.figures import panels
 from rankfold.experiments.outcome import Options, Outcome, at_most, between
@@ -25,7 +25,9 @@ def run(options: Options) -> Outcome:
     rows, cols = np.nonzero(seen := seen | seen.T)
     targets = {"the true matrix": vector, "the zero-filled matrix": np.linalg.eigh(matrix * seen)[1][:, -1]}
     picks = (rng.integers(0, len(rows), stride) for _ in count())
-    samples = from_batches(((rows[at], cols[at], matrix[rows[at], cols[at]]) for at in picks), Layout((n, n), True))
+    samples = from_batches(
+        ((rows[at], cols[at], matrix[rows[at], cols[at]]) for at in picks), SampleLayout((n, n), True)
+    )
     found = list(islice(spans(samples, 1, 1e-3 / n, stride), _STRIDES))
     figure, (axes,) = panels("Alecton on a fixed set of entries", x="samples", y="1 − ρ")
     ends = {}

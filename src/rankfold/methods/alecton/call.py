@@ -12,7 +12,7 @@ from rankfold.base.arrays import Array, check_memory
 from rankfold.core.fit import Fit, delivered, solve
 from rankfold.core.loop import Callback, Limits
 from rankfold.data.samplers import Sampler, orthonormal_basis
-from rankfold.data.samples import Layout, Samples, from_batches
+from rankfold.data.samples import SampleLayout, Samples, from_batches
 from rankfold.errors import InputError, check_amount, check_count, check_rank_fits
 from rankfold.kernels.cpu.lanes import padded_width
 from rankfold.kernels.threads import using_threads
@@ -90,7 +90,7 @@ def _own_samples(batches: Any, shape: tuple[int, int] | None, psd: bool) -> Samp
         check_count("Each side of shape", length)
     if psd and shape[0] != shape[1]:
         raise InputError(f"psd=True needs a square matrix; got shape {shape}.")
-    return from_batches(batches, Layout((int(shape[0]), int(shape[1])), psd))
+    return from_batches(batches, SampleLayout((int(shape[0]), int(shape[1])), psd))
 
 
 def rho(target: ArrayLike | Fit, estimate: ArrayLike | Fit) -> float:

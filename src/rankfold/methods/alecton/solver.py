@@ -162,7 +162,7 @@ class Alecton:
         self.locked_on = False
 
     def step(self) -> Step:
-        phase, verdict = self.phase, None
+        phase, stop_reason = self.phase, None
         if phase.used < self.angular_count and self.samples.peek(self.angular_count - phase.used):
             phase.stage(self.angular_count - phase.used)
         else:
@@ -173,8 +173,8 @@ class Alecton:
                 self.phase = Angular(self.samples, self.width, self.step_size, self.rng, phase.eigenpairs())
             else:
                 whole = self.locked_on and not self.rounds_left
-                verdict = StopReason.SAMPLES_USED if whole else StopReason.UNDERDETERMINED
-        return Step(phase.movement, self.width + (len(phase.found[1]) if phase.found else 0), verdict)
+                stop_reason = StopReason.SAMPLES_USED if whole else StopReason.UNDERDETERMINED
+        return Step(phase.movement, self.width + (len(phase.found[1]) if phase.found else 0), stop_reason)
 
     def estimate(self) -> Estimate:
         phase = self.phase

@@ -25,8 +25,8 @@ from rankfold.ratings.scale import files, sharding
 from rankfold.ratings.scale.budget import BYTES_OF_TIMES, readable
 from rankfold.ratings.scale.connection import Client, Future, check_installed, check_open, gathered, workers_of
 from rankfold.ratings.scale.files import Notes, Parts, Request
-from rankfold.ratings.scale.sharding import SHARD_ENTRIES, Layout, Piece
-from rankfold.ratings.scale.worker_pool import Crew, shares
+from rankfold.ratings.scale.sharding import SHARD_ENTRIES, LogPiece, ShardLayout
+from rankfold.ratings.scale.worker_pool import WorkerPool, shares
 
 Result = TypeVar("Result")
 Sides = tuple[Ids, Ids]
@@ -40,7 +40,7 @@ _WORKER_BYTES = 40  # per rating: its shard, that shard's copy for the trial fit
 class Reading(NamedTuple):
     """Part of the log, coded by the ids that occur in it."""
 
-    piece: Piece | None
+    piece: LogPiece | None
     ids: Sides
     notes: Notes
 
@@ -62,8 +62,8 @@ class ClusterStore:
     def without(self, places: Sequence[Array]) -> "ClusterStore":
         return ClusterStore(self.client, self._submit(Shard.without, dict(enumerate(places))))
 
-    def seat(self, long: int, cuts: Array, units: Units) -> Crew:
-        return Crew(self.client, self.shards, long, cuts, units)
+    def seat(self, long: int, cuts: Array, units: Units) -> WorkerPool:
+        return WorkerPool(self.client, self.shards, long, cuts, units)
 
     def _submit(self, function: Callable[..., Any], arguments: Mapping[int, Any]) -> list[Future]:
         check_open(self.client)
@@ -122,7 +122,7 @@ def _shuffled(client: Client, readings: list[Future], name: str) -> tuple[Log, N
     long, n_shards = sharding.longer_side(shape), _share_count(n_read, _SHARDS_PER_WORKER * len(workers))
     samples = client.map(_sample, readings, tables, long=long, shard_entries=n_read / n_shards, pure=False)
     cuts = sharding.cuts_between(gathered(client, samples), n_shards, shape[long])
-    layout = Layout(shape, overall.dtype, long, cuts)
+    layout = ShardLayout(shape, overall.dtype, long, cuts)
 
     dealt, shards = client.map(_deal, readings, tables, layout=layout, way=overall.times.way, pure=False), []
     for address, share in shares(len(cuts) - 1, workers).items():
@@ -176,7 +176,7 @@ def _read_partition(number: int, columns: Callable[..., Sequence[Any]], *partiti
         users, items, rows, cols, values = coded(users, items, values)
     except InputError as error:
         raise InputError(f"Partition {number}: {error}") from None
-    piece = Piece(rows, cols, np.ascontiguousarray(values))
+    piece = LogPiece(rows, cols, np.ascontiguousarray(values))
     return Reading(piece, (users, items), Notes.of(piece.values))
 
 
@@ -203,14 +203,14 @@ def _sample(reading: Reading, tables: Sequence[Array], long: int, shard_entries:
     return sharding.sample_codes(reading.piece, tables, long, shard_entries)
 
 
-def _deal(reading: Reading, tables: Sequence[Array], layout: Layout, way: str | None) -> list[Piece]:
+def _deal(reading: Reading, tables: Sequence[Array], layout: ShardLayout, way: str | None) -> list[LogPiece]:
     assert reading.piece
     return sharding.deal(reading.piece, tables, layout, way)
 
 
-def _hands(dealt: Sequence[Piece], share: range) -> dict[int, Piece]:
+def _hands(dealt: Sequence[LogPiece], share: range) -> dict[int, LogPiece]:
     return {number: dealt[number] for number in share}
 
 
-def _assemble(hands: Sequence[Mapping[int, Piece]], layout: Layout, number: int) -> Shard:
+def _assemble(hands: Sequence[Mapping[int, LogPiece]], layout: ShardLayout, number: int) -> Shard:
     return sharding.assemble([hand[number] for hand in hands], layout, number)

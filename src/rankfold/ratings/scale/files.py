@@ -18,7 +18,7 @@ from rankfold.io.options import ReadOptions
 from rankfold.io.ratings import RatingsReader
 from rankfold.io.streams import Format, Source, is_pipe
 from rankfold.ratings.log import LARGEST_RATING, Log, suits_float32
-from rankfold.ratings.scale.sharding import Piece, joined
+from rankfold.ratings.scale.sharding import LogPiece, joined
 from rankfold.schema.rating_times import Tally, TimeReader, first_time
 
 Parts = Sequence[binary.ParquetPart | None]
@@ -103,7 +103,7 @@ class PieceReader:
         self._request, self._clock = request, TimeReader(first_time)
         self.numberings, self.notes = (Numbering(), Numbering()), Notes()
 
-    def pieces(self, parts: Parts, size: float) -> Iterator[Piece]:
+    def pieces(self, parts: Parts, size: float) -> Iterator[LogPiece]:
         """Of about `size` ratings each."""
         batches, held = [], 0
         for part in parts:
@@ -115,14 +115,14 @@ class PieceReader:
         if held:
             yield joined(batches)
 
-    def _batches(self, reader: RatingsReader) -> Iterator[Piece]:
+    def _batches(self, reader: RatingsReader) -> Iterator[LogPiece]:
         users, items = self.numberings
         for frame in filter(len, reader.raw_batches()):
             values = frame["value"].to_numpy()
             with np.errstate(over="ignore"):
                 values = short if np.array_equal(short := values.astype(np.float32), values) else values
             self.notes = self.notes.followed_by(Notes.of(values))
-            piece = Piece(users.provisional(frame["user"]), items.provisional(frame["item"]), values)
+            piece = LogPiece(users.provisional(frame["user"]), items.provisional(frame["item"]), values)
             if "time" in frame.columns:
                 piece = piece._replace(times=self._clock.read(frame["time"], reader.time_name))
             yield piece

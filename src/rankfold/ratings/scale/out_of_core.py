@@ -11,7 +11,7 @@ import scipy.sparse
 from rankfold.base.arrays import Array
 from rankfold.data.entries.grouped import Grouped, Units
 from rankfold.data.entries.sharded import Shard, ShardedMatrix
-from rankfold.data.entries.sharded_backend import Station
+from rankfold.data.entries.sharded_backend import ShardWorker
 from rankfold.io.numbering import Numbering
 from rankfold.io.options import ReadOptions
 from rankfold.kernels.threads import map_blocks, thread_count, using_threads
@@ -19,7 +19,7 @@ from rankfold.ratings.ids import Ids
 from rankfold.ratings.log import Log
 from rankfold.ratings.scale import budget, files, sharding
 from rankfold.ratings.scale.files import Notes, Request
-from rankfold.ratings.scale.sharding import SHARD_ENTRIES, Layout, Piece
+from rankfold.ratings.scale.sharding import SHARD_ENTRIES, LogPiece, ShardLayout
 from rankfold.ratings.scale.spill import Extent, Spill
 
 Result = TypeVar("Result")
@@ -82,14 +82,14 @@ class DiskStore:
         assert self.hidden is None
         return replace(self, hidden=places)
 
-    def seat(self, long: int, cuts: Array, units: Units) -> Station:
+    def seat(self, long: int, cuts: Array, units: Units) -> ShardWorker:
         spill = Spill(self.workshop.folder)
 
         def write(shard: Shard, _: None) -> list[list[Extent]]:
             return [spill.write(side) for side in shard.grouped(long, units)]
 
         written = list(self.map(write, dict.fromkeys(range(len(self.shards)))))
-        return Station([[Grouped(*spill.read(side)) for side in sides] for sides in written], release=spill.release)
+        return ShardWorker([[Grouped(*spill.read(side)) for side in sides] for sides in written], release=spill.release)
 
     def _shard(self, number: int) -> Shard:
         return self.shards[number] if self.hidden is None else self.shards[number].without(self.hidden[number])
@@ -134,26 +134,26 @@ def _deal(
     shape: tuple[int, int],
     notes: Notes,
     workshop: Workshop,
-) -> tuple[Layout, Spill, list[list[list[Extent]]]]:
+) -> tuple[ShardLayout, Spill, list[list[list[Extent]]]]:
     numbers, long, dealt = range(len(pieces)), sharding.longer_side(shape), Spill(workshop.folder)
 
     def sample(number: int) -> Array:
-        return sharding.sample_codes(Piece(*spool.read(pieces[number])), tables, long, workshop.shard_entries)
+        return sharding.sample_codes(LogPiece(*spool.read(pieces[number])), tables, long, workshop.shard_entries)
 
     def deal(number: int) -> list[list[Extent]]:
-        return list(map(dealt.write, sharding.deal(Piece(*spool.read(pieces[number])), tables, layout, way)))
+        return list(map(dealt.write, sharding.deal(LogPiece(*spool.read(pieces[number])), tables, layout, way)))
 
     n_shards = math.ceil(notes.n_read / workshop.shard_entries)
     cuts = sharding.cuts_between(workshop.run(sample, numbers, spool), n_shards, shape[long])
-    layout, way = Layout(shape, notes.dtype, long, cuts), notes.times.way
+    layout, way = ShardLayout(shape, notes.dtype, long, cuts), notes.times.way
     return layout, dealt, workshop.run(deal, numbers, spool)
 
 
-def _assemble(dealt: Spill, hands: list[list[list[Extent]]], layout: Layout, workshop: Workshop) -> DiskStore:
+def _assemble(dealt: Spill, hands: list[list[list[Extent]]], layout: ShardLayout, workshop: Workshop) -> DiskStore:
     spill = Spill(workshop.folder)
 
     def write(number: int) -> tuple[list[Extent], tuple[int, int], tuple[int, int]]:
-        matrix, origin = sharding.assemble([Piece(*dealt.read(hand[number])) for hand in hands], layout, number)
+        matrix, origin = sharding.assemble([LogPiece(*dealt.read(hand[number])) for hand in hands], layout, number)
         return spill.write([matrix.data, matrix.indices, matrix.indptr]), matrix.shape, origin
 
     written = workshop.run(write, range(len(layout.cuts) - 1), dealt)

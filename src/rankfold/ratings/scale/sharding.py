@@ -18,7 +18,7 @@ SHARD_ENTRIES = 1 << 23
 _SAMPLES_PER_SHARD = 2000  # shards then differ in size by about 2%
 
 
-class Piece(NamedTuple):
+class LogPiece(NamedTuple):
     """Ratings in the log's order: int32 codes, and float32 or float64 values."""
 
     rows: Array
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     """Empty, unless they were read: `TIMES`, and once dealt the one way of reading them that holds."""
 
 
-class Layout(NamedTuple):
+class ShardLayout(NamedTuple):
     """How the whole matrix is cut; the fields are those of `ShardedMatrix`."""
 
     shape: tuple[int, int]
@@ -37,16 +37,18 @@ class Layout(NamedTuple):
     cuts: Array
 
 
-def joined(pieces: Sequence[Piece], dtype: DTypeLike | None = None) -> Piece:
+def joined(pieces: Sequence[LogPiece], dtype: DTypeLike | None = None) -> LogPiece:
     rows, cols, values, times = zip(*pieces, strict=True)
-    return Piece(np.concatenate(rows), np.concatenate(cols), np.concatenate(values, dtype=dtype), np.concatenate(times))
+    return LogPiece(
+        np.concatenate(rows), np.concatenate(cols), np.concatenate(values, dtype=dtype), np.concatenate(times)
+    )
 
 
 def longer_side(shape: tuple[int, int]) -> int:
     return ROWS if shape[ROWS] >= shape[COLS] else COLS
 
 
-def sample_codes(piece: Piece, tables: Sequence[Array], long: int, shard_entries: float) -> Array:
+def sample_codes(piece: LogPiece, tables: Sequence[Array], long: int, shard_entries: float) -> Array:
     """The final codes, on the longer side, of a random few ratings: enough to place the cuts."""
     count = int(np.ceil(len(piece.values) * min(_SAMPLES_PER_SHARD / shard_entries, 1)))
     return tables[long][piece[long][np.sort(np.random.default_rng(0).integers(len(piece.values), size=count))]]
@@ -58,18 +60,18 @@ def cuts_between(samples: Sequence[Array], n_shards: int, length: int) -> Array:
     return np.unique(np.r_[0, codes[len(codes) * np.arange(1, n_shards) // n_shards], length])
 
 
-def deal(piece: Piece, tables: Sequence[Array], layout: Layout, way: str | None) -> list[Piece]:
+def deal(piece: LogPiece, tables: Sequence[Array], layout: ShardLayout, way: str | None) -> list[LogPiece]:
     """The ratings of a piece that belong to each shard, with their codes put through `tables`."""
     shard_of = (np.searchsorted(layout.cuts, tables[layout.long], "right") - 1).astype(np.int32)
-    piece = Piece(*piece[:3], np.ascontiguousarray(piece.times[way])) if way else Piece(*piece[:3])
-    dealt = Piece(*map(np.empty_like, piece))
+    piece = LogPiece(*piece[:3], np.ascontiguousarray(piece.times[way])) if way else LogPiece(*piece[:3])
+    dealt = LogPiece(*map(np.empty_like, piece))
     for at in (2, 3) if way else (2,):
         ends = np.zeros(len(layout.cuts) - 1, np.int64)
         deal_entries((*piece[:2], piece[at]), tuple(tables), layout.long, shard_of, (*dealt[:2], dealt[at]), ends)
-    return [Piece(*(column[start:end] for column in dealt)) for start, end in pairwise([0, *ends])]
+    return [LogPiece(*(column[start:end] for column in dealt)) for start, end in pairwise([0, *ends])]
 
 
-def assemble(hands: Sequence[Piece], layout: Layout, number: int) -> Shard:
+def assemble(hands: Sequence[LogPiece], layout: ShardLayout, number: int) -> Shard:
     """A shard from what each piece dealt it. Of several ratings for one pair the latest counts, or else the last."""
     (*entries, times), (first, last) = joined(hands, layout.dtype), layout.cuts[number : number + 2].tolist()
     entries[layout.long] -= first

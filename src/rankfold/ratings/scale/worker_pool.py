@@ -1,4 +1,4 @@
-"""`Stations` on Dask workers: an actor on each, and what it takes to replace them.
+"""`ShardWorkers` on Dask workers: an actor on each, and what it takes to replace them.
 
 Actors answer in a fraction of a task's time, but Dask cannot recover them. The shards are ordinary task results, which
 it can; and the long side's factor is the last copy that this process saw, put through the steps that were sent since.
@@ -17,7 +17,7 @@ from rankfold.base.arrays import Array
 from rankfold.data.entries.backend import HalfSweep, Moments, summed
 from rankfold.data.entries.grouped import Units
 from rankfold.data.entries.sharded import Shard
-from rankfold.data.entries.sharded_backend import Pull, Station
+from rankfold.data.entries.sharded_backend import NegativeGradient, ShardWorker
 from rankfold.errors import InputError
 from rankfold.kernels.threads import using_threads
 from rankfold.ratings.scale import connection
@@ -28,7 +28,7 @@ _MOST_ATTEMPTS = 4
 _FEWEST_KEPT_STEPS = 16
 
 
-class Seat(NamedTuple):
+class Actor(NamedTuple):
     future: Future
     actor: Any
     rows: slice
@@ -45,15 +45,15 @@ def shares(n_shards: int, workers: dict[str, int]) -> dict[str, range]:
     return {address: range(*span) for address, span in zip(workers, pairwise(ends), strict=True) if span[0] < span[1]}
 
 
-def _station(shards: Sequence[Shard], long: int, units: Units) -> Station:
+def _station(shards: Sequence[Shard], long: int, units: Units) -> ShardWorker:
     with using_threads(n_threads := get_worker().state.nthreads):
-        return Station([shard.grouped(long, units) for shard in shards], n_threads)
+        return ShardWorker([shard.grouped(long, units) for shard in shards], n_threads)
 
 
-class Crew:
+class WorkerPool:
     def __init__(self, client: Client, shards: Sequence[Future], long: int, cuts: Array, units: Units) -> None:
         self._client, self._shards, self._long, self._cuts, self._units = client, shards, long, cuts, units
-        self._seats: list[Seat] = []
+        self._seats: list[Actor] = []
         self._workers: dict[str, int] = {}
         self._counted_at = 0.0
         self._factor = np.empty((0, 0), np.float32)
@@ -69,7 +69,7 @@ class Crew:
             self._factor, self._steps = np.concatenate(self._ask("fetch")), []
         return self._factor
 
-    def step(self, short: Array, plan: HalfSweep) -> tuple[Moments, Pull]:
+    def step(self, short: Array, plan: HalfSweep) -> tuple[Moments, NegativeGradient]:
         # Fetching once the steps outweigh the factor bounds this process's memory, and adds little to the traffic.
         if len(self._steps) >= max(_FEWEST_KEPT_STEPS, len(self._factor) / len(short)):
             self.fetch()
@@ -78,7 +78,7 @@ class Crew:
         self._steps.append((short, plan))
         return summed(list(moments), len(plan.own)), _total(pulls)
 
-    def pull(self, short: Array) -> Pull:
+    def pull(self, short: Array) -> NegativeGradient:
         return _total(self._ask("pull", short))
 
     def curvatures(self, directions: Array) -> Array:
@@ -121,7 +121,7 @@ class Crew:
             spans.append(slice(self._cuts[share.start], self._cuts[share.stop]))
         try:
             with client.as_current():  # an actor talks through the client that is current when it arrives
-                self._seats = list(map(Seat, futures, connection.gathered(client, futures), spans))
+                self._seats = list(map(Actor, futures, connection.gathered(client, futures), spans))
         except RuntimeError as error:  # how Dask reports an actor that was made and then lost
             raise _Lost(error) from error
         self._send_factor()
@@ -131,7 +131,7 @@ class Crew:
     def _send_factor(self) -> None:
         self._call("load", lambda seat: (self._factor[seat.rows],))
 
-    def _call(self, method: str, arguments: Callable[[Seat], tuple[Any, ...]]) -> list[Any]:
+    def _call(self, method: str, arguments: Callable[[Actor], tuple[Any, ...]]) -> list[Any]:
         connection.check_open(self._client)
         try:
             answers = [getattr(seat.actor, method)(*arguments(seat)) for seat in self._seats]
@@ -151,5 +151,5 @@ class Crew:
                 raise _Lost(error) from error
 
 
-def _total(pulls: Sequence[Pull]) -> Pull:
-    return Pull(reduce(np.add, (pull.sums for pull in pulls)), sum(pull.squares for pull in pulls))
+def _total(pulls: Sequence[NegativeGradient]) -> NegativeGradient:
+    return NegativeGradient(reduce(np.add, (pull.sums for pull in pulls)), sum(pull.squares for pull in pulls))

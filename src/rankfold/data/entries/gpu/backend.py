@@ -1,4 +1,4 @@
-"""`HeldEntries` on a GPU. A half-sweep sends its plan in one copy, and waits once, for its moments."""
+"""`Backend` on a GPU. A half-sweep sends its plan in one copy, and waits once, for its moments."""
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from rankfold.kernels.gpu.runtime import check_gpu_memory, download, empty, gpu,
 _WORKING_COPIES = 4  # of a factor, in a half-sweep: itself, its drift, its pull and its direction
 
 
-class GpuEntries:
+class GpuBackend:
     """Grouped both ways, the entries take 16 bytes each. Factors are padded with zeros to a multiple of `DEPTH`."""
 
     def __init__(self, triplets: GpuTriplets) -> None:
