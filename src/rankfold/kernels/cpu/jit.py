@@ -2,11 +2,14 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
 import numba.extending
 from numba.core import event
+
+from rankfold.kernels.cpu.cache import KernelCache
 
 # Not `fastmath=True`, under which isnan(nan) is false.
 FAST_MATH = ("reassoc", "contract", "nsz", "arcp")
@@ -16,11 +19,11 @@ intrinsic: Any = numba.extending.intrinsic  # untyped, since callers do not pass
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile an entry point. The cache sees edits to this function's file only: delete `__pycache__` after others."""
-    try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # no folder for the cache can be written
-        return numba.njit(**_OPTIONS)(function)
+    """Compile an entry point."""
+    compiled: Any = numba.njit(**_OPTIONS)(function)
+    with suppress(RuntimeError):  # no folder for the cache can be written
+        compiled._cache = KernelCache(function)
+    return compiled
 
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
