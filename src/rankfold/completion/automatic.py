@@ -38,7 +38,7 @@ class Automatic:
 
     def __init__(
         self,
-        held: Callable[[], Backend],
+        backend: Callable[[], Backend],
         exact: Callable[[float], LeastSquares] | None,
         *,
         max_rank: int,
@@ -47,7 +47,7 @@ class Automatic:
         rng: np.random.Generator,
         start: Estimate | None = None,
     ) -> None:
-        self._held, self._exact, self._max_rank, self._tol, self.rng = held, exact, max_rank, tol, rng
+        self._backend, self._exact, self._max_rank, self._tol, self.rng = backend, exact, max_rank, tol, rng
         self._rank_known = rank_known
         self.stage: LearnedDamping | RankGrowth | None = None
         self._fallback: Estimate | None = None
@@ -115,7 +115,7 @@ class Automatic:
     def _start_damping(self, start: Estimate | None, max_rank: int | None = None) -> LearnedDamping:
         self.stage = None
         seed = int(self.rng.integers(2**31))
-        self.stage = LearnedDamping(self._held(), max_rank=max_rank or self._max_rank, seed=seed, start=start)
+        self.stage = LearnedDamping(self._backend(), max_rank=max_rank or self._max_rank, seed=seed, start=start)
         return self.stage
 
     def _quench(self, max_rank: int, standing: Step) -> Generator[Step, None, Factors]:

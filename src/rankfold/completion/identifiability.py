@@ -66,7 +66,7 @@ def is_better(fit: Fit, other: Fit) -> bool:
 
 
 def disagree(fit: Fit, other: Fit, tol: float) -> bool:
-    """Whether another fit to the same entries differs from this one by a fair part of its stated doubt."""
+    """Whether another fit to the same entries differs from this one by a fair part of its posterior deviation."""
     assert fit.counts is not None
     rng = np.random.default_rng(0)
     rows, cols = (rng.choice(np.flatnonzero(counts), _PROBES) for counts in fit.counts)

@@ -1,4 +1,4 @@
-"""Completing outwards from a well-observed patch, for entries that lie in bands or blocks.
+"""Incremental initialisation from a well-observed patch, for entries that lie in bands or blocks.
 
 From a random start, distant parts of such a pattern each settle on a basis of their own, and the seams between them
 harden into extra rank. A patch is too small to have seams. Each line that joins it is regressed on those already in,
@@ -24,7 +24,7 @@ _GROWTH = 1.3  # of the entries, between refits
 _PATCH_SWEEPS, _REFIT_SWEEPS = 300, 30
 
 
-def grown_start(entries: Triplets, solve: Callable[..., Fit], rng: np.random.Generator) -> Fit | None:
+def incremental_start(entries: Triplets, solve: Callable[..., Fit], rng: np.random.Generator) -> Fit | None:
     """A start for all the entries. `solve(start, part, most_sweeps)` fits some of them."""
     by_row = scipy.sparse.csr_array((entries.values, (entries.rows, entries.cols)), entries.shape)
     lines, n_rows = (by_row, by_row.T.tocsr()), entries.shape[0]

@@ -63,12 +63,23 @@ def no_factors(problem: Problem) -> Factors:
     return np.zeros((n1, 0), problem.dtype), np.zeros((n2, 0), problem.dtype)
 
 
-def spectral_start(problem: Problem, rank: int, rng: np.random.Generator, *, psd: bool = False) -> Factors:
-    """Balanced factors of the best rank-`rank` approximation to the back-projected data."""
-    u, s, vh = leading_triplets(problem.misfit(*no_factors(problem)), rank, rng, psd=psd)
+def appended(factors: Factors, more: Factors, *, psd: bool = False) -> Factors:
+    left = np.hstack([factors[0], more[0]])
+    return left, left if psd else np.hstack([factors[1], more[1]])
+
+
+def spectral_start(
+    problem: Problem, rank: int, rng: np.random.Generator, *, psd: bool = False, onto: Factors | None = None
+) -> Factors:
+    """Balanced factors of the best rank-`rank` approximation to the back-projected data.
+
+    With `onto`, a step of rank growth: those factors, and then a rough approximation to what they leave unexplained.
+    """
+    factors = onto or no_factors(problem)
+    u, s, vh = leading_triplets(problem.misfit(*factors), rank, rng, psd=psd, rough=onto is not None)
     # A column clipped to zero could never grow, so a negative eigenvalue keeps its size.
     left, right = (np.ascontiguousarray(factor, problem.dtype) for factor in balanced(u, np.abs(s), vh))
-    return left, left if psd else right
+    return appended(factors, (left, right), psd=psd)
 
 
 def random_start(problem: Problem, rank: int, size: float, rng: np.random.Generator, *, psd: bool = False) -> Factors:

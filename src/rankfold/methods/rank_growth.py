@@ -12,7 +12,7 @@ import scipy.sparse
 
 from rankfold.core.factors import balanced
 from rankfold.core.loop import Estimate, Step, StopReason
-from rankfold.core.starts import Factors, leading_triplets, no_factors
+from rankfold.core.starts import Factors, appended, leading_triplets, no_factors
 from rankfold.data.problem import LeastSquares, fitted_freedom
 from rankfold.methods.scaled_cg import ScaledCG
 
@@ -115,9 +115,7 @@ class RankGrowth:
         if not self.psd:  # so that two seeds part ways where the data leave a choice
             u = u + _JITTER / np.sqrt(len(u)) * self.rng.standard_normal(u.shape)
         # With the new left column as the only direction, the line search is the least-squares fit of its size.
-        grown = [np.hstack(pair) for pair in zip(factors, (0 * u, vh.conj().T), strict=True)]
-        towards = np.hstack([0 * factors[0], u])
-        _, slope, curvature, _, _ = self.problem.along(grown[0], grown[1], towards, 0 * grown[1])
+        grown, towards = appended(factors, (0 * u, vh.conj().T)), np.hstack([0 * factors[0], u])
+        _, slope, curvature, _, _ = self.problem.along(*grown, towards, 0 * grown[1])
         size = -slope / (2 * curvature) if slope < 0 else s[0]
-        left, right = (np.hstack(pair) for pair in zip(factors, balanced(u, np.array([size]), vh), strict=True))
-        return self._begin((left, left if self.psd else right))
+        return self._begin(appended(factors, balanced(u, np.array([size]), vh), psd=self.psd))

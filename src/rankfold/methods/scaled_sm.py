@@ -11,9 +11,9 @@ schedule then starts again at the size of the residual, and the run ends once th
 import numpy as np
 
 from rankfold.base.arrays import Array
-from rankfold.core.factors import balanced, thin_svd
+from rankfold.core.factors import thin_svd
 from rankfold.core.loop import Estimate, Step, StopReason
-from rankfold.core.starts import Factors, leading_triplets, no_factors
+from rankfold.core.starts import Factors, no_factors, spectral_start
 from rankfold.data.measurements.absolute import AbsoluteProblem
 from rankfold.methods.descent import Descent
 from rankfold.methods.scaled_gd import precondition
@@ -98,11 +98,9 @@ class GrowingScaledSM:
         return self.stage.estimate()
 
     def _stage(self, factors: Factors, *, widen: bool) -> ScaledSM:
-        psd, (left, right) = self.problem.measured.psd, factors
-        if widen:
-            u, s, vh = leading_triplets(self.problem.misfit(left, right), 1, self.rng, psd=psd, rough=True)
-            left, right = (np.hstack(pair) for pair in zip(factors, balanced(u, np.abs(s), vh), strict=True))
-        stage = ScaledSM(self.problem, (left, left if psd else right), psd=psd)
+        psd = self.problem.measured.psd
+        start = spectral_start(self.problem, 1, self.rng, psd=psd, onto=factors) if widen else factors
+        stage = ScaledSM(self.problem, start, psd=psd)
         stage.length = stage.gradient.residual
         return stage
 

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from rankfold.base.arrays import Array
-from rankfold.core.factors import balanced
 from rankfold.core.fit import Fit, solve
 from rankfold.core.loop import Limits
-from rankfold.core.starts import leading_triplets, no_factors
+from rankfold.core.starts import no_factors, spectral_start
 from rankfold.experiments.corruption import corrupted
 from rankfold.experiments.figures import curve, panels
 from rankfold.experiments.outcome import Options, Outcome, at_least, at_most
@@ -54,9 +53,8 @@ def _recover(data: Array, *, method: str, rank: int, **limits: Any) -> Fit:
     if method == "scaled_gd":
         return robust_pca(data, method=method, rank=rank, outlier_share=_SHARE, **limits)
     problem, rng = TrimmedProblem(data, _SHARE), np.random.default_rng(0)
-    left, right = no_factors(problem)
+    factors = no_factors(problem)
     for stage in [*[Limits(max_iter=_STAGE_STEPS)] * (rank - 1), Limits(**limits)]:
-        new_left, new_right = balanced(*leading_triplets(problem.misfit(left, right), 1, rng))
-        fit = solve(ScaledGD(problem, (np.hstack([left, new_left]), np.hstack([right, new_right])), 0.5), stage, method)
-        left, right = fit.left, fit.right
+        fit = solve(ScaledGD(problem, spectral_start(problem, 1, rng, onto=factors), 0.5), stage, method)
+        factors = fit.left, fit.right
     return fit
