@@ -11,7 +11,7 @@ import polars as pl
 import pytest
 import xlsxwriter
 
-from rankfold.io.streams import FREELY_UNPACKED
+from rankfold.io.limits import FREELY_UNPACKED
 
 MATRIX = b"%%MatrixMarket matrix "
 # Reads each file both ways, and ends itself if its resident memory ever passes the cap.

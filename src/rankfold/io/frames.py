@@ -1,16 +1,17 @@
 """New tables of results, in the format that the output's suffix names."""
 
-import io
 from collections.abc import Sequence
 from typing import BinaryIO
 
-import numpy as np
 import polars as pl
 import polars.selectors as cs
 
 from rankfold.base.atomic import PathLike
 from rankfold.errors import InputError
 from rankfold.io.dialect import Dialect
+from rankfold.io.formats.matrix_market import dump_matrix_market
+from rankfold.io.formats.npy import dump_npy
+from rankfold.io.formats.parquet import dump_parquet
 from rankfold.io.options import SPACES
 from rankfold.io.streams import Format, format_named, holds_only_numbers, suffix_of, writing
 
@@ -37,7 +38,7 @@ def dump_frame(
                 f"Cannot write {path}: it holds only numbers, and the column {words[0]!r} would be lost. "
                 "Write a .csv, .xlsx or .parquet file."
             )
-        dump_array(frame.to_numpy(), kind, file)
+        (dump_npy if kind == Format.NUMPY else dump_matrix_market)(frame.to_numpy(), file)
         return
     frame = frame.with_columns(cs.float().fill_nan(None))
     if kind == Format.PARQUET:
@@ -54,26 +55,6 @@ def dump_frame(
     dialect, step = dialect_for(path, dialect), max(1, _BATCH_CELLS // max(1, frame.width))
     for start in range(0, max(1, frame.height), step):
         file.write(frame_bytes(frame.slice(start, step), dialect, first=start == 0, header=header))
-
-
-def dump_parquet(frame: pl.DataFrame, file: BinaryIO, metadata: dict[str, str] | None = None) -> None:
-    frame.write_parquet(buffer := io.BytesIO(), metadata=metadata)  # polars would disguise a full disk as its own error
-    file.write(buffer.getbuffer())
-
-
-def dump_array(array: np.ndarray, kind: Format, file: BinaryIO) -> None:
-    buffer = io.BytesIO()  # given a file, both libraries write past Python's layers, and so past gzip
-    if kind == Format.NUMPY:
-        np.save(buffer, array, allow_pickle=False)
-    else:
-        import scipy.io
-        import scipy.sparse
-
-        seen = ~np.isnan(array := array.astype(np.float64))
-        scipy.io.mmwrite(
-            buffer, scipy.sparse.coo_array((array[seen], np.nonzero(seen)), array.shape), symmetry="general"
-        )
-    file.write(buffer.getbuffer())
 
 
 def dialect_for(path: PathLike, given: Dialect | None) -> Dialect:

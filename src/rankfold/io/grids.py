@@ -13,9 +13,11 @@ from rankfold.base.arrays import Array
 from rankfold.errors import InputError
 from rankfold.io.dialect import Dialect
 from rankfold.io.fields import joiner, trimmed
-from rankfold.io.formats import binary
+from rankfold.io.formats import parquet
+from rankfold.io.formats.matrix_market import dump_matrix_market, read_matrix_market
+from rankfold.io.formats.npy import dump_npy, read_npy
 from rankfold.io.formats.text import TextReader
-from rankfold.io.frames import dump_array, dump_parquet
+from rankfold.io.limits import check_cells
 from rankfold.io.numbers import ZERO_PADDED, Numbers, as_codes, is_code
 from rankfold.io.options import SPACES, ReadOptions
 from rankfold.io.percentages import Percentages
@@ -86,7 +88,7 @@ def open_grid(source: Source, options: ReadOptions) -> Grid:
 
         return SheetGrid(SheetReader(source, options))
     if source.format == Format.PARQUET:
-        return FrameGrid(source.name, *binary.scan_parquet(source), options)
+        return FrameGrid(source.name, *parquet.scan_parquet(source), options)
     return ArrayGrid(source, options)
 
 
@@ -99,7 +101,7 @@ class _TypedInGrid(Grid):
         blocks, count = [], 0
         for block in reader.records:
             blocks.append(block)
-            binary.check_cells(self.name, count := count + len(block.lines), width)
+            check_cells(self.name, count := count + len(block.lines), width)
         self.records = records = Records.joined(blocks)
         below = reader.is_in_table(records)
         filled = np.flatnonzero(below & ~records.is_empty)
@@ -209,7 +211,7 @@ class FrameGrid(Grid):
         self.metadata = metadata
         with damage_reported(name, Format.PARQUET):
             self.name, self.names = name, scan.collect_schema().names()
-            binary.check_cells(name, binary.count_rows(scan), len(self.names))
+            check_cells(name, parquet.count_rows(scan), len(self.names))
             self.frame = scan.collect()
         if self.frame.is_empty():
             raise InputError(f"{name} has no rows of data. Check that it was saved in full.")
@@ -233,12 +235,12 @@ class FrameGrid(Grid):
         frame = self.frame.with_columns(changed)
         if "pandas" in self.metadata and frame.schema == self.frame.schema:
             # The metadata names the index. It also states each type, and polars stores a few in other units.
-            dump_parquet(frame, described := io.BytesIO(), self.metadata)
+            parquet.dump_parquet(frame, described := io.BytesIO(), self.metadata)
             with suppress(pl.exceptions.PolarsError):
                 if pl.read_parquet(described.getvalue()).equals(frame):
                     file.write(described.getbuffer())
                     return
-        dump_parquet(frame, file)
+        parquet.dump_parquet(frame, file)
 
 
 class ArrayGrid(Grid):
@@ -248,13 +250,13 @@ class ArrayGrid(Grid):
 
     def __init__(self, source: Source, options: ReadOptions) -> None:
         self.name, self.format = source.name, source.format
-        array: Any = binary.read_npy(source) if source.format == Format.NUMPY else binary.read_matrix_market(source)
+        array: Any = read_npy(source) if source.format == Format.NUMPY else read_matrix_market(source)
         if not array.ndim or 0 in array.shape or array.dtype.kind == "c":
             raise InputError(
                 f"{self.name} holds {array.dtype} of shape {array.shape}; a table of real numbers is needed."
             )
         self.is_sparse = not isinstance(array, np.ndarray)
-        binary.check_cells(self.name, array.shape[0], int(np.prod(array.shape[1:])))
+        check_cells(self.name, array.shape[0], int(np.prod(array.shape[1:])))
         if self.is_sparse:
             entries, array = array, np.full(array.shape, np.nan)
             array[entries.coords] = entries.data
@@ -276,13 +278,10 @@ class ArrayGrid(Grid):
     def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array) -> None:
         array = self.array.astype(self.array.dtype if self.array.dtype.kind == "f" else np.float64, order="C")
         array.reshape(len(array), -1)[rows, columns] = values
-        if self.format == Format.NUMPY or self.is_sparse:
-            dump_array(array, self.format, file)
+        if self.format == Format.NUMPY:
+            dump_npy(array, file)
         else:
-            import scipy.io
-
-            scipy.io.mmwrite(text := io.BytesIO(), array, symmetry="general")
-            file.write(text.getbuffer())
+            dump_matrix_market(array, file, sparse=self.is_sparse)
 
 
 def _as_numbers(values: Array, options: ReadOptions) -> Numbers:

@@ -8,8 +8,8 @@ import polars as pl
 from rankfold.base.arrays import Array
 from rankfold.base.atomic import PathLike
 from rankfold.errors import InputError
-from rankfold.io.formats.binary import read_npy
-from rankfold.io.frames import dump_array, write_frame
+from rankfold.io.formats.npy import dump_npy, read_npy
+from rankfold.io.frames import write_frame
 from rankfold.io.grids import open_grid
 from rankfold.io.options import ReadOptions
 from rankfold.io.streams import Format, Source, damage_reported, format_named, suffix_of, writing
@@ -39,7 +39,7 @@ def write_matrix(matrix: Array, path: PathLike) -> None:
     """In the format that the suffix names, with no header. Only `.npy` can hold complex numbers."""
     if format_named(path) == Format.NUMPY:
         with writing(path) as file:
-            dump_array(matrix, Format.NUMPY, file)
+            dump_npy(matrix, file)
     else:
         write_frame(pl.DataFrame(matrix, orient="row"), path, header=False)
 

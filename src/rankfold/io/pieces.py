@@ -12,7 +12,7 @@ from rankfold.base.atomic import PathLike
 from rankfold.errors import InputError
 from rankfold.io.codes import column_codes, refuse_codes
 from rankfold.io.dialect import Dialect
-from rankfold.io.formats import binary
+from rankfold.io.formats import parquet
 from rankfold.io.formats.text import TextReader
 from rankfold.io.grids import FrameGrid, Grid, open_grid
 from rankfold.io.numbers import ZERO_PADDED, as_codes, is_code
@@ -56,10 +56,10 @@ class TableStream:
         self.names, self.has_header = list[str](), True
         self.percent_signs: dict[int, str] = {}
         self._labels, self._blank = dict[int, str](), list[int]()
-        source = None if binary.is_folder(path) else Source(path)
+        source = None if parquet.is_folder(path) else Source(path)
         self.name = source.name if source else str(path)
         if source is None or source.format == Format.PARQUET:
-            pieces = self._parquet(binary.scan_parquet(source or path)[0])
+            pieces = self._parquet(parquet.scan_parquet(source or path)[0])
         elif source.format == Format.TEXT:
             pieces = self._text(TextReader(source, options, sample=0 if is_pipe(source.path) else ENCODING_BYTES))
         elif source.format == Format.NUMPY and source.is_plain_file:

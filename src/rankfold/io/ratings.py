@@ -6,7 +6,7 @@
     for frame in reader.batches():  # polars frames of user, item (String) and value (Float64), in constant memory
         ...
 
-To share the reading of Parquet, give each process a `part=` from `binary.parquet_parts`, or a range of its rows.
+To share the reading of Parquet, give each process a `part=` from `parquet.parquet_parts`, or a range of its rows.
 Batches are checked cell by cell. Codes such as -999 show only against the other values, so a caller that never holds
 them all should give a sample to `codes.refuse_codes`.
 """
@@ -24,7 +24,7 @@ from rankfold.base.atomic import PathLike
 from rankfold.errors import InputError
 from rankfold.io.codes import column_codes, refuse_codes
 from rankfold.io.dialect import Dialect
-from rankfold.io.formats import binary
+from rankfold.io.formats import matrix_market, npy, parquet
 from rankfold.io.formats.text import Parsed, TextReader
 from rankfold.io.numbering import Numbering
 from rankfold.io.numbers import as_codes, is_code, parse_numbers, unsure_error
@@ -79,12 +79,12 @@ class RatingsReader:
         value: str | None = None,
         pairs: bool = False,
         timed: bool = False,
-        part: binary.ParquetPart | None = None,
+        part: parquet.ParquetPart | None = None,
     ) -> None:
         self.options, self.n_blank, self._part = options or ReadOptions(), 0, part
         flags = {"user": user, "item": item} | ({} if pairs else {"value": value})
         self._input: RowReader | pl.LazyFrame
-        source = None if part or binary.is_folder(path) else Source(path)
+        source = None if part or parquet.is_folder(path) else Source(path)
         self.name, self.format = (source.name, source.format) if source else (str(path), Format.PARQUET)
 
         def is_name(cell: str) -> bool:
@@ -93,7 +93,7 @@ class RatingsReader:
         if part:
             self.name, self._input = str(part.file), part.scan()
         elif source is None or source.format == Format.PARQUET:
-            self._input, _ = binary.scan_parquet(source or path)
+            self._input, _ = parquet.scan_parquet(source or path)
         elif source.format == Format.TEXT:
             self._input = TextReader(source, self.options, is_name, sample=ENCODING_BYTES)
         elif source.format == Format.EXCEL:
@@ -101,7 +101,7 @@ class RatingsReader:
 
             self._input = SheetReader(source, self.options, is_name)
         else:
-            self._input = binary.read_entries(source).lazy()
+            self._input = (npy if source.format == Format.NUMPY else matrix_market).read_entries(source).lazy()
         if isinstance(self._input, RowReader):
             self.names, header = self._input.layout.names, self._input.layout.header
         else:
@@ -204,7 +204,7 @@ class RatingsReader:
             for frame in chosen.collect_batches(chunk_size=_BATCH_ROWS):
                 lines, first = np.arange(first, first + len(frame)), first + len(frame)
                 ids = (frame[role] for role in ("user", "item"))
-                frame = frame.with_columns(binary.as_text(column) for column in ids if not column.dtype.is_integer())
+                frame = frame.with_columns(parquet.as_text(column) for column in ids if not column.dtype.is_integer())
                 if "value" in frame.columns:
                     frame = frame.with_columns(value=self._typed_values(frame["value"], lines))
                 yield frame, lines

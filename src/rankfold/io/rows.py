@@ -13,9 +13,9 @@ from rankfold.errors import InputError
 from rankfold.io.dialect import Dialect
 from rankfold.io.fields import trimmed
 from rankfold.io.layout import HEAD_LINES, Layout, NameTest, find_layout, head_length
+from rankfold.io.limits import check_packing
 from rankfold.io.numbers import Numbers, parse_numbers, unsure_error
 from rankfold.io.options import ReadOptions
-from rankfold.io.streams import check_packing
 
 _MOST_CLOSING_LINES = 16
 

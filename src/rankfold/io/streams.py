@@ -17,12 +17,10 @@ from typing import Any, BinaryIO
 from rankfold.base.arrays import check_memory
 from rankfold.base.atomic import PathLike, replacing
 from rankfold.errors import InputError
+from rankfold.io.limits import check_packing
 
 FIRST_BYTES, BLOCK_BYTES = 1 << 18, 1 << 21
 ENCODING_BYTES = 20 << 20  # by which a file that is not read whole shows its encoding
-# Real tables pack 3 to 30 times, and nearly empty ones a few hundred; deflate cannot do better than 1,032.
-MAX_PACKING = 500
-FREELY_UNPACKED = 1 << 24
 
 
 class Format(Enum):
@@ -162,14 +160,6 @@ class _Counted:
         data = self.file.read(size)
         self.size += len(data)
         return data
-
-
-def check_packing(name: str, packed: int, unpacked: int) -> None:
-    if unpacked > max(FREELY_UNPACKED, MAX_PACKING * packed):
-        raise InputError(
-            f"{name} unpacks to over {MAX_PACKING} times its size, which no real table does. "
-            "If you trust it, save it as uncompressed text."
-        )
 
 
 @contextmanager

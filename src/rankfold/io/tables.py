@@ -19,7 +19,7 @@ from rankfold.base.atomic import PathLike
 from rankfold.errors import InputError
 from rankfold.io.codes import column_codes, refuse_codes
 from rankfold.io.dialect import Dialect
-from rankfold.io.formats import binary
+from rankfold.io.formats import parquet
 from rankfold.io.frames import distinct, dump_frame
 from rankfold.io.grids import FrameGrid, Grid, open_grid
 from rankfold.io.numbers import is_code, unsure_error
@@ -171,8 +171,8 @@ def read_table(
     whatever they look like. Both take names, or numbers from 1. `keys` sets more aside, by the flag that names them.
     """
     options = options or ReadOptions()
-    if binary.is_folder(path):
-        grid: Grid = FrameGrid(str(path), *binary.scan_parquet(path), options)
+    if parquet.is_folder(path):
+        grid: Grid = FrameGrid(str(path), *parquet.scan_parquet(path), options)
     else:
         grid = open_grid(Source(path), options)
     return select_measurements(grid, options, suffix_of(path), use=use, ignore=ignore, keys=keys)

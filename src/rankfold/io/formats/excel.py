@@ -18,11 +18,11 @@ from lxml import etree
 from rankfold.base.arrays import Array, check_memory
 from rankfold.errors import InputError
 from rankfold.io.dialect import Dialect
-from rankfold.io.formats.binary import check_cells
 from rankfold.io.layout import NameTest
+from rankfold.io.limits import check_cells, check_packing
 from rankfold.io.options import ReadOptions
 from rankfold.io.rows import Records, RowReader
-from rankfold.io.streams import Format, Source, check_packing, damage_reported
+from rankfold.io.streams import Format, Source, damage_reported
 
 MAX_ROWS, MAX_COLUMNS, MAX_TEXT = 1_048_576, 16_384, 32_767
 _BYTES_PER_XML_BYTE = 30  # of a parsed tree

@@ -12,7 +12,7 @@ from rankfold.data.entries.grouped import Units, standard_units
 from rankfold.data.entries.sharded import ShardedMatrix, pooled
 from rankfold.errors import InputError
 from rankfold.io.codes import refuse_codes
-from rankfold.io.formats import binary
+from rankfold.io.formats import parquet
 from rankfold.io.numbering import Numbering
 from rankfold.io.options import ReadOptions
 from rankfold.io.ratings import RatingsReader
@@ -21,7 +21,7 @@ from rankfold.ratings.log import LARGEST_RATING, Log, suits_float32
 from rankfold.ratings.scale.sharding import LogPiece, joined
 from rankfold.schema.rating_times import Tally, TimeReader, first_time
 
-Parts = Sequence[binary.ParquetPart | None]
+Parts = Sequence[parquet.ParquetPart | None]
 """None stands for the whole of an input that cannot be cut."""
 
 
@@ -76,7 +76,7 @@ class Request(NamedTuple):
     columns: Mapping[str, Any]
     timed: bool = False
 
-    def reader(self, part: binary.ParquetPart | None = None) -> RatingsReader:
+    def reader(self, part: parquet.ParquetPart | None = None) -> RatingsReader:
         return RatingsReader(self.path, self.options, part=part, timed=self.timed, **self.columns)
 
     def first_time(self) -> str | None:
@@ -130,19 +130,19 @@ class PieceReader:
         self.notes = self.notes.followed_by(found._replace(n_blank=reader.n_blank))._replace(times=self._clock.tally)
 
 
-def parquet_parts(path: Path) -> list[binary.ParquetPart] | None:
+def parquet_parts(path: Path) -> list[parquet.ParquetPart] | None:
     """None for any other input. A pipe is not opened."""
-    if not binary.is_folder(path):
+    if not parquet.is_folder(path):
         if is_pipe(path):
             return None
         if (source := Source(path)).format != Format.PARQUET or not source.is_plain_file:
             return None
-    return binary.parquet_parts(path)
+    return parquet.parquet_parts(path)
 
 
-def packed(parts: Sequence[binary.ParquetPart], size: int) -> list[list[binary.ParquetPart]]:
+def packed(parts: Sequence[parquet.ParquetPart], size: int) -> list[list[parquet.ParquetPart]]:
     """Tasks of `size` rows, in order: small files are put together and large ones cut."""
-    tasks: list[list[binary.ParquetPart]] = []
+    tasks: list[list[parquet.ParquetPart]] = []
     room = 0
     for part in parts:
         while part.length:

@@ -1,29 +1,17 @@
-"""Parquet, `.npy` and Matrix Market files, each checked for the size that it claims before it is loaded."""
+"""Parquet files and folders, each file checked for the size that it claims before it is loaded."""
 
 import io
-import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import BinaryIO, NamedTuple
 
-import numpy as np
 import polars as pl
 
-from rankfold.base.arrays import Array, check_memory
 from rankfold.base.atomic import PathLike
 from rankfold.errors import InputError
 from rankfold.io.formats.parquet_footer import unpacked_size
-from rankfold.io.streams import Format, Source, check_packing, damage_reported
-
-MAX_CELLS = 500_000_000
-_BYTES_PER_CELL = 128  # a table's text and numbers, its filled copy, and the solver's work
-
-
-def check_cells(name: str, n_rows: int, n_columns: int) -> None:
-    what, way_out = f"{name}, a table of {n_rows:,} × {n_columns:,},", "If it is mostly gaps, use `rankfold fit`."
-    if n_rows * n_columns > MAX_CELLS:
-        raise InputError(f"{what} is over the limit of {MAX_CELLS:,} cells. Split it. {way_out}")
-    check_memory(_BYTES_PER_CELL * n_rows * n_columns, what, f"Split it. {way_out}")
+from rankfold.io.limits import check_packing
+from rankfold.io.streams import Format, Source, damage_reported
 
 
 def is_folder(path: PathLike) -> bool:
@@ -113,52 +101,6 @@ def as_text(column: pl.Series) -> pl.Series:
     return column.bin.encode("hex") if column.dtype == pl.Binary else column.cast(pl.String)
 
 
-def read_npy(source: Source) -> Array:
-    """An array of numbers, of any shape."""
-    file = io.BytesIO(data := source.whole())
-    with damage_reported(source.name, Format.NUMPY):
-        old = np.lib.format.read_magic(file) == (1, 0)
-        shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
-        if dtype.kind not in "fiubc":
-            raise InputError(f"{source.name} holds {dtype}, not numbers. Save it as floats, with NaN in its gaps.")
-        if math.prod(shape) * dtype.itemsize > len(data):
-            raise ValueError(f"it claims the shape {shape}, but has only {len(data):,} bytes")
-        file.seek(0)
-        return np.load(file, allow_pickle=False)
-
-
-def read_matrix_market(source: Source) -> Any:
-    """A dense array, or a COO array that keeps stored zeros and repeated positions."""
-    import scipy.io
-
-    data = source.whole().rstrip() + b"\n"
-    with damage_reported(source.name, Format.MATRIX_MARKET):
-        if b"\0" in data:
-            raise ValueError("it is not text")
-        n_rows, n_columns, count, _, field, symmetry = scipy.io.mminfo(io.BytesIO(data))
-        if max(n_rows, n_columns) >= 2**31 or not 0 < count <= 2 * len(data):
-            raise ValueError(f"it claims {count:,} entries of {n_rows:,} × {n_columns:,} in {len(data):,} bytes")
-        if symmetry != "general" and n_rows != n_columns:
-            raise ValueError(f"it claims to be {symmetry}, but is not square")
-        if field in ("complex", "pattern"):
-            raise InputError(f"{source.name} is a {field} matrix, and real values are needed. Save it with those.")
-        return scipy.io.mmread(io.BytesIO(data), spmatrix=False)
-
-
-def read_entries(source: Source) -> pl.DataFrame:
-    """A matrix file as rows of user, item and value. Matrix Market's ids are its own positions, from 1."""
-    if source.format == Format.NUMPY:
-        array = read_npy(source)
-        if array.ndim != 2 or not 2 <= array.shape[1] <= 4 or array.dtype.kind == "c":
-            raise InputError(
-                f"{source.name} has shape {array.shape}, and rows of user, item and value are needed. "
-                "For a matrix with NaN in its gaps, use `rankfold fill`."
-            )
-        native = array.astype(np.float64 if array.dtype.kind == "f" else array.dtype.newbyteorder("="))
-        return pl.DataFrame(native, ["user", "item", "value", "time"][: array.shape[1]], orient="row")
-    matrix = read_matrix_market(source)
-    if isinstance(matrix, np.ndarray):
-        (rows, cols), values = np.indices(matrix.shape).reshape(2, -1), matrix.ravel()
-    else:
-        (rows, cols), values = matrix.coords, matrix.data
-    return pl.DataFrame({"user": rows + 1, "item": cols + 1, "value": values})
+def dump_parquet(frame: pl.DataFrame, file: BinaryIO, metadata: dict[str, str] | None = None) -> None:
+    frame.write_parquet(buffer := io.BytesIO(), metadata=metadata)  # polars would disguise a full disk as its own error
+    file.write(buffer.getbuffer())
