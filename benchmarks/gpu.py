@@ -72,20 +72,25 @@ class ComposedEntries:
             self.sides.append((matrix, upload(np.diff(lines.indptr), np.float32)[:, None]))
 
     def improve(self, side, plan):
-        (matrix, counts), (rebase, to_other, doubt, terms) = self.sides[side], (upload(x, np.float32) for x in plan[:4])
+        (matrix, counts), (rebase, to_other, covariance, terms) = (
+            self.sides[side],
+            (upload(x, np.float32) for x in plan[:4]),
+        )
         own, other = self.factors[side] @ rebase, self.factors[1 - side] @ to_other
         residual = torch.sparse.sampled_addmm(matrix, own, other.T, alpha=-1)
-        pull = residual @ other
-        descent = pull - counts * (own @ doubt) - plan.noise * own
+        gradient = residual @ other
+        descent = gradient - counts * (own @ covariance) - plan.noise * own
         d = terms[2] * descent / (terms[0] * counts + plan.noise)
         change = torch.sparse.sampled_addmm(matrix, d, other.T, beta=0)
         change.values().square_()
         curvature = change @ other.new_ones(len(other))
         step = (
-            plan.reach * (descent * d).sum(1) / (((terms[1] * counts + plan.noise) * d * d).sum(1) + curvature + 1e-30)
+            plan.relaxation
+            * (descent * d).sum(1)
+            / (((terms[1] * counts + plan.noise) * d * d).sum(1) + curvature + 1e-30)
         )
         own = self.factors[side] = own + step[:, None] * d
-        squares = residual.values().square().sum() - (step * (2 * (pull * d).sum(1) - step * curvature)).sum()
+        squares = residual.values().square().sum() - (step * (2 * (gradient * d).sum(1) - step * curvature)).sum()
         return (own.T @ own).cpu(), (own.T @ (counts * own)).cpu(), float(squares)
 
 

@@ -88,7 +88,7 @@ def test_format_version_1_opens(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "newer rankfold"),
+        ({"format_version": 3}, "newer rankfold"),
         ({"kind": "checkpoint"}, "holds a saved checkpoint"),
         ({"right": np.ones((90, 99))}, "wrong shape"),
         ({"method": np.array([{}])}, "damaged"),
@@ -120,7 +120,7 @@ def test_a_failed_save_keeps_the_old_file(fit, tmp_path):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 
 
-def test_the_doubt_about_a_cell_of_an_unseen_row_and_column_is_that_of_a_product():
+def test_the_variance_of_a_cell_of_an_unseen_row_and_column_is_that_of_a_product():
     rng = np.random.default_rng(0)
     left, right = rng.normal(0.5, 1, (400, 3)), rng.normal(0, 2, (300, 3))
     X = left @ right.T + 0.5 * rng.standard_normal((400, 300))

@@ -21,7 +21,7 @@ from rankfold.data.cells.gpu import as_gpu_cells
 from rankfold.data.cells.gpu_refit import Visit
 from rankfold.data.entries.backend import HalfSweep
 from rankfold.data.entries.gpu.backend import GpuBackend
-from rankfold.data.entries.gpu.least_squares import GpuEntryProblem, held_factor
+from rankfold.data.entries.gpu.least_squares import GpuEntryProblem, padded_factor
 from rankfold.data.entries.gpu.triplets import as_gpu_triplets
 from rankfold.kernels.gpu import products, runtime
 from rankfold.kernels.gpu.tukey import Task
@@ -43,7 +43,7 @@ def described(binary):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "kernel.cubin")).write_bytes(binary.asm["cubin"])
         usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", path], text=True)
-        is_hot = binary.name in ("_pull", "_curvature", "_narrow")  # the rest are not worth the time to disassemble
+        is_hot = binary.name in ("_gradient", "_curvature", "_narrow")  # the rest are not worth the time to disassemble
         assembly = subprocess.check_output([tools.nvdisasm.path, "-c", path], text=True) if is_hot else ""
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     order = "".join(code[0] for code in re.findall(r"LDG\.E\.128|[FD]FMA|[FD]MUL", assembly))
@@ -70,7 +70,7 @@ def launch_everything():
     for triplets, width in ((long_rows, 40), (short_rows, 1)):
         problem, factors = GpuEntryProblem(triplets), [np.ones((length, width)) for length in triplets.shape]
         problem.gradient(*factors), problem.along(*factors, *factors), problem.misfit(*factors)
-        products.paired_dots(*map(held_factor, factors), triplets.rows[:1], triplets.cols[:1].long())
+        products.paired_dots(*map(padded_factor, factors), triplets.rows[:1], triplets.cols[:1].long())
     frames = rng.random((256, 512))
     for matrix, axis, rank, probes, dtype in (
         (frames.astype(np.float32), 0, 3, 0, torch.float32),

@@ -7,11 +7,11 @@ import pytest
 import scipy.sparse
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
-from rankfold.problems.gpu import cells as gpu_cells
 from support.gpu import plain_sums
 
 import rankfold as rf
 from rankfold.base.arrays import on_host
+from rankfold.data.cells import gpu as gpu_cells
 from rankfold.data.cells import gpu_refit
 from rankfold.data.cells.host import DenseCells, SparseCells
 from rankfold.data.cells.protocol import Regression

@@ -32,7 +32,7 @@ def test_none_needs_more_shared_memory_than_every_gpu_has(binaries):
     assert max(binary["shared"] for binary in binaries) <= 48 * 1024
 
 
-@pytest.mark.parametrize("name", ["_pull", "_curvature"])
+@pytest.mark.parametrize("name", ["_gradient", "_curvature"])
 @pytest.mark.parametrize("width", [32, 64])
 def test_a_thread_has_eight_gathers_of_16_bytes_in_flight(binaries, name, width):
     (binary,) = (binary for binary in binaries if (binary["name"], binary["width"]) == (name, width))

@@ -8,11 +8,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch.overrides import TorchFunctionMode
 
 from rankfold.base.arrays import on_host
-from rankfold.completion.call import _observed
 from rankfold.data.entries.backend import HalfSweep
+from rankfold.data.entries.observed import as_entries
 from rankfold.data.linear_operator import densified
 from rankfold.kernels.gpu import products
-from rankfold.kernels.gpu.gather import Chunked, chunk_pulls
+from rankfold.kernels.gpu.gather import Chunked, chunk_gradients
 from rankfold.kernels.gpu.runtime import INTERPRETED, download, upload
 
 
@@ -25,8 +25,8 @@ def ragged(shape=(7, 40), seed=0):
     return matrix
 
 
-def held_with_factors(matrix, width, rng):
-    entries = _observed(matrix).held()
+def backend_with_factors(matrix, width, rng):
+    entries = as_entries(matrix).backend()
     factors = [rng.normal(0, 0.3, (len(counts), width)) for counts in entries.counts]
     for side, factor in enumerate(factors):
         factor[:, 0] = 1
@@ -37,9 +37,9 @@ def held_with_factors(matrix, width, rng):
 
 def random_plan(width, rng):
     own, other, root = (np.eye(width) + rng.normal(0, 0.1, (width, width)) for _ in range(3))
-    doubt = 0.01 * root @ root.T
-    terms = np.array([rng.uniform(0.1, 1, width), np.diag(doubt), np.arange(width) >= 2])
-    return HalfSweep(own, other, doubt, terms, np.float64(0.4), 1.3)
+    covariance = 0.01 * root @ root.T
+    terms = np.array([rng.uniform(0.1, 1, width), np.diag(covariance), np.arange(width) >= 2])
+    return HalfSweep(own, other, covariance, terms, np.float64(0.4), 1.3)
 
 
 def assert_moments(moments, factor, counts):
@@ -53,7 +53,7 @@ def assert_moments(moments, factor, counts):
 @pytest.mark.usefixtures("device", "small_pieces")
 def test_a_half_sweep_is_a_scaled_step_with_a_line_search(side, width, shape):
     rng, matrix = np.random.default_rng(1), ragged(shape)
-    entries, factors = held_with_factors(matrix, width, rng)
+    entries, factors = backend_with_factors(matrix, width, rng)
     plan = random_plan(width, rng)
     moments = entries.improve(side, plan)
 
@@ -62,10 +62,15 @@ def test_a_half_sweep_is_a_scaled_step_with_a_line_search(side, width, shape):
     own, other, (energy, spread, free) = factors[side] @ plan.own, factors[1 - side] @ plan.other, plan.terms
     for z, row in zip(own, values, strict=True):
         y, loadings = row[row == row], other[row == row]
-        descent = loadings.T @ (y - loadings @ z) - len(y) * plan.doubt @ z - plan.noise * z
+        descent = loadings.T @ (y - loadings @ z) - len(y) * plan.covariance @ z - plan.noise * z
         d = free * descent / (len(y) * energy + plan.noise)
         if len(y):
-            z += plan.reach * d * (descent @ d) / (np.sum((loadings @ d) ** 2) + (len(y) * spread + plan.noise) @ d**2)
+            z += (
+                plan.relaxation
+                * d
+                * (descent @ d)
+                / (np.sum((loadings @ d) ** 2) + (len(y) * spread + plan.noise) @ d**2)
+            )
     assert_allclose(entries.export(side, np.eye(width)), own, atol=1e-5)
     assert_moments(moments, own, np.sum(values == values, 1))
     assert moments.squares == pytest.approx(np.nansum((values - own @ other.T) ** 2), rel=1e-5)
@@ -75,7 +80,7 @@ def test_a_half_sweep_is_a_scaled_step_with_a_line_search(side, width, shape):
 @pytest.mark.usefixtures("device")
 def test_mixing_changes_the_width_and_shakes_only_what_it_should(after):
     rng = np.random.default_rng(2)
-    entries, factors = held_with_factors(ragged((6, 400)), 20, rng)
+    entries, factors = backend_with_factors(ragged((6, 400)), 20, rng)
     transform = rng.normal(0, 0.3, (20, after))
     transform[:, 0] = np.arange(20) == 0
     jitter = 0.5 * (np.arange(after) >= 4)
@@ -92,7 +97,7 @@ def test_mixing_changes_the_width_and_shakes_only_what_it_should(after):
 @pytest.mark.usefixtures("device")
 def test_the_exact_problem_is_least_squares(width, flipped, small_pieces):
     rng, matrix = np.random.default_rng(3), ragged((5, 14)).T if flipped else ragged((5, 14))
-    problem, seen = _observed(matrix).exact(2.0), np.mean(matrix == matrix)
+    problem, seen = as_entries(matrix).least_squares(2.0), np.mean(matrix == matrix)
     left, right, d_left, d_right = (rng.standard_normal((length, width)) for length in matrix.shape * 2)
 
     def residual(t):
@@ -112,7 +117,7 @@ def test_the_exact_problem_is_least_squares(width, flipped, small_pieces):
 @pytest.mark.usefixtures("gpu")
 def test_a_misfit_is_clipped_alike_by_rows_and_by_columns():
     matrix = ragged()
-    misfit = _observed(matrix).exact().misfit(np.zeros((7, 0)), np.zeros((40, 0)))
+    misfit = as_entries(matrix).least_squares().misfit(np.zeros((7, 0)), np.zeros((40, 0)))
     misfit.clip_to_quantile(0.8)
     whole = matrix / np.mean(matrix == matrix)
     limit = np.nanquantile(np.abs(whole), 0.8)
@@ -125,7 +130,9 @@ def test_chunks_cover_each_entry_once_whatever_the_given_order():
     matrix = ragged()
     rows, cols = np.nonzero(matrix == matrix)
     order = np.random.default_rng(0).permutation(len(rows))
-    problem = _observed(scipy.sparse.coo_array((matrix[rows, cols][order], (rows[order], cols[order])))).exact()
+    problem = as_entries(
+        scipy.sparse.coo_array((matrix[rows, cols][order], (rows[order], cols[order])))
+    ).least_squares()
     for entries, lines in zip(problem._entries, (matrix, matrix.T), strict=True):
         index, values, chunks, slots = map(download, entries)
         first, length, row, slot = chunks[np.argsort(chunks[:, 3])].T
@@ -159,7 +166,7 @@ def test_a_half_sweep_crosses_once_each_way_with_small_matrices():
             return function(*arguments, **options or {})
 
     rng, crossed = np.random.default_rng(5), []
-    entries, _ = held_with_factors(ragged((6, 400)), 16, rng)
+    entries, _ = backend_with_factors(ragged((6, 400)), 16, rng)
     with Crossings():
         entries.improve(1, random_plan(16, rng))
     assert crossed == [("tensor", 4 * 16**2), ("cpu", 2 * 16**2 + 1)]
@@ -186,7 +193,7 @@ def test_offsets_past_32_bits(tmp_path, monkeypatch):
     index[far:], values[far:] = upload([last, last - 1]), upload([100, 200])
     other[last], other[last - 1] = 1, 2
     entries = Chunked(index, values, upload([[far, 2, 0, 0]]), upload([0, 1]))
-    pulls, squares = chunk_pulls(entries, upload(np.ones((1, 32), np.float32)), other)
-    assert_array_equal(download(pulls), np.full((1, 32), 68 + 2 * 136))
+    gradients, squares = chunk_gradients(entries, upload(np.ones((1, 32), np.float32)), other)
+    assert_array_equal(download(gradients), np.full((1, 32), 68 + 2 * 136))
     assert_array_equal(download(squares), [68**2 + 136**2])
     assert_array_equal(download(products.paired_dots(other, other, index[far:], index[far:])), [32, 128])

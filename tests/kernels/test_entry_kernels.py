@@ -30,9 +30,9 @@ def stepped_rows(table, own, other, plan):
     energy, spread, free = plan.terms
     for z, values in zip(own, table, strict=True):
         F, y = other[~np.isnan(values)], values[~np.isnan(values)]
-        descent = F.T @ (y - F @ z) - len(y) * plan.doubt @ z - plan.noise * z
+        descent = F.T @ (y - F @ z) - len(y) * plan.covariance @ z - plan.noise * z
         d = free * descent / (len(y) * energy + plan.noise)
-        z += plan.reach * d * (descent @ d) / (np.sum((F @ d) ** 2) + (len(y) * spread + plan.noise) @ d**2)
+        z += plan.relaxation * d * (descent @ d) / (np.sum((F @ d) ** 2) + (len(y) * spread + plan.noise) @ d**2)
     return own, np.nansum((table - own @ other.T) ** 2)
 
 
@@ -46,7 +46,7 @@ def test_half_sweep(table, width, side):
         entries.assign(which, factor)
     own, other, root = rng.standard_normal((3, width, width)) / np.sqrt(width)
     terms = np.array([rng.random(width), np.diag(root @ root.T), np.arange(width) >= 2])
-    plan = HalfSweep(own, other, root @ root.T, terms, noise=0.3, reach=1.4)
+    plan = HalfSweep(own, other, root @ root.T, terms, noise=0.3, relaxation=1.4)
 
     moments = entries.improve(side, plan)
 

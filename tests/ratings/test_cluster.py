@@ -205,11 +205,11 @@ def test_a_worker_killed_in_the_shuffle_and_sweeps_through_the_scheduler(client,
 def test_a_killed_worker_costs_only_time_and_a_new_one_takes_its_share(client, folder, expected, monkeypatch):
     monkeypatch.setattr(worker_pool, "_FEWEST_KEPT_STEPS", 2)
     monkeypatch.setattr(connection, "POLL_SECONDS", 0.05)
-    sizes, seat = [], worker_pool.WorkerPool._seat
+    sizes, start = [], worker_pool.WorkerPool._start_actors
 
     def counted(self):
-        seat(self)
-        sizes.append(len(self._seats))
+        start(self)
+        sizes.append(len(self._actors))
 
     def meddle(progress):
         if progress.n_iter == 4:
@@ -221,7 +221,7 @@ def test_a_killed_worker_costs_only_time_and_a_new_one_takes_its_share(client, f
             client.wait_for_workers(2, PATIENCE)
             time.sleep(2 * connection.POLL_SECONDS)
 
-    monkeypatch.setattr(worker_pool.WorkerPool, "_seat", counted)
+    monkeypatch.setattr(worker_pool.WorkerPool, "_start_actors", counted)
     assert_same_fit(train(read(client, folder), callback=meddle).fit, expected.fit_)
     assert sizes[0] == 2 <= sizes[-1]
     assert len(sizes) >= 3

@@ -67,7 +67,7 @@ def test_shards_hold_exactly_the_log(folder):
 @pytest.mark.parametrize("width", [7, 16, 90])
 def test_a_half_sweep_in_shards_is_the_half_sweep_in_memory(folder, width):
     log, whole = both_logs(folder)
-    split, local = log.ratings.held(), LocalBackend.from_triplets(as_triplets(whole.ratings))
+    split, local = log.ratings.backend(), LocalBackend.from_triplets(as_triplets(whole.ratings))
     rng = np.random.default_rng(0)
     for side in (ROWS, COLS):
         factor = rng.standard_normal((local.shape[side], width)) / np.sqrt(width)

@@ -19,7 +19,7 @@ from rankfold.base.arrays import Array
 from rankfold.base.atomic import PathLike, replacing
 from rankfold.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _DAMAGE = (LookupError, ValueError, TypeError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, struct.error)
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a member: it ends with the lengths of the two fields that precede the data
 

@@ -1,4 +1,4 @@
-"""The array type of our signatures, and the guard on allocations whose size the input decides."""
+"""The array types of our signatures, and the guard on allocations whose size the input decides."""
 
 import os
 from typing import Any
@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 from rankfold.errors import InputError
 
 Array = NDArray[Any]
+"""A NumPy array on the host."""
+DeviceArray = NDArray[Any]
+"""An array on the device in use: a NumPy array, or a `GpuArray`, which answers to NumPy's functions."""
 
 
 def machine_memory() -> float:

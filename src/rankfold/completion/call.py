@@ -21,6 +21,7 @@ from rankfold.core.starts import given_start
 from rankfold.data.devices import on_gpu, using_device
 from rankfold.data.entries.backend import Backend, LocalBackend
 from rankfold.data.entries.least_squares import EntryProblem
+from rankfold.data.entries.observed import as_entries
 from rankfold.data.entries.sharded import ShardedMatrix
 from rankfold.data.entries.triplets import Triplets, as_triplets
 from rankfold.errors import InputError, check_choice, check_ranks
@@ -123,7 +124,7 @@ def _observed(X: Any) -> _Observed:
     if isinstance(X, ShardedMatrix):
         if on_gpu():
             raise InputError("Shards are fitted by CPUs. Use the device 'cpu', or read the entries into memory.")
-        return _Observed(lambda: X, X.shape, X.dtype.itemsize, X.held)
+        return _Observed(lambda: X, X.shape, X.dtype.itemsize, X.backend)
     passes: tuple[Any, ...] = as_triplets, LocalBackend.from_triplets, EntryProblem
     if on_gpu():
         from rankfold.data.entries.gpu.backend import GpuBackend
@@ -181,6 +182,8 @@ def _automatic(
         start=start,
     )
     if checkpoint:
-        return solve_resumably(build, limits, checkpoint, observed.entries(), rng, {"rank": rank, "max_rank": max_rank})
+        return solve_resumably(
+            build, limits, checkpoint, as_entries(observed.entries()), rng, {"rank": rank, "max_rank": max_rank}
+        )
     with closing(build()) as solver:
         return solve(solver, limits, "auto", solver.counts)

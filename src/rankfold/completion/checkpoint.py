@@ -1,6 +1,6 @@
 """Saving the default solver between sweeps, so that a fit which is killed can go on (docs/scale.md).
 
-The state is a few k × k matrices and the two held factors, wherever the entries are. It is saved only while learned
+The state is a few k × k matrices and the two stored factors, wherever the entries are. It is saved only while learned
 damping runs; a float64 finish that is cut short is repeated from the last save before it.
 """
 
@@ -17,23 +17,19 @@ from typing import Any
 import numpy as np
 
 from rankfold.base.archive import read_archive, write_archive
-from rankfold.base.arrays import Array, on_host
+from rankfold.base.arrays import Array
 from rankfold.base.atomic import PathLike
 from rankfold.completion.automatic import Automatic
 from rankfold.completion.learned_damping import LearnedDamping
 from rankfold.core.fit import Fit, solve
 from rankfold.core.loop import HISTORY, Limits, Progress, StopReason, continued
-from rankfold.data.entries.sharded import ShardedMatrix
-from rankfold.data.entries.triplets import Triplets
+from rankfold.data.entries.observed import Entries
 from rankfold.errors import InputError
-from rankfold.kernels.cpu.digest import DIGEST_RANGE, digest_entries
-from rankfold.kernels.threads import slices
 
 _WORK_PER_SAVE = 20  # seconds of solving for each second of saving
 _UNFINISHED = StopReason.INTERRUPTED, StopReason.CALLBACK, StopReason.MAX_ITER
 _SIDES = "row", "col"
 _NONE = ""
-_DIGEST_CHUNK = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -58,7 +54,7 @@ def solve_resumably(
     build: Callable[[], Automatic],
     limits: Limits,
     checkpoint: Checkpoint,
-    data: Triplets | ShardedMatrix,
+    data: Entries,
     rng: np.random.Generator,
     settings: Mapping[str, Any],
 ) -> Fit:
@@ -67,12 +63,13 @@ def solve_resumably(
     `rng` is the solver's generator, and is left as an unbroken run would leave it.
     """
     settings = {**settings, "tol": limits.tol, "random_state": checkpoint.seed}
-    origin = {"data": _fingerprint(data), "settings": json.dumps(settings, default=float)}
+    fingerprint = f"{data.shape[0]}x{data.shape[1]}:{data.digest():016x}"
+    origin = {"data": fingerprint, "settings": json.dumps(settings, default=float)}
     history: list[tuple[float, int, float]] = []
     if checkpoint.path.exists():
         with read_archive(checkpoint.path, "checkpoint") as arrays:
             _check_origin(checkpoint.path, arrays, origin)
-            resumed = None if "stop_reason" in arrays else _restored(build(), arrays)
+            resumed = None if "stop_reason" in arrays else _restored(build(), _migrated(arrays))
             rng.bit_generator.state = json.loads(str(arrays["generator"]))
             if resumed is None:
                 return Fit.from_arrays(arrays)
@@ -117,19 +114,9 @@ def solve_resumably(
     return fit
 
 
-def _fingerprint(data: Triplets | ShardedMatrix) -> str:
-    """The same for the same entries, in any order, in memory, on a GPU or in shards."""
-
-    def digest(chunk: slice) -> int:
-        assert not isinstance(data, ShardedMatrix)
-        parts = (part[chunk] for part in (data.rows, data.cols, data.values))
-        return int(digest_entries(*map(on_host, parts), 0, 0))
-
-    if isinstance(data, ShardedMatrix):
-        total = data.survey.digest
-    else:
-        total = sum(map(digest, slices(len(data.values), _DIGEST_CHUNK))) % DIGEST_RANGE
-    return f"{data.shape[0]}x{data.shape[1]}:{total:016x}"
+def _migrated(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """Format version 1 had other names for the posteriors and their covariances."""
+    return {name.replace("_belief.", "_posterior.").replace(".doubt", ".covariance"): arrays[name] for name in arrays}
 
 
 def _check_origin(path: Path, arrays: Mapping[str, Array], origin: Mapping[str, str]) -> None:
@@ -152,7 +139,7 @@ def _state(solver: Automatic) -> dict[str, Any]:
     state: dict[str, Any] = {"seed": stage.seed, "worth_trying": solver.worth_trying}
     state.update(_flattened("schedule", stage.schedule))
     for side, name in enumerate(_SIDES):
-        state.update(_flattened(f"{name}_belief", stage.beliefs[side]))
+        state.update(_flattened(f"{name}_posterior", stage.posteriors[side]))
         state[f"{name}_factor"] = stage.entries.export(side, np.eye(stage.width)).astype(np.float32)
     return state
 
@@ -162,7 +149,7 @@ def _restored(solver: Automatic, arrays: Mapping[str, Array]) -> Automatic:
     solver.worth_trying, stage.seed = float(arrays["worth_trying"]), int(arrays["seed"])
     stage.schedule = _rebuilt("schedule", stage.schedule, arrays)
     for side, name in enumerate(_SIDES):
-        stage.beliefs[side] = _rebuilt(f"{name}_belief", stage.beliefs[side], arrays)
+        stage.posteriors[side] = _rebuilt(f"{name}_posterior", stage.posteriors[side], arrays)
         if arrays[f"{name}_factor"].shape != (stage.entries.shape[side], stage.width):  # kernels index without checks
             raise ValueError(f"{name}_factor has the wrong shape")
         stage.entries.assign(side, arrays[f"{name}_factor"])

@@ -29,8 +29,8 @@ _FIRST_WIDTH = 32
 _FIRST_NOISE = 0.5
 _FIRST_PRIOR = 0.09
 _FIRST_SIZE = 0.13  # of the random start's elements
-_REACH = 1.4  # over-relaxation: alternating steps undershoot, since the other side then follows
-_COOLING = 0.85  # per half-sweep, or half-way to its estimate; if the noise falls faster, rows lock into wrong answers
+_RELAXATION = 1.4  # alternating steps undershoot, since the other side then follows
+_COOLING = 0.85  # per half-sweep, or half-way to its estimate; if the noise falls faster, rows end in local minima
 _LEAST_NOISE = 1e-11  # what float32 factors can resolve
 _LEAST_RESIDUAL = 1e-7  # below it the sum of squares is rounding, and must not pass for having met a tolerance
 _PRIOR_FLOOR = 0.65  # in units of the weakest direction that the data could show
@@ -48,7 +48,7 @@ _KEPT, _IN_USE, CERTAIN = 0.003, 0.02, 10.0
 
 @dataclass
 class Schedule:
-    """With the beliefs and the held factors, all that changes from sweep to sweep."""
+    """With the posteriors and the stored factors, all that changes from sweep to sweep."""
 
     noise: float
     expected: float = np.inf
@@ -79,7 +79,7 @@ class LearnedDamping:
 
     @property
     def width(self) -> int:
-        return self.beliefs[ROWS].width
+        return self.posteriors[ROWS].width
 
     @property
     def exhausted(self) -> bool:
@@ -95,7 +95,7 @@ class LearnedDamping:
         schedule = self.schedule
         self._adapt()
         noise_before, expected_before, strengths_before = schedule.noise, schedule.expected, schedule.strengths
-        squares = self._sweep(_REACH if schedule.sweeps else 1.0)
+        squares = self._sweep(_RELAXATION if schedule.sweeps else 1.0)
         schedule.sweeps += 1
         schedule.calm_sweeps += 1
         cut = self._cut_energy() if np.isfinite(squares) else 0.0
@@ -110,7 +110,7 @@ class LearnedDamping:
         # A noisy fit that new entries have hardly changed has already waited for its faint directions.
         familiar = schedule.noise > _NOISY and abs(schedule.noise_at_start / schedule.noise - 1) < _FAMILIAR
         stop_reason = None
-        if self.exhausted or (level and calm and (familiar or not _is_sprouting(strengths_before, schedule.strengths))):
+        if self.exhausted or (level and calm and (familiar or not _is_emerging(strengths_before, schedule.strengths))):
             stop_reason = StopReason.NOISE_FLOOR
         elif schedule.sweeps >= _MOST_SWEEPS:
             stop_reason = StopReason.STALLED
@@ -128,7 +128,7 @@ class LearnedDamping:
         sides = self._bases(centre)[ROWS].T @ to_left, self._bases(centre)[COLS].T @ to_right
         factors, priors = [], []
         for side, transform in enumerate(np.sqrt(self._unit) * transform[:, :rank] for transform in sides):
-            # In the held basis, activity and every free column have mean 0 and variance 1 under the prior.
+            # In the stored basis, activity and every free column have mean 0 and variance 1 under the prior.
             priors.append(Prior(transform[0], transform[1:].T @ transform[1:]))
             factors.append(self.entries.export(side, transform))
             factors[side][self.entries.counts[side] == 0] = transform[0]
@@ -145,18 +145,18 @@ class LearnedDamping:
             return 0.0
         return float(np.sum(self._axes(self.entries.units.centre / self._unit)[1][self.max_rank :] ** 2))
 
-    def _sweep(self, reach: float) -> float:
+    def _sweep(self, relaxation: float) -> float:
         schedule = self.schedule
         for side in self._order:
-            belief = self.beliefs[side]
+            posterior = self.posteriors[side]
             highest = np.sqrt(_FLOOR_SHARE * schedule.noise / self.width)
             floor = np.full(self.width - FIXED, min(_PRIOR_FLOOR * self._faintest(), highest))
             floor[0] = _OFFSET_FLOOR * self._faintest() ** 2
-            plan, basis = belief.plan(self.beliefs[1 - side], schedule.noise, floor, reach)
+            plan, basis = posterior.plan(self.posteriors[1 - side], schedule.noise, floor, relaxation)
             moments = self.entries.improve(side, plan)
             if not np.isfinite(moments.squares):
                 break
-            schedule.expected = max(belief.learn(plan, basis, moments, self._histograms[side]), _LEAST_NOISE)
+            schedule.expected = max(posterior.learn(plan, basis, moments, self._histograms[side]), _LEAST_NOISE)
             cooling = min(_COOLING, np.sqrt(schedule.expected / schedule.noise))
             schedule.noise = float(max(schedule.expected, cooling * schedule.noise))
         return moments.squares
@@ -169,14 +169,14 @@ class LearnedDamping:
         return self.schedule.noise * sum(self._lengths) / self._n_entries
 
     def _bases(self, centre: float) -> tuple[Array, Array]:
-        """From held rows to the two factors of the estimate plus `centre`."""
-        left = self.beliefs[ROWS].basis.copy()
+        """From stored rows to the two factors of the estimate plus `centre`."""
+        left = self.posteriors[ROWS].basis.copy()
         left[OFFSET, 0] += centre
-        return left, partnered(self.beliefs[COLS].basis)
+        return left, partnered(self.posteriors[COLS].basis)
 
     def _axes(self, centre: float) -> tuple[Array, Array, Array]:
         """The SVD of the estimate plus `centre`, with rows and columns weighted by their entries."""
-        left, right = (belief.gram_root() for belief in self.beliefs)
+        left, right = (posterior.gram_root() for posterior in self.posteriors)
         left[OFFSET] += centre * left[0]
         return principal_axes(left, partnered(right))
 
@@ -192,40 +192,40 @@ class LearnedDamping:
             self._resize(needed)
         elif schedule.noise < schedule.noise_at_kick / 4:
             side = self._order[1]
-            belief = self.beliefs[side]
-            doubt = np.linalg.solve(belief.basis, np.linalg.solve(belief.basis, belief.doubt).T)
-            jitter = _KICK * np.sqrt(np.diag(doubt).clip(0)) * (np.arange(self.width) >= FIXED)
-            belief.moments = self.entries.mix(side, np.eye(self.width), jitter, self._fresh_seed())
+            posterior = self.posteriors[side]
+            covariance = np.linalg.solve(posterior.basis, np.linalg.solve(posterior.basis, posterior.covariance).T)
+            jitter = _KICK * np.sqrt(np.diag(covariance).clip(0)) * (np.arange(self.width) >= FIXED)
+            posterior.moments = self.entries.mix(side, np.eye(self.width), jitter, self._fresh_seed())
             schedule.noise_at_kick, schedule.calm_sweeps = schedule.noise, 0
 
     def _resize(self, width: int) -> None:
         roots = []
-        for belief in self.beliefs:
-            root = belief.gram_root()[LATENT:]
-            roots.append(matrix_root(root @ root.T + belief.doubt[LATENT:, LATENT:]))
+        for posterior in self.posteriors:
+            root = posterior.gram_root()[LATENT:]
+            roots.append(matrix_root(root @ root.T + posterior.covariance[LATENT:, LATENT:]))
         to_left, _, to_right = principal_axes(*roots)
         kept = min(width - LATENT, to_left.shape[1])
         for side, axes in enumerate((to_left[:, :kept], to_right[:, :kept])):
             fresh = (np.arange(width) >= LATENT + kept) * (side == self._order[1])
-            transform = self.beliefs[side].resize(axes, width, self._faintest())
+            transform = self.posteriors[side].resize(axes, width, self._faintest())
             jitter = 0.3 * np.sqrt(self._faintest()) * fresh
-            self.beliefs[side].moments = self.entries.mix(side, transform, jitter, self._fresh_seed())
+            self.posteriors[side].moments = self.entries.mix(side, transform, jitter, self._fresh_seed())
         self.schedule.calm_sweeps = 0
 
     def _fresh_seed(self) -> int:
         return self.seed + self.schedule.sweeps
 
     def _start_at_random(self) -> None:
-        # With no columns to spare, rows lock into false minima. They are given up once the fit has settled.
+        # With no columns to spare, rows end in local minima. They are given up once the fit has settled.
         width = min(_FIRST_WIDTH, _roomy_width(self._widest), LATENT + min(self._lengths))
-        self.beliefs = []
+        self.posteriors = []
         for side, counts in enumerate(self.entries.counts):
             self.entries.assign(side, fixed_columns(counts))
             # The side that moves first starts at zero.
             jitter = _FIRST_SIZE * (np.arange(width) >= LATENT) * (side == self._order[1])
             moments = self.entries.mix(side, np.eye(FIXED, width), jitter, self._fresh_seed())
             prior = np.zeros((width - FIXED, FIXED)), _FIRST_PRIOR * np.eye(width - FIXED)
-            self.beliefs.append(VariationalPosterior(np.eye(width), moments, *prior, np.zeros((width, width))))
+            self.posteriors.append(VariationalPosterior(np.eye(width), moments, *prior, np.zeros((width, width))))
 
     def _start_from(self, start: Estimate) -> None:
         """Split the estimate into offsets and balanced latent columns, and take the priors from those."""
@@ -238,21 +238,21 @@ class LearnedDamping:
         level = means[ROWS] @ means[COLS] - self.entries.units.centre / self._unit
         self.schedule.noise = float(np.clip((start.noise / self._unit) ** 2, 2 * _LEAST_NOISE, 1))
         self.schedule.noise_at_kick = self.schedule.noise_at_start = self.schedule.noise
-        self.beliefs = []
+        self.posteriors = []
         for side, counts in enumerate(self.entries.counts):
-            to_held = np.column_stack([np.zeros((len(means[side]), FIXED)), means[1 - side], axes[side][:, :rank]])
-            held = factors[side] @ (gain * to_held)
-            held -= means[side] @ to_held - level / 2 * (np.arange(LATENT + rank) == OFFSET)
-            held[:, :FIXED] = fixed_columns(counts)
-            held[counts == 0] = 0
-            moments = self.entries.assign(side, held)
+            to_stored = np.column_stack([np.zeros((len(means[side]), FIXED)), means[1 - side], axes[side][:, :rank]])
+            stored = factors[side] @ (gain * to_stored)
+            stored -= means[side] @ to_stored - level / 2 * (np.arange(LATENT + rank) == OFFSET)
+            stored[:, :FIXED] = fixed_columns(counts)
+            stored[counts == 0] = 0
+            moments = self.entries.assign(side, stored)
             second = moments.plain[FIXED:] / self._lengths[side]
             prior = second[:, :FIXED], second[:, FIXED:] - second[:, :FIXED] @ second[:, :FIXED].T
-            self.beliefs.append(
+            self.posteriors.append(
                 VariationalPosterior(np.eye(LATENT + rank), moments, *prior, np.zeros((LATENT + rank,) * 2))
             )
         self._resize(min(_roomy_width(rank), self._widest))
-        self._sweep(reach=0.0)  # learns the doubt, without which the first step would overfit
+        self._sweep(relaxation=0.0)  # learns the posterior covariance, without which the first step would overfit
 
 
 def _roomy_width(directions: int) -> int:
@@ -282,7 +282,7 @@ def _spread_root(factor: Array, mean: Array, weights: Array) -> Array:
     return matrix_root(centred.T @ centred)
 
 
-def _is_sprouting(before: Array, after: Array) -> bool:
+def _is_emerging(before: Array, after: Array) -> bool:
     """A new direction grows for many sweeps before the noise shows it."""
     shared = min(len(before), len(after))
     return not len(before) or bool(np.any((after[:shared] > 1.2 * before[:shared]) & (after[:shared] > 1e-6)))

@@ -1,4 +1,4 @@
-"""What the default solver believes about one side's factor, and the k × k algebra of a half-sweep.
+"""The default solver's variational posterior of one side's factor, and the k × k algebra of a half-sweep.
 
 The estimate is x·y′ for a row x of one factor and a row y of the other, each laid out as
 
@@ -19,7 +19,7 @@ from rankfold.data.entries.backend import HalfSweep, Moments
 
 FIXED, OFFSET, LATENT = 2, 2, 3  # the number of fixed columns; where the offset and the latent columns stand
 _COUNT_BINS = 64
-_MOST_HASTE = 4
+_MOST_ACCELERATION = 4
 
 
 def fixed_columns(counts: Array) -> Array:
@@ -47,13 +47,13 @@ def count_histogram(counts: Array) -> tuple[Array, Array]:
 @dataclass
 class VariationalPosterior:
     basis: Array
-    """x = basis @ z, for a row z of the held factor."""
+    """x = basis @ z, for a row z of the stored factor."""
     moments: Moments
-    """Of the held factor."""
+    """Of the stored factor."""
     prior_mean: Array
     """Of (offset, latent), as coefficients of the two fixed columns."""
     prior_covariance: Array
-    doubt: Array
+    covariance: Array
     """The posterior covariance of x, averaged over entries."""
 
     @property
@@ -65,22 +65,26 @@ class VariationalPosterior:
         weighted = self.moments.weighted
         return self.basis @ matrix_root(weighted / weighted[0, 0])
 
-    def plan(self, other: "VariationalPosterior", noise: float, floor: Array, reach: float) -> tuple[HalfSweep, Array]:
+    def plan(
+        self, other: "VariationalPosterior", noise: float, floor: Array, relaxation: float
+    ) -> tuple[HalfSweep, Array]:
         """The next step of this side, and its basis: the one that makes the prior I and the Gram matrix diagonal.
 
         The prior is first raised to at least diag(`floor`), which leaves unused directions able to grow.
         """
-        partner, doubt = partnered(other.basis), partnered(partnered(other.doubt).T)
-        gram = partner @ (other.moments.weighted / other.moments.weighted[0, 0]) @ partner.T + doubt
+        partner, covariance = partnered(other.basis), partnered(partnered(other.covariance).T)
+        gram = partner @ (other.moments.weighted / other.moments.weighted[0, 0]) @ partner.T + covariance
         least = np.sqrt(floor)[:, None]
         root = least * matrix_root(self.prior_covariance / least / least.T, 1.0)
         energy, rotation = np.linalg.eigh(root.T @ gram[FIXED:, FIXED:] @ root)
         basis = np.eye(self.width)
         basis[FIXED:, :FIXED], basis[FIXED:, FIXED:] = self.prior_mean, root @ rotation
-        doubt = basis.T @ doubt @ basis
+        covariance = basis.T @ covariance @ basis
         terms = np.zeros((3, self.width))
-        terms[:, FIXED:] = energy.clip(0), np.diag(doubt)[FIXED:].clip(0), np.ones(len(energy))
-        return HalfSweep(np.linalg.solve(basis, self.basis).T, partner.T @ basis, doubt, terms, noise, reach), basis
+        terms[:, FIXED:] = energy.clip(0), np.diag(covariance)[FIXED:].clip(0), np.ones(len(energy))
+        return HalfSweep(
+            np.linalg.solve(basis, self.basis).T, partner.T @ basis, covariance, terms, noise, relaxation
+        ), basis
 
     def learn(self, plan: HalfSweep, basis: Array, moments: Moments, histogram: tuple[Array, Array]) -> float:
         """Take in the result of a step; return the expected squared error of an entry, which estimates the noise."""
@@ -92,21 +96,21 @@ class VariationalPosterior:
         # EM would add `excess` to the prior, and crawl where the data say little. MacKay's update divides by that.
         learned = 1 - rows @ variances / n_rows
         excess = moments.plain[FIXED:, FIXED:] / n_rows - trend @ trend.T - np.diag(learned)
-        haste = np.maximum(learned, 1 / _MOST_HASTE) ** -0.5
-        scatter = np.eye(len(learned)) + haste * excess * haste[:, None]
+        acceleration = np.maximum(learned, 1 / _MOST_ACCELERATION) ** -0.5
+        scatter = np.eye(len(learned)) + acceleration * excess * acceleration[:, None]
         self.basis, self.moments = basis, moments
         self.prior_mean = self.prior_mean + axes @ trend
         self.prior_covariance = axes @ scatter @ axes.T
-        self.doubt = (basis[:, FIXED:] * typical) @ basis[:, FIXED:].T
+        self.covariance = (basis[:, FIXED:] * typical) @ basis[:, FIXED:].T
         return float((moments.squares + spread @ np.diag(moments.weighted)[FIXED:]) / n_entries + typical @ energy)
 
     def resize(self, axes: Array, width: int, variance: float) -> Array:
-        """Keep `axes`ᵀ of the latent columns and add fresh ones up to `width`. Returns the held factor's transform."""
+        """Keep `axes`ᵀ of the latent columns and add fresh ones up to `width`. Returns the factor's transform."""
         keep = block_diag(np.eye(LATENT), axes.T, np.zeros((width - LATENT - axes.shape[1], 0)))
         free = keep[FIXED:, FIXED:]
         fresh = np.arange(FIXED, width) >= LATENT + axes.shape[1]
         transform = (keep @ self.basis).T
-        self.basis, self.doubt = np.eye(width), keep @ self.doubt @ keep.T
+        self.basis, self.covariance = np.eye(width), keep @ self.covariance @ keep.T
         self.prior_mean = free @ self.prior_mean
         self.prior_covariance = free @ self.prior_covariance @ free.T + np.diag(variance * fresh)
         return transform

@@ -79,9 +79,9 @@ class Fit:
         check_level(level)
         if np.iscomplexobj(self.left):
             raise InputError("Intervals need a real matrix, and this fit is complex. Its `noise` gives their scale.")
-        reach = NormalDist().inv_cdf((1 + level) / 2) * self.posterior.deviation(*self._positions(rows, cols))
+        margin = NormalDist().inv_cdf((1 + level) / 2) * self.posterior.deviation(*self._positions(rows, cols))
         centre = self.predict(rows, cols)
-        return centre - reach, centre + reach
+        return centre - margin, centre + margin
 
     def to_dense(self) -> Array:
         n1, n2 = self.shape
@@ -186,7 +186,7 @@ def solve(solver: Solver, limits: Limits, method: str, counts: tuple[Array, Arra
 
 
 def delivered(fit: Fit) -> Fit:
-    """The last step of every public call, so that no doubtful answer passes in silence."""
+    """The last step of every public call, so that no unconverged answer passes in silence."""
     if fit.stop_reason is StopReason.INTERRUPTED:
         raise Interrupted(fit)
     if not fit.converged and fit.stop_reason is not StopReason.CALLBACK:

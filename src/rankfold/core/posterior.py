@@ -40,7 +40,7 @@ class Posterior:
 
     @cached_property
     def _row_weights(self) -> Array:
-        """A row's doubt meets the column's factor and its doubt too, which counts where both have few entries."""
+        """A row's variance meets the column's factor and its variance too, which counts where both have few entries."""
         return self.rows.loadings**2 + self.cols.variances @ (self.cols.basis.T @ self.rows.basis / self.rows.unit) ** 2
 
 
@@ -61,7 +61,7 @@ class SidePosterior:
         self.noise_variance = max((noise / self.unit) ** 2, _EXACT * self.energy.max(initial=0), _EXACT**2)
 
     def deviation(self, own: Array, other: Array) -> Array:
-        """The doubt about each `own` row's entry at `other`."""
+        """The posterior standard deviation of each `own` row's entry at `other`."""
         return self.unit * np.sqrt(queried_dots(self.variances, self._squared_loadings, own, other))
 
     def typical_variance(self) -> Array:
@@ -89,8 +89,8 @@ class SidePosterior:
         loadings = self.loadings.take(positions, 0)
         precision = loadings.T @ loadings
         precision.flat[:: len(precision) + 1] += self.noise_variance
-        pull = (values - self.baseline.take(positions)) / self.unit @ loadings
-        return self.mean + self.basis @ np.linalg.solve(precision, pull)
+        gradient = (values - self.baseline.take(positions)) / self.unit @ loadings
+        return self.mean + self.basis @ np.linalg.solve(precision, gradient)
 
 
 def _sample_prior(factor: Array) -> Prior:

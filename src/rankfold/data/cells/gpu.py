@@ -14,7 +14,7 @@ from rankfold.base.arrays import Array
 from rankfold.data.cells.gpu_refit import Visit, refit_lines
 from rankfold.data.cells.protocol import COLUMN_SAMPLES, ColumnMedians, Refit, Regression
 from rankfold.data.entries.gpu.grouped import group
-from rankfold.data.entries.gpu.least_squares import held_factor
+from rankfold.data.entries.gpu.least_squares import padded_factor
 from rankfold.data.entries.gpu.triplets import GpuTriplets, as_gpu_triplets, as_real, is_sparse
 from rankfold.data.entries.grouped import Units
 from rankfold.data.entries.triplets import as_dense, check_shape, infinity_error
@@ -183,7 +183,7 @@ class GpuSparseCells(GpuCells):
 
     def _exceeding(self, left: Tensor, right: Tensor, by_row: Tensor, by_col: Tensor) -> Iterator[tuple[Tensor, ...]]:
         entries, rows = self._entries[0], self._rows()
-        residual = residuals(entries, held_factor(left), held_factor(right))
+        residual = residuals(entries, padded_factor(left), padded_factor(right))
         beyond = (residual.abs() > by_row[rows] * by_col[entries.index]).nonzero()[:, 0]
         yield torch.bincount(rows[beyond], minlength=self.shape[0]), entries.index[beyond], residual[beyond]
 

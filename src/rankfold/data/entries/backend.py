@@ -1,7 +1,7 @@
-"""The default solver's view of entries held somewhere, with the two factors beside them.
+"""The default solver's view of entries kept somewhere, with the two factors beside them.
 
 The solver sends and receives k × k matrices only, so the entries may be in memory, on disk, on a GPU or on a cluster.
-A held factor is float32, in whatever basis the solver last chose. Its first column is ones, which makes offsets part
+A stored factor is float32, in whatever basis the solver last chose. Its first column is ones, which makes offsets part
 of every change of basis and sums part of every Gram matrix; a row without entries is all zero. `side` is ROWS or COLS.
 """
 
@@ -28,21 +28,21 @@ class HalfSweep(NamedTuple):
     """One step of a side's rows. The matrices are k × k."""
 
     own: Array
-    """Z = held factor @ own is stepped, and becomes the held factor."""
+    """Z = stored factor @ own is stepped, and becomes the stored factor."""
     other: Array
-    """F = other side's held factor @ other, so that the estimate is Z Fᵀ."""
-    doubt: Array
+    """F = other side's stored factor @ other, so that the estimate is Z Fᵀ."""
+    covariance: Array
     """S, the covariance of a typical row of F. Each of a row's entries adds zᵀ S z to its objective."""
     terms: Array
     """3 × k: the vectors that `kernels.cpu.row_step` names."""
     noise: float
     """The damping that each row has whatever its entries."""
-    reach: float
+    relaxation: float
     """The step, as a multiple of the exact line search's."""
 
 
 class Moments(NamedTuple):
-    """Sums over the rows z of a held factor."""
+    """Sums over the rows z of a stored factor."""
 
     plain: Array
     """Σ z zᵀ"""
@@ -107,12 +107,12 @@ class LocalRows:
 
     def improve(self, other: Array, plan: HalfSweep) -> Moments:
         size = self.factor.shape[1]
-        rebase, doubt = padded(plan.own, np.float32, size), padded(plan.doubt, np.float32, size)
-        constants = other, padded(plan.terms, np.float32), plan.noise, plan.reach, width_tag(other)
+        rebase, covariance = padded(plan.own, np.float32, size), padded(plan.covariance, np.float32, size)
+        constants = other, padded(plan.terms, np.float32), plan.noise, plan.relaxation, width_tag(other)
 
         def step(rows: slice) -> Moments:
             sums = np.zeros((2, size, size), np.float32)
-            squares = improve_rows(*self.grouped.part(rows), self.factor[rows], rebase, doubt, *constants, sums)
+            squares = improve_rows(*self.grouped.part(rows), self.factor[rows], rebase, covariance, *constants, sums)
             return Moments(sums[0], sums[1], squares)
 
         return summed(map_blocks(step, self.blocks), len(plan.own))

@@ -60,9 +60,11 @@ def standard_units(values: Array) -> Units:
     low, high = extremes.min(), extremes.max()
     if low == high:
         return Units(float(low), 0.0)
-    middle, reach = low / 2 + high / 2, high / 2 - low / 2
-    first, second = np.sum(map_blocks(lambda chunk: grouping.power_sums(chunk, middle, reach), chunks), 0) / len(values)
-    return Units(float(middle + reach * first), float(reach * np.sqrt(second - first**2)))
+    middle, radius = low / 2 + high / 2, high / 2 - low / 2
+    first, second = np.sum(map_blocks(lambda chunk: grouping.power_sums(chunk, middle, radius), chunks), 0) / len(
+        values
+    )
+    return Units(float(middle + radius * first), float(radius * np.sqrt(second - first**2)))
 
 
 def group(triplets: Triplets, sides: tuple[int, ...], units: Units, dtype: DTypeLike) -> list[Grouped]:

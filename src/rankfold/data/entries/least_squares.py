@@ -23,7 +23,7 @@ _MOST_BLOCKS = 32
 class EntryProblem:
     """Z = P_Ω(L Rᵀ − Y)/p, with Y the values over `scale`.
 
-    Entries are held once, grouped by the longer side. Each block of them adds into its own copy of the shorter
+    Entries are stored once, grouped by the longer side. Each block of them adds into its own copy of the shorter
     side's gradient, and the copies are added in order.
     """
 
@@ -41,18 +41,18 @@ class EntryProblem:
 
     def gradient(self, left: Array, right: Array) -> Gradient:
         own, other = (padded(factor, float) for factor in self._oriented(left, right))
-        own_pull = aligned_zeros(own.shape, np.float64)
+        own_sums = aligned_zeros(own.shape, np.float64)
 
-        def pull(rows: slice) -> tuple[float, Array]:
-            other_pull = aligned_zeros(other.shape, np.float64)
+        def block(rows: slice) -> tuple[float, Array]:
+            other_sums = aligned_zeros(other.shape, np.float64)
             part = self._grouped.part(rows)
-            return pull_both(*part, own[rows], other, own_pull[rows], other_pull, width_tag(other)), other_pull
+            return pull_both(*part, own[rows], other, own_sums[rows], other_sums, width_tag(other)), other_sums
 
-        squares, (other_pull, *more_pulls) = zip(*map_blocks(pull, self._blocks), strict=True)
-        for more in more_pulls:
-            other_pull += more
-        pulls = (pull[:, : left.shape[1]] * (-1 / self._seen) for pull in self._oriented(own_pull, other_pull))
-        return Gradient(float(np.sqrt(sum(squares) / self._seen)), *pulls)
+        squares, (other_sums, *more_sums) = zip(*map_blocks(block, self._blocks), strict=True)
+        for more in more_sums:
+            other_sums += more
+        gradients = (sums[:, : left.shape[1]] * (-1 / self._seen) for sums in self._oriented(own_sums, other_sums))
+        return Gradient(float(np.sqrt(sum(squares) / self._seen)), *gradients)
 
     def along(self, left: Array, right: Array, d_left: Array, d_right: Array) -> Array:
         factors = self._oriented(left, right) + self._oriented(d_left, d_right)

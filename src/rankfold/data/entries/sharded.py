@@ -57,7 +57,7 @@ class Store(Protocol):
     def without(self, places: Sequence[Array]) -> "Store":
         """`Shard.without`, for each shard."""
 
-    def seat(self, long: int, cuts: Array, units: Units) -> ShardWorkers: ...
+    def workers(self, long: int, cuts: Array, units: Units) -> ShardWorkers: ...
 
 
 class Survey(NamedTuple):
@@ -74,10 +74,11 @@ class Survey(NamedTuple):
 
 
 class ShardedMatrix:
-    """Shard s has rows `cuts[s]` to `cuts[s + 1]` of the side `long`. Reads like a CSR array, a few rows at a time."""
+    """Shard s has rows `cuts[s]` to `cuts[s + 1]` of the side `long`. Its `Entries` read like a CSR array."""
 
     def __init__(self, store: Store, shape: tuple[int, int], dtype: np.dtype[Any], long: int, cuts: Array) -> None:
         self.store, self.shape, self.dtype, self.long, self.cuts = store, shape, dtype, long, cuts
+        self.itemsize = np.dtype(dtype).itemsize
 
     @cached_property
     def survey(self) -> Survey:
@@ -106,9 +107,12 @@ class ShardedMatrix:
     def nnz(self) -> int:
         return int(self.indptr[-1])
 
-    def held(self) -> ShardedBackend:
+    def backend(self) -> ShardedBackend:
         counts, units = self.survey.counts, self.survey.units
-        return ShardedBackend(self.store.seat(self.long, self.cuts, units), self.long, counts, units)
+        return ShardedBackend(self.store.workers(self.long, self.cuts, units), self.long, counts, units)
+
+    def digest(self) -> int:
+        return self.survey.digest
 
     def without(self, places: Array) -> "ShardedMatrix":
         """Less the entries at these rising places of the whole matrix's CSR order."""

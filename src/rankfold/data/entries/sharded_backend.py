@@ -26,7 +26,7 @@ _BLOCK_ROWS = 2048
 
 
 class NegativeGradient(NamedTuple):
-    """With U the long side's held factor, and r a short row's residuals."""
+    """With U the long side's stored factor, and r a short row's residuals."""
 
     sums: Array
     """Uᵀ r for each short row."""
@@ -34,16 +34,16 @@ class NegativeGradient(NamedTuple):
 
 
 class ShardWorkers(Protocol):
-    """All the shards, with the long side's held factor. Arrays are float32, padded to the kernels' width."""
+    """All the shards, with the long side's stored factor. Arrays are float32, padded to the kernels' width."""
 
     def load(self, factor: Array) -> None: ...
 
     def fetch(self) -> Array: ...
 
     def step(self, short: Array, plan: HalfSweep) -> tuple[Moments, NegativeGradient]:
-        """Step the long rows, so that the estimate is U `short`ᵀ. The pull that follows saves a round trip."""
+        """Step the long rows, so that the estimate is U `short`ᵀ. The gradient that follows saves a round trip."""
 
-    def pull(self, short: Array) -> NegativeGradient:
+    def gradient(self, short: Array) -> NegativeGradient:
         """Of the estimate U `short`ᵀ."""
 
     def curvatures(self, directions: Array) -> Array:
@@ -89,7 +89,7 @@ class ShardWorker:
             squares += _add(add_pulls, by_short, blocks, short, rows.factor, sums)
         return summed(moments, len(plan.own)), NegativeGradient(sums, squares)
 
-    def pull(self, short: Array) -> NegativeGradient:
+    def gradient(self, short: Array) -> NegativeGradient:
         sums = np.zeros(short.shape, np.float32)
         squares = 0.0
         for rows, by_short, blocks in self._each():
@@ -128,9 +128,9 @@ class ShardedBackend:
     Random starts and kicks are therefore those of a fit in memory, however the entries were cut.
     """
 
-    def __init__(self, stations: ShardWorkers, long: int, counts: tuple[Array, Array], units: Units) -> None:
+    def __init__(self, workers: ShardWorkers, long: int, counts: tuple[Array, Array], units: Units) -> None:
         self.counts, self.units, self.shape = counts, units, (len(counts[0]), len(counts[1]))
-        self._stations, self._long = stations, long
+        self._workers, self._long = workers, long
         self._sides = [LocalRows(Grouped(np.r_[0, np.cumsum(count)], np.empty(0))) for count in counts]
         self._loaded = False
         self._directions = np.empty((2, 0, 0), np.float32)
@@ -138,12 +138,12 @@ class ShardedBackend:
 
     def improve(self, side: int, plan: HalfSweep) -> Moments:
         if not self._loaded:
-            self._stations.load(self._sides[self._long].factor)
+            self._workers.load(self._sides[self._long].factor)
             self._loaded = True
         if side != self._long:
             return self._improve_short(plan)
-        moments, pull = self._stations.step(self._sides[1 - side].transformed(plan.other), plan)
-        self._foreseen = plan.other, pull
+        moments, gradient = self._workers.step(self._sides[1 - side].transformed(plan.other), plan)
+        self._foreseen = plan.other, gradient
         return moments
 
     def mix(self, side: int, transform: Array, jitter: Array, seed: int) -> Moments:
@@ -157,7 +157,7 @@ class ShardedBackend:
 
     def _current(self, side: int) -> LocalRows:
         if side == self._long and self._loaded:
-            self._sides[side].factor = self._stations.fetch()
+            self._sides[side].factor = self._workers.fetch()
         return self._sides[side]
 
     def _to_change(self, side: int) -> LocalRows:
@@ -165,35 +165,37 @@ class ShardedBackend:
         self._foreseen, self._loaded = None, self._loaded and side != self._long
         return rows
 
-    def _pull(self, plan: HalfSweep) -> NegativeGradient:
-        """A change of basis leaves the estimate as it was, and with it the pull that came with the last step."""
+    def _gradient(self, plan: HalfSweep) -> NegativeGradient:
+        """A change of basis leaves the estimate as it was, and with it the gradient that came with the last step."""
         foreseen, self._foreseen = self._foreseen, None
         link = plan.own @ plan.other.T
         if foreseen and np.allclose(foreseen[0], link, rtol=1e-7, atol=1e-7 * abs(link).max()):
             return foreseen[1]
-        return self._stations.pull(self._sides[1 - self._long].transformed(link))
+        return self._workers.gradient(self._sides[1 - self._long].transformed(link))
 
     def _improve_short(self, plan: HalfSweep) -> Moments:
         """`LocalRows.improve`, in place and a block at a time, around the one exchange that the line search needs."""
-        short, counts, pull = self._sides[1 - self._long], self.counts[1 - self._long], self._pull(plan)
+        short, counts, gradient = self._sides[1 - self._long], self.counts[1 - self._long], self._gradient(plan)
         own, terms = short.factor, padded(plan.terms, np.float32)
-        rebase, other, doubt = (padded(part, np.float32, own.shape[1]) for part in (plan.own, plan.other, plan.doubt))
+        rebase, other, covariance = (
+            padded(part, np.float32, own.shape[1]) for part in (plan.own, plan.other, plan.covariance)
+        )
         if self._directions.shape[1:] != own.shape:
             self._directions = np.empty((2, *own.shape), np.float32)
-        (directions, held_directions), lines = self._directions, np.empty((len(own), 3))
+        (directions, stored_directions), lines = self._directions, np.empty((len(own), 3))
 
         def aim(rows: slice) -> None:
             own[rows] = own[rows] @ rebase
-            drift, pulls = own[rows] @ doubt, pull.sums[rows] @ other
-            find_directions(counts[rows], own[rows], drift, pulls, terms, plan.noise, directions[rows], lines[rows])
-            np.matmul(directions[rows], other.T, out=held_directions[rows])
+            drift, gradients = own[rows] @ covariance, gradient.sums[rows] @ other
+            find_directions(counts[rows], own[rows], drift, gradients, terms, plan.noise, directions[rows], lines[rows])
+            np.matmul(directions[rows], other.T, out=stored_directions[rows])
 
         def move(rows: slice) -> Moments:
             own[rows] += directions[rows] * step[rows, None].astype(np.float32)
             return short.block_moments(rows)
 
         map_blocks(aim, blocks := slices(len(own), _BLOCK_ROWS))
-        curvature, (slope, stiffness, gain) = self._stations.curvatures(held_directions), lines.T
-        step = plan.reach * slope / (stiffness + curvature + TINY)
-        squares = pull.squares - step @ (2 * gain - step * curvature)
+        curvature, (slope, stiffness, gain) = self._workers.curvatures(stored_directions), lines.T
+        step = plan.relaxation * slope / (stiffness + curvature + TINY)
+        squares = gradient.squares - step @ (2 * gain - step * curvature)
         return summed(map_blocks(move, blocks), len(plan.own))._replace(squares=float(squares))

@@ -9,6 +9,7 @@ from rankfold.base.arrays import Array, check_memory
 from rankfold.errors import InputError
 
 MAX_SIDE = 2**31 - 1
+SAMPLE_SIZE = 4000  # values, to show what they are like
 _BYTES_PER_LINE = 256  # the least that a row or column costs in factors and bookkeeping
 
 
@@ -20,9 +21,14 @@ class Triplets(NamedTuple):
     values: Array
     shape: tuple[int, int]
 
+    def take(self, chosen: Array | slice) -> "Triplets":
+        return Triplets(self.rows[chosen], self.cols[chosen], self.values[chosen], self.shape)
+
 
 def as_triplets(X: Any, name: str = "X") -> Triplets:
     """The observed cells of an array with NaN, a masked array or a sparse matrix, whose stored zeros count."""
+    if isinstance(X, Triplets):
+        return X
     if not scipy.sparse.issparse(X):
         dense = as_dense(X, name)
         seen = ~np.isnan(dense)

@@ -29,12 +29,12 @@ class Chunked(NamedTuple):
     """int64: row i has the slots from `slots[i]` to `slots[i + 1]`."""
 
 
-def chunk_pulls(entries: Chunked, own: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+def chunk_gradients(entries: Chunked, own: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
     """By slot, for a row z with entries y at the rows F of `other`: Fᵀ(y − F z) and ‖y − F z‖²."""
     count = len(entries.chunks)
-    pulls, squares = empty(count, own.shape[1], dtype=own.dtype), empty(count, dtype=own.dtype)
-    launch_chunks(_pull, entries, own, other, entries.values, pulls, squares)
-    return pulls, squares
+    gradients, squares = empty(count, own.shape[1], dtype=own.dtype), empty(count, dtype=own.dtype)
+    launch_chunks(_gradient, entries, own, other, entries.values, gradients, squares)
+    return gradients, squares
 
 
 def chunk_curvatures(entries: Chunked, direction: Tensor, other: Tensor) -> Tensor:
@@ -58,11 +58,11 @@ def line_sums(entries: Chunked, own: Tensor, other: Tensor, d_own: Tensor, d_oth
     return sums.sum(0)
 
 
-def row_sums(entries: Chunked, pulls: Tensor) -> Tensor:
+def row_sums(entries: Chunked, gradients: Tensor) -> Tensor:
     """From slots to rows."""
-    n_rows, width = len(entries.slots) - 1, pulls.shape[1]
-    out = empty(n_rows, width, dtype=pulls.dtype)
-    launch_rows(_row_sums, out, entries.slots, pulls)
+    n_rows, width = len(entries.slots) - 1, gradients.shape[1]
+    out = empty(n_rows, width, dtype=gradients.dtype)
+    launch_rows(_row_sums, out, entries.slots, gradients)
     return out
 
 
@@ -129,13 +129,13 @@ def gather_rows(other: tl.tensor, targets: tl.tensor, WIDTH: tl.constexpr, LANES
 
 
 @kernel
-def _pull(
+def _gradient(
     chunks: tl.tensor,
     index: tl.tensor,
     own: tl.tensor,
     other: tl.tensor,
     values: tl.tensor,
-    pulls: tl.tensor,
+    gradients: tl.tensor,
     squares: tl.tensor,
     count: tl.int64,
     WIDTH: tl.constexpr,
@@ -145,15 +145,15 @@ def _pull(
 ) -> None:
     first, length, rows, slots = read_chunks(chunks, count, BLOCK)
     z = load_rows(own, rows, length > 0, WIDTH, LANES)[:, None, :]
-    pull, square = tl.zeros((BLOCK, LANES), z.dtype), tl.zeros((BLOCK, STEP), z.dtype)
+    gradient, square = tl.zeros((BLOCK, LANES), z.dtype), tl.zeros((BLOCK, STEP), z.dtype)
     ahead = read_entries(index, first, length, 0, -1, STEP)
     for done in range(0, tl.max(length), STEP):
         targets, ahead = ahead, read_entries(index, first, length, done + STEP, -1, STEP)
         gathered = gather_rows(other, targets, WIDTH, LANES)
         residual = read_entries(values, first, length, done, 0.0, STEP) - tl.sum(gathered * z, 2)
-        pull += tl.sum(residual[:, :, None] * gathered, 1)
+        gradient += tl.sum(residual[:, :, None] * gathered, 1)
         square += residual * residual
-    store_rows(pulls, slots, length > 0, pull, WIDTH, LANES)
+    store_rows(gradients, slots, length > 0, gradient, WIDTH, LANES)
     tl.store(squares + slots, tl.sum(square, 1), length > 0)
 
 

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rankfold.kernels.cpu import row_step
-from rankfold.kernels.gpu.gather import Chunked, add_slots, chunk_curvatures, chunk_pulls, launch_rows
+from rankfold.kernels.gpu.gather import Chunked, add_slots, chunk_curvatures, chunk_gradients, launch_rows
 from rankfold.kernels.gpu.jit import block_range, helper, kernel, load_rows, store_rows
 from rankfold.kernels.gpu.runtime import empty
 
@@ -21,17 +21,17 @@ def step_rows(
     other: Tensor,
     terms: Tensor,
     noise: float,
-    reach: float,
+    relaxation: float,
 ) -> Tensor:
     """Step every row of `own` in place; return the squared residual after the step. `counts` is float32."""
-    pulls, squares = chunk_pulls(entries, own, other)
+    gradients, squares = chunk_gradients(entries, own, other)
     direction = torch.empty_like(own)
     slope, stiffness, gain, fall = (empty(len(own), dtype=own.dtype) for _ in range(4))
     launch_rows(
-        _direct, own, entries.slots, counts, drift, pulls, terms, float(noise), direction, slope, stiffness, gain
+        _direct, own, entries.slots, counts, drift, gradients, terms, float(noise), direction, slope, stiffness, gain
     )
     curvatures = chunk_curvatures(entries, direction, other)
-    launch_rows(_advance, own, entries.slots, curvatures, direction, slope, stiffness, gain, float(reach), fall)
+    launch_rows(_advance, own, entries.slots, curvatures, direction, slope, stiffness, gain, float(relaxation), fall)
     return squares.sum(dtype=torch.float64) - fall.sum(dtype=torch.float64)
 
 
@@ -47,7 +47,7 @@ def _direct(
     slots: tl.tensor,
     counts: tl.tensor,
     drift: tl.tensor,
-    pulls: tl.tensor,
+    gradients: tl.tensor,
     terms: tl.tensor,
     noise: tl.float32,
     direction: tl.tensor,
@@ -61,15 +61,15 @@ def _direct(
 ) -> None:
     rows = block_range(0, BLOCK)
     live = rows < n_rows
-    count, pull = tl.load(counts + rows, live, 0.0)[:, None], add_slots(slots, pulls, rows, live, WIDTH, LANES)
+    count, gradient = tl.load(counts + rows, live, 0.0)[:, None], add_slots(slots, gradients, rows, live, WIDTH, LANES)
     descent = (
-        pull - load_rows(drift, rows, live, WIDTH, LANES) * count - load_rows(own, rows, live, WIDTH, LANES) * noise
+        gradient - load_rows(drift, rows, live, WIDTH, LANES) * count - load_rows(own, rows, live, WIDTH, LANES) * noise
     )
     d = _term(terms, _FREE, WIDTH, LANES) * descent / (_term(terms, _ENERGY, WIDTH, LANES) * count + noise)
     store_rows(direction, rows, live, d, WIDTH, LANES)
     tl.store(slope + rows, tl.sum(descent * d, 1), live)
     tl.store(stiffness + rows, tl.sum((_term(terms, _SPREAD, WIDTH, LANES) * count + noise) * d * d, 1), live)
-    tl.store(gain + rows, tl.sum(pull * d, 1), live)
+    tl.store(gain + rows, tl.sum(gradient * d, 1), live)
 
 
 @kernel
@@ -81,7 +81,7 @@ def _advance(
     slope: tl.tensor,
     stiffness: tl.tensor,
     gain: tl.tensor,
-    reach: tl.float32,
+    relaxation: tl.float32,
     fall: tl.tensor,
     n_rows: tl.int64,
     WIDTH: tl.constexpr,
@@ -91,7 +91,7 @@ def _advance(
     rows = block_range(0, BLOCK)
     live = rows < n_rows
     curvature = tl.sum(add_slots(slots, curvatures, rows, live, 1, 1), 1)
-    step = reach * tl.load(slope + rows, live, 0.0) / (tl.load(stiffness + rows, live, 0.0) + curvature + _TINY)
+    step = relaxation * tl.load(slope + rows, live, 0.0) / (tl.load(stiffness + rows, live, 0.0) + curvature + _TINY)
     moved = load_rows(own, rows, live, WIDTH, LANES) + step[:, None] * load_rows(direction, rows, live, WIDTH, LANES)
     store_rows(own, rows, live, moved, WIDTH, LANES)
     tl.store(fall + rows, step * (2 * tl.load(gain + rows, live, 0.0) - step * curvature), live)

@@ -62,7 +62,7 @@ class ClusterStore:
     def without(self, places: Sequence[Array]) -> "ClusterStore":
         return ClusterStore(self.client, self._submit(Shard.without, dict(enumerate(places))))
 
-    def seat(self, long: int, cuts: Array, units: Units) -> WorkerPool:
+    def workers(self, long: int, cuts: Array, units: Units) -> WorkerPool:
         return WorkerPool(self.client, self.shards, long, cuts, units)
 
     def _submit(self, function: Callable[..., Any], arguments: Mapping[int, Any]) -> list[Future]:

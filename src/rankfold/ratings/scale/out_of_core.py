@@ -82,7 +82,7 @@ class DiskStore:
         assert self.hidden is None
         return replace(self, hidden=places)
 
-    def seat(self, long: int, cuts: Array, units: Units) -> ShardWorker:
+    def workers(self, long: int, cuts: Array, units: Units) -> ShardWorker:
         spill = Spill(self.workshop.folder)
 
         def write(shard: Shard, _: None) -> list[list[Extent]]:

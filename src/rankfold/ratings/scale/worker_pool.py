@@ -30,7 +30,7 @@ _FEWEST_KEPT_STEPS = 16
 
 class Actor(NamedTuple):
     future: Future
-    actor: Any
+    proxy: Any
     rows: slice
     """Of the long side."""
 
@@ -45,7 +45,7 @@ def shares(n_shards: int, workers: dict[str, int]) -> dict[str, range]:
     return {address: range(*span) for address, span in zip(workers, pairwise(ends), strict=True) if span[0] < span[1]}
 
 
-def _station(shards: Sequence[Shard], long: int, units: Units) -> ShardWorker:
+def _shard_worker(shards: Sequence[Shard], long: int, units: Units) -> ShardWorker:
     with using_threads(n_threads := get_worker().state.nthreads):
         return ShardWorker([shard.grouped(long, units) for shard in shards], n_threads)
 
@@ -53,7 +53,7 @@ def _station(shards: Sequence[Shard], long: int, units: Units) -> ShardWorker:
 class WorkerPool:
     def __init__(self, client: Client, shards: Sequence[Future], long: int, cuts: Array, units: Units) -> None:
         self._client, self._shards, self._long, self._cuts, self._units = client, shards, long, cuts, units
-        self._seats: list[Actor] = []
+        self._actors: list[Actor] = []
         self._workers: dict[str, int] = {}
         self._counted_at = 0.0
         self._factor = np.empty((0, 0), np.float32)
@@ -61,7 +61,7 @@ class WorkerPool:
 
     def load(self, factor: Array) -> None:
         self._factor, self._steps = factor, []
-        if self._seats:
+        if self._actors:
             self._surely(self._send_factor)
 
     def fetch(self) -> Array:
@@ -74,23 +74,23 @@ class WorkerPool:
         if len(self._steps) >= max(_FEWEST_KEPT_STEPS, len(self._factor) / len(short)):
             self.fetch()
         self._follow_the_cluster()
-        moments, pulls = zip(*self._ask("step", short, plan), strict=True)
+        moments, gradients = zip(*self._ask("step", short, plan), strict=True)
         self._steps.append((short, plan))
-        return summed(list(moments), len(plan.own)), _total(pulls)
+        return summed(list(moments), len(plan.own)), _total(gradients)
 
-    def pull(self, short: Array) -> NegativeGradient:
-        return _total(self._ask("pull", short))
+    def gradient(self, short: Array) -> NegativeGradient:
+        return _total(self._ask("gradient", short))
 
     def curvatures(self, directions: Array) -> Array:
         return reduce(np.add, self._ask("curvatures", directions))
 
     def _follow_the_cluster(self) -> None:
         """Share the shards out again if that would now be done differently."""
-        if self._seats and time.monotonic() > self._counted_at + connection.POLL_SECONDS:
+        if self._actors and time.monotonic() > self._counted_at + connection.POLL_SECONDS:
             workers, self._counted_at = connection.workers_of(self._client), time.monotonic()
             if shares(len(self._shards), workers) != shares(len(self._shards), self._workers):
                 self.fetch()
-                self._seats = []
+                self._actors = []
 
     def _ask(self, method: str, *arguments: Any) -> list[Any]:
         return self._surely(lambda: self._call(method, lambda _: arguments))
@@ -98,17 +98,17 @@ class WorkerPool:
     def _surely(self, request: Callable[[], Result]) -> Result:
         for _ in range(_MOST_ATTEMPTS):
             try:
-                if not self._seats:
-                    self._seat()
+                if not self._actors:
+                    self._start_actors()
                 return request()
             except _Lost as lost:
-                self._seats, cause = [], lost
+                self._actors, cause = [], lost
         raise InputError(
             f"Workers were lost {_MOST_ATTEMPTS} times in a row ({cause}). They may be short of memory. If they "
             "cannot be reached from here, go through the scheduler: DASK_DISTRIBUTED__CLIENT__DIRECT_TO_WORKERS=False."
         )
 
-    def _seat(self) -> None:
+    def _start_actors(self) -> None:
         client = self._client
         connection.finish(client, self._shards)
         self._workers, self._counted_at = connection.workers_of(client), time.monotonic()
@@ -116,12 +116,14 @@ class WorkerPool:
         for address, share in shares(len(self._shards), self._workers).items():
             arguments = list(self._shards[share.start : share.stop]), self._long, self._units
             futures.append(
-                client.submit(_station, *arguments, actor=True, pure=False, workers=[address], allow_other_workers=True)
+                client.submit(
+                    _shard_worker, *arguments, actor=True, pure=False, workers=[address], allow_other_workers=True
+                )
             )
             spans.append(slice(self._cuts[share.start], self._cuts[share.stop]))
         try:
             with client.as_current():  # an actor talks through the client that is current when it arrives
-                self._seats = list(map(Actor, futures, connection.gathered(client, futures), spans))
+                self._actors = list(map(Actor, futures, connection.gathered(client, futures), spans))
         except RuntimeError as error:  # how Dask reports an actor that was made and then lost
             raise _Lost(error) from error
         self._send_factor()
@@ -129,12 +131,12 @@ class WorkerPool:
             self._call("step", lambda _, step=step: step)  # type: ignore[misc]
 
     def _send_factor(self) -> None:
-        self._call("load", lambda seat: (self._factor[seat.rows],))
+        self._call("load", lambda actor: (self._factor[actor.rows],))
 
     def _call(self, method: str, arguments: Callable[[Actor], tuple[Any, ...]]) -> list[Any]:
         connection.check_open(self._client)
         try:
-            answers = [getattr(seat.actor, method)(*arguments(seat)) for seat in self._seats]
+            answers = [getattr(actor.proxy, method)(*arguments(actor)) for actor in self._actors]
         except (RuntimeError, ValueError) as error:  # a lost actor is one or the other, by Dask's version
             raise _Lost(error) from error
         return [self._result(answer) for answer in answers]
@@ -145,11 +147,13 @@ class WorkerPool:
                 return answer.result(timeout=connection.POLL_SECONDS)
             except TimeoutError:
                 connection.check_open(self._client)
-                if any(seat.future.status != "finished" for seat in self._seats):
+                if any(actor.future.status != "finished" for actor in self._actors):
                     raise _Lost("a worker left") from None
             except OSError as error:
                 raise _Lost(error) from error
 
 
-def _total(pulls: Sequence[NegativeGradient]) -> NegativeGradient:
-    return NegativeGradient(reduce(np.add, (pull.sums for pull in pulls)), sum(pull.squares for pull in pulls))
+def _total(gradients: Sequence[NegativeGradient]) -> NegativeGradient:
+    return NegativeGradient(
+        reduce(np.add, (gradient.sums for gradient in gradients)), sum(gradient.squares for gradient in gradients)
+    )

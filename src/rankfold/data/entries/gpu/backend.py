@@ -12,7 +12,7 @@ from rankfold.kernels.gpu.products import DEPTH, grams, times
 from rankfold.kernels.gpu.row_step import step_rows
 from rankfold.kernels.gpu.runtime import check_gpu_memory, download, empty, gpu, upload, zeros
 
-_WORKING_COPIES = 4  # of a factor, in a half-sweep: itself, its drift, its pull and its direction
+_WORKING_COPIES = 4  # of a factor, in a half-sweep: itself, its drift, its gradient and its direction
 
 
 class GpuBackend:
@@ -26,10 +26,12 @@ class GpuBackend:
 
     def improve(self, side: int, plan: HalfSweep) -> Moments:
         size = self._factors[side].shape[1]
-        rebase, to_other, doubt, terms = _padded([plan.own, plan.other, plan.doubt, plan.terms], size, size)
+        rebase, to_other, covariance, terms = _padded([plan.own, plan.other, plan.covariance, plan.terms], size, size)
         own = self._factors[side] = times(self._factors[side], rebase)
-        other, drift = times(self._factors[1 - side], to_other), times(own, doubt)
-        squares = step_rows(self._entries[side], self._counts[side], own, drift, other, terms, plan.noise, plan.reach)
+        other, drift = times(self._factors[1 - side], to_other), times(own, covariance)
+        squares = step_rows(
+            self._entries[side], self._counts[side], own, drift, other, terms, plan.noise, plan.relaxation
+        )
         return self._moments(side, len(plan.own), squares)
 
     def mix(self, side: int, transform: Array, jitter: Array, seed: int) -> Moments:

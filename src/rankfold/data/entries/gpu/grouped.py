@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from rankfold.base.arrays import Array
+from rankfold.data.entries.gpu import triplets as intake
 from rankfold.data.entries.gpu.triplets import GpuTriplets
 from rankfold.data.entries.grouped import COLS, ROWS, Units, repeat_error
 from rankfold.kernels.gpu.gather import Chunked
 from rankfold.kernels.gpu.runtime import arange, check_gpu_memory, download, empty
 from rankfold.kernels.threads import slices
-from rankfold.problems.gpu import triplets as intake
 
 CHUNK = 512
 """The most entries that one warp takes."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rankfold.data.entries.gpu.least_squares import held_factor
+from rankfold.data.entries.gpu.least_squares import padded_factor
 from rankfold.errors import InputError, check_within
 from rankfold.kernels.gpu.array import GpuArray, unwrapped, wrapped
 from rankfold.kernels.gpu.products import paired_dots
@@ -52,5 +52,5 @@ def _factors(fit: Any) -> list[Tensor]:
         factors = [right, left]
         if np.iscomplexobj(left) or np.iscomplexobj(right):
             factors = [np.hstack([factor.real, factor.imag]) for factor in (right, left, -1j * left)]
-        _copies[fit] = [held_factor(factor) for factor in factors]
+        _copies[fit] = [padded_factor(factor) for factor in factors]
     return _copies[fit]

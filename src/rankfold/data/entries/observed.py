@@ -1,0 +1,75 @@
+"""Observed entries wherever they are, and the layouts that solvers ask of them. A new device implements `Entries`."""
+
+from typing import Protocol, runtime_checkable
+
+from rankfold.base.arrays import Array
+from rankfold.data.devices import on_gpu
+from rankfold.data.entries.backend import Backend, LocalBackend
+from rankfold.data.entries.least_squares import EntryProblem
+from rankfold.data.entries.sharded import ShardedMatrix
+from rankfold.data.entries.triplets import SAMPLE_SIZE, Triplets, as_triplets
+from rankfold.data.problem import LeastSquares
+from rankfold.errors import InputError
+from rankfold.kernels.cpu.digest import digest_entries
+
+
+class Entries(Protocol):
+    shape: tuple[int, int]
+    itemsize: int
+    """Of a value: 4 or 8."""
+
+    def backend(self) -> Backend: ...
+
+    def digest(self) -> int:
+        """The same for the same entries, in any order and on any device."""
+
+
+@runtime_checkable
+class ResidentEntries(Entries, Protocol):
+    """Entries in one device's memory, as shards are not."""
+
+    n_entries: int
+    sample: Array
+    """A few thousand of the values, evenly spread."""
+
+    def triplets(self, stride: int = 1) -> Triplets:
+        """Every `stride`-th entry, on the host."""
+
+    def least_squares(self, scale: float = 1.0) -> LeastSquares:
+        """In float64, with the values divided by `scale`."""
+
+
+def as_entries(X: object) -> Entries:
+    """On the device in use, from anything that `complete` takes."""
+    if isinstance(X, ShardedMatrix):
+        if on_gpu():
+            raise InputError("Shards are fitted by CPUs. Use the device 'cpu', or read the entries into memory.")
+        return X
+    if on_gpu():
+        from rankfold.data.entries.gpu.observed import GpuEntries
+
+        return GpuEntries(X)
+    return HostEntries(X)
+
+
+class HostEntries:
+    """`ResidentEntries`. A CSR matrix is quickly read again, so its row numbers are not kept through a solve."""
+
+    def __init__(self, X: object) -> None:
+        self._source, self._read = X, [read := as_triplets(X)]
+        self.shape, self.itemsize, self.n_entries = read.shape, read.values.itemsize, len(read.values)
+        self.sample = read.values[:: 1 + self.n_entries // SAMPLE_SIZE].copy()
+
+    def triplets(self, stride: int = 1) -> Triplets:
+        if getattr(self._source, "format", None) == "csr":
+            return (self._read.pop() if self._read else as_triplets(self._source)).take(slice(None, None, stride))
+        return self._read[0].take(slice(None, None, stride))
+
+    def backend(self) -> Backend:
+        return LocalBackend.from_triplets(self.triplets())
+
+    def least_squares(self, scale: float = 1.0) -> LeastSquares:
+        return EntryProblem(self.triplets(), scale)
+
+    def digest(self) -> int:
+        return int(digest_entries(*self.triplets()[:3], 0, 0))
