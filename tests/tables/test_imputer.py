@@ -140,7 +140,7 @@ def test_a_new_row_may_have_none_where_numbers_were_but_not_text(kind):
     imputer = LowRankImputer().fit(kind(dict(zip(NAMES, GIVEN.T, strict=True))))
     row = {name: [value] for name, value in zip(NAMES, TRUTH[0], strict=True)}
     assert imputer.transform(kind(row | {"c": [None]}))["c"][0] == pytest.approx(TRUTH[0, 2], abs=1)
-    with pytest.raises(rf.InputError, match="'c' held numbers"):
+    with pytest.raises(rf.InputError, match="'c' must hold numbers"):
         imputer.transform(kind(row | {"c": ["high"]}))
 
 

@@ -137,13 +137,18 @@ def as_frame(table: Any) -> Container | None:
     return None
 
 
+def frame_values(table: Any) -> Any:
+    """A frame as floats with NaN in its gaps, whatever types hold its numbers. Anything else comes back as it is."""
+    return frame.values(np.arange(len(frame.names))) if (frame := as_frame(table)) else table
+
+
 def _as_floats(values: Array, names: list[Any]) -> Array:
     if values.dtype != object:
-        return values.astype(float, copy=False)
+        return values if values.dtype == np.float32 or values.dtype.kind == "c" else values.astype(float, copy=False)
     floats = np.empty(values.shape)
     for at, name in enumerate(names):
         try:
             floats[:, at] = values[:, at]
         except (TypeError, ValueError) as error:
-            raise InputError(f"Column {name!r} held numbers when fitted, and now does not: {error}.") from None
+            raise InputError(f"Column {name!r} must hold numbers: {error}. Convert it, or leave it out.") from None
     return floats

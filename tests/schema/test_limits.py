@@ -1,0 +1,40 @@
+"""Evident bounds, and wild values."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from support.everyday import readings, with_gaps
+
+from rankfold.schema.limits import Fences, evident_bounds
+
+
+def test_bounds_are_the_ends_of_a_scale_a_point_mass_or_a_sign():
+    rng = np.random.default_rng(0)
+    normal, stars = rng.normal(size=400), np.r_[1, rng.integers(2, 5, 398), 5]
+    low, high = evident_bounds(np.c_[normal, normal + 9, normal - 9, normal.clip(-0.5, 0.7), stars])
+    assert (list(low), list(high)) == ([-np.inf, 0, -np.inf, -0.5, 1], [np.inf, np.inf, 0, 0.7, 5])
+
+
+@pytest.mark.parametrize(("cells", "factor"), [(np.s_[[7, 50, 90], 0], 1000), (np.s_[7], 1000), (np.s_[[3, 4], 2], 10)])
+@pytest.mark.parametrize("n_rows", [100, 5000])
+def test_slipped_decimal_points_are_wild_and_nothing_else_is(cells, factor, n_rows):
+    values, slipped = with_gaps(readings(n_rows)).to_numpy().copy(), np.zeros((n_rows, 8), bool)
+    values[cells] *= factor
+    slipped[cells] = True
+    assert_array_equal(Fences.of(values).wild(values), slipped & ~np.isnan(values))
+
+
+def test_a_row_that_is_far_out_as_a_whole_confirms_its_values():
+    values = readings().to_numpy().copy()
+    values[7] *= 1000
+    values[9, 1] *= 1000
+    assert np.argwhere(np.isnan(Fences.of(values).tamed(values, lone=True))).tolist() == [[9, 1]]
+
+
+@pytest.mark.parametrize("n_rows", [1, 12, 60, 3000])
+def test_long_tails_rare_events_and_groups_are_not_wild(n_rows):
+    rng, shape = np.random.default_rng(0), (n_rows, 20)
+    rain = np.where(rng.random(shape) < 0.05, rng.lognormal(-0.7, 1.6, shape) + 0.1, 0).round(1)
+    groups = rng.normal(size=shape) + 500 * (np.arange(n_rows) % 5 == 0)[:, None]
+    values = np.c_[rng.lognormal(0, 2, shape), rng.standard_t(2, shape), rng.random(shape) < 0.01, rain, groups]
+    assert Fences.of(values).tamed(values) is values
