@@ -3,6 +3,8 @@
 from unittest.mock import Mock
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 import scipy.sparse
 from hypothesis import given, settings
@@ -372,3 +374,13 @@ def test_max_iter_counts_every_stage():
 def test_bad_input(X, options, message):
     with pytest.raises(rf.InputError, match=message):
         rf.complete(X, **options)
+
+
+@pytest.mark.parametrize("backend", ["numpy_nullable", "pyarrow", "polars"])
+def test_a_frame_gives_the_answer_of_its_array(backend):
+    X = noisy(0.3)[1]
+    if backend == "polars":
+        frame = pl.DataFrame(X).fill_nan(None)
+    else:
+        frame = pd.DataFrame(X).convert_dtypes(dtype_backend=backend)
+    np.testing.assert_array_equal(rf.complete(frame).to_dense(), rf.complete(X).to_dense())

@@ -7,15 +7,15 @@ answer all but never does.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 
 import numpy as np
 
 from rankfold.completion.learned_damping import CERTAIN, LearnedDamping
 from rankfold.core.loop import Estimate, Step, StopReason
 from rankfold.core.starts import Factors
-from rankfold.data.entries.backend import Backend
-from rankfold.data.problem import LeastSquares, degrees_of_freedom, occupied_shape
+from rankfold.data.entries.observed import Entries, ResidentEntries
+from rankfold.data.problem import degrees_of_freedom, occupied_shape
 from rankfold.methods.rank_growth import RankGrowth
 
 _PROMISING = 5e-3  # the noise variance, as a share of the data's, below which exactness is worth testing
@@ -31,28 +31,25 @@ _SEARCH_ENTRIES = 200_000
 
 
 class Automatic:
-    """A `Solver`. It asks for the entries in one layout at a time, so that both are never in memory together.
-
-    `exact` is given the scale to divide the values by. `rank_known` says that `max_rank` is thought to be the rank.
-    """
+    """A `Solver`. It asks for the entries in one layout at a time, so that both are never in memory together."""
 
     def __init__(
         self,
-        backend: Callable[[], Backend],
-        exact: Callable[[float], LeastSquares] | None,
+        entries: Entries,
         *,
-        max_rank: int,
-        rank_known: bool,
+        rank: int | None,
+        max_rank: int | None,
         tol: float,
         rng: np.random.Generator,
         start: Estimate | None = None,
     ) -> None:
-        self._backend, self._exact, self._max_rank, self._tol, self.rng = backend, exact, max_rank, tol, rng
-        self._rank_known = rank_known
+        self._entries, self._tol, self.rng = entries, tol, rng
+        self._exact = entries.least_squares if isinstance(entries, ResidentEntries) else None
+        self._max_rank, self._rank_known = rank or max_rank or min(entries.shape), rank is not None
         self.stage: LearnedDamping | RankGrowth | None = None
         self._fallback: Estimate | None = None
-        entries = self._start_damping(start).entries
-        self.counts, self._shape, self._units = entries.counts, entries.shape, entries.units
+        backend = self._start_damping(start).entries
+        self.counts, self._shape, self._units = backend.counts, backend.shape, backend.units
         self._n_entries = int(self.counts[0].sum())
         self._scale = float(np.hypot(*self._units)) or 1.0
         self.worth_trying = _PROMISING if self._exact and self._highest_rank(1.0) else 0.0
@@ -115,7 +112,9 @@ class Automatic:
     def _start_damping(self, start: Estimate | None, max_rank: int | None = None) -> LearnedDamping:
         self.stage = None
         seed = int(self.rng.integers(2**31))
-        self.stage = LearnedDamping(self._backend(), max_rank=max_rank or self._max_rank, seed=seed, start=start)
+        self.stage = LearnedDamping(
+            self._entries.backend(), max_rank=max_rank or self._max_rank, seed=seed, start=start
+        )
         return self.stage
 
     def _quench(self, max_rank: int, standing: Step) -> Generator[Step, None, Factors]:

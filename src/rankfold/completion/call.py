@@ -1,33 +1,25 @@
 """`rankfold.complete`: a low-rank matrix from some of its entries."""
 
-from collections.abc import Callable
-from contextlib import closing
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import scipy.sparse
 
-from rankfold.base.arrays import Array
 from rankfold.base.atomic import PathLike
 from rankfold.completion import identifiability
-from rankfold.completion.automatic import Automatic
-from rankfold.completion.checkpoint import Checkpoint, as_checkpoint, solve_resumably
-from rankfold.completion.multistart import Restarts
+from rankfold.completion.checkpoint import Checkpoint, as_checkpoint
+from rankfold.completion.default import DefaultMethod
 from rankfold.core.fit import Fit, delivered, solve
-from rankfold.core.loop import Callback, Estimate, Limits, StopReason
-from rankfold.core.starts import given_start
+from rankfold.core.loop import Callback, Limits, StopReason
 from rankfold.data.devices import on_gpu, using_device
-from rankfold.data.entries.backend import Backend, LocalBackend
-from rankfold.data.entries.least_squares import EntryProblem
-from rankfold.data.entries.observed import as_entries
+from rankfold.data.entries.observed import ResidentEntries, as_entries
 from rankfold.data.entries.sharded import ShardedMatrix
-from rankfold.data.entries.triplets import Triplets, as_triplets
+from rankfold.data.problem import Counted
 from rankfold.errors import InputError, check_choice, check_ranks
 from rankfold.kernels.threads import using_threads
 from rankfold.methods.named import NAMED_METHODS, named_solver
 from rankfold.methods.scaled_sgd import scaled_sgd_solver
+from rankfold.schema.containers import frame_values
 
 MAX_ITER = 5000
 
@@ -54,8 +46,8 @@ def complete(
     """Recover a low-rank matrix from some of its entries, noisy or exact.
 
     Args:
-        X: An array with NaN in its gaps, a masked array, or a SciPy sparse matrix. A stored zero is observed and an
-            absent cell is missing.
+        X: An array with NaN in its gaps, a masked array, a pandas or polars frame of numbers, or a SciPy sparse
+            matrix, in which a stored zero is observed and an absent cell is missing.
         rank: The rank, offsets included. "auto" learns it, and returns less than this if the data show less.
         max_rank: A limit on the rank that is learned.
         method: "auto", or a published method: "scaled_gd", "scaled_gd_lambda", "prec_gd", "scaled_sgd" or "gd".
@@ -86,21 +78,15 @@ def complete(
     with using_threads(n_threads), using_device(device, X):
         if method == "scaled_sgd" and on_gpu():
             raise InputError("method='scaled_sgd' takes one entry at a time, so it needs device='cpu'. Or use 'auto'.")
-        observed = _observed(X)
+        entries = as_entries(frame_values(X))
         if tol is None:
-            tol = 1e-7 if observed.itemsize == 4 else 1e-12
+            tol = 1e-7 if entries.itemsize == 4 else 1e-12
         limits = Limits(max_iter=MAX_ITER if max_iter is None else max_iter, tol=tol, callback=callback)
         if method == "auto":
-            automatic = partial(_automatic, observed, rank, max_rank, rng)
-            resumable = as_checkpoint(checkpoint, random_state)
-            if observed.sample is None:
-                fit = automatic(limits, init, checkpoint=resumable)
-            else:
-                restarts = Restarts(automatic, observed.entries, observed.sample, limits, rng)
-                first_limits = limits if resumable else restarts.first_limits  # a checkpoint ends with its fit
-                fit = restarts.checked(automatic(first_limits, init, checkpoint=resumable))
+            fit = DefaultMethod(rank, max_rank, rng).fit(entries, limits, init, as_checkpoint(checkpoint, random_state))
         else:
-            fit = _published(method, observed, limits, rank=rank or max_rank, rng=rng, init=init, **published)
+            assert isinstance(entries, ResidentEntries)
+            fit = _published(method, entries, limits, rank=rank or max_rank, rng=rng, init=init, **published)
         # Lines with too few entries are what makes the default solver crawl, and more sweeps would not help.
         crawled = method == "auto" and max_iter is None and fit.stop_reason is StopReason.MAX_ITER
         if (crawled or fit.stop_reason is StopReason.CONVERGED) and identifiability.has_too_few_entries(fit, psd):
@@ -108,82 +94,11 @@ def complete(
     return delivered(fit)
 
 
-class _Observed(NamedTuple):
-    """All that differs by device: the entries as they were read, and how each kind of solver gets its layout."""
-
-    entries: Callable[[], Any]
-    shape: tuple[int, int]
-    itemsize: int
-    held: Callable[[], Backend]
-    exact: Callable[..., Any] | None = None
-    sample: Array | None = None
-    """Of the values. Shards have neither this nor the exact layout."""
-
-
-def _observed(X: Any) -> _Observed:
-    if isinstance(X, ShardedMatrix):
-        if on_gpu():
-            raise InputError("Shards are fitted by CPUs. Use the device 'cpu', or read the entries into memory.")
-        return _Observed(lambda: X, X.shape, X.dtype.itemsize, X.backend)
-    passes: tuple[Any, ...] = as_triplets, LocalBackend.from_triplets, EntryProblem
-    if on_gpu():
-        from rankfold.data.entries.gpu.backend import GpuBackend
-        from rankfold.data.entries.gpu.least_squares import GpuEntryProblem
-        from rankfold.data.entries.gpu.triplets import as_gpu_triplets
-
-        passes = as_gpu_triplets, GpuBackend, GpuEntryProblem
-    read, held, exact = passes
-    kept = [read(X)]
-    shape, sample = kept[0].shape, identifiability.sampled_values(kept[0])
-
-    def entries() -> Any:
-        """Those of a CSR matrix are quickly read again, so their row numbers are not held through the solve."""
-        if getattr(X, "format", None) != "csr" or on_gpu():
-            return kept[0]
-        return kept.pop() if kept else read(X)
-
-    layouts = lambda: held(entries()), lambda *scale: exact(entries(), *scale)
-    return _Observed(entries, shape, sample.itemsize, *layouts, sample)
-
-
-def _published(method: str, observed: _Observed, limits: Limits, **settings: Any) -> Fit:
-    assert observed.exact is not None
-    if settings["psd"] and len(set(shape := observed.shape)) > 1:
-        raise InputError(f"psd=True needs a square matrix; got shape {shape}.")
-    problem = observed.exact()
+def _published(method: str, entries: ResidentEntries, limits: Limits, **settings: Any) -> Fit:
+    if settings["psd"] and len(set(entries.shape)) > 1:
+        raise InputError(f"psd=True needs a square matrix; got shape {entries.shape}.")
+    problem = entries.least_squares()
+    assert isinstance(problem, Counted)
     if method == "scaled_sgd":
-        return solve(scaled_sgd_solver(problem, observed.entries(), **settings), limits, method, problem.counts)
+        return solve(scaled_sgd_solver(problem, entries.triplets(), **settings), limits, method, problem.counts)
     return solve(named_solver(method, problem, **settings), limits, method, problem.counts)
-
-
-def _automatic(
-    observed: _Observed,
-    rank: int | None,
-    max_rank: int | None,
-    rng: np.random.Generator,
-    limits: Limits,
-    init: Any = None,
-    part: Triplets | None = None,
-    checkpoint: Checkpoint | None = None,
-) -> Fit:
-    if part is not None:
-        observed = _observed(scipy.sparse.coo_array((part.values, (part.rows, part.cols)), part.shape))
-    shape, start = observed.shape, None
-    if init is not None:
-        start = Estimate(*given_start(shape, np.dtype(float), init, copy=False), noise=getattr(init, "noise", np.inf))
-    build = partial(
-        Automatic,
-        observed.held,
-        observed.exact,
-        max_rank=rank or max_rank or min(shape),
-        rank_known=rank is not None,
-        tol=limits.tol,
-        rng=rng,
-        start=start,
-    )
-    if checkpoint:
-        return solve_resumably(
-            build, limits, checkpoint, as_entries(observed.entries()), rng, {"rank": rank, "max_rank": max_rank}
-        )
-    with closing(build()) as solver:
-        return solve(solver, limits, "auto", solver.counts)

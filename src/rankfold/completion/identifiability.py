@@ -3,10 +3,11 @@
 import numpy as np
 import scipy.sparse
 
-from rankfold.base.arrays import Array, on_host
+from rankfold.base.arrays import Array
 from rankfold.core.fit import Fit
 from rankfold.core.loop import StopReason
 from rankfold.data.entries.grouped import standard_units
+from rankfold.data.entries.observed import ResidentEntries
 from rankfold.data.entries.triplets import Triplets
 from rankfold.data.problem import degrees_of_freedom, occupied_shape
 
@@ -29,10 +30,6 @@ def has_too_few_entries(fit: Fit, psd: bool = False) -> bool:
         return False
     thinnest = (rows + cols).min() if psd else min(rows.min(), cols.min())
     return bool(thinnest < fit.rank or rows.sum() < degrees_of_freedom(fit.shape, fit.rank, psd=psd))
-
-
-def sampled_values(triplets: Triplets) -> Array:
-    return np.array(on_host(triplets.values[:: 1 + len(triplets.values) // _PROBES]))
 
 
 def is_close(noise: float, sample: Array) -> bool:
@@ -88,10 +85,10 @@ def is_in_pieces(triplets: Triplets) -> bool:
     return bool(heights @ widths < (1 - _MOST_UNLINKED) * heights.sum() * widths.sum())
 
 
-def is_clustered(triplets: Triplets) -> bool:
+def is_clustered(entries: ResidentEntries) -> bool:
     """Whether the pattern of entries has a singular value, past its first, well above a random pattern's."""
-    stride = 1 + len(triplets.values) // (_ENOUGH_PER_LINE * sum(triplets.shape))
-    positions = on_host(triplets.rows[::stride]), on_host(triplets.cols[::stride])
+    triplets = entries.triplets(1 + entries.n_entries // (_ENOUGH_PER_LINE * sum(entries.shape)))
+    positions = triplets.rows, triplets.cols
     pattern = scipy.sparse.coo_array((np.ones(len(positions[0]), np.float32), positions), triplets.shape)
     counts = [np.bincount(line, minlength=length) for line, length in zip(positions, triplets.shape, strict=True)]
     means = pattern.nnz / np.array(occupied_shape((counts[0], counts[1])))

@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from rankfold.base.arrays import Array, on_host
 from rankfold.completion import identifiability
 from rankfold.completion.incremental_start import incremental_start
 from rankfold.core.fit import Fit
 from rankfold.core.loop import Limits, Progress, StopReason
 from rankfold.core.multistart import Multistart, SweepBudget
+from rankfold.data.entries.observed import ResidentEntries, as_entries
 from rankfold.data.entries.triplets import Triplets
 
 _PATIENCE = 150  # sweeps, after which a random start on clustered entries is given up
@@ -20,20 +20,12 @@ _PART_TOL = 1e-6  # enough for a start
 
 
 class Restarts:
-    """`solve(limits, start, part)` runs the default solver on some of the entries, or by default on all.
-
-    `sample` holds some of their values, so that most fits can be passed without reading the entries again.
-    """
+    """`solve(entries, limits, start)` runs the default solver."""
 
     def __init__(
-        self,
-        solve: Callable[..., Fit],
-        entries: Callable[[], Triplets],
-        sample: Array,
-        limits: Limits,
-        rng: np.random.Generator,
+        self, solve: Callable[..., Fit], entries: ResidentEntries, limits: Limits, rng: np.random.Generator
     ) -> None:
-        self._solve, self._entries, self._sample, self._limits, self._rng = solve, entries, sample, limits, rng
+        self._solve, self._entries, self._sample, self._limits, self._rng = solve, entries, entries.sample, limits, rng
         self._gave_up = False
         self.first_limits = replace(limits, callback=self._watch)
         """For the first fit, which is the caller's to make. They end it early if it is making for a dead end."""
@@ -45,11 +37,11 @@ class Restarts:
         starts = Multistart(first, self._wins, self._agree, most=2)
         with SweepBudget(first, self._limits) as self._budget:
             for _ in starts:
-                start = incremental_start(self._host_entries, self._run, self._rng) if self._clustered else None
+                start = incremental_start(self._entries.triplets(), self._run, self._rng) if self._clustered else None
                 loser = starts.offer(self._run(start))
                 if not identifiability.is_better(starts.best, loser):
                     break
-        determined = starts.confirmed and not identifiability.is_in_pieces(self._host_entries)
+        determined = starts.confirmed and not identifiability.is_in_pieces(self._entries.triplets())
         return self._budget.result(starts.best, None if determined else StopReason.UNDERDETERMINED)
 
     def _wins(self, other: Fit, best: Fit) -> bool:
@@ -61,7 +53,8 @@ class Restarts:
 
     def _run(self, start: Fit | None, part: Triplets | None = None, most: int | None = None) -> Fit:
         tol = self._limits.tol if part is None else max(self._limits.tol, _PART_TOL)
-        return self._budget.run(lambda limits: self._solve(replace(limits, tol=tol), start, part), most)
+        entries = self._entries if part is None else as_entries(part)
+        return self._budget.run(lambda limits: self._solve(entries, replace(limits, tol=tol), start), most)
 
     def _watch(self, progress: Progress) -> bool:
         if self._limits.callback and self._limits.callback(progress):
@@ -80,11 +73,5 @@ class Restarts:
 
     @cached_property
     def _clustered(self) -> bool:
-        entries = self._entries()
-        is_small = len(entries.values) < _FEW_ENTRIES
-        return identifiability.is_clustered(entries) or (is_small and identifiability.is_in_pieces(self._host_entries))
-
-    @cached_property
-    def _host_entries(self) -> Triplets:
-        rows, cols, values, shape = self._entries()
-        return Triplets(on_host(rows), on_host(cols), on_host(values), shape)
+        entries, is_small = self._entries, self._entries.n_entries < _FEW_ENTRIES
+        return identifiability.is_clustered(entries) or (is_small and identifiability.is_in_pieces(entries.triplets()))

@@ -18,9 +18,8 @@ import numpy as np
 from rankfold.base.arrays import Array
 from rankfold.core.loop import Estimate, Step, StopReason
 from rankfold.core.starts import Factors, random_start
-from rankfold.data.entries.least_squares import EntryProblem
 from rankfold.data.entries.triplets import Triplets
-from rankfold.data.problem import entry_noise
+from rankfold.data.problem import LeastSquares, entry_noise
 from rankfold.errors import InputError, check_amount, check_rank_fits
 from rankfold.kernels.cpu.lanes import aligned_zeros, padded_width
 from rankfold.kernels.cpu.scaled_sgd import scaled_sgd_epoch
@@ -39,7 +38,7 @@ class ScaledSGD:
 
     def __init__(
         self,
-        problem: EntryProblem,
+        problem: LeastSquares,
         triplets: Triplets,
         start: Factors,
         rank: int,
@@ -93,7 +92,7 @@ class ScaledSGD:
 
 
 def scaled_sgd_solver(
-    problem: EntryProblem,
+    problem: LeastSquares,
     triplets: Triplets,
     *,
     rank: int | None,

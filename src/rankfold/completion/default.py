@@ -1,0 +1,43 @@
+"""`method="auto"` on a real matrix: one run of the default solver, and further starts where one may not do."""
+
+from contextlib import closing
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rankfold.completion.automatic import Automatic
+from rankfold.completion.checkpoint import Checkpoint, solve_resumably
+from rankfold.completion.multistart import Restarts
+from rankfold.core.fit import Fit, solve
+from rankfold.core.loop import Estimate, Limits
+from rankfold.core.starts import given_start
+from rankfold.data.entries.observed import Entries, ResidentEntries
+
+
+class DefaultMethod(NamedTuple):
+    """With the settings of `complete`. `init` is a `Fit`, a pair of factors or None."""
+
+    rank: int | None
+    max_rank: int | None
+    rng: np.random.Generator
+
+    def fit(self, entries: Entries, limits: Limits, init: Any = None, checkpoint: Checkpoint | None = None) -> Fit:
+        if not isinstance(entries, ResidentEntries):
+            return self.run(entries, limits, init, checkpoint)
+        restarts = Restarts(self.run, entries, limits, self.rng)
+        first_limits = limits if checkpoint else restarts.first_limits  # a checkpoint ends with its fit
+        return restarts.checked(self.run(entries, first_limits, init, checkpoint))
+
+    def run(self, entries: Entries, limits: Limits, init: Any = None, checkpoint: Checkpoint | None = None) -> Fit:
+        """From one start."""
+        start = None
+        if init is not None:
+            factors = given_start(entries.shape, np.dtype(float), init, copy=False)
+            start = Estimate(*factors, noise=getattr(init, "noise", np.inf))
+        ranks = {"rank": self.rank, "max_rank": self.max_rank}
+        build = partial(Automatic, entries, **ranks, tol=limits.tol, rng=self.rng, start=start)
+        if checkpoint:
+            return solve_resumably(build, limits, checkpoint, entries, self.rng, ranks)
+        with closing(build()) as solver:
+            return solve(solver, limits, "auto", solver.counts)
