@@ -10,7 +10,7 @@ from rankfold.kernels.cpu.conditional import condition, condition_rows
 from rankfold.tables import blocks
 from rankfold.tables.calibration import Calibration
 from rankfold.tables.factors import Factors
-from rankfold.tables.gaussian import GaussianModel, _kinship
+from rankfold.tables.gaussian import GaussianModel, _damping_shape
 from rankfold.tables.holdout import hold_out, sample_columns, sample_rows
 from rankfold.tables.interpolation import NearestObserved
 from rankfold.tables.order import row_order
@@ -47,12 +47,12 @@ def test_the_kernel_matches_dense_algebra(p, lags, share):
     for t in range(n):
         joint[t * p : t * p + size, t * p : t * p + size] += forms[depth[t]]
     cells = lags * p + np.flatnonzero(missing)
-    precision, pull, noise = joint[np.ix_(cells, cells)], *rng.standard_normal((2, len(cells)))
+    precision, rhs, noise = joint[np.ix_(cells, cells)], *rng.standard_normal((2, len(cells)))
     covariance = np.zeros_like(joint)
     covariance[np.ix_(cells, cells)] = np.linalg.inv(precision)
-    draw, variance, scatter = pull.copy(), np.empty(len(cells)), np.zeros((size, size))
+    draw, variance, scatter = rhs.copy(), np.empty(len(cells)), np.zeros((size, size))
     condition(missing, depth, forms, draw, noise, variance, scatter)
-    expected = np.linalg.solve(precision, pull) + np.linalg.solve(np.linalg.cholesky(precision).T, noise)
+    expected = np.linalg.solve(precision, rhs) + np.linalg.solve(np.linalg.cholesky(precision).T, noise)
     windows = sum(covariance[t * p : t * p + size, t * p : t * p + size] for t in np.flatnonzero(depth == lags))
     np.testing.assert_allclose(draw, expected, atol=1e-10)
     np.testing.assert_allclose(variance, np.diag(covariance)[cells], atol=1e-10)
@@ -63,13 +63,13 @@ def test_the_kernel_matches_dense_algebra(p, lags, share):
 def test_the_kernel_for_rows_matches_dense_algebra(n, p):
     rng = np.random.default_rng(0)
     missing, precision = rng.random((n, p)) < np.linspace(1, 0, n)[:, None], random_covariance(p, rng)
-    pull, start = rng.standard_normal(missing.sum()), np.r_[0, missing.sum(1).cumsum()]
-    mean, variance, scatter, total = pull.copy(), np.empty(len(pull)), *np.zeros((2, p, p))
+    rhs, start = rng.standard_normal(missing.sum()), np.r_[0, missing.sum(1).cumsum()]
+    mean, variance, scatter, total = rhs.copy(), np.empty(len(rhs)), *np.zeros((2, p, p))
     condition_rows(np.flatnonzero(missing) % p, start, precision, mean, variance, scatter)
     for gaps, cells in zip(missing, map(slice, start, start[1:]), strict=True):
         covariance = np.linalg.inv(precision[np.ix_(gaps, gaps)])
         total[np.ix_(gaps, gaps)] += covariance
-        np.testing.assert_allclose([mean[cells], variance[cells]], [covariance @ pull[cells], np.diag(covariance)])
+        np.testing.assert_allclose([mean[cells], variance[cells]], [covariance @ rhs[cells], np.diag(covariance)])
     np.testing.assert_allclose(scatter, np.triu(total), atol=1e-10)
 
 
@@ -90,9 +90,11 @@ def test_row_models_give_the_conditional_distribution(kind):
     model = GaussianModel(mean, covariance, 1e9) if kind == "gaussian" else Factors(mean, noise, loadings, np.zeros(3))
     scores = hide(rng.standard_normal((20, 9)), 0.5)
     answers = [conditioned(covariance, row - mean) for row in scores]
-    belief = model.predict(scores, None)
-    np.testing.assert_allclose(belief.mean - mean[np.nonzero(np.isnan(scores))[1]], np.hstack([a for a, _ in answers]))
-    np.testing.assert_allclose(belief.variance, np.hstack([np.diag(b) for _, b in answers]))
+    prediction = model.predict(scores, None)
+    np.testing.assert_allclose(
+        prediction.mean - mean[np.nonzero(np.isnan(scores))[1]], np.hstack([a for a, _ in answers])
+    )
+    np.testing.assert_allclose(prediction.variance, np.hstack([np.diag(b) for _, b in answers]))
     draws, spread = (
         model.scatter(scores[:1].repeat(4000, 0), None, rng).reshape(4000, -1),
         np.diag(answers[0][1]) ** 0.5,
@@ -108,11 +110,11 @@ def test_a_window_model_is_exact_for_an_autoregression_with_skipped_times(monkey
         return np.kron(0.8 ** np.abs(moments[:, None] - moments), across)
 
     scores, model = hide(rng.standard_normal((300, 2)), 0.4), GaussianModel(np.zeros(2), covariance(np.arange(3)), 1e9)
-    mean, doubt = conditioned(covariance(times), scores.ravel())
+    mean, posterior = conditioned(covariance(times), scores.ravel())
     for stretch in (2048, 130):  # whole, and cut into overlapping blocks
         monkeypatch.setattr(blocks, "_LEAST_STRETCH", stretch)
         monkeypatch.setattr(blocks, "_BLOCK_CELLS", 1)
-        np.testing.assert_allclose(model.predict(scores, row_order(300, times)), [mean, np.diag(doubt)], atol=1e-9)
+        np.testing.assert_allclose(model.predict(scores, row_order(300, times)), [mean, np.diag(posterior)], atol=1e-9)
 
 
 def test_interpolation_is_linear_in_time_and_stays_within_a_series():
@@ -201,7 +203,7 @@ def test_a_wide_fit_can_be_stopped_at_once():
 def test_calibration_finds_the_quantiles_of_heavy_tails(level):
     errors, cols = np.random.default_rng(0).laplace(size=40_000), np.arange(40_000) % 2
     found = Calibration.of(errors * (1 + 4 * cols), cols, np.arange(40_000), 2)
-    np.testing.assert_allclose(found.reach(level) * found.widths, -np.log(1 - level) * np.array([1, 5]), rtol=0.05)
+    np.testing.assert_allclose(found.half_width(level) * found.widths, -np.log(1 - level) * np.array([1, 5]), rtol=0.05)
 
 
 @pytest.mark.parametrize(("n", "p", "slack"), [(2000, 12, 1.02), (150, 80, 1.1), (60, 600, 1.12), (25, 8, 1.35)])
@@ -384,9 +386,11 @@ def test_only_near_twins_share_their_damping():
     table[:, 1], table[:, 2], table[:, 3] = -7 * table[:, 0], table[:, 2] + table[:, 4], 0
     expected = np.eye(6)
     expected[:2, :2] = [[4, -3.7], [-3.7, 4]]
-    np.testing.assert_allclose(_kinship(np.cov(table.T)), expected, atol=0.2)
+    np.testing.assert_allclose(_damping_shape(np.cov(table.T)), expected, atol=0.2)
     for rows in (2, 3, 40):  # however few the rows, it is no weaker than a share of the identity
-        assert np.linalg.eigvalsh(_kinship(np.cov(rng.standard_normal((rows, 30)).cumsum(1).T))).min() > 0.3 - 1e-9
+        assert (
+            np.linalg.eigvalsh(_damping_shape(np.cov(rng.standard_normal((rows, 30)).cumsum(1).T))).min() > 0.3 - 1e-9
+        )
 
 
 def test_outages_in_the_chlorine_table_do_not_lock_into_their_first_fills(data):

@@ -2,7 +2,7 @@
 
 No one source wins. A window is best where there are rows enough to learn it; carrying the row model's residual across
 a gap, as an AR(1) process, corrects its slow errors in outages; and a straight line is best on very smooth series.
-The weights are regressed on hidden cells, for each reach into a gap, and for each column as far as its cells tell.
+The weights are regressed on hidden cells, for each depth into a gap, and for each column as far as its cells tell.
 """
 
 from dataclasses import dataclass, replace
@@ -17,8 +17,8 @@ from rankfold.tables.interpolation import NearestObserved
 from rankfold.tables.order import RowOrder
 from rankfold.tables.predictor import Prediction, RowModel, with_fills
 
-_REACHES = (0.75, 2.0, 8.0)  # the edges of the classes of `NearestObserved.distance`
-_N_REACHES, _N_FOLDS = len(_REACHES) + 1, 4
+_DEPTHS = (0.75, 2.0, 8.0)  # the edges of the classes of `NearestObserved.distance`
+_N_DEPTHS, _N_FOLDS = len(_DEPTHS) + 1, 4
 _DEFAULT_GAPS, _POOLED_GAPS = 10, 30  # the evidence, in gaps, that defaults and pooled weights count for
 
 
@@ -28,7 +28,7 @@ class Sources(NamedTuple):
     default: Prediction
     shifts: Array
     """A column for each way of moving from the default."""
-    reach: Array
+    depth: Array
     cols: Array
     evidence: Array
     """The cells of one outage err together, and so count for less than one each."""
@@ -46,9 +46,9 @@ class Blend:
     roughness: Array
     """Each column's mean squared change in one step."""
     weights: Array
-    """By reach, column and shift."""
+    """By depth, column and shift."""
     widths: Array
-    """By reach, the factor on the default's variance."""
+    """By depth, the factor on the default's variance."""
 
     @classmethod
     def untrained(cls, rows: RowModel, scores: Array, fills: Array, order: RowOrder) -> "Blend":
@@ -60,15 +60,13 @@ class Blend:
         persistence = 2 * (earlier * later).sum(0) / ((earlier**2 + later**2).sum(0) + 1e-300)
         persistence *= pairs.sum(0) / (pairs.sum(0) + 1)
         roughness = (np.where(pairs, np.diff(scores, axis=0), 0) ** 2).sum(0) + 2 * (1 - persistence)
-        shape = _N_REACHES, scores.shape[1], 4
-        return cls(
-            rows, None, persistence.clip(0), roughness / (pairs.sum(0) + 1), np.zeros(shape), np.ones(_N_REACHES)
-        )
+        shape = _N_DEPTHS, scores.shape[1], 4
+        return cls(rows, None, persistence.clip(0), roughness / (pairs.sum(0) + 1), np.zeros(shape), np.ones(_N_DEPTHS))
 
-    def trained(self, sources: Sources, held: HeldOut) -> tuple["Blend", Prediction]:
-        """With weights learned on the hidden cells; and the belief about those, from weights that did not see them."""
-        hidden, folds = sources.at(held.cells), held.gaps % _N_FOLDS
-        misses = held.truth - hidden.default.mean
+    def trained(self, sources: Sources, holdout: HeldOut) -> tuple["Blend", Prediction]:
+        """With weights learned on the hidden cells; and those cells' prediction by weights that never saw them."""
+        hidden, folds = sources.at(holdout.cells), holdout.gaps % _N_FOLDS
+        misses = holdout.truth - hidden.default.mean
         sums = _regression_sums(hidden, misses, folds, len(self.persistence))
         whole = [part.sum(0) for part in sums]
         crossed = np.stack(
@@ -77,20 +75,20 @@ class Blend:
                 for fold in range(_N_FOLDS)
             ]
         )
-        moves = np.einsum("ij,ij->i", hidden.shifts, crossed[folds, hidden.reach, hidden.cols])
+        moves = np.einsum("ij,ij->i", hidden.shifts, crossed[folds, hidden.depth, hidden.cols])
         sizes = hidden.evidence * np.abs(misses - moves) / np.sqrt(hidden.default.variance)
         usual = (sizes.sum() + 1e-12) / (hidden.evidence.sum() + 1e-12)
-        totals, evidence = (np.bincount(hidden.reach, part, _N_REACHES) for part in (sizes, hidden.evidence))
+        totals, evidence = (np.bincount(hidden.depth, part, _N_DEPTHS) for part in (sizes, hidden.evidence))
         widths = ((totals / usual + _DEFAULT_GAPS) / (evidence + _DEFAULT_GAPS)) ** 2
-        belief = Prediction(hidden.default.mean + moves, hidden.default.variance * widths[hidden.reach])
-        return replace(self, weights=_weights(*whole), widths=widths), belief
+        prediction = Prediction(hidden.default.mean + moves, hidden.default.variance * widths[hidden.depth])
+        return replace(self, weights=_weights(*whole), widths=widths), prediction
 
     def predict(self, scores: Array, order: RowOrder | None) -> Prediction:
         assert order is not None
         by_window = self.window.predict(scores, order) if self.window else None
         sources = self.sources(scores, order, self.rows.predict(scores, order), by_window)
-        moves = np.einsum("ij,ij->i", sources.shifts, self.weights[sources.reach, sources.cols])
-        return Prediction(sources.default.mean + moves, sources.default.variance * self.widths[sources.reach])
+        moves = np.einsum("ij,ij->i", sources.shifts, self.weights[sources.depth, sources.cols])
+        return Prediction(sources.default.mean + moves, sources.default.variance * self.widths[sources.depth])
 
     def scatter(self, scores: Array, order: RowOrder | None, rng: np.random.Generator) -> Array:
         return (self.window or self.rows).scatter(scores, order, rng)
@@ -109,13 +107,13 @@ class Blend:
         simple = Prediction(by_row.mean + carry + share * line, carried * (1 - share).clip(1e-6))
         default = by_window or simple
         shifts = np.column_stack([carry, line, share * line, simple.mean - default.mean])
-        return Sources(default, shifts, np.digitize(distance, _REACHES), near.cols, 1 / (4 * distance - 1).clip(1, 32))
+        return Sources(default, shifts, np.digitize(distance, _DEPTHS), near.cols, 1 / (4 * distance - 1).clip(1, 32))
 
 
 def _regression_sums(hidden: Sources, misses: Array, folds: Array, p: int) -> tuple[Array, Array, Array]:
-    """XᵀX, Xᵀy and the evidence, by fold, reach and column."""
-    shape, width = (_N_FOLDS, _N_REACHES, p), hidden.shifts.shape[1]
-    group = np.ravel_multi_index((folds, hidden.reach, hidden.cols), shape)
+    """XᵀX, Xᵀy and the evidence, by fold, depth and column."""
+    shape, width = (_N_FOLDS, _N_DEPTHS, p), hidden.shifts.shape[1]
+    group = np.ravel_multi_index((folds, hidden.depth, hidden.cols), shape)
 
     def total(values: Array) -> Array:
         return np.bincount(group, values, np.prod(shape)).reshape(shape).astype(float)
@@ -129,15 +127,15 @@ def _regression_sums(hidden: Sources, misses: Array, folds: Array, p: int) -> tu
     )
 
 
-def _weights(gram: Array, pull: Array, evidence: Array) -> Array:
+def _weights(gram: Array, rhs: Array, evidence: Array) -> Array:
     """Ridge regressions: of all columns together towards no shift, then of each column towards that."""
 
     def usual(gram: Array, evidence: Array) -> Array:
         per_gap, eye = gram / evidence.clip(1e-3)[..., None, None], np.eye(gram.shape[-1])
         return per_gap * (1 + 0.2 * eye) + eye * (1e-9 * np.abs(per_gap).max((-2, -1), keepdims=True) + 1e-100)
 
-    all_gram, pull = gram.sum(1, keepdims=True), pull[..., None]
+    all_gram, rhs = gram.sum(1, keepdims=True), rhs[..., None]
     typical = usual(all_gram, evidence.sum(1, keepdims=True))
-    pooled = np.linalg.solve(all_gram + _DEFAULT_GAPS * typical, pull.sum(1, keepdims=True))
+    pooled = np.linalg.solve(all_gram + _DEFAULT_GAPS * typical, rhs.sum(1, keepdims=True))
     prior = _POOLED_GAPS * (typical + usual(gram, evidence)) / 2
-    return (pooled + np.linalg.solve(gram + prior, pull - gram @ pooled))[..., 0]
+    return (pooled + np.linalg.solve(gram + prior, rhs - gram @ pooled))[..., 0]

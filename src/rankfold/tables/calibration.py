@@ -21,7 +21,7 @@ _NORMAL = np.array(
 class Calibration:
     widths: Array
     """Each column's factor on the model's standard deviation."""
-    reaches: Array
+    quantiles: Array
     """The error, in corrected standard deviations, that is as rare as each of `_KNOTS` is for a normal variable."""
 
     @classmethod
@@ -37,19 +37,19 @@ class Calibration:
         sizes = np.sort(np.r_[sizes / others, _NORMAL / _NORMAL.mean()])
         unit = np.sqrt(np.mean(sizes.clip(max=10) ** 2))
         ranks = _SHARES * (len(sizes) + 1)
-        reaches = np.interp(ranks, np.arange(len(sizes) + 1), np.r_[0, sizes / unit])
+        quantiles = np.interp(ranks, np.arange(len(sizes) + 1), np.r_[0, sizes / unit])
         beyond = ranks > len(sizes)  # rarer than any error seen: go on as a normal variable would
-        reaches[beyond] *= _KNOTS[beyond] / _KNOTS[~beyond][-1]
-        return cls(totals / counts * unit, reaches)
+        quantiles[beyond] *= _KNOTS[beyond] / _KNOTS[~beyond][-1]
+        return cls(totals / counts * unit, quantiles)
 
     def widened(self, n_cols: int) -> "Calibration":
         """For a table of which these columns were a sample."""
-        return Calibration(np.full(n_cols, self.widths.mean()), self.reaches)
+        return Calibration(np.full(n_cols, self.widths.mean()), self.quantiles)
 
-    def reach(self, level: float) -> float:
+    def half_width(self, level: float) -> float:
         """Half the width of an interval, in corrected standard deviations."""
         normal = -NormalDist().inv_cdf((1 - level) / 2)
-        return float(np.interp(normal, _KNOTS, self.reaches)) * max(1, normal / _KNOTS[-1])
+        return float(np.interp(normal, _KNOTS, self.quantiles)) * max(1, normal / _KNOTS[-1])
 
 
 def crossed_coverage(errors: Array, cols: Array, gaps: Array, n_cols: int) -> dict[float, float]:
@@ -59,5 +59,5 @@ def crossed_coverage(errors: Array, cols: Array, gaps: Array, n_cols: int) -> di
         other = Calibration.of(errors[~side], cols[~side], gaps[~side], n_cols)
         sizes = np.abs(errors[side]) / other.widths[cols[side]]
         for level in inside:
-            inside[level] += int(np.count_nonzero(sizes <= other.reach(level)))
+            inside[level] += int(np.count_nonzero(sizes <= other.half_width(level)))
     return {level: count / len(errors) if len(errors) else np.nan for level, count in inside.items()}

@@ -35,7 +35,7 @@ class Factors:
     mean: Array
     noise: Array
     loadings: Array
-    blur: Array
+    loading_variance: Array
     """The variance of a loading in each direction, given the data."""
 
     @classmethod
@@ -45,10 +45,10 @@ class Factors:
         (rows, cols), noise = estimate.priors, max(estimate.noise, _LEAST_NOISE)
         root = matrix_root(rows.covariance)
         gram = count * estimate.left.T @ estimate.left / len(estimate.left) / noise**2
-        doubt = root.T @ np.linalg.solve(np.eye(len(gram)) + cols.covariance @ gram, cols.covariance) @ root
-        blur, rotation = np.linalg.eigh(doubt / noise**2)
+        uncertainty = root.T @ np.linalg.solve(np.eye(len(gram)) + cols.covariance @ gram, cols.covariance) @ root
+        loading_variance, rotation = np.linalg.eigh(uncertainty / noise**2)
         loadings = estimate.right @ (root @ rotation) / noise
-        return cls(weights * (estimate.right @ rows.mean), weights * noise, loadings, blur.clip(0))
+        return cls(weights * (estimate.right @ rows.mean), weights * noise, loadings, loading_variance.clip(0))
 
     def predict(self, scores: Array, order: RowOrder | None) -> Prediction:
         means, variances = [], []
@@ -56,19 +56,19 @@ class Factors:
             loadings, noise = self.loadings.take(gaps, 0), self.noise.take(gaps)
             spread = loadings @ root
             means.append(self.mean.take(gaps) + noise * (loadings @ factor))
-            variances.append(noise**2 * (1 + self.blur @ factor**2 + np.einsum("ij,ij->i", spread, spread)))
+            variances.append(noise**2 * (1 + self.loading_variance @ factor**2 + np.einsum("ij,ij->i", spread, spread)))
         return Prediction(np.concatenate([[], *means]), np.concatenate([[], *variances]))
 
     def scatter(self, scores: Array, order: RowOrder | None, rng: np.random.Generator) -> Array:
-        slips, errors = np.sqrt(self.blur) * rng.standard_normal(self.loadings.shape), []
+        loading_errors, errors = np.sqrt(self.loading_variance) * rng.standard_normal(self.loadings.shape), []
         for gaps, factor, root in self._factors(scores):
-            error = self.loadings[gaps] @ (root @ rng.standard_normal(len(root))) + slips[gaps] @ factor
+            error = self.loadings[gaps] @ (root @ rng.standard_normal(len(root))) + loading_errors[gaps] @ factor
             errors.append(self.noise[gaps] * (error + rng.standard_normal(len(gaps))))
         return np.concatenate([[], *errors]) / np.sqrt(self.predict(scores, order).variance)
 
     def residuals(self, filled: Array) -> Array:
         centred = (filled - self.mean) / self.noise
-        precision = self.loadings.T @ self.loadings + np.diag(1 + len(self.mean) * self.blur)
+        precision = self.loadings.T @ self.loadings + np.diag(1 + len(self.mean) * self.loading_variance)
         return (centred - centred @ self.loadings @ np.linalg.solve(precision, self.loadings.T)) * self.noise
 
     def deviations(self, units: Array) -> Array:
@@ -79,15 +79,15 @@ class Factors:
         missing, gram = np.isnan(scores), self.loadings.T @ self.loadings
         centred = scores - self.mean
         centred.put(np.flatnonzero(missing), 0)
-        pulls = centred @ (self.loadings / self.noise[:, None])
+        rhs = centred @ (self.loadings / self.noise[:, None])
         for row in np.flatnonzero(missing.any(1)):
             gaps = np.flatnonzero(missing[row])
             seen = len(self.mean) - len(gaps)
             fewer = self.loadings.take(gaps if len(gaps) < seen else np.flatnonzero(~missing[row]), 0)
             precision = gram - fewer.T @ fewer if len(gaps) < seen else fewer.T @ fewer
-            precision.flat[:: len(gram) + 1] += 1 + seen * self.blur + 1e-14 * gram.trace()
+            precision.flat[:: len(gram) + 1] += 1 + seen * self.loading_variance + 1e-14 * gram.trace()
             root = lapack.dtrtri(np.linalg.cholesky(precision).T)[0] if len(gram) else precision
-            yield gaps, root @ (pulls[row] @ root), root
+            yield gaps, root @ (rhs[row] @ root), root
 
 
 class FactorTrial:
@@ -105,7 +105,7 @@ class FactorTrial:
         return Factors.of(self._estimate(), self._weights, count)
 
     @property
-    def belief(self) -> Prediction:
+    def prediction(self) -> Prediction:
         return self.model.predict(self._scores, None)
 
     def sweeps(self) -> Iterator[None]:
@@ -137,18 +137,18 @@ class FactorTrial:
         (n, p), common = scores.shape, max(noise, _LEAST_NOISE) ** 2
         right = right * self._weights[:, None]
         centre = right.mean(0)
-        doubt = np.linalg.pinv(left.T @ left / common + np.linalg.pinv(priors[1].covariance), hermitian=True)
-        root = matrix_root((right - centre).T @ (right - centre) / len(right) + doubt)
+        uncertainty = np.linalg.pinv(left.T @ left / common + np.linalg.pinv(priors[1].covariance), hermitian=True)
+        root = matrix_root((right - centre).T @ (right - centre) / len(right) + uncertainty)
         inputs, baseline, eye = left @ root, left @ centre, np.eye(len(root))
         squares = (inputs[:, :, None] * inputs[:, None]).reshape(n, -1)
 
         def regress(cols: slice) -> tuple[Array, Array, Array]:
             seen = ~np.isnan(scores[:, cols].T)
             targets, counts = np.where(seen, scores[:, cols].T - baseline, 0), seen.sum(1)
-            grams, pulls = (seen @ squares).reshape(len(seen), *eye.shape), (targets @ inputs)[..., None]
+            grams, rhs = (seen @ squares).reshape(len(seen), *eye.shape), (targets @ inputs)[..., None]
             variances = np.full(len(seen), common)
             for _ in range(2):
-                slopes = np.linalg.solve(grams + variances[:, None, None] * eye, pulls)[..., 0]
+                slopes = np.linalg.solve(grams + variances[:, None, None] * eye, rhs)[..., 0]
                 misses = (targets - slopes @ inputs.T) * seen
                 totals = np.einsum("ji,ji->j", misses, misses)
                 variances = common * _noise_weights(totals, counts, self._usual_square) ** 2

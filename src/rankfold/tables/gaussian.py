@@ -57,7 +57,7 @@ class GaussianModel:
         return np.diag(self._forms[-1])[-len(self.mean) :] ** -0.5
 
     def predict(self, scores: Array, order: RowOrder | None) -> Prediction:
-        return self._believe(scores, order, None)
+        return self._posterior(scores, order, None)
 
     def scatter(self, scores: Array, order: RowOrder | None, rng: np.random.Generator) -> Array:
         """Drawn from a model that is itself drawn, as if fitted on another table of the same size."""
@@ -70,7 +70,7 @@ class GaussianModel:
         root = root @ bartlett
         other = GaussianModel(self.mean + shift, root @ root.T / count, count)
         mean, variance = self.predict(scores, order)
-        return (other._believe(scores, order, rng).mean - mean) / np.sqrt(variance * (1 + size / count))
+        return (other._posterior(scores, order, rng).mean - mean) / np.sqrt(variance * (1 + size / count))
 
     def residuals(self, filled: Array) -> Array:
         return (filled - self.mean) @ (self._forms[0] / np.diag(self._forms[0]))
@@ -82,30 +82,30 @@ class GaussianModel:
         """The block's missing cells, as offsets from the mean. Adds their covariances to the upper `scatter`."""
         lags, (n, p) = self.lags, block.missing.shape
         windows = block.windows(self.mean, 0.0)
-        pulls = windows @ self._forms[-1]
+        terms = windows @ self._forms[-1]
         for shallow in range(lags):
             rows = np.flatnonzero(block.depth == shallow)
-            pulls[rows] = windows[rows] @ self._forms[shallow]
-        gradient = pulls[:, lags * p :]
+            terms[rows] = windows[rows] @ self._forms[shallow]
+        gradient = terms[:, lags * p :]
         for lag in range(1, min(lags + 1, n)):
-            gradient[:-lag] += pulls[lag:, (lags - lag) * p : (lags - lag + 1) * p]
-        pull, variance = -gradient.take(block.cells), np.empty(len(block.cells))
+            gradient[:-lag] += terms[lag:, (lags - lag) * p : (lags - lag + 1) * p]
+        rhs, variance = -gradient.take(block.cells), np.empty(len(block.cells))
         scatter = np.empty((0, 0)) if scatter is None else scatter
         if lags or len(noise):
-            condition(block.missing, block.depth, self._forms, pull, noise, variance, scatter)
+            condition(block.missing, block.depth, self._forms, rhs, noise, variance, scatter)
         else:
-            condition_rows(block.cols, block.starts, self._forms[0], pull, variance, scatter)
-        return Prediction(pull, variance)
+            condition_rows(block.cols, block.starts, self._forms[0], rhs, variance, scatter)
+        return Prediction(rhs, variance)
 
-    def _believe(self, scores: Array, order: RowOrder | None, rng: np.random.Generator | None) -> Prediction:
+    def _posterior(self, scores: Array, order: RowOrder | None, rng: np.random.Generator | None) -> Prediction:
         blocks = Blocks(scores, order, self.lags)
         noise = _NO_NOISE if rng is None else rng.standard_normal(blocks.n_missing)
 
-        def believe(block: Block) -> Prediction:
+        def posterior(block: Block) -> Prediction:
             offsets, variance = self.solve(block, noise[block.span])
             return Prediction(offsets + self.mean[block.cols], variance)
 
-        return Prediction(*map(blocks.join, zip(*map_blocks(believe, blocks.parts), strict=True)))
+        return Prediction(*map(blocks.join, zip(*map_blocks(posterior, blocks.parts), strict=True)))
 
 
 class GaussianTrial:
@@ -128,7 +128,7 @@ class GaussianTrial:
         self._lay_out(scores)
         self.model = self._start(0.0 if fills is None else fills, damping)
         start = self._blocks.join(self._fills)
-        self.belief, self.error, self._damping = Prediction(start, np.ones(len(start))), np.inf, damping
+        self.prediction, self.error, self._damping = Prediction(start, np.ones(len(start))), np.inf, damping
         self._path: list[tuple[float, float]] = []  # the momentum and damping of each sweep that led to the model
 
     def sweeps(self) -> Iterator[None]:
@@ -137,10 +137,10 @@ class GaussianTrial:
         errors: list[float] = []
         while True:
             momentum = min(streak / (streak + 2), _MOST_MOMENTUM)
-            belief, mean, covariance = self._sweep(model, momentum)
-            errors.append(self._judge(belief.mean))
+            prediction, mean, covariance = self._sweep(model, momentum)
+            errors.append(self._judge(prediction.mean))
             if errors[-1] <= self.error:
-                self.model, self.belief, self.error, self._path = model, belief, errors[-1], path.copy()
+                self.model, self.prediction, self.error, self._path = model, prediction, errors[-1], path.copy()
             yield
             if (
                 len(errors) >= _LEAST_SWEEPS
@@ -195,7 +195,7 @@ class GaussianTrial:
         return self._damped(mean, covariance, damping)
 
     def _sweep(self, model: GaussianModel, momentum: float) -> tuple[Prediction, Array, Array]:
-        """The belief under `model`, and the mean and covariance that it implies."""
+        """The prediction under `model`, and the mean and covariance that it implies."""
 
         def expect(index: int) -> tuple[Array, Array, _Moments]:
             block, scatter = self._blocks.parts[index], np.zeros(model.covariance.shape)
@@ -203,47 +203,54 @@ class GaussianTrial:
             fills = offsets + model.mean[block.cols]
             if momentum:
                 offsets += momentum * (fills - self._fills[index])
-            doubt = scatter + scatter.T
-            doubt.flat[:: len(doubt) + 1] = scatter.diagonal()
-            return fills, variance, _moments(block, model.mean, offsets, doubt)
+            gap_covariance = scatter + scatter.T
+            gap_covariance.flat[:: len(gap_covariance) + 1] = scatter.diagonal()
+            return fills, variance, _moments(block, model.mean, offsets, gap_covariance)
 
         fills, variances, parts = zip(*map_blocks(expect, range(len(self._blocks.parts))), strict=True)
         self._fills = list(fills)
-        belief, moments = Prediction(self._blocks.join(fills), self._blocks.join(variances)), _pooled(parts, model.mean)
+        prediction, moments = (
+            Prediction(self._blocks.join(fills), self._blocks.join(variances)),
+            _pooled(parts, model.mean),
+        )
         if self._rare.any():
-            filled, doubt = with_fills(self._scores, belief.mean), with_fills(0 * self._scores, belief.variance)
-            moments = regressed(*moments, self._rare, ~np.isnan(self._scores), filled, doubt)
-        return belief, *moments
+            filled, gap_covariance = (
+                with_fills(self._scores, prediction.mean),
+                with_fills(0 * self._scores, prediction.variance),
+            )
+            moments = regressed(*moments, self._rare, ~np.isnan(self._scores), filled, gap_covariance)
+        return prediction, *moments
 
     def _damped(self, mean: Array, covariance: Array, damping: float) -> GaussianModel:
-        shape = np.eye(len(covariance)) if self._lags else _kinship(covariance)  # a window's twins are its own past
+        # A window's twins are its own past.
+        shape = np.eye(len(covariance)) if self._lags else _damping_shape(covariance)
         return GaussianModel(mean, covariance + damping * shape, self._count)
 
 
 _Moments = tuple[int, Array, Array]
 
 
-def _kinship(covariance: Array) -> Array:
+def _damping_shape(covariance: Array) -> Array:
     """The shape of the damping: the identity, except that near twins get more, and get it together.
 
     What a fit has yet to learn of such columns is mostly common to them. An odd power of each correlation keeps its
     sign, leaves only the near twins, and is positive semidefinite by Schur's product theorem.
     """
     inverse = np.maximum(covariance.diagonal(), 1e-12) ** -0.5
-    kin = covariance * inverse * inverse[:, None]
+    shape = covariance * inverse * inverse[:, None]
     for _ in range(2):
-        kin *= kin * kin
-    np.fill_diagonal(kin, 0)
-    shared = 1 - _OWN_DAMPING + _TWIN_DAMPING * np.abs(kin).max(1)
-    kin *= (sizes := np.sqrt(shared)) * sizes[:, None]
-    np.fill_diagonal(kin, _OWN_DAMPING + shared)
-    return kin
+        shape *= shape * shape
+    np.fill_diagonal(shape, 0)
+    shared = 1 - _OWN_DAMPING + _TWIN_DAMPING * np.abs(shape).max(1)
+    shape *= (sizes := np.sqrt(shared)) * sizes[:, None]
+    np.fill_diagonal(shape, _OWN_DAMPING + shared)
+    return shape
 
 
-def _moments(block: Block, mean: Array, offsets: Array, doubt: Array | float = 0.0) -> _Moments:
+def _moments(block: Block, mean: Array, offsets: Array, gap_covariance: Array | float = 0.0) -> _Moments:
     windows = block.windows(mean, offsets)
     whole = windows[block.depth == block.lags] if block.lags else windows
-    return len(whole), np.ones(len(whole)) @ whole, whole.T @ whole + doubt
+    return len(whole), np.ones(len(whole)) @ whole, whole.T @ whole + gap_covariance
 
 
 def _pooled(parts: Sequence[_Moments], mean: Array) -> tuple[Array, Array]:

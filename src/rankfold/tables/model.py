@@ -70,8 +70,8 @@ class TableModel:
 
         def end(sign: int) -> _Rule:
             def rule(learned: Learned, gaps: _Gaps) -> Array:
-                reach = sign * learned.calibration.reach(level) * gaps.deviation
-                ends = learned.scale.values(gaps.mean + reach, gaps.cols)
+                half_width = sign * learned.calibration.half_width(level) * gaps.deviation
+                ends = learned.scale.values(gaps.mean + half_width, gaps.cols)
                 # On a log scale the mean may lie outside an interval around the median.
                 return sign * np.maximum(sign * ends, sign * _expected(learned, gaps))
 
@@ -90,7 +90,7 @@ class TableModel:
         groups: ArrayLike | None = None,
         random_state: Seed = 0,
     ) -> list[Array]:
-        """Copies with the gaps drawn jointly at random, doubt about the model included."""
+        """Copies with the gaps drawn jointly at random, uncertainty about the model included."""
         check_count("n_imputations", n_imputations)
         seeds = np.random.default_rng(random_state).integers(2**63, size=n_imputations)
 

@@ -22,15 +22,17 @@ def rare_columns(scores: Array) -> Array:
 
 
 def regressed(
-    mean: Array, covariance: Array, rare: Array, known: Array, filled: Array, doubt: Array
+    mean: Array, covariance: Array, rare: Array, known: Array, filled: Array, variances: Array
 ) -> tuple[Array, Array]:
-    """The moments, with the rare columns' parts learned afresh. `doubt` has the variance of each cell of `filled`."""
+    """The moments, with the rare columns' parts learned afresh. `variances` are those of the cells of `filled`."""
     common, p = np.flatnonzero(~rare), len(mean)
     mixing, mean, noise = np.eye(p)[:, common], mean.copy(), np.zeros(p)
     for col in np.flatnonzero(rare):
         rows = np.flatnonzero(known[:, col])
         inputs, outcome = filled[rows][:, common] - mean[common], filled[rows, col]
-        mixing[col], noise[col] = _ridge(inputs - inputs.mean(0), outcome - outcome.mean(), doubt[rows].sum(0)[common])
+        mixing[col], noise[col] = _ridge(
+            inputs - inputs.mean(0), outcome - outcome.mean(), variances[rows].sum(0)[common]
+        )
         mean[col] = outcome.mean() - inputs.mean(0) @ mixing[col]
     # What the rare columns share beyond the common ones stays as EM has it.
     shared = covariance[np.ix_(common, common)]
@@ -43,13 +45,13 @@ def regressed(
     return mean, result
 
 
-def _ridge(inputs: Array, outcome: Array, doubt: Array) -> tuple[Array, float]:
+def _ridge(inputs: Array, outcome: Array, variances: Array) -> tuple[Array, float]:
     """The coefficients and the noise variance, at the penalty under which the centred data are likeliest."""
-    energies, axes = np.linalg.eigh(inputs.T @ inputs + np.diag(doubt))
-    pulls, free = outcome @ inputs @ axes, max(len(outcome) - 1, 1)
+    energies, axes = np.linalg.eigh(inputs.T @ inputs + np.diag(variances))
+    rhs, free = outcome @ inputs @ axes, max(len(outcome) - 1, 1)
     ridges = _RIDGES * len(outcome)
     damped = energies.clip(0) + ridges
-    noises = (outcome @ outcome - (pulls**2 / damped).sum(1)).clip(1e-12) / free
+    noises = (outcome @ outcome - (rhs**2 / damped).sum(1)).clip(1e-12) / free
     costs = free * np.log(noises) + np.log(damped / ridges).sum(1)
     best = np.argmin(costs) if len(outcome) > 4 else -1
-    return axes @ (pulls / damped[best]), float(noises[best])
+    return axes @ (rhs / damped[best]), float(noises[best])

@@ -23,24 +23,24 @@ _NARROW = 200  # columns, up to which their covariance is learned however few th
 _FEW_ROWS = 100
 _WINDOW_CELLS, _MOST_LAGS = 52, 32
 _WINDOWS_PER_CELL, _WINDOWS_PER_CELL_IF_LONG = 4, 20
-_ORDER_GAIN, _LEAST_JUDGED = 0.97, 20  # what "auto" asks before it believes in row order
+_ORDER_GAIN, _LEAST_JUDGED = 0.97, 20  # what "auto" asks before it uses row order
 
 
 class Scaled(NamedTuple):
     """The table on one scale, and the best trial of a row model on that."""
 
     scale: Scale
-    held: HeldOut
+    holdout: HeldOut
     trial: GaussianTrial | FactorTrial
 
 
 class SearchResult(NamedTuple):
     scale: Scale
-    held: HeldOut
+    holdout: HeldOut
     predictor: Predictor
     rows: RowModel
     row_error: float
-    belief: Prediction
+    prediction: Prediction
     """About the hidden cells, from a model that had not seen them."""
     calibration: Calibration
     plain: tuple[Scale, HeldOut]
@@ -62,15 +62,15 @@ class Search:
     ) -> None:
         self._values, self._order, self._time_series, self._log_scale = values, order, time_series, log_scale
         self._hidden, self._seed = hold_out(np.isnan(values), rng), int(rng.integers(2**31))
-        self._plain = scale, held = scale, HeldOut.of(scale.scores(values), self._hidden)
+        self._plain = scale, holdout = scale, HeldOut.of(scale.scores(values), self._hidden)
         self._visible = values
         if len(values) < _FEW_ROWS:  # a hidden cell would show in its column's mean and spread
             self._visible = np.where(self._hidden, np.nan, values)
             blind = Scale.of(self._visible, scale.least, scale.most)
             scale = replace(blind, spread=np.maximum(blind.spread, scale.spread / 4))
-            held = HeldOut.of(scale.scores(values), self._hidden)
-        self._kinds = _row_models(np.isnan(held.given))
-        self._best = Scaled(scale, held, self._start(self._kinds[0], held))
+            holdout = HeldOut.of(scale.scores(values), self._hidden)
+        self._kinds = _row_models(np.isnan(holdout.given))
+        self._best = Scaled(scale, holdout, self._start(self._kinds[0], holdout))
         self._window: GaussianTrial | None = None
         self._choice: tuple[Blend | None, Prediction] | None = None
         self._sweeps = self._stages()
@@ -82,23 +82,25 @@ class Search:
 
     def estimate(self) -> Estimate:
         """The standardised table, as the row model fills it."""
-        filled = with_fills(self._best.held.given, self._best.trial.model.predict(self._best.held.given, None).mean)
+        filled = with_fills(
+            self._best.holdout.given, self._best.trial.model.predict(self._best.holdout.given, None).mean
+        )
         n, p = filled.shape
         return Estimate(filled, np.eye(p)) if p <= n else Estimate(np.eye(n), filled.T)
 
     def outcome(self, *, to_widen: bool) -> SearchResult:
         """If the model is to be `widened`, it is that way of fitting a column which is judged."""
-        (scale, held, trial), (blend, belief) = self._best, self._choice or self._choose()
+        (scale, holdout, trial), (blend, prediction) = self._best, self._choice or self._choose()
         rows = trial.model
         if to_widen and isinstance(trial, FactorTrial) and not blend:
-            rows = trial.widened(held.given)
-            belief = _at(rows.predict(held.given, None), held)
+            rows = trial.widened(holdout.given)
+            prediction = _at(rows.predict(holdout.given, None), holdout)
         predictor = replace(blend, rows=rows, window=self._window.model if self._window else None) if blend else rows
         # Refitting narrows a model's variances by more than its errors, so it is the final ones that are calibrated.
-        belief = Prediction(belief.mean, predictor.predict(held.given, self._order).variance[held.cells])
-        errors = (held.truth - belief.mean) / np.sqrt(belief.variance)
-        calibration = Calibration.of(errors, held.cols, held.gaps, len(scale.spread))
-        return SearchResult(scale, held, predictor, rows, trial.error, belief, calibration, self._plain)
+        prediction = Prediction(prediction.mean, predictor.predict(holdout.given, self._order).variance[holdout.cells])
+        errors = (holdout.truth - prediction.mean) / np.sqrt(prediction.variance)
+        calibration = Calibration.of(errors, holdout.cols, holdout.gaps, len(scale.spread))
+        return SearchResult(scale, holdout, predictor, rows, trial.error, prediction, calibration, self._plain)
 
     def widened(self, values: Array, plain: Scale) -> tuple[Scale, RowModel]:
         """For a table of which the search had some columns, and its plain scale: the chosen scale and row model."""
@@ -109,13 +111,13 @@ class Search:
     def _stages(self) -> Iterator[StopReason | None]:
         yield from self._best.trial.sweeps()
         for kind in self._kinds[1:]:
-            rival = self._start(kind, self._best.held)
+            rival = self._start(kind, self._best.holdout)
             yield from rival.sweeps()
             if rival.error < self._best.trial.error:
                 self._best = self._best._replace(trial=rival)
-        if self._log_scale and len(self._best.held.truth) and (scale := self._best.scale.with_logs(self._visible)):
+        if self._log_scale and len(self._best.holdout.truth) and (scale := self._best.scale.with_logs(self._visible)):
             yield from self._try_logs(scale)
-        if self._time_series == "auto" and not _is_serial(self._best.held.given):
+        if self._time_series == "auto" and not _is_serial(self._best.holdout.given):
             self._time_series = False
         if self._time_series:
             yield from self._try_window()
@@ -126,22 +128,24 @@ class Search:
         yield from self._best.trial.refit(scores)
         yield StopReason.NOISE_FLOOR
 
-    def _start(self, kind: type, held: HeldOut) -> GaussianTrial | FactorTrial:
+    def _start(self, kind: type, holdout: HeldOut) -> GaussianTrial | FactorTrial:
         if kind is GaussianTrial:
-            return GaussianTrial(held.given, self._order, held.judge)
-        return FactorTrial(held.given, held.error, (held.rows, held.cols), self._seed)
+            return GaussianTrial(holdout.given, self._order, holdout.judge)
+        return FactorTrial(holdout.given, holdout.error, (holdout.rows, holdout.cols), self._seed)
 
     def _try_logs(self, scale: Scale) -> Iterator[None]:
-        plain, held = self._best, HeldOut.of(scale.scores(self._values), self._hidden)
+        plain, holdout = self._best, HeldOut.of(scale.scores(self._values), self._hidden)
         trial: GaussianTrial | FactorTrial
         if isinstance(plain.trial, GaussianTrial):
-            fills = np.where(scale.logged[np.nonzero(np.isnan(held.given))[1]], 0, plain.trial.belief.mean)
-            trial = GaussianTrial(held.given, self._order, held.judge, fills=fills, damping=0.1 * plain.trial.error**2)
+            fills = np.where(scale.logged[np.nonzero(np.isnan(holdout.given))[1]], 0, plain.trial.prediction.mean)
+            trial = GaussianTrial(
+                holdout.given, self._order, holdout.judge, fills=fills, damping=0.1 * plain.trial.error**2
+            )
         else:
-            trial = self._start(FactorTrial, held)
+            trial = self._start(FactorTrial, holdout)
         yield from trial.sweeps()
-        logged = Scaled(scale, held, trial)
-        misses = [self._misses(rival) / plain.scale.spread[held.cols] for rival in (plain, logged)]
+        logged = Scaled(scale, holdout, trial)
+        misses = [self._misses(rival) / plain.scale.spread[holdout.cols] for rival in (plain, logged)]
         # Squared errors in a long tail rest on a few cells, so absolute errors have a say too.
         before, after = (np.abs(miss).sum() * (miss @ miss) for miss in misses)
         if after < before:
@@ -149,39 +153,43 @@ class Search:
 
     def _misses(self, scaled: Scaled) -> Array:
         """On the hidden cells, in the table's units."""
-        held, (mean, variance) = scaled.held, _at(scaled.trial.belief, scaled.held)
-        variance = variance * np.mean((mean - held.truth) ** 2) / variance.mean()
-        fills = scaled.scale.values(mean, held.cols, variance).clip(
-            np.where(scaled.scale.least >= 0, 0, -np.inf)[held.cols]
+        holdout, (mean, variance) = scaled.holdout, _at(scaled.trial.prediction, scaled.holdout)
+        variance = variance * np.mean((mean - holdout.truth) ** 2) / variance.mean()
+        fills = scaled.scale.values(mean, holdout.cols, variance).clip(
+            np.where(scaled.scale.least >= 0, 0, -np.inf)[holdout.cols]
         )
-        return fills - self._values[held.rows, held.cols]
+        return fills - self._values[holdout.rows, holdout.cols]
 
     def _try_window(self) -> Iterator[None]:
-        held, trial = self._best.held, self._best.trial
-        if lags := _lags(np.isnan(held.given), self._order):
-            by_row = trial.belief
-            blend = Blend.untrained(trial.model, held.given, by_row.mean, self._order)
-            fills = blend.sources(held.given, self._order, by_row, None).default.mean
-            damping = 0.1 * min(held.judge(fills) ** 2, blend.roughness.mean() / 2) + 1e-8
-            self._window = GaussianTrial(held.given, self._order, held.judge, lags=lags, fills=fills, damping=damping)
+        holdout, trial = self._best.holdout, self._best.trial
+        if lags := _lags(np.isnan(holdout.given), self._order):
+            by_row = trial.prediction
+            blend = Blend.untrained(trial.model, holdout.given, by_row.mean, self._order)
+            fills = blend.sources(holdout.given, self._order, by_row, None).default.mean
+            damping = 0.1 * min(holdout.judge(fills) ** 2, blend.roughness.mean() / 2) + 1e-8
+            self._window = GaussianTrial(
+                holdout.given, self._order, holdout.judge, lags=lags, fills=fills, damping=damping
+            )
             yield from self._window.sweeps()
 
     def _choose(self) -> tuple[Blend | None, Prediction]:
-        """The blend, if row order is to be used; and the belief about the hidden cells."""
-        _, held, trial = self._best
-        by_row = trial.belief
-        alone = None, _at(by_row, held)
+        """The blend, if row order is to be used; and the prediction about the hidden cells."""
+        _, holdout, trial = self._best
+        by_row = trial.prediction
+        alone = None, _at(by_row, holdout)
         if not self._time_series:
             return alone
-        blend = Blend.untrained(trial.model, held.given, by_row.mean, self._order)
-        sources = blend.sources(held.given, self._order, by_row, self._window.belief if self._window else None)
-        blend, belief = blend.trained(sources, held)
-        helps = len(held.truth) >= _LEAST_JUDGED and held.error(belief.mean) < _ORDER_GAIN * held.judge(by_row.mean)
-        return (blend, belief) if helps or self._time_series != "auto" else alone
+        blend = Blend.untrained(trial.model, holdout.given, by_row.mean, self._order)
+        sources = blend.sources(holdout.given, self._order, by_row, self._window.prediction if self._window else None)
+        blend, prediction = blend.trained(sources, holdout)
+        helps = len(holdout.truth) >= _LEAST_JUDGED and holdout.error(prediction.mean) < _ORDER_GAIN * holdout.judge(
+            by_row.mean
+        )
+        return (blend, prediction) if helps or self._time_series != "auto" else alone
 
 
-def _at(belief: Prediction, held: HeldOut) -> Prediction:
-    return Prediction(belief.mean[held.cells], belief.variance[held.cells])
+def _at(prediction: Prediction, holdout: HeldOut) -> Prediction:
+    return Prediction(prediction.mean[holdout.cells], prediction.variance[holdout.cells])
 
 
 def _work(missing: Array, lags: int) -> float:
@@ -195,8 +203,8 @@ def _row_models(missing: Array) -> list[type]:
     (n, p), work = missing.shape, _work(missing, 0)
     if p > max(n, _NARROW) or work > max(_CHEAP * missing.size, _BEARABLE):
         return [FactorTrial]
-    doubtful = p >= 50 and (work > _CHEAP * missing.size or n < 3 * p or missing.mean() > 0.5)
-    return [GaussianTrial, FactorTrial] if doubtful else [GaussianTrial]
+    borderline = p >= 50 and (work > _CHEAP * missing.size or n < 3 * p or missing.mean() > 0.5)
+    return [GaussianTrial, FactorTrial] if borderline else [GaussianTrial]
 
 
 def _lags(missing: Array, order: RowOrder) -> int:

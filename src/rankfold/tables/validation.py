@@ -93,23 +93,23 @@ def checked(
     known: Validation, outcome: SearchResult, order: RowOrder, modelled: Array, limits: tuple[Array, Array], n_rows: int
 ) -> Validation:
     """`known`, with the findings of a search on the columns `modelled`."""
-    (plain, held), (mean, variance), p = outcome.plain, outcome.belief, len(known.held_out)
-    cols = modelled[held.cols]
-    fills = outcome.scale.values(mean, held.cols, variance * outcome.calibration.widths[held.cols] ** 2)
-    fills = (fills.clip(limits[0][cols], limits[1][cols]) - plain.centre[held.cols]) / plain.spread[held.cols]
-    model = Errors.of(fills - held.truth, cols, p)
-    lines = NearestObserved.of(np.isnan(held.given), order, (held.rows, held.cols)).interpolate(held.given)
-    errors = (outcome.held.truth - mean) / np.sqrt(variance)
-    rows, n_learned = outcome.rows, len(held.given)
+    (plain, holdout), (mean, variance), p = outcome.plain, outcome.prediction, len(known.held_out)
+    cols = modelled[holdout.cols]
+    fills = outcome.scale.values(mean, holdout.cols, variance * outcome.calibration.widths[holdout.cols] ** 2)
+    fills = (fills.clip(limits[0][cols], limits[1][cols]) - plain.centre[holdout.cols]) / plain.spread[holdout.cols]
+    model = Errors.of(fills - holdout.truth, cols, p)
+    lines = NearestObserved.of(np.isnan(holdout.given), order, (holdout.rows, holdout.cols)).interpolate(holdout.given)
+    errors = (outcome.holdout.truth - mean) / np.sqrt(variance)
+    rows, n_learned = outcome.rows, len(holdout.given)
     noise = rows.noise * max(1, outcome.row_error / np.sqrt(np.mean(rows.noise**2)))  # a model flatters its own rows
     strengths = rows.deviations(noise.clip(_FAINTEST))
     return replace(
         described(known, plain, outcome.scale, rows, modelled, n_rows),
         model=model,
-        column_mean=Errors.of(held.truth, cols, p),
-        interpolation=Errors.of(lines - held.truth, cols, p),
+        column_mean=Errors.of(holdout.truth, cols, p),
+        interpolation=Errors.of(lines - holdout.truth, cols, p),
         held_out=np.bincount(cols, minlength=p),
-        coverage=crossed_coverage(errors, held.cols, held.gaps, len(modelled)),
+        coverage=crossed_coverage(errors, holdout.cols, holdout.gaps, len(modelled)),
         uses_row_order=outcome.predictor is not outcome.rows,
         rank=int(np.sum(strengths > 1 + np.sqrt(len(modelled) / n_learned))),
     )

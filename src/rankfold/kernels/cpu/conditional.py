@@ -20,16 +20,16 @@ _LANES = 8  # float64 in a vector
 
 @kernel
 def condition(
-    missing: Array, depth: Array, precisions: Array, pull: Array, noise: Array, variance: Array, scatter: Array
+    missing: Array, depth: Array, precisions: Array, rhs: Array, noise: Array, variance: Array, scatter: Array
 ) -> None:
-    """Solve J x = `pull` in place, and fill `variance`; both list the missing cells in reading order.
+    """Solve J x = `rhs` in place, and fill `variance`; both list the missing cells in reading order.
 
     Standard normal `noise`, unless empty, turns the mean into a draw. The covariances within every window of full depth
     are added to the upper triangle of `scatter`, unless that is empty.
     """
     n, p = missing.shape
     lags = len(precisions) - 1
-    start, cell = np.zeros(n + 1, np.int64), np.empty(len(pull) + 1, np.int64)
+    start, cell = np.zeros(n + 1, np.int64), np.empty(len(rhs) + 1, np.int64)
     for t in range(n):
         count = start[t]
         for j in range(p):
@@ -59,8 +59,8 @@ def condition(
                 for v in range(u, high):
                     term = precisions[_at(depth[t]), _at(cell[u] - corner), _at(cell[v] - corner)]
                     band[_at(offset[u - base] + v - base)] += term
-        _factor(band, count, first, end, offset, weights, pull, base)
-        _invert(band, count, end, offset, weights, pull, noise, variance, base)
+        _factor(band, count, first, end, offset, weights, rhs, base)
+        _invert(band, count, end, offset, weights, rhs, noise, variance, base)
         for t in range(top + lags, bottom if len(scatter) else 0):
             corner, low, high = (t - lags) * p, start[t - lags], start[t + 1]
             for u in range(low, high):
@@ -70,11 +70,11 @@ def condition(
 
 
 @kernel
-def condition_rows(cols: Array, start: Array, precision: Array, pull: Array, variance: Array, scatter: Array) -> None:
+def condition_rows(cols: Array, start: Array, precision: Array, rhs: Array, variance: Array, scatter: Array) -> None:
     """`condition` with no lags and no noise, several times faster: each lane of a vector holds a different row.
 
     Row t misses the columns `cols[start[t] : start[t + 1]]`. Rows with about as many gaps are taken together, padded
-    with an identity, and their lower triangles of J, with the pull as a last row, are inverted by the sweep operator.
+    with an identity, and their lower triangles of J, with `rhs` as a last row, are inverted by the sweep operator.
     """
     n, most = len(start) - 1, 0
     places = np.zeros(len(precision) + 2, np.int64)
@@ -99,14 +99,14 @@ def condition_rows(cols: Array, start: Array, precision: Array, pull: Array, var
         for lane in range(used):
             first = start[rows[top + lane]]
             for u in range(start[rows[top + lane] + 1] - first):
-                work[_at(_entry(size, u) + lane)] = pull[_at(first + u)]
+                work[_at(_entry(size, u) + lane)] = rhs[_at(first + u)]
                 for v in range(u + 1):
                     work[_at(_entry(u, v) + lane)] = precision[_at(cols[_at(first + u)]), _at(cols[_at(first + v)])]
         _sweep(work, pivots, size)
         for lane in range(used):
             first = start[rows[top + lane]]
             for u in range(start[rows[top + lane] + 1] - first):
-                pull[_at(first + u)] = work[_at(_entry(size, u) + lane)]
+                rhs[_at(first + u)] = work[_at(_entry(size, u) + lane)]
                 variance[_at(first + u)] = -work[_at(_entry(u, u) + lane)]
                 for v in range(u + 1 if len(scatter) else 0):
                     scatter[_at(cols[_at(first + v)]), _at(cols[_at(first + u)])] -= work[_at(_entry(u, v) + lane)]
@@ -141,16 +141,16 @@ def _at(index: int) -> np.uint64:
 
 @helper
 def _factor(
-    band: Array, count: int, first: Array, end: Array, offset: Array, weights: Array, pull: Array, base: int
+    band: Array, count: int, first: Array, end: Array, offset: Array, weights: Array, rhs: Array, base: int
 ) -> None:
     """Eliminate forwards, leaving U above the diagonal and 1/D on it."""
     for u in range(count):
-        left = pull[_at(base + u)]
+        left = rhs[_at(base + u)]
         for w in range(first[u], u):
             weight = band[_at(offset[_at(w)] + u)] * band[_at(offset[_at(w)] + w)]
             weights[_at(w)] = weight
-            left -= weight * pull[_at(base + w)]
-        pull[_at(base + u)] = left
+            left -= weight * rhs[_at(base + w)]
+        rhs[_at(base + u)] = left
         for v in range(u & -_LANES, end[u], _LANES):
             row = load(band, offset[u] + v)
             for w in range(first[max(u, v)], u):
@@ -161,18 +161,18 @@ def _factor(
 
 @helper
 def _invert(
-    band: Array, count: int, end: Array, offset: Array, weights: Array, pull: Array, noise: Array, variance: Array,
+    band: Array, count: int, end: Array, offset: Array, weights: Array, rhs: Array, noise: Array, variance: Array,
     base: int,
 ) -> None:  # fmt: skip
     """Substitute backwards, and replace the factor by the band of the inverse."""
     for u in range(count - 1, -1, -1):
         own = band[_at(offset[u] + u)]
-        value = own * pull[_at(base + u)] + (np.sqrt(own) * noise[base + u] if len(noise) else 0.0)
+        value = own * rhs[_at(base + u)] + (np.sqrt(own) * noise[base + u] if len(noise) else 0.0)
         for w in range(u + 1, end[u]):
             weight = -own * band[_at(offset[u] + w)]
             weights[_at(w)] = weight
-            value += weight * pull[_at(base + w)]
-        pull[_at(base + u)] = value
+            value += weight * rhs[_at(base + w)]
+        rhs[_at(base + u)] = value
         for v in range((u + 1) & -_LANES, end[u], _LANES):
             row = zeros(band)
             for w in range(end[u] - 1, u, -1):
