@@ -1,0 +1,72 @@
+"""Each test runs one small kernel in new processes, from a copy of the package."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import rankfold as rf
+
+PROBE = """
+from rankfold.kernels.cpu.jit import kernel
+from rankfold.kernels.cpu.probe_helper import scaled
+
+@kernel
+def probe(x):
+    return scaled(x)
+"""
+HELPER = """
+from rankfold.kernels.cpu.jit import helper
+
+@helper
+def scaled(x):
+    return {} * x
+"""
+
+
+@pytest.fixture
+def kernels(tmp_path):
+    shutil.copytree(Path(rf.__file__).parent, tmp_path / "rankfold", ignore=shutil.ignore_patterns("__pycache__"))
+    folder = tmp_path / "rankfold/kernels/cpu"
+    (folder / "probe.py").write_text(PROBE)
+    (folder / "probe_helper.py").write_text(HELPER.format(2))
+    return folder
+
+
+def probe(kernels):
+    """What the kernel makes of 3, and whether it had to be compiled."""
+    root = kernels.parents[2]
+    environment = os.environ | {"PYTHONPATH": str(root), "NUMBA_CACHE_DIR": str(kernels / "compiled")}
+    command = [sys.executable, "-Bc", "from rankfold.kernels.cpu.probe import probe; print(probe(3))"]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return int(run.stdout), "Compiling" in run.stderr
+
+
+def test_a_new_helper_reaches_a_kernel_whose_own_file_is_unchanged(kernels):
+    assert probe(kernels) == (6, True)
+    (code,) = kernels.rglob("*.nbc")
+    old_code = code.read_bytes()
+    (kernels / "probe_helper.py").write_text(HELPER.format(5))
+    assert probe(kernels) == (15, True)
+    code.write_bytes(old_code)  # as after a crash between writing the index and the code
+    assert probe(kernels) == (15, True)
+
+
+@pytest.mark.parametrize("pattern", ["*.nbi", "*.nbc"])
+def test_an_empty_cache_file_costs_one_compile(kernels, pattern):
+    probe(kernels)
+    (file,) = kernels.rglob(pattern)
+    file.write_bytes(b"")
+    assert [probe(kernels), probe(kernels)] == [(6, True), (6, False)]
+
+
+def test_a_cache_file_that_cannot_be_read_or_replaced_is_done_without(kernels):
+    probe(kernels)
+    (index,) = kernels.rglob("*.nbi")
+    index.unlink()
+    index.mkdir()  # file modes would not stop root
+    assert probe(kernels) == (6, True)
