@@ -1,14 +1,16 @@
 """Matrices that may be arrays, sparse arrays or `LinearOperator`s, and that are used through their products."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
-from scipy.sparse import issparse
+from scipy.sparse import issparse, sparray
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 from rankfold.base.arrays import Array
+
+Matrix: TypeAlias = Array | sparray | LinearOperator
 
 
 def implicit_matrix(
@@ -25,14 +27,14 @@ def implicit_matrix(
     )
 
 
-def as_operator(matrix: Any) -> LinearOperator:
+def as_operator(matrix: Matrix) -> LinearOperator:
     """SciPy's own wrapper copies a sparse matrix to conjugate it."""
     if issparse(matrix) and matrix.dtype.kind != "c":
         return implicit_matrix(matrix.shape, matrix.dtype, matrix.dot, matrix.T.dot)
     return aslinearoperator(matrix)
 
 
-def densified(matrix: Any) -> Array:
+def densified(matrix: Matrix) -> Array:
     """An array, sparse array or `LinearOperator` as an array."""
     if isinstance(matrix, np.ndarray):
         return matrix
@@ -41,7 +43,7 @@ def densified(matrix: Any) -> Array:
     return operator.matmat(np.eye(n2)) if n2 <= n1 else operator.rmatmat(np.eye(n1)).conj().T
 
 
-def times_factors(matrix: Any, left: Array, right: Array) -> tuple[Array, Array]:
+def times_factors(matrix: Matrix, left: Array, right: Array) -> tuple[Array, Array]:
     """Z R and Zᴴ L."""
     if not left.size:
         return left, right

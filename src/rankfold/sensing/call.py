@@ -11,13 +11,13 @@ from rankfold.base.arrays import Array
 from rankfold.core.factors import thin_svd
 from rankfold.core.fit import Fit, delivered, solve
 from rankfold.core.loop import Callback, Limits, Solver, StopReason
-from rankfold.core.starts import given_start
+from rankfold.core.starts import Factors, given_start
 from rankfold.data.devices import on_gpu, using_device
 from rankfold.data.measurements.absolute import OUTLIER_SHARE, AbsoluteProblem
 from rankfold.data.measurements.hankel import HankelProblem
 from rankfold.data.measurements.least_squares import MeasuredProblem
 from rankfold.data.operators.base import as_numbers, check_finite
-from rankfold.data.operators.foreign import as_operator
+from rankfold.data.operators.foreign import LinearMap, as_operator
 from rankfold.errors import InputError, check_amount, check_choice, check_count
 from rankfold.kernels.threads import using_threads
 from rankfold.methods.named import (
@@ -33,6 +33,7 @@ from rankfold.sensing.gauss_newton import GaussNewton
 from rankfold.sensing.posing import pose
 from rankfold.sensing.tangent import is_determined
 
+Start = Fit | Factors | Array | str | None
 TOLERANCE = 1e-11
 _AUTO_MAX_ITER = 50_000
 _SETTINGS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -41,13 +42,13 @@ _SETTINGS: dict[str, dict[str, tuple[str, ...]]] = {
     | dict.fromkeys(("scaled_gd", "gd"), ("step", "decay", "optimal_loss", "outlier_share", "init_scale")),
 }
 """For each loss, its methods and what may be set for them."""
-_MOST_FREE_SHARE = 0.7  # with fewer equations to spare, a false minimum or a missing direction looks like noise
-_MOST_DOUBT = 0.3  # the expected error, relative to the matrix, beyond which an estimate is no recovery
+_MOST_FREE_SHARE = 0.7  # with fewer equations to spare, a local minimum or a missing direction looks like noise
+_MOST_ERROR = 0.3  # the expected error, relative to the matrix, beyond which an estimate is no recovery
 _SIZES = 1e-100, 1e100
 
 
 def sense(
-    A: Any,
+    A: ArrayLike | LinearMap,
     y: ArrayLike,
     shape: tuple[int, int] | None = None,
     *,
@@ -58,7 +59,7 @@ def sense(
     loss: str = "squared",
     tol: float | None = None,
     max_iter: int | None = None,
-    init: Any = None,
+    init: Start = None,
     init_scale: float | None = None,
     step: float | None = None,
     damping: float | None = None,
@@ -69,7 +70,7 @@ def sense(
     callback: Callback | None = None,
     random_state: int | np.random.Generator | None = 0,
     n_threads: int | None = None,
-    device: Any = None,
+    device: object = None,
 ) -> Fit:
     """The low-rank matrix M whose measurements A(M) are y. It needs no setting; docs/sensing.md is the guide.
 
@@ -148,7 +149,7 @@ def _squared_solver(
     problem: MeasuredProblem,
     method: str,
     rank: int | None,
-    init: Any,
+    init: Start,
     tol: float,
     rng: np.random.Generator,
     **settings: Any,
@@ -163,7 +164,7 @@ def _absolute_solver(
     measured: MeasuredProblem,
     method: str,
     rank: int | None,
-    init: Any,
+    init: Start,
     rng: np.random.Generator,
     *,
     step: float = FIRST_STEP,
@@ -186,7 +187,7 @@ def _absolute_solver(
     return ScaledSM(problem, start, step=step, decay=decay, optimal_loss=optimal_loss, scaled=scaled, psd=psd)
 
 
-def _warm_start(problem: MeasuredProblem, init: Any) -> tuple[Array, Array] | None:
+def _warm_start(problem: MeasuredProblem, init: Start) -> Factors | None:
     if isinstance(init, str):
         raise InputError(f"method='auto' chooses its own start, so init={init!r} needs a named method.")
     return None if init is None else given_start(problem.shape, problem.dtype, init, psd=problem.psd)
@@ -215,7 +216,7 @@ def _judged(fit: Fit, problem: MeasuredProblem, max_rank: int | None, loss: str,
     if fit.stop_reason is StopReason.NOISE_FLOOR and unexplained > 1e-6 * np.linalg.norm(s):
         wider = problem.free_share(len(s) + (len(s) != max_rank))
         absorbed = unexplained**2 * wider * problem.chance_gain / 2  # what the fit may have made of noise
-        trusted = wider <= _MOST_FREE_SHARE and absorbed < (1 - wider) * _MOST_DOUBT**2 * (s @ s)
+        trusted = wider <= _MOST_FREE_SHARE and absorbed < (1 - wider) * _MOST_ERROR**2 * (s @ s)
     already_probed = fit.method == "auto" and loss == "squared"
     if trusted and (already_probed or is_determined(problem, u, vh.conj().T, rng)):
         return fit

@@ -7,7 +7,7 @@ the one with the best penalised residual is kept.
 """
 
 from collections.abc import Generator, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse.linalg import aslinearoperator
@@ -15,8 +15,9 @@ from scipy.sparse.linalg import aslinearoperator
 from rankfold.base.arrays import Array
 from rankfold.core.factors import RANK_TOLERANCE, balanced, thin_svd
 from rankfold.core.loop import Estimate, Step, StopReason
+from rankfold.core.multistart import Multistart
 from rankfold.core.starts import Factors, leading_triplets, no_factors
-from rankfold.data.linear_operator import implicit_matrix, times_factors
+from rankfold.data.linear_operator import Matrix, implicit_matrix, times_factors
 from rankfold.data.measurements.least_squares import MeasuredProblem
 from rankfold.sensing.tangent import TangentSpace, is_determined
 
@@ -28,7 +29,6 @@ _BRISK = 2  # steps to a fivefold fall
 _FADING = 20  # after a slower fall, directions below this many times the residual are put to the test
 _PATIENCE = 2  # ranks tried beyond the best one
 _ESCAPE = 0.9
-_MOST_OPINIONS = 3
 _AGREEMENT = 0.05  # the distance between two fits, as a share of the matrix, within which they are the same
 _MOST_ADDED = 8
 _MOST_INNER = 300
@@ -40,7 +40,7 @@ class _Point(NamedTuple):
     s: Array
     v: Array
     residual: float
-    z: Any
+    z: Matrix
 
 
 _Work = Generator[None, None, _Point]
@@ -48,7 +48,7 @@ _Work = Generator[None, None, _Point]
 
 
 class GaussNewton:
-    """`max_rank` bounds the answer; the search may pass it briefly, since extra columns lead out of false minima."""
+    """`max_rank` bounds the answer; the search may pass it briefly, since extra columns lead out of local minima."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class GaussNewton:
             point = yield from self._descend(self.point, _LEVEL, grow=not self.point.s.size)
         while True:
             best = yield from self._best_rank(point)
-            # A better fit at the same rank means that the last was a false minimum, and so may this one be.
+            # A better fit at the same rank means that the last was a local minimum, and so may this one be.
             escaped = len(best.s) == len(point.s) and best.residual < _ESCAPE * point.residual
             if best.residual <= self.goal or not (escaped or len(point.s) > self.max_rank):
                 break
@@ -87,7 +87,7 @@ class GaussNewton:
         best = yield from self._descend(best, _SETTLED)
         confirmed = True
         if guess:
-            best, confirmed = yield from self._cross_checked(best)
+            best, confirmed = yield from self._multistart(best)
         while not (determined := is_determined(self.problem, best.u, best.v, self.rng)):
             # Many matrices of this rank fit. If one of lower rank does too, that may be the only one.
             if best.residual > self.goal or len(best.s) == 1:
@@ -101,24 +101,21 @@ class GaussNewton:
             yield StopReason.UNDERDETERMINED
         yield StopReason.CONVERGED if best.residual <= self.goal else StopReason.NOISE_FLOOR
 
-    def _cross_checked(self, best: _Point) -> Generator[None, None, tuple[_Point, bool]]:
-        """A false minimum passes for noise. Return the best of further guesses, and whether two led to it."""
-        for _ in range(_MOST_OPINIONS):
-            rank = len(best.s)
-            if best.residual <= self.goal:
+    def _multistart(self, first: _Point) -> Generator[None, None, tuple[_Point, bool]]:
+        """A local minimum passes for noise. Return the best of further guesses, and whether two led to it."""
+        starts = Multistart(first, lambda one, other: one.residual < other.residual, _agree)
+        for _ in starts:
+            if starts.best.residual <= self.goal:
                 break
-            if not (guess := self.problem.operator.guess(self.problem.y, rank, self.rng)):
-                continue
-            other = yield from self._descend(self._from_factors(guess), _SETTLED)
-            while 0 < len(other.s) < rank:
-                wider = yield from self._descend(self._widened(other, force=True), _SETTLED)
-                if len(wider.s) <= len(other.s):
-                    break
-                other = wider
-            best, other = sorted((best, other), key=lambda point: point.residual)
-            if _distance(best, other) < _AGREEMENT * np.linalg.norm(best.s):
-                return best, True
-        return best, best.residual <= self.goal
+            if guess := self.problem.operator.guess(self.problem.y, rank := len(starts.best.s), self.rng):
+                other = yield from self._descend(self._from_factors(guess), _SETTLED)
+                while 0 < len(other.s) < rank:
+                    wider = yield from self._descend(self._widened(other, force=True), _SETTLED)
+                    if len(wider.s) <= len(other.s):
+                        break
+                    other = wider
+                starts.offer(other)
+        return starts.best, starts.confirmed or starts.best.residual <= self.goal
 
     def _best_part(self, guess: _Point) -> _Work:
         """Fit from the first column of a guess, then from its first two, and so on: a spurious one bends the rest."""
@@ -142,7 +139,7 @@ class GaussNewton:
 
         if len(best.s) > self.max_rank:
             best = yield from self._descend(self._narrowed(best, self.max_rank), _LEVEL)
-        while len(best.s) > 1 and self._is_doubtful(best):
+        while len(best.s) > 1 and self._may_be_noise(best):
             narrower = yield from self._descend(self._narrowed(best, len(best.s) - 1), _LEVEL)
             if self._score(narrower) > self._score(best):
                 break
@@ -246,15 +243,15 @@ class GaussNewton:
         spare = max(1 - self.problem.free_share(len(point.s)), _ROUNDING)
         return float(2 * np.log(point.residual) - self.problem.chance_gain * np.log(spare))
 
-    def _is_doubtful(self, point: _Point) -> bool:
+    def _may_be_noise(self, point: _Point) -> bool:
         """Whether the weakest direction is small enough to be noise, or what the tolerance left over."""
         spare = max(1 - self.problem.free_share(len(point.s)), 0.01)
         return bool(point.s[-1] < 3 * max(point.residual, self.goal) / spare)
 
 
-def _distance(one: _Point, other: _Point) -> float:
+def _agree(one: _Point, other: _Point) -> bool:
     difference = np.hstack([one.u * one.s, -other.u * other.s]), np.hstack([one.v, other.v])
-    return float(np.linalg.norm(thin_svd(*difference)[1]))
+    return bool(np.linalg.norm(thin_svd(*difference)[1]) < _AGREEMENT * np.linalg.norm(one.s))
 
 
 def _unfitted(point: _Point) -> float:
@@ -262,7 +259,7 @@ def _unfitted(point: _Point) -> float:
     return float(np.linalg.norm(np.vstack(times_factors(point.z, point.u, point.v))))
 
 
-def _outside(z: Any, u: Array, v: Array) -> Any:
+def _outside(z: Matrix, u: Array, v: Array) -> Matrix:
     """The part of −Z that no step at this rank can reach."""
 
     def without(basis: Array, block: Array) -> Array:

@@ -1,12 +1,11 @@
-"""The absolute loss ‖𝒜(L Rᴴ) − y‖₁, which gross errors among the measurements cannot pull far."""
+"""The absolute loss ‖𝒜(L Rᴴ) − y‖₁, which gross errors among the measurements cannot move far."""
 
 from statistics import NormalDist
-from typing import Any
 
 import numpy as np
 
 from rankfold.base.arrays import Array
-from rankfold.data.linear_operator import times_factors
+from rankfold.data.linear_operator import Matrix, times_factors
 from rankfold.data.measurements.least_squares import MeasuredProblem
 from rankfold.data.problem import Gradient
 
@@ -34,7 +33,7 @@ class AbsoluteProblem:
         subgradient = self.measured.back_project(np.sign(residual))
         return Gradient(self._spread(np.abs(residual), left.shape[1]), *times_factors(subgradient, left, right))
 
-    def misfit(self, left: Array, right: Array) -> Any:
+    def misfit(self, left: Array, right: Array) -> Matrix:
         residual = self.measured.residual(left, right)
         kept = np.abs(residual) <= np.quantile(np.abs(residual), 1 - self.outlier_share, method="lower")
         return self.measured.back_project(residual * kept / (-self.measured.gain * kept.mean()))

@@ -1,4 +1,4 @@
-"""Measurement operators held on a GPU: those whose cost is dense products. They take and give arrays on the host.
+"""Measurement operators resident on a GPU: those whose cost is dense products. They take and give arrays on the host.
 
 All is in double precision, which no setting of PyTorch rounds to TF32.
 """
@@ -24,7 +24,7 @@ from rankfold.kernels.threads import slices
 _BLOCK_CELLS = 1 << 26
 
 
-def as_gpu_operator(A: Any, shape: Any) -> Operator:
+def as_gpu_operator(A: Any, shape: tuple[int, int] | None) -> Operator:
     """As `as_operator`. A stack that is on the GPU already does not pass through the host."""
     if is_tensor_like(A):
         if is_sparse(A) or hasattr(A, "matvec"):
@@ -39,11 +39,11 @@ def as_gpu_operator(A: Any, shape: Any) -> Operator:
 
 
 def host_measurements(values: Any) -> Any:
-    """The solvers keep y on the host, whichever library held it."""
+    """The solvers keep y on the host, whichever library gave it."""
     return download(as_tensor(values)) if is_tensor_like(values) else values
 
 
-def _unsupported(A: Any) -> InputError:
+def _unsupported(A: object) -> InputError:
     return InputError(
         f"On a GPU, A must be a dense stack of matrices, or a Bilinear or Quadratic operator; got {type(A).__name__}. "
         "Use the device 'cpu' for it, with its data on the host."
@@ -61,22 +61,24 @@ def _as_stack(A: Tensor, shape: tuple[int, int] | None) -> Tensor:
     return A
 
 
-def _held(array: Any, name: str) -> Tensor:
+def _resident(array: Any, name: str) -> Tensor:
     """Contiguous, finite and in double precision; copied a block at a time unless it is all that already."""
     is_tensor = isinstance(array, Tensor)
     dtype = torch.complex128 if (array.is_complex() if is_tensor else np.iscomplexobj(array)) else torch.float64
-    size, held = int(np.prod(array.shape)), array
+    size, resident = int(np.prod(array.shape)), array
     if not (is_tensor and array.dtype == dtype and array.is_contiguous()):
         check_gpu_memory(size * dtype.itemsize, f"{name}, in double precision,")
-        held = empty(*array.shape, dtype=dtype)
+        resident = empty(*array.shape, dtype=dtype)
     for block in slices(len(array), max(_BLOCK_CELLS * len(array) // size, 1)):
-        if held is not array:
-            held[block] = as_tensor(array[block])
-        if len(strays := held[block].isfinite().logical_not_().nonzero()):
+        if resident is not array:
+            resident[block] = as_tensor(array[block])
+        if len(strays := resident[block].isfinite().logical_not_().nonzero()):
             first, *rest = strays[0].tolist()
             where = (block.start + first, *rest)
-            raise InputError(f"{name}{list(where)} is {held[where].item()}. Correct it, or leave that measurement out.")
-    return held
+            raise InputError(
+                f"{name}{list(where)} is {resident[where].item()}. Correct it, or leave that measurement out."
+            )
+    return resident
 
 
 def _product(matrix: Tensor, block: Tensor) -> Tensor:
@@ -94,7 +96,7 @@ class GpuStack(Operator):
     """As `Stack`."""
 
     def __init__(self, matrices: Any) -> None:
-        self.matrices = _held(matrices, "A")
+        self.matrices = _resident(matrices, "A")
         self.rows = self.matrices.view(len(self.matrices), -1)
         super().__init__(tuple(self.matrices.shape[1:]), len(self.rows), complex if self.rows.is_complex() else float)
 
@@ -129,8 +131,8 @@ class GpuBilinear(Operator):
     """As `Bilinear`."""
 
     def __init__(self, source: Bilinear) -> None:
-        self.psd, self.a = source.psd, _held(source.a, "a")
-        self.b = self.a if source.b is source.a else _held(source.b, "b")
+        self.psd, self.a = source.psd, _resident(source.a, "a")
+        self.b = self.a if source.b is source.a else _resident(source.b, "b")
         super().__init__(source.matrix_shape, source.n_measurements, source.dtype)
 
     def measure(self, left: Array, right: Array) -> Array:

@@ -5,12 +5,10 @@
 where P keeps the sampled positions and p is their share. No matrix is formed.
 """
 
-from typing import Any
-
 import numpy as np
 
 from rankfold.base.arrays import Array
-from rankfold.data.linear_operator import implicit_matrix
+from rankfold.data.linear_operator import Matrix, implicit_matrix
 from rankfold.data.measurements.least_squares import MeasuredProblem, Setting
 from rankfold.data.operators.hankel import Hankel
 
@@ -29,15 +27,15 @@ class HankelProblem(MeasuredProblem):
         self.chance_gain = 2 + np.log(self.operator.length)  # noise has its pick of this many frequencies
         self.sketch = np.random.default_rng(0).standard_normal((self.shape[1], _SKETCH_COLUMNS))
 
-    def evaluate(self, left: Array, right: Array) -> tuple[float, Any]:
+    def evaluate(self, left: Array, right: Array) -> tuple[float, Matrix]:
         signal = self.operator.signal(left, right)
         sampled = self.sample_weights @ np.abs(signal[self.operator.positions] - self.y) ** 2
         return float(np.sqrt(sampled + self._off_form(left, right, signal))), self._z(left, right, signal, self.y)
 
-    def round_trip(self, left: Array, right: Array) -> Any:
+    def round_trip(self, left: Array, right: Array) -> Matrix:
         return self._z(left, right, self.operator.signal(left, right), 0.0)
 
-    def _z(self, left: Array, right: Array, signal: Array, y: Array | float) -> Any:
+    def _z(self, left: Array, right: Array, signal: Array, y: Array | float) -> Matrix:
         operator = self.operator
         hankel = operator.matrix(operator.scatter(signal[operator.positions] - y) / self.share - signal)
         return implicit_matrix(

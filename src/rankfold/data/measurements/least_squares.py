@@ -1,13 +1,13 @@
 """Least squares on linear measurements: ½‖𝒜(L Rᴴ) − y‖² / gain, where gain is the mean eigenvalue of 𝒜*𝒜."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
 from rankfold.base.arrays import Array
-from rankfold.data.linear_operator import implicit_matrix, times_factors
+from rankfold.data.linear_operator import Matrix, implicit_matrix, times_factors
 from rankfold.data.operators.base import Operator
 from rankfold.data.problem import Gradient
 
@@ -16,7 +16,7 @@ class Setting(NamedTuple):
     """What `sense` has found out about an operator and the matrix that it measures."""
 
     operator: Operator
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     psd: bool
     gain: float
     n_observed: int
@@ -49,7 +49,7 @@ class MeasuredProblem:
         """The degrees of freedom of this rank, over the equations."""
         return self.operator.degrees_of_freedom(min(rank, *self.shape), psd=self.psd) / self.n_observed
 
-    def evaluate(self, left: Array, right: Array) -> tuple[float, Any]:
+    def evaluate(self, left: Array, right: Array) -> tuple[float, Matrix]:
         """The residual's norm, and Z."""
         residual = self.residual(left, right)
         return float(np.linalg.norm(residual) / np.sqrt(self.gain)), self.back_project(residual / self.gain)
@@ -58,7 +58,7 @@ class MeasuredProblem:
         residual, z = self.evaluate(left, right)
         return Gradient(residual, *times_factors(z, left, right))
 
-    def misfit(self, left: Array, right: Array) -> Any:
+    def misfit(self, left: Array, right: Array) -> Matrix:
         return -self.evaluate(left, right)[1]
 
     def curvature(self, u: Array, v: Array) -> Curvature:
@@ -68,7 +68,7 @@ class MeasuredProblem:
 
         return Curvature(times, reads_data=True)
 
-    def round_trip(self, left: Array, right: Array) -> Any:
+    def round_trip(self, left: Array, right: Array) -> Matrix:
         """𝒜*𝒜(L Rᴴ) / gain: the part of Z that does not depend on the data."""
         return self.back_project(self.operator.measure(left, right) / self.gain)
 
@@ -76,7 +76,7 @@ class MeasuredProblem:
         """𝒜(L Rᴴ) − y."""
         return self.operator.measure(left, right) - self.y if left.size else -self.y
 
-    def back_project(self, values: Array) -> Any:
+    def back_project(self, values: Array) -> Matrix:
         """𝒜*(values) among matrices of the problem's dtype."""
         matrix = self.operator.back_project(values)
         if self.dtype.kind == "c" or matrix.dtype.kind != "c":

@@ -1,13 +1,13 @@
 """What every measurement operator is, and the checks on what one is built from."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 from scipy.sparse.linalg import LinearOperator
 
 from rankfold.base.arrays import Array
-from rankfold.data.linear_operator import densified
+from rankfold.data.linear_operator import Matrix, densified
 from rankfold.data.problem import degrees_of_freedom
 from rankfold.errors import InputError, check_count, check_within
 
@@ -31,7 +31,7 @@ class Operator(LinearOperator):
         """𝒜(left @ right.conj().T)."""
         raise NotImplementedError(f"{type(self).__name__} must define measure(left, right).")
 
-    def back_project(self, values: Array) -> Any:
+    def back_project(self, values: Array) -> Matrix:
         """The adjoint 𝒜*(values), a matrix: an array, or a sparse array or `LinearOperator` that stands for one."""
         raise NotImplementedError(f"{type(self).__name__} must define back_project(values).")
 
@@ -61,12 +61,12 @@ class Operator(LinearOperator):
         return densified(self.back_project(np.ravel(values))).ravel()
 
 
-def random_array(shape: tuple[int, ...], dtype: np.dtype[Any], rng: np.random.Generator) -> Array:
+def random_array(shape: tuple[int, ...], dtype: np.dtype, rng: np.random.Generator) -> Array:
     """Gaussian entries, complex if the dtype is."""
     return rng.standard_normal(shape) + (1j * rng.standard_normal(shape) if dtype.kind == "c" else 0)
 
 
-def as_shape(shape: Any) -> tuple[int, int]:
+def as_shape(shape: Sequence[int]) -> tuple[int, int]:
     if np.ndim(shape) != 1 or len(shape) != 2 or None in list(shape):
         raise InputError(f"shape must be the matrix's (rows, columns); got {shape!r}.")
     for length in shape:
@@ -74,7 +74,7 @@ def as_shape(shape: Any) -> tuple[int, int]:
     return int(shape[0]), int(shape[1])
 
 
-def as_numbers(values: Any, name: str, ndim: int, layout: str) -> Array:
+def as_numbers(values: ArrayLike, name: str, ndim: int, layout: str) -> Array:
     """A non-empty, C-ordered array of single or double precision, real or complex; not copied if it is one."""
     if np.ma.is_masked(values):
         raise InputError(f"{name} has masked values. Leave those measurements out altogether.")
@@ -97,7 +97,7 @@ def check_finite(array: Array, name: str) -> None:
         raise InputError(f"{name}[{position}] is {array[tuple(where)]}. Correct it, or leave that measurement out.")
 
 
-def as_positions(positions: Any, name: str, length: int) -> Array:
+def as_positions(positions: ArrayLike, name: str, length: int) -> Array:
     array = np.asarray(positions)
     if array.ndim != 1 or not array.size or array.dtype.kind not in "iu":
         raise InputError(f"{name} must be a list of integer positions; got {array.dtype} of shape {array.shape}.")

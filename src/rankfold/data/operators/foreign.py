@@ -1,10 +1,11 @@
 """Taking in whatever a user passes as an operator, and checking that its adjoint is one."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import scipy.sparse
+from numpy.typing import ArrayLike
 from scipy.sparse.linalg import aslinearoperator
 
 from rankfold.base.arrays import Array, check_memory
@@ -13,12 +14,19 @@ from rankfold.data.operators.stack import Stack
 from rankfold.errors import InputError
 
 _ADJOINT_TOLERANCE = 1e-4  # passes single precision
+_NO_ADJOINT = "A has no adjoint. Give it an rmatvec, the conjugate transpose of matvec."
+
+
+class LinearMap(Protocol):
+    """Over the matrix flattened row by row, as SciPy's and PyLops's operators are."""
+
+    def matvec(self, flat: Array, /) -> ArrayLike: ...
+
+    def rmatvec(self, values: Array, /) -> ArrayLike: ...
 
 
 class Flattened(Operator):
-    """Anything with `matvec` and `rmatvec` over the matrix flattened row by row."""
-
-    def __init__(self, source: Any, shape: tuple[int, int]) -> None:
+    def __init__(self, source: LinearMap, shape: tuple[int, int]) -> None:
         self.source, cells = source, shape[0] * shape[1]
         if hasattr(source, "shape") and source.shape[1] != cells:
             raise InputError(f"A takes vectors of {source.shape[1]:,} values, but shape {shape} has {cells:,} cells.")
@@ -35,7 +43,7 @@ class Flattened(Operator):
         try:
             flat = self._applied(self.source.rmatvec, values)
         except NotImplementedError:
-            raise InputError("A has no adjoint. Give it an rmatvec, the conjugate transpose of matvec.") from None
+            raise InputError(_NO_ADJOINT) from None
         if flat.size != self.shape[1]:
             raise InputError(f"A.rmatvec must return the matrix's {self.shape[1]:,} cells; it gave {flat.size:,}.")
         return flat.reshape(self.matrix_shape)
@@ -43,7 +51,7 @@ class Flattened(Operator):
     def _matvec(self, flat: Array) -> Array:
         return self._applied(self.source.matvec, np.ravel(flat))
 
-    def _applied(self, product: Callable[[Array], Any], vector: Array) -> Array:
+    def _applied(self, product: Callable[[Array], ArrayLike], vector: Array) -> Array:
         """Copies go in and come out, as operators may work in place; a real one might drop an imaginary part."""
         if np.iscomplexobj(vector) and self.dtype.kind != "c":
             return self._applied(product, vector.real) + 1j * self._applied(product, vector.imag)
@@ -51,7 +59,7 @@ class Flattened(Operator):
         return result.astype(np.result_type(result, np.float64)).ravel()
 
 
-def as_operator(A: Any, shape: Any) -> Operator:
+def as_operator(A: Any, shape: tuple[int, int] | None) -> Operator:
     """An `Operator`, from a stack of matrices, its flattened form (dense or sparse), or `matvec` and `rmatvec`."""
     shape = None if shape is None else as_shape(shape)
     if scipy.sparse.issparse(A):
@@ -62,7 +70,7 @@ def as_operator(A: Any, shape: Any) -> Operator:
         raise InputError("A acts on a flattened matrix, so pass the matrix's shape: sense(A, y, (rows, columns)).")
     elif hasattr(A, "matvec"):
         if not hasattr(A, "rmatvec"):
-            raise InputError("A has no adjoint. Give it an rmatvec, the conjugate transpose of matvec.")
+            raise InputError(_NO_ADJOINT)
         assert shape is not None
         operator = Flattened(A, shape)
     elif shape is not None and getattr(A, "ndim", 3) == 2:
@@ -78,7 +86,7 @@ def as_operator(A: Any, shape: Any) -> Operator:
     return operator
 
 
-def check_adjoint(operator: Operator, dtype: np.dtype[Any], rng: np.random.Generator) -> None:
+def check_adjoint(operator: Operator, dtype: np.dtype, rng: np.random.Generator) -> None:
     """Compare ⟨𝒜(X), v⟩ with ⟨X, 𝒜*(v)⟩ for matrices X of this dtype."""
     for _ in range(3):
         left, right = (random_array((length, 2), dtype, rng) for length in operator.matrix_shape)
