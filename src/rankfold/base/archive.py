@@ -1,12 +1,11 @@
 """The container of every model and checkpoint: a versioned `.npz` with no pickle (docs/formats.md)."""
 
 import math
-import os
 import struct
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 from tokenize import TokenError
@@ -16,12 +15,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rankfold.base.arrays import Array
-from rankfold.base.atomic import PathLike, replacing
+from rankfold.base.atomic import PathLike, note_input, replacing
 from rankfold.errors import InputError
 
 FORMAT_VERSION = 2
 _DAMAGE = (LookupError, ValueError, TypeError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, struct.error)
-_LOCAL_HEADER = struct.Struct("<26xHH")  # of a member: it ends with the lengths of the two fields that precede the data
+_LOCAL_HEADER = struct.Struct("<26xHH")  # of a member: it ends with the lengths of its name and of an extra field
+_MOST_TRAILING = 24  # bytes after a member: its checksum and sizes, if the archive was written to a pipe
 
 
 class Streamed(NamedTuple):
@@ -65,22 +65,43 @@ def read_archive(path: PathLike, *kinds: str, unwanted: tuple[str, ...] = ()) ->
         raise InputError(f"{path} is damaged or was not saved by rankfold ({cause}). Save it again.") from error
 
 
+def saved_kind(path: PathLike) -> str | None:
+    """What rankfold saved in this file. None for any other file."""
+    with suppress(*_DAMAGE), Path(path).open("rb") as file, zipfile.ZipFile(file) as archive:
+        member = archive.getinfo("kind.npy")
+        return str(_read(file, member, _data_start(file, member))) if member.file_size < 1024 else None
+    return None
+
+
 def _read_arrays(path: Path, unwanted: tuple[str, ...]) -> dict[str, Array]:
     """Read the members, having checked that the sizes they claim are no more than the file really holds."""
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+        note_input(path.stat())
         members = archive.infolist()
         if sum(member.file_size for member in members) > path.stat().st_size or any(m.compress_type for m in members):
             raise ValueError("it unpacks to more than its own size, or is compressed, which rankfold never does")
-        names = (member.filename.removesuffix(".npy") for member in members)
-        return {name: _read(file, at) for name, at in zip(names, members, strict=True) if name not in unwanted}
+        # No checksum covers the list of members, so it is held against the members: it must name them all, and rightly.
+        starts = [_data_start(file, member) for member in members]
+        ends = [0, *(start + member.file_size for start, member in zip(starts, members, strict=True))]
+        offsets = [*(member.header_offset for member in members), archive.start_dir]
+        if not all(0 <= offset - end <= _MOST_TRAILING for end, offset in zip(ends, offsets, strict=True)):
+            raise ValueError("its list of members is wrong")
+        named = zip((member.filename.removesuffix(".npy") for member in members), members, starts, strict=True)
+        return {name: _read(file, member, start) for name, member, start in named if name not in unwanted}
 
 
-def _read(file: BufferedReader, member: zipfile.ZipInfo) -> Array:
+def _data_start(file: BufferedReader, member: zipfile.ZipInfo) -> int:
+    if 0 <= member.header_offset < 2**62:
+        file.seek(member.header_offset)
+        name_length, extra_length = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+        if file.read(name_length) == member.filename.encode():
+            return file.tell() + extra_length
+    raise ValueError("its list of members is wrong")
+
+
+def _read(file: BufferedReader, member: zipfile.ZipInfo, start: int) -> Array:
     """Straight into the array. `np.load` would pass every byte through two buffers, and take twice as long."""
-    if not 0 <= member.header_offset < 2**62:
-        raise ValueError("its list of members is wrong")
-    file.seek(member.header_offset)
-    start = file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), os.SEEK_CUR)
+    file.seek(start)
     np.lib.format.read_magic(file)
     shape, by_column, dtype = np.lib.format.read_array_header_1_0(file)
     if dtype.hasobject:

@@ -1,6 +1,6 @@
 """The array types of our signatures, and the guard on allocations whose size the input decides."""
 
-import os
+from functools import cache
 from typing import Any
 
 from numpy.typing import NDArray
@@ -13,9 +13,12 @@ DeviceArray = NDArray[Any]
 """An array on the device in use: a NumPy array, or a `GpuArray`, which answers to NumPy's functions."""
 
 
+@cache
 def machine_memory() -> float:
-    """Bytes of physical memory; unbounded where the system does not tell."""
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
+    """Bytes of physical memory."""
+    import psutil
+
+    return psutil.virtual_memory().total
 
 
 def check_memory(n_bytes: float, what: str, way_out: str) -> None:

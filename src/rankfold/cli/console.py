@@ -1,16 +1,21 @@
 """What commands share: messages and progress on standard error, and the guard on output paths."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from rankfold.base.atomic import check_writable, note_input
 from rankfold.errors import InputError
 
 Device = Annotated[str, typer.Option(metavar="NAME", help="cpu, or cuda for a GPU; cuda:1 chooses among several.")]
+TABLE, PAGE = "table", "report"
+Planned = Path | tuple[Path | None, str] | None
+"""An output. Unless it is a table, a picture or a video, it comes with `PAGE` or the kind of archive that it is."""
 _OTHER_FORMATS = {
     *(".xls", ".xlsb", ".ods", ".json", ".jsonl", ".feather", ".arrow", ".orc", ".avro", ".h5", ".hdf5", ".mat"),
     *(".sav", ".dta", ".rds", ".pkl", ".pickle", ".zip", ".bz2", ".xz", ".zst", ".7z"),
@@ -47,33 +52,61 @@ def reading() -> AbstractContextManager[object]:
     return progress("Reading", counted=False)
 
 
-def check_outputs(outputs: Iterable[Path | None], *inputs: Path) -> None:
-    """`check_output` for each that is given, and no two may be the same."""
-    paths = [path for path in outputs if path]
-    for path in paths:
-        check_output(path, *inputs)
-    if len({path.resolve() for path in paths}) < len(paths):
+def check_output(output: Planned, *inputs: Path) -> None:
+    check_outputs([output], *inputs)
+
+
+def check_outputs(outputs: Iterable[Planned], *inputs: Path) -> None:
+    """Before any work: refuse an output that cannot be written, or that would destroy something.
+
+    Whatever the command writes from here on is no more readable than these inputs.
+    """
+    statuses = [status for source in inputs for status in _statuses(source)]
+    for status in statuses:
+        note_input(status)
+    pairs = (output if isinstance(output, tuple) else (output, TABLE) for output in outputs)
+    planned = [(path, kind) for path, kind in pairs if path]
+    for path, kind in planned:
+        if str(path) == "-":
+            continue
+        check_writable(path)
+        if path.suffix.lower() in _OTHER_FORMATS - {source.suffix.lower() for source in inputs}:  # text named .xls
+            raise InputError(
+                f"Cannot write {path}: rankfold writes no {path.suffix} files. "
+                "A table can be .csv, .tsv, .xlsx or .parquet, each also with .gz, and a model is .npz."
+            )
+        if path.is_file():
+            _check_replaceable(path, kind, statuses)
+    if len({path.resolve() for path, _ in planned}) < len(planned):
         raise InputError("Two outputs have the same name, and one would be lost. Give them names of their own.")
 
 
-def check_output(output: Path, *inputs: Path) -> None:
-    """Before any work: refuse an output that cannot be written, or that would replace an input."""
-    if str(output) == "-":
-        return
-    if output.is_dir():
-        raise InputError(f"Cannot write {output}: it is a folder. Name a file.")
-    if not output.resolve().parent.is_dir():
-        raise InputError(f"Cannot write {output}: there is no folder {output.parent}. Create it, or name another file.")
-    if output.suffix.lower() in _OTHER_FORMATS - {source.suffix.lower() for source in inputs}:  # text may be named .xls
-        raise InputError(
-            f"Cannot write {output}: rankfold writes no {output.suffix} files. "
-            "A table can be .csv, .tsv, .xlsx or .parquet, each also with .gz, and a model is .npz."
-        )
-    if output.is_file() and any(_is_read_from(source, output) for source in inputs):
-        raise InputError(f"{output} is also an input, and would be lost. Name another output.")
-
-
-def _is_read_from(source: Path, file: Path) -> bool:
+def _statuses(source: Path) -> list[os.stat_result]:
+    """Of every file that an input stands for. One that is absent is reported when it is read."""
     if source.is_dir():
-        return file.suffix.lower() in (".parquet", ".pq") and file.resolve().is_relative_to(source.resolve())
-    return source.exists() and file.samefile(source)
+        from rankfold.io.formats.parquet import parquet_files
+
+        return [path.stat() for path in (source, *parquet_files(source))]
+    with suppress(OSError):
+        return [os.fstat(sys.stdin.fileno()) if str(source) == "-" else source.stat()]
+    return []
+
+
+def _check_replaceable(path: Path, kind: str, inputs: list[os.stat_result]) -> None:
+    """An output replaces only an earlier output: never an input, nor a file of another kind."""
+    old = path.stat()
+    if any(os.path.samestat(old, status) for status in inputs):
+        raise InputError(f"{path} is also an input, and would be lost. Name another output.")
+    if old.st_size and not _is_of_kind(path, kind):
+        raise InputError(f"{path} was not saved by rankfold as a {kind}, and would be lost. Name another file.")
+
+
+def _is_of_kind(path: Path, kind: str) -> bool:
+    from rankfold.base.archive import saved_kind
+
+    if saved := saved_kind(path):
+        return saved == kind
+    with path.open("rb") as file:
+        if path.suffix.lower() in (".html", ".htm") or file.read(64).lower().lstrip().startswith(b"<!doctype html"):
+            return kind == PAGE
+    return kind != PAGE if path.suffix.lower() == ".npz" else kind == TABLE  # a damaged archive may be saved again

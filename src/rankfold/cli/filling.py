@@ -11,7 +11,7 @@ import numpy as np
 
 from rankfold.base.arrays import Array
 from rankfold.base.phrases import counted, listed
-from rankfold.cli.console import check_outputs, progress, say, wrote
+from rankfold.cli.console import PAGE, check_outputs, progress, say, wrote
 from rankfold.core.holdout import HELPS
 from rankfold.errors import ConvergenceWarning, InputError
 from rankfold.io.frames import dump_frame
@@ -38,7 +38,7 @@ def plan_outputs(source: Path, output: Path | None, in_place: bool, **others: Pa
     if in_place and (output or not source.is_file()):
         raise InputError("--in-place replaces a file, and takes no -o. Give one or the other.")
     outputs = FillOutputs(source if in_place else output or _beside(source), **others)
-    check_outputs(outputs[in_place:], source)
+    check_outputs([outputs.table, outputs.intervals, outputs.mask, (outputs.report, PAGE)][in_place:], source)
     return outputs
 
 

@@ -99,7 +99,7 @@ def _found(log: "Log", notes: "Notes", remark: str = "") -> Found:
 
 def check_checkpoint(path: Path | None, *others: Path | None) -> None:
     if path is not None:
-        check_output(path)
+        check_output((path, "checkpoint"))
         if {path.resolve(), _second(path).resolve()} & {other.resolve() for other in others if other}:
             raise InputError(
                 f"The checkpoint {path} is removed at the end, so it needs a file of its own. Name another."

@@ -41,7 +41,7 @@ class TrackOutputs(NamedTuple):
 
 
 def plan_outputs(source: Path, rows: Path, state: Path | None, components: Path | None) -> TrackOutputs:
-    check_outputs((rows, state, components), source)
+    check_outputs((rows, (state, ARCHIVE_KIND), components), source)
     if state and is_standard(state):
         raise InputError("--state is read as well as written, so it cannot be -. Name a file.")
     if format_named(rows) != Format.TEXT:

@@ -12,7 +12,7 @@ from rankfold.base.atomic import replacing
 from rankfold.base.phrases import counted
 from rankfold.cli import file_flags as flags
 from rankfold.cli import scale_flags
-from rankfold.cli.console import Device, check_outputs, progress, reading, say
+from rankfold.cli.console import PAGE, Device, check_outputs, progress, reading, say
 from rankfold.cli.ratings_files import ItemColumn, Threads, UserColumn
 from rankfold.errors import ConvergenceWarning, InputError
 from rankfold.io.options import ReadOptions
@@ -54,7 +54,7 @@ def command(
     """Learn a model from ratings, for `predict` and `recommend`."""
     if "-" in (str(output), str(report)):
         raise InputError("Cannot write -: the model and the report each need a file. Name one.")
-    check_outputs((output, report), ratings, *filter(None, [add_to]))
+    check_outputs([(output, "recommender"), (report, PAGE)], ratings, *filter(None, [add_to]))
     scale_flags.check_checkpoint(checkpoint, ratings, output, report, add_to)
     in_memory_for = "--add-to" if add_to else "--device" if device != "cpu" else None
     placement = scale_flags.Placement(memory, scratch or output.resolve().parent, scheduler, workers, in_memory_for)

@@ -39,7 +39,7 @@ def command(
     from rankfold.io.measurements import read_measurements, write_matrix
     from rankfold.sensing.call import sense
 
-    check_output(output, matrices, values)
+    check_output((output, "fit") if output.suffix.lower() == ".npz" else output, matrices, values)
     lengths = _parse_shape(shape) if shape else None
     with reading():
         A, y, n_lacking = read_measurements(matrices, values, lengths, options, ignore or ())
