@@ -22,7 +22,7 @@ def weights(residual):
 
 
 def refit_line(values, basis, probes, factor, mean, ridge):
-    """One line, with everything in units of its window."""
+    """One line, with everything in units of its cutoff."""
     w = weights(values - basis @ factor)
     squares, gained, direction, previous = w @ (values - basis @ factor) ** 2, 0, 0, np.inf
     for _ in range(min(len(factor), 5)):
@@ -55,21 +55,21 @@ def test_refit_matches_its_specification(form, axis, shape, rank, dtype):
     rng = np.random.default_rng(0)
     Y, factors = problem(shape, rank, rng)
     n_lines, n_places = shape[axis], shape[1 - axis]
-    line_gain, place_gain, windows = (rng.uniform(0.5, 2, length) for length in (n_lines, n_places, n_lines))
+    line_gain, place_gain, cutoffs = (rng.uniform(0.5, 2, length) for length in (n_lines, n_places, n_lines))
     basis = np.c_[factors[1 - axis] * place_gain[:, None], rng.standard_normal((n_places, 2))]
     start = factors[axis] * line_gain[:, None] + 0.1 * rng.standard_normal((n_lines, rank))
     mean, ridge = rng.standard_normal(rank), rng.uniform(0.01, 0.1, rank)
 
-    regression = Regression(line_gain, place_gain, basis, mean, ridge, windows, dtype)
+    regression = Regression(line_gain, place_gain, basis, mean, ridge, cutoffs, dtype)
     found = as_cells(FORMS[form](Y)).refit(axis, start, regression)
 
     for line in {0, 1, n_lines // 2, n_lines - 1}:
-        values, window = Y.take(line, axis) * line_gain[line] * place_gain, windows[line]
+        values, cutoff = Y.take(line, axis) * line_gain[line] * place_gain, cutoffs[line]
         seen = values == values
-        parts = values[seen] / window, basis[seen, :rank], basis[seen, rank:], start[line] / window, mean / window
+        parts = values[seen] / cutoff, basis[seen, :rank], basis[seen, rank:], start[line] / cutoff, mean / cutoff
         for name, power, wanted in zip(found._fields, (1, 1, 1, 2, 2, 0, 0), refit_line(*parts, ridge), strict=True):
             tolerance = 0.012 if name == "median" else 1e-3 if dtype == np.float32 else 1e-9
-            assert_allclose(getattr(found, name)[line], wanted * window**power, tolerance, tolerance / 10, err_msg=name)
+            assert_allclose(getattr(found, name)[line], wanted * cutoff**power, tolerance, tolerance / 10, err_msg=name)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -151,9 +151,9 @@ def test_lines_keep_their_cells_when_the_gram_matrix_is_singular_in_float32():
 @pytest.mark.usefixtures("small_pieces")
 def test_the_kernels_match_their_specification_in_the_tiles_of_a_gpu(form, shape, rank):
     matrix, start, regression = posed(shape, 0, rank, 1, np.float64)
-    given, windows = FORMS[form](matrix), regression.windows * np.geomspace(0.1, 1e3, shape[0])
-    cells, factor = as_cells(given), upload(start.T / windows)
-    task = Task(upload(1 / windows), upload(regression.place_gain), upload(regression.basis.T), torch.float64)
+    given, cutoffs = FORMS[form](matrix), regression.cutoffs * np.geomspace(0.1, 1e3, shape[0])
+    cells, factor = as_cells(given), upload(start.T / cutoffs)
+    task = Task(upload(1 / cutoffs), upload(regression.place_gain), upload(regression.basis.T), torch.float64)
     found = cells._read(0, gpu_refit.Visit(task, factor, upload(np.ones(shape[0], bool))))
     expected = plain_sums(on_host(cells.dense()), task, factor)
     assert (found.gram is None) == (form == "sparse" or rank > 7)

@@ -1,7 +1,7 @@
 """A second start for robust PCA of a small matrix: alternating regressions of least absolute deviations.
 
 Where rows come in a few kinds, a fit can match the common kinds closely before it has met the rare ones, and Tukey's
-loss then shuts those out for good. Under the absolute loss a rejected cell still pulls, so each line's regression has
+loss then shuts those out for good. Under the absolute loss a rejected cell still counts, so each line's regression has
 one minimum. It costs O(k²) a cell on a dense copy, and is therefore kept for fits that look locked.
 """
 

@@ -18,6 +18,7 @@ from rankfold.robust.line_model import Folded, RobustRowModel
 from rankfold.robust.multistart import cross_checked
 from rankfold.robust.reweighted import Reweighted
 from rankfold.robust.sampled_start import started
+from rankfold.schema.containers import frame_values
 
 METHODS = ("auto", "scaled_gd", "gd")
 _TOL = 1e-9
@@ -43,8 +44,8 @@ def robust_pca(
     """Split `Y` into a low-rank `Fit` and its `outliers`, a sparse array of data minus fit at the gross errors.
 
     Args:
-        Y: An array with NaN in its gaps, a masked array, or a sparse matrix whose absent cells are missing. An array
-            is read in place, in its own dtype, and only a small matrix is ever copied or made dense.
+        Y: An array with NaN in its gaps, a frame of numbers, a masked array, or a sparse matrix whose absent cells are
+            missing. An array is read in place, in its own dtype.
         rank: The rank, offsets included. Directions that cannot be told from noise are left out. Default: chosen.
         max_rank: A limit on the chosen rank.
         method: "auto", or the published "scaled_gd" or "gd", which need every cell.
@@ -59,7 +60,7 @@ def robust_pca(
     """
     check_choice("method", method, METHODS)
     with using_threads(n_threads), using_device(device, Y):
-        cells, rng = as_cells(Y), np.random.default_rng(random_state)
+        cells, rng = as_cells(frame_values(Y)), np.random.default_rng(random_state)
         if method == "auto":
             for name, value in {"outlier_share": outlier_share, "step": step}.items():
                 if value is not None:

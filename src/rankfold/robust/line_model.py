@@ -11,18 +11,18 @@ import numpy as np
 import scipy.sparse
 from scipy.linalg import qr
 
-from rankfold.base.arrays import Array, on_host
+from rankfold.base.arrays import Array, DeviceArray, on_host
 from rankfold.core.loop import Prior
 from rankfold.data.cells.protocol import Cells, Regression
 
-# Windows are in deviations of the noise. The narrow one escapes errors that all lean one way; the wide one keeps 95%
+# Cutoffs are in deviations of the noise. The narrow one escapes errors that all lean one way; the wide one keeps 95%
 # of the efficiency of least squares.
-SEARCH_WINDOW, FINAL_WINDOW = 3.0, 4.685
+SEARCH_CUTOFF, FINAL_CUTOFF = 3.0, 4.685
 MEDIAN_SIZE = 0.6745  # of a standard normal
-_WIDEST = 1e12  # in units: sums of squares within any window must fit float32
+_WIDEST = 1e12  # in units: sums of squares within any cutoff must fit float32
 EXCUSED_SPREAD = 4.0  # a row noisier than this is itself in error, and its cells count as outliers
-# How far each pass has gone from the data's spread to the noise, and its window.
-_FOLD_STAGES = [(stage / 4, SEARCH_WINDOW) for stage in (0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 4)] + [(1.0, FINAL_WINDOW)] * 3
+# How far each pass has gone from the data's spread to the noise, and its cutoff.
+_FOLD_STAGES = [(stage / 4, SEARCH_CUTOFF) for stage in (0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 4)] + [(1.0, FINAL_CUTOFF)] * 3
 _EXTRA_PASSES = 20
 
 
@@ -43,10 +43,10 @@ def choose_frame(prior: Prior, other: Array, counts: Array, cells_per_line: floa
     sizes = np.maximum(sizes, 1e-15 * sizes.max(initial=0) or 1.0)
     stretch = turn.T * sizes
     fitted, axes = np.linalg.eigh(stretch.T @ prior.covariance @ stretch)
-    doubt = level**2 / cells_per_line
-    fitted = np.maximum(fitted, 1e-4 * doubt + 1e-16 * fitted.max(initial=0))
-    # Fitted lines are shrunk: a prior of variance s gives them s² / (s + doubt), which is solved here for s.
-    variance = (fitted + np.sqrt(fitted * (fitted + 4 * doubt))) / 2
+    uncertainty = level**2 / cells_per_line
+    fitted = np.maximum(fitted, 1e-4 * uncertainty + 1e-16 * fitted.max(initial=0))
+    # Fitted lines are shrunk: a prior of variance s gives them s² / (s + uncertainty), which is solved here for s.
+    variance = (fitted + np.sqrt(fitted * (fitted + 4 * uncertainty))) / 2
     ridge = (level**2 / variance).clip(1e-14)
     return Frame(stretch @ axes, turn.T / sizes @ axes, prior.mean @ stretch @ axes, ridge)
 
@@ -79,10 +79,8 @@ def row_noise(medians: Array, counts: Array) -> Array:
 
 
 class Folded(NamedTuple):
-    """Held, as `Cells` holds arrays."""
-
-    left: Array
-    spread: Array
+    left: DeviceArray
+    spread: DeviceArray
     """How many times noisier than a typical row each row is; at least 1."""
 
     @property
@@ -119,28 +117,28 @@ class RobustRowModel:
         return replace(self, **parts, cells_per_row=self.cells_per_row * len(kept) / len(self.right))
 
     def fold_in(self, cells: Cells, dtype: type[np.floating] = np.float64) -> Folded:
-        """Regress each row on the columns, with windows that close from the data's own spread down to the noise."""
-        right, unit, noise, counts = map(cells.held, (self.right, self.unit, self.noise, self.counts))
+        """Regress each row on the columns, with cutoffs that close from the data's own spread down to the noise."""
+        right, unit, noise, counts = map(cells.on_device, (self.right, self.unit, self.noise, self.counts))
 
-        def regress(cells: Cells, left: Array, windows: Array, scale: Array) -> tuple[Array, Array]:
+        def regress(cells: Cells, left: Array, cutoffs: Array, scale: Array) -> tuple[Array, Array]:
             """With each column's noise taken to be `scale`. Returns the new factor, and each row's noise."""
             loadings = right / scale[:, None]
             frame = choose_frame(self.prior, loadings, counts, self.cells_per_row, 1.0)
             gains = np.full(len(left), 1.0, like=left), 1 / (unit * scale)
-            regression = Regression(*gains, loadings @ frame.to_other, frame.mean, frame.ridge, windows, dtype)
+            regression = Regression(*gains, loadings @ frame.to_other, frame.mean, frame.ridge, cutoffs, dtype)
             refit = cells.refit(0, turned(left, frame.to_own), regression)
-            return turned(refit.factor, frame.to_other.T), row_noise(refit.median, cells.held(cells.counts[0]))
+            return turned(refit.factor, frame.to_other.T), row_noise(refit.median, cells.on_device(cells.counts[0]))
 
-        left, lag = np.tile(cells.held(self.prior.mean), (cells.shape[0], 1)), np.zeros(cells.shape[0], like=noise)
+        left, lag = np.tile(cells.on_device(self.prior.mean), (cells.shape[0], 1)), np.zeros(cells.shape[0], like=noise)
         apart = np.sqrt(noise**2 + np.sum(right @ self.prior.covariance * right, 1).clip(0))
-        for stage, window in _FOLD_STAGES:
+        for stage, cutoff in _FOLD_STAGES:
             before = lag
-            left, lag = regress(cells, left, window * lag.clip(1), apart ** (1 - stage) * noise**stage)
+            left, lag = regress(cells, left, cutoff * lag.clip(1), apart ** (1 - stage) * noise**stage)
         for _ in range(_EXTRA_PASSES):  # on exact data, a row with many errors may still be closing in
             if not (late := on_host(np.flatnonzero((lag > 1) & (lag < before / 2)))).size:
                 break
             before = lag.copy()
-            left[late], lag[late] = regress(cells.take(0, late), left[late], FINAL_WINDOW * lag[late], noise)
+            left[late], lag[late] = regress(cells.take(0, late), left[late], FINAL_CUTOFF * lag[late], noise)
         return Folded(left, lag.clip(1))
 
     def outliers(self, cells: Cells, rows: Folded) -> scipy.sparse.csr_array:

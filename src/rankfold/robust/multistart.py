@@ -15,7 +15,7 @@ from rankfold.robust.line_model import MEDIAN_SIZE
 from rankfold.robust.reweighted import Reweighted
 
 _MOST_CELLS, _MOST_EXACT_CELLS = 1 << 18, 1 << 20  # gaps included; data without noise locks far more often
-_FEW_CELLS = 1 << 16  # up to which a slight doubt is worth the time
+_FEW_CELLS = 1 << 16  # up to which a slight uncertainty is worth the time
 _MOST_OPINIONS = 3
 _MOST_RANK = 20
 _EXACT, _HUGE = 1e-6, 1e6  # in magnitudes
@@ -121,7 +121,7 @@ def _with_columns_freed(solver: Reweighted, fit: Fit, limits: Limits) -> tuple[R
 
 
 def _restarted_from_mended_columns(solver: Reweighted, fit: Fit) -> Reweighted | None:
-    """A column that is tiny in the common kind of row has had windows too narrow for the rare kinds."""
+    """A column that is tiny in the common kind of row has had cutoffs too narrow for the rare kinds."""
     u, s, vt = fit.svd()
     left, right, freed = u * np.sqrt(len(u)), vt.T * (s / np.sqrt(len(u))), False
     magnitude, suspects = on_host(MEDIAN_SIZE * solver.magnitude * solver.cols.unit), solver.suspects(solver.cols)
@@ -141,7 +141,7 @@ def _restarted_from_mended_columns(solver: Reweighted, fit: Fit) -> Reweighted |
 
 def _is_in_doubt(solver: Reweighted, fit: Fit) -> bool:
     n_cells = int(np.prod(solver.cells.shape))
-    if fit.stop_reason is StopReason.DIVERGED:  # exact data can, if windows close on rounding while a few lines lag
+    if fit.stop_reason is StopReason.DIVERGED:  # exact data can, if cutoffs close on rounding while a few lines lag
         return n_cells <= _MOST_EXACT_CELLS and bool(np.isfinite(solver.residual))
     if not fit.converged or n_cells > (_MOST_EXACT_CELLS if solver.residual < _EXACT else _MOST_CELLS):
         return False

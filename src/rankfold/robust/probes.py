@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankfold.base.arrays import Array, on_host
+from rankfold.base.arrays import Array, DeviceArray, on_host
 from rankfold.core.loop import Prior
 
 _NOISE_MARGIN = 1.15  # over the largest singular value of pure noise
@@ -18,12 +18,12 @@ _NOISE_MARGIN = 1.15  # over the largest singular value of pure noise
 
 @dataclass
 class Side:
-    """The rows, or the columns, in held arrays."""
+    """The rows, or the columns."""
 
-    counts: Array
-    unit: Array
-    spread: Array
-    factor: Array
+    counts: DeviceArray
+    unit: DeviceArray
+    spread: DeviceArray
+    factor: DeviceArray
 
     def __post_init__(self) -> None:
         self.seen = self.counts > 0
@@ -34,11 +34,11 @@ class Side:
         self.freedom = 0.0  # the parameters that a typical line spends, net of its prior
 
     def prior(self) -> Prior:
-        trust = self.counts / np.maximum(self.spread, 1) ** 2
-        trust /= trust.sum()
-        mean = trust @ self.factor
+        weight = self.counts / np.maximum(self.spread, 1) ** 2
+        weight /= weight.sum()
+        mean = weight @ self.factor
         centred = self.factor - mean
-        return Prior(on_host(mean), on_host((centred.T * trust) @ centred))
+        return Prior(on_host(mean), on_host((centred.T * weight) @ centred))
 
 
 def parameters(rows: Side, cols: Side) -> float:

@@ -2,7 +2,7 @@
 
 Tukey's loss has local minima. A column that rests at one value half of the time, or that has not yet learned how it
 differs in a small group of rows, rejects those cells for good. So lines that reject unusually many start again from
-least squares and close their windows by degrees. Random errors come out as they went in, and the old fit is kept.
+least squares and close their cutoffs by degrees. Random errors come out as they went in, and the old fit is kept.
 """
 
 from typing import NamedTuple
@@ -28,10 +28,10 @@ _LEAST_BLOCK, _LEAST_SHARE = 0.02, 0.15  # of all cells, and of the rejected one
 class Freed(NamedTuple):
     lines: Array
     factor: Array
-    windows: Array
+    cutoffs: Array
     """At which the new fits were judged."""
     n_cells: float
-    """That were rejected, and are now inside their windows."""
+    """That were rejected, and are now inside their cutoffs."""
 
 
 def suspects(counts: Array, inliers: Array, rank: int) -> Array:
@@ -61,7 +61,7 @@ def has_lone_line(left: Array, right: Array) -> bool:
 
 
 def look_again(cells: Cells, axis: int, lines: Array, factor: Array, regression: Regression, widest: Array) -> Freed:
-    """Try these lines, whose present fit is `factor` under `regression`, from the `widest` windows."""
+    """Try these lines, whose present fit is `factor` under `regression`, from the `widest` cutoffs."""
     size, batches = max(len(factor) // _BATCHES, _LEAST_BATCH), []
     for first in range(0, len(lines), size):
         batch = np.sort(lines[first : first + size])
@@ -69,8 +69,8 @@ def look_again(cells: Cells, axis: int, lines: Array, factor: Array, regression:
         if len(batches[-1].lines) < len(batch) / 8:
             break
     *parts, n_cells = zip(*batches, strict=True)
-    freed, factors, windows = map(np.concatenate, parts)
-    return Freed(freed, factors, windows, sum(n_cells))
+    freed, factors, cutoffs = map(np.concatenate, parts)
+    return Freed(freed, factors, cutoffs, sum(n_cells))
 
 
 def rejected_block(
@@ -97,17 +97,17 @@ def rejected_block(
     return left * np.median(cells.data[inside] / pattern[inside]), right
 
 
-def _retry(cells: Cells, axis: int, lines: Array, factor: Array, regression: Regression, windows: Array) -> Freed:
-    narrowest, regression = regression.windows[lines], regression._replace(line_gain=regression.line_gain[lines])
-    new = cells.refit(axis, factor, regression._replace(windows=windows))
+def _retry(cells: Cells, axis: int, lines: Array, factor: Array, regression: Regression, cutoffs: Array) -> Freed:
+    narrowest, regression = regression.cutoffs[lines], regression._replace(line_gain=regression.line_gain[lines])
+    new = cells.refit(axis, factor, regression._replace(cutoffs=cutoffs))
     # Not for rows: where they are pixels, the frames' factor can happen to rise and fall with a passing object.
     explained = (new.gain > 5 * new.energy) & (axis == 1)
     for _ in range(_PASSES - 1):
-        windows = np.maximum(np.minimum(5 * np.sqrt(new.energy / new.inliers.clip(1)), windows), narrowest)
-        new = cells.refit(axis, new.factor, regression._replace(windows=windows))
-    old = cells.refit(axis, factor, regression._replace(windows=windows))
+        cutoffs = np.maximum(np.minimum(5 * np.sqrt(new.energy / new.inliers.clip(1)), cutoffs), narrowest)
+        new = cells.refit(axis, new.factor, regression._replace(cutoffs=cutoffs))
+    old = cells.refit(axis, factor, regression._replace(cutoffs=cutoffs))
     won = new.inliers - old.inliers
     better = won > factor.shape[1] + 1 + (cells.counts[axis] - old.inliers) / 4
-    # A loose fit covers more cells too. The new one must fit the old windows, or be tight beside how far it moved.
+    # A loose fit covers more cells too. The new one must fit the old cutoffs, or be tight beside how far it moved.
     better &= explained | (new.median < np.maximum(narrowest / 3, np.linalg.norm(new.factor - factor, axis=1) / 15))
-    return Freed(lines[on_host(better)], new.factor[better], windows[better], won[better].sum())
+    return Freed(lines[on_host(better)], new.factor[better], cutoffs[better], won[better].sum())

@@ -17,9 +17,9 @@ from rankfold.data.cells.protocol import Cells, ColumnMedians, Regression
 from rankfold.data.problem import degrees_of_freedom
 from rankfold.robust.line_model import (
     EXCUSED_SPREAD,
-    FINAL_WINDOW,
+    FINAL_CUTOFF,
     MEDIAN_SIZE,
-    SEARCH_WINDOW,
+    SEARCH_CUTOFF,
     Folded,
     Frame,
     RobustRowModel,
@@ -32,22 +32,22 @@ from rankfold.robust.line_model import (
 from rankfold.robust.probes import Side, parameters, probed_directions
 from rankfold.robust.reinitialisation import has_lone_line, look_again, n_crowded, rejected_block, suspects
 
-_FLOAT32_REACH = 1e-5  # noise below this share of a column's values needs float64
+_FLOAT32_NOISE = 1e-5  # noise below this share of a column's values needs float64
 _ROUNDING = 0.4  # just above the deviation that a median finds in rounding to whole numbers
-_NORMAL_SHOULDER = 0.0027  # the share of normal noise between 3 and 6 deviations
+_NORMAL_TAIL_MASS = 0.0027  # the share of normal noise between 3 and 6 deviations
 _SHORT_TAIL = 0.015  # the most that chance and small errors add to that share
-_NORMAL_ENERGY = 0.3  # of a cell of normal noise within the search window, in squared deviations
+_NORMAL_ENERGY = 0.3  # of a cell of normal noise within the search cutoff, in squared deviations
 _FALSE_ALARMS = 0.01  # expected in the whole of a matrix with normal noise
 _PROBE_SWEEPS = 6  # before probes that have found nothing are believed
 _MOST_PROBES = 16
-# How far windows may close ahead of the slowest lines: while those may yet catch up, and before their weights would
+# How far cutoffs may close ahead of the slowest lines: while those may yet catch up, and before their weights would
 # be lost in rounding.
 _LEAD, _MOST_LEAD = 10.0, 1e5
-_CAUTIOUS_PACE = 0.6  # how far windows may close in a sweep, once they have been found to shut out a block
+_CAUTIOUS_PACE = 0.6  # how far cutoffs may close in a sweep, once they have been found to shut out a block
 _MOST_LOOKS = 10
 _BLOATED_RANK = 8  # narrow tables rightly spend half their cells on fewer directions
 _MOST_CATCH_UP_PASSES = 16
-_CATCH_UP_NOISE = 0.01  # in units: as far as a few passes over one side can close its windows
+_CATCH_UP_NOISE = 0.01  # in units: as far as a few passes over one side can close its cutoffs
 
 
 class Reweighted:
@@ -71,20 +71,20 @@ class Reweighted:
         unit = np.where(varies, deviation, magnitude) / MEDIAN_SIZE
         typical = varies if varies.any() else cells.counts[1] > 0  # constant columns say nothing of the noise
         of_columns = unit, typical, magnitude / MEDIAN_SIZE / unit, deviation < magnitude / 4, np.zeros(len(unit), bool)
-        unit, self.typical, self.magnitude, self.steady, self.offset = map(cells.held, of_columns)
+        unit, self.typical, self.magnitude, self.steady, self.offset = map(cells.on_device, of_columns)
         precision = max(float(np.finfo(cells.dtype).eps) if cells.dtype.kind == "f" else 0, 1e-14)
         self.resolution = precision * self.magnitude
         self.floor = np.maximum(self.resolution, _ROUNDING / unit if cells.dtype == np.uint8 else 0)
 
         left, right = (np.zeros((length, 0)) for length in cells.shape) if start is None else start[:2]
-        self.rows = Side(*map(cells.held, (cells.counts[0], np.ones(len(left)), np.ones(len(left)), left)))
-        self.cols = Side(*map(cells.held, (cells.counts[1], unit, np.ones(len(right)), right / unit[:, None])))
+        self.rows = Side(*map(cells.on_device, (cells.counts[0], np.ones(len(left)), np.ones(len(left)), left)))
+        self.cols = Side(*map(cells.on_device, (cells.counts[1], unit, np.ones(len(right)), right / unit[:, None])))
         self.ceiling = min(rank or max_rank or len(left), self.rows.n_lines, self.cols.n_lines)
         self.lag, self.lead, self.waiting = np.zeros(len(left), like=unit), _LEAD, False
         self.pace, self.tail = 0.0, np.zeros(len(right), like=unit)
         self._set_noise(start.noise / unit if start and start.noise else self.magnitude)
         self.finishing, self.looked_at, self.looks_left = False, 1.0, _MOST_LOOKS
-        self.energy = self.shoulder = self.long_tail = self.movement = 0.0
+        self.energy = self.tail_mass = self.long_tail = self.movement = 0.0
         self._begin_stage(self.cols.probes)
 
     @property
@@ -127,7 +127,7 @@ class Reweighted:
         return outvoted or parameters(self.rows, self.cols) > 0.9 * self.n_observed or self._spends(0.9)
 
     def n_crowded(self) -> int:
-        """The lines that errors crowd into. A row far noisier than the rest is one, though its window lets them in."""
+        """The lines that errors crowd into. A row far noisier than the rest is one, though its cutoff lets them in."""
         n_noisy = int(np.sum(self.rows.spread > EXCUSED_SPREAD)) if self.finishing else 0  # or they only lag
         return n_noisy * (n_noisy > max(2, self.rows.n_lines / 100)) + sum(
             n_crowded(on_host(side.counts), on_host(side.inliers)) for side in (self.rows, self.cols)
@@ -171,7 +171,9 @@ class Reweighted:
     def catch_up(self, pilot: "Reweighted", axis: int) -> None:
         """Take over from a fit to a sample of this axis's lines, and regress all of them on its other factor."""
         prior = (pilot.cols if axis else pilot.rows).prior()
-        (self.cols if axis else self.rows).factor = np.tile(self.cells.held(prior.mean), (self.cells.shape[axis], 1))
+        (self.cols if axis else self.rows).factor = np.tile(
+            self.cells.on_device(prior.mean), (self.cells.shape[axis], 1)
+        )
         if axis:
             self.rows.factor, self.rows.freedom, self.lag = pilot.rows.factor, pilot.rows.freedom, pilot.lag
             self.leverage: Array = np.full(self.cells.shape[1], quantile(pilot.leverage), like=self.lag)
@@ -181,7 +183,7 @@ class Reweighted:
             noise = np.maximum(pilot.noise * units, _CATCH_UP_NOISE)
         self.cols.probes = self.cols.probes[:, :0]
         for passes in range(_MOST_CATCH_UP_PASSES):
-            if axis == 0:  # a pass over the columns closes their windows by itself
+            if axis == 0:  # a pass over the columns closes their cutoffs by itself
                 self._set_noise(noise ** min(passes / 3, 1))
             gain, turn = self._refit(axis, prior)
             prior = Prior(prior.mean @ turn, turn.T @ prior.covariance @ turn)
@@ -197,7 +199,7 @@ class Reweighted:
         shape = self.rows.n_lines, self.cols.n_lines
         return self.rank > _BLOATED_RANK and degrees_of_freedom(shape, self.rank) > share * self.n_observed
 
-    def _pose(self, axis: int, prior: Prior, windows: Array, probes: Array) -> tuple[Regression, Frame]:
+    def _pose(self, axis: int, prior: Prior, cutoffs: Array, probes: Array) -> tuple[Regression, Frame]:
         """The regression of one axis's lines. Both factors are turned to its frame."""
         own, other = (self.cols, self.rows) if axis else (self.rows, self.cols)
         per_line = self.n_observed / own.n_lines
@@ -209,8 +211,8 @@ class Reweighted:
             basis=np.vstack([other.factor.T / other.spread, probes.T * other.balance]).T,
             mean=frame.mean,
             ridge=frame.ridge,
-            windows=windows,
-            dtype=np.float64 if np.min(self.noise / self.magnitude) < _FLOAT32_REACH else np.float32,
+            cutoffs=cutoffs,
+            dtype=np.float64 if np.min(self.noise / self.magnitude) < _FLOAT32_NOISE else np.float32,
         )
         return regression, frame
 
@@ -219,12 +221,12 @@ class Reweighted:
         own, other = (self.cols, self.rows) if axis else (self.rows, self.cols)
         per_line, scale = self.n_observed / own.n_lines, self.level * own.spread
         other.probes = orthonormal(other.probes) if other.probes.size else other.probes
-        window = FINAL_WINDOW if self.finishing else SEARCH_WINDOW
-        regression, frame = self._pose(axis, prior or own.prior(), window * scale, other.probes)
+        cutoff = FINAL_CUTOFF if self.finishing else SEARCH_CUTOFF
+        regression, frame = self._pose(axis, prior or own.prior(), cutoff * scale, other.probes)
         refit = self.cells.refit(axis, own.factor, regression)
         own.factor, own.probes = refit.factor, refit.probed * (own.balance / scale)[:, None]
         own.inliers, own.freedom = refit.inliers, float(np.sum(per_line / (per_line + frame.ridge)))
-        self.energy, self.shoulder = float(refit.energy @ scale**-2), refit.shoulder.sum() / self.n_observed
+        self.energy, self.tail_mass = float(refit.energy @ scale**-2), refit.tail_mass.sum() / self.n_observed
         if axis == 0:
             self.leverage = other.factor**2 @ (1 / (per_line + frame.ridge)) / other.spread**2
         if not self.finishing or len(self.trail) < 3:  # then the noise is held, so that the loss stands still
@@ -251,7 +253,7 @@ class Reweighted:
         self._set_row_spread()
 
     def _set_row_spread(self) -> None:
-        """A row that is behind the others keeps a window as wide as its own residuals, or it would be locked out."""
+        """A row that is behind the others keeps a cutoff as wide as its own residuals, or it would be locked out."""
         self.level = max(self.level, quantile(self.lag[self.rows.seen]))
         self.rows.spread = (self.lag / self.level).clip(1)
 
@@ -279,9 +281,9 @@ class Reweighted:
         if self._add_offset() or self._free_lines() or waited:
             self._begin_stage(self.cols.probes)
             return
-        # Real noise has long tails. The limit that Student's t with this shoulder passes once in 10,000 cells is
+        # Real noise has long tails. The limit that Student's t with this tail mass passes once in 10,000 cells is
         # taken for noise too, up to half a column's own deviation.
-        self.long_tail = self.shoulder - _NORMAL_SHOULDER
+        self.long_tail = self.tail_mass - _NORMAL_TAIL_MASS
         self.tail = 3.9 * np.exp(58 * self.long_tail) * self.noise
         self.floor = np.maximum(self.floor, self.tail.clip(max=0.5) / self._normal_limit())
         self._set_noise(self.noise)
@@ -311,17 +313,17 @@ class Reweighted:
             if not (lines := self.suspects(own)).size or not self.rank:
                 continue
             noise, scale = self.noise, self.level * own.spread
-            regression, _ = self._pose(axis, own.prior(), SEARCH_WINDOW * scale, other.probes[:, :0])
+            regression, _ = self._pose(axis, own.prior(), SEARCH_CUTOFF * scale, other.probes[:, :0])
             reach = self.magnitude if axis else quantile(self.magnitude / self.cols.spread)
             freed = look_again(self.cells, axis, lines, own.factor, regression, np.maximum(10 * reach, 1000 * scale))
             own.factor[freed.lines], n_freed = freed.factor, n_freed + freed.n_cells
-            (noise if axis else self.lag)[freed.lines] = freed.windows / SEARCH_WINDOW
+            (noise if axis else self.lag)[freed.lines] = freed.cutoffs / SEARCH_CUTOFF
             self._set_noise(noise)
         self.looks_left -= n_freed > 0
         return n_freed > 1e-3 * self.n_observed and self.looks_left > 0
 
     def _free_block(self) -> None:
-        """Add a direction that lies wholly outside the windows, where no probe can see it, and open them to it."""
+        """Add a direction that lies wholly outside the cutoffs, where no probe can see it, and open them to it."""
         rows, cols = self.rows, self.cols
         if self.rank >= self.ceiling or not any(self.suspects(side).size for side in (rows, cols)):
             return
@@ -330,7 +332,7 @@ class Reweighted:
         errors.data /= on_host(cols.unit)[errors.indices]
         if block := rejected_block(errors, self.n_observed, self.rng):
             self._append(*block)
-            self._set_noise(np.maximum(self.noise, np.abs(block[0]).max() * np.abs(block[1]).max() / SEARCH_WINDOW))
+            self._set_noise(np.maximum(self.noise, np.abs(block[0]).max() * np.abs(block[1]).max() / SEARCH_CUTOFF))
             self.looks_left, self.pace = self.looks_left - 1, _CAUTIOUS_PACE
             self._begin_stage(cols.probes)
 
@@ -342,7 +344,7 @@ class Reweighted:
         else:
             # A direction must outweigh the noise's long tails. Weak ones wait until the errors are out, for what is
             # left of those looks like one.
-            useful = found.stand_out(2 * (self.shoulder - _NORMAL_SHOULDER) if self.rank else 0)
+            useful = found.stand_out(2 * (self.tail_mass - _NORMAL_TAIL_MASS) if self.rank else 0)
             useful &= (settled or found.share[0] > 0.2) and parameters(rows, cols) < self.n_observed / 2
         if self.waiting:  # a few lines that are wrong throughout then hold most of the energy, yet are only noise
             beats_noise = found.share * self.energy > found.chance * _NORMAL_ENERGY * self.n_observed

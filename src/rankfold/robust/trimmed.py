@@ -1,8 +1,7 @@
 """Robust PCA as published for GD (Yi, Park, Chen and Caramanis 2016) and ScaledGD (Tong, Ma and Chi 2021)."""
 
-from typing import Any
-
 import numpy as np
+from scipy.sparse.linalg import LinearOperator
 
 from rankfold.base.arrays import Array, on_host
 from rankfold.data.linear_operator import implicit_matrix
@@ -36,7 +35,7 @@ class TrimmedProblem:
         misfit = self._trimmed(left, right)
         return Gradient(float(np.linalg.norm(misfit)), -(misfit @ right), -(misfit.T @ left))
 
-    def misfit(self, left: Array, right: Array) -> Any:
+    def misfit(self, left: Array, right: Array) -> Array | LinearOperator:
         if isinstance(misfit := self._trimmed(left, right), np.ndarray):
             return misfit
         return implicit_matrix(self.shape, float, lambda x: on_host(misfit @ x), lambda x: on_host(misfit.T @ x))

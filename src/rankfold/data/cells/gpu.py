@@ -10,7 +10,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from rankfold.base.arrays import Array
+from rankfold.base.arrays import Array, DeviceArray
 from rankfold.data.cells.gpu_refit import Visit, refit_lines
 from rankfold.data.cells.protocol import COLUMN_SAMPLES, ColumnMedians, Refit, Regression
 from rankfold.data.entries.gpu.grouped import group
@@ -51,9 +51,9 @@ def as_gpu_cells(Y: Any, name: str = "Y") -> "GpuCells":
         check_shape(array.shape, name)
         check_gpu_memory(array.nbytes, name)
         matrix = upload(array.T).T if array.flags.f_contiguous else upload(array)
-    held = matrix if matrix.dtype == torch.uint8 else as_real(matrix, name)
-    given = held if matrix.dtype == torch.bfloat16 else matrix  # which NumPy lacks
-    return GpuDenseCells(held, numpy_dtype(given.dtype), name)
+    real = matrix if matrix.dtype == torch.uint8 else as_real(matrix, name)
+    given = real if matrix.dtype == torch.bfloat16 else matrix  # which NumPy lacks
+    return GpuDenseCells(real, numpy_dtype(given.dtype), name)
 
 
 class GpuCells(ABC):
@@ -72,7 +72,7 @@ class GpuCells(ABC):
             parts.append(2 * torch.stack([_medians(size) for size in sizes]))
         return ColumnMedians(*download(torch.cat(parts, 1)))
 
-    def held(self, array: Array) -> Array:
+    def on_device(self, array: Array) -> DeviceArray:
         return wrapped(unwrapped(array))
 
     def refit(self, axis: int, factor: Array, regression: Regression) -> Refit:
@@ -89,7 +89,7 @@ class GpuCells(ABC):
         return COLUMN_SAMPLES
 
     @abstractmethod
-    def dense(self) -> Array: ...
+    def dense(self) -> DeviceArray: ...
 
     @abstractmethod
     def take(self, axis: int, lines: Array) -> "GpuCells": ...
@@ -120,7 +120,7 @@ class GpuDenseCells(GpuCells):
         self.counts = self.shape[1] - download(gaps[0]), self.shape[0] - download(gaps[1])
         self._has_gaps = bool((self.counts[1] < self.shape[0]).any())
 
-    def dense(self) -> Array:
+    def dense(self) -> DeviceArray:
         return wrapped(self._matrix if self._matrix.is_floating_point() else self._matrix.float())
 
     def take(self, axis: int, lines: Array) -> "GpuDenseCells":
@@ -156,7 +156,7 @@ class GpuSparseCells(GpuCells):
         self._entries, self.counts = group(triplets, Units(0.0, 1.0), triplets.values.dtype)
         self._column_starts = np.cumsum(self.counts[1]) - self.counts[1]
 
-    def dense(self) -> Array:
+    def dense(self) -> DeviceArray:
         entries = self._entries[0]
         matrix = entries.values.new_full(self.shape, torch.nan)
         matrix[self._rows(), entries.index] = entries.values

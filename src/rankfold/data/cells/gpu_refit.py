@@ -34,40 +34,40 @@ class Visit(NamedTuple):
 
 def refit_lines(read: Callable[[Visit], Sums], factor: Array, regression: Regression, itemsize: int) -> Refit:
     """`itemsize` is that of the data. In here the lines are the last axis of every tensor."""
-    start, line_gain, place_gain, basis, windows = unwrapped((factor.T, *regression[:3], regression.windows))
+    start, line_gain, place_gain, basis, cutoffs = unwrapped((factor.T, *regression[:3], regression.cutoffs))
     (mean, ridge), rank = upload([regression.mean, regression.ridge], np.float64)[..., None], len(start)
-    dtype, gains = tensor_dtype(regression.dtype), [line_gain / windows, place_gain]
+    dtype, gains = tensor_dtype(regression.dtype), [line_gain / cutoffs, place_gain]
     if itemsize <= dtype.itemsize == 4 and torch.cat(gains).log().abs().max() < np.log(_FLOAT32_GAINS):
         gains = [gain.to(dtype) for gain in gains]
     task = Task(gains[0].contiguous(), gains[1].contiguous(), basis.T, dtype)
-    visit = Visit(task, start / windows, torch.ones_like(windows, dtype=torch.bool))
+    visit = Visit(task, start / cutoffs, torch.ones_like(cutoffs, dtype=torch.bool))
     sums = read(visit)
     if sums.gram is not None:  # rounding can leave it indefinite, if a line's inliers do not span the basis
         sums.gram.diagonal().mul_(1 + _ROUNDINGS * torch.finfo(dtype).eps)
 
     def bend(direction: Tensor) -> Tensor:
         if sums.gram is None:
-            return read(visit._replace(direction=direction)).pulls[:rank]
+            return read(visit._replace(direction=direction)).gradients[:rank]
         return (sums.gram * direction).sum(1)
 
-    moved, gained = _descend(bend, sums.pulls[:rank] - ridge * (start - mean) / windows, ridge, *sums.totals[:2])
-    (_, squares, energy), pulls, below, _ = sums
+    moved, gained = _descend(bend, sums.gradients[:rank] - ridge * (start - mean) / cutoffs, ridge, *sums.totals[:2])
+    (_, squares, energy), gradients, below, _ = sums
     # Probes would take even a small move for a new direction.
-    if (wanted := gained > (0 if len(pulls) > rank else STILL) * squares).any():
+    if (wanted := gained > (0 if len(gradients) > rank else STILL) * squares).any():
         again = read(Visit(task, visit.factor + moved, wanted))
-        pairs = (again.totals[2], energy), (again.pulls, pulls), (again.below, below)
-        energy, pulls, below = (torch.where(wanted, new, old) for new, old in pairs)
+        pairs = (again.totals[2], energy), (again.gradients, gradients), (again.below, below)
+        energy, gradients, below = (torch.where(wanted, new, old) for new, old in pairs)
     inside, _, near, _, far, present = below[INSIDE.value :].double()
     order = ((inside.maximum(present / 2) + rank) / 2).minimum(present)  # a fit can bring `rank` residuals to zero
-    fitted = (start + moved * windows).T, (pulls[rank:] * windows).T, _quantile(below, order.ceil()) * windows
-    tallies = energy * windows * windows, gained * windows * windows, near - inside - (far - near) / 2, inside
+    fitted = (start + moved * cutoffs).T, (gradients[rank:] * cutoffs).T, _quantile(below, order.ceil()) * cutoffs
+    tallies = energy * cutoffs * cutoffs, gained * cutoffs * cutoffs, near - inside - (far - near) / 2, inside
     return Refit(*wrapped(fitted + tallies))
 
 
 def _descend(
     bend: Callable[[Tensor], Tensor], gradient: Tensor, ridge: Tensor, inliers: Tensor, squares: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Conjugate gradients with the weights held. Returns each line's move, and the fall of its sum of squares."""
+    """Conjugate gradients with the weights fixed. Returns each line's move, and the fall of its sum of squares."""
     moved = direction = torch.zeros_like(gradient)
     gained, previous, active = torch.zeros_like(squares), torch.ones_like(squares), torch.ones_like(squares)
     for _ in range(min(len(ridge), MOST_STEPS)):

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
+from numpy.typing import DTypeLike
 
-from rankfold.base.arrays import Array
+from rankfold.base.arrays import Array, DeviceArray
 from rankfold.data.cells.protocol import COLUMN_SAMPLES, ColumnMedians, Refit, Regression
 from rankfold.data.entries.grouped import repeat_error
 from rankfold.data.entries.triplets import as_dense, as_triplets, infinity_error
@@ -44,7 +45,7 @@ class Tiles(NamedTuple):
 class _Workspace(threading.local):
     """Each thread's buffers. They are kept between blocks, since fresh pages cost as much as the work on them."""
 
-    def array(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
+    def array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if len(vars(self).get(name, ())) <= size:
             vars(self)[name] = aligned_zeros((size + size // 4 + 1,), np.uint8)
@@ -71,16 +72,16 @@ class HostCells(ABC):
 
         return ColumnMedians(*np.hstack(map_blocks(work, self._blocks[1])))
 
-    def held(self, array: Array) -> Array:
+    def on_device(self, array: Array) -> DeviceArray:
         return array
 
     def refit(self, axis: int, factor: Array, regression: Regression) -> Refit:
-        line_gain, place_gain, basis, mean, ridge, windows, dtype = regression
+        line_gain, place_gain, basis, mean, ridge, cutoffs, dtype = regression
         (n_lines, rank), width, lanes = factor.shape, basis.shape[1], padded_width(1, dtype)
         lines = np.zeros((max(2 * rank, width + N_SUMS), _rounded_up(n_lines, _GROUP)), dtype)
-        lines[:rank, :n_lines] = factor.T / windows
-        lines[rank : 2 * rank, :n_lines] = (factor.T - mean[:, None]) * ridge[:, None] / windows
-        line_gain, packed, penalty = line_gain / windows, self._pack(axis, basis, dtype), ridge.astype(dtype)
+        lines[:rank, :n_lines] = factor.T / cutoffs
+        lines[rank : 2 * rank, :n_lines] = (factor.T - mean[:, None]) * ridge[:, None] / cutoffs
+        line_gain, packed, penalty = line_gain / cutoffs, self._pack(axis, basis, dtype), ridge.astype(dtype)
 
         def work(block: slice) -> None:
             tiles = self._stage(axis, block, line_gain[block], place_gain, packed)
@@ -88,9 +89,9 @@ class HostCells(ABC):
             refit_tiles(*tiles, penalty, lines, block.start, scratch)
 
         map_blocks(work, self._blocks[axis])
-        found, counted = lines[: width + 3, :n_lines] * windows, lines[width + 3 : width + N_SUMS, :n_lines]
+        found, counted = lines[: width + 3, :n_lines] * cutoffs, lines[width + 3 : width + N_SUMS, :n_lines]
         moved, probed, (median, energy, gain) = (factor.T + found[:rank]).T, found[rank:width].T, found[width:]
-        return Refit(moved, probed, median, energy * windows, gain * windows, *counted.astype(float))
+        return Refit(moved, probed, median, energy * cutoffs, gain * cutoffs, *counted.astype(float))
 
     def outliers(self, factors: tuple[Array, Array], limits: tuple[Array, Array]) -> scipy.sparse.csr_array:
         axis = self._stored_axis
@@ -118,7 +119,7 @@ class HostCells(ABC):
         return samples
 
     @abstractmethod
-    def dense(self) -> Array: ...
+    def dense(self) -> DeviceArray: ...
 
     @abstractmethod
     def take(self, axis: int, lines: Array) -> "HostCells": ...
@@ -127,7 +128,7 @@ class HostCells(ABC):
     def _read(self, axis: int, block: slice) -> Lines: ...
 
     @abstractmethod
-    def _pack(self, axis: int, basis: Array, dtype: Any) -> Array:
+    def _pack(self, axis: int, basis: Array, dtype: DTypeLike) -> Array:
         """The basis as `_stage` wants it."""
 
     @abstractmethod
@@ -154,7 +155,7 @@ class DenseCells(HostCells):
             self.counts[stored][block] -= (~finite).sum(1)
             self.counts[1 - stored][:] -= (~finite).sum(0)
 
-    def dense(self) -> Array:
+    def dense(self) -> DeviceArray:
         return as_dense(self._views[0])
 
     def take(self, axis: int, lines: Array) -> "DenseCells":
@@ -182,7 +183,7 @@ class DenseCells(HostCells):
         part = _native(self._views[axis][block])
         return Lines(part.reshape(-1), np.arange(len(part) + 1) * part.shape[1], _DENSE)
 
-    def _pack(self, axis: int, basis: Array, dtype: Any) -> Array:
+    def _pack(self, axis: int, basis: Array, dtype: DTypeLike) -> Array:
         lanes, width = 1 if self._across[axis] else padded_width(1, dtype), basis.shape[1]
         length = _rounded_up(len(basis), UNROLL * lanes) // lanes
         padded, packed = np.zeros((width, length * lanes), dtype), aligned_zeros((length, width, lanes), dtype)
@@ -209,7 +210,7 @@ class DenseCells(HostCells):
 class SparseCells(HostCells):
     """The stored entries of a sparse matrix, once by rows and once by columns."""
 
-    def __init__(self, matrix: Any, name: str = "Y") -> None:
+    def __init__(self, matrix: scipy.sparse.sparray, name: str = "Y") -> None:
         rows, cols, values, shape = as_triplets(matrix, name)
         super().__init__(shape)
         by_row = scipy.sparse.csr_array((values, (rows, cols)), shape=shape)
@@ -224,7 +225,7 @@ class SparseCells(HostCells):
         self.counts = np.diff(self._lines[0].starts), np.diff(self._lines[1].starts)
         self._blocks = [_even_blocks(_rounded_up(counts + 1, UNROLL * _GROUP)) for counts in self.counts]
 
-    def dense(self) -> Array:
+    def dense(self) -> DeviceArray:
         matrix, (values, _, cols) = np.full(self.shape, np.nan), self._lines[0]
         matrix[np.arange(len(matrix)).repeat(self.counts[0]), cols] = values
         return matrix
@@ -239,7 +240,7 @@ class SparseCells(HostCells):
         cells = slice(starts[block.start], starts[block.stop])
         return Lines(values[cells], starts[block.start : block.stop + 1] - cells.start, positions[cells])
 
-    def _pack(self, axis: int, basis: Array, dtype: Any) -> Array:
+    def _pack(self, axis: int, basis: Array, dtype: DTypeLike) -> Array:
         return np.ascontiguousarray(basis, dtype)
 
     def _stage(self, axis: int, block: slice, line_gain: Array, place_gain: Array, basis: Array) -> Tiles:

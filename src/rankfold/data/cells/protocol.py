@@ -1,8 +1,7 @@
 """The passes that robust PCA makes over its data. A device implements `Cells`, and the solver does not change.
 
 A *line* is a row (axis 0) or a column (axis 1), and its *places* are the lines of the other axis.
-`tests/test_robust_passes.py` states each pass in plain NumPy. An array with a value for each line is *held* on the
-device of the cells. NumPy's functions work on it there, and `on_host` fetches it.
+`tests/data/test_robust_passes.py` states each pass in plain NumPy.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -10,42 +9,43 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import scipy.sparse
 
-from rankfold.base.arrays import Array
+from rankfold.base.arrays import Array, DeviceArray
 
 COLUMN_SAMPLES = 64  # evenly spaced values, for a column's median and spread
+Pair = tuple[DeviceArray, DeviceArray]  # for the rows, and for the columns
 
 
 class Regression(NamedTuple):
     """The problem that every line of one axis solves, on values multiplied by their line's and their place's gain."""
 
-    line_gain: Array
-    place_gain: Array
-    basis: Array
+    line_gain: DeviceArray
+    place_gain: DeviceArray
+    basis: DeviceArray
     """(places, rank + probes). The Gram matrix per observed cell of its first `rank` columns is the identity."""
     mean: Array
     ridge: Array
     """The penalty is Σ ridge (factor − mean)², over `rank` columns."""
-    windows: Array
-    """Per line, the residual at which a cell's weight w reaches zero."""
+    cutoffs: DeviceArray
+    """Per line, Tukey's cutoff: the residual at which a cell's weight w reaches zero."""
     dtype: type[np.floating]
 
 
 class Refit(NamedTuple):
     """Per line, with the residuals r and weights w that its new factor gives."""
 
-    factor: Array
-    probed: Array
+    factor: DeviceArray
+    probed: DeviceArray
     """Σ w r × each probe"""
-    median: Array
-    """Of |r| inside the window, or the lower quartile of all |r| if that is more."""
-    energy: Array
+    median: DeviceArray
+    """Of |r| inside the cutoff, or the lower quartile of all |r| if that is more."""
+    energy: DeviceArray
     """Σ (w r)²"""
-    gain: Array
+    gain: DeviceArray
     """How far the line's weighted sum of squares fell."""
-    shoulder: Array
-    """The cells from one to two windows out, less half of those from two to four. Evenly spread errors cancel."""
-    inliers: Array
-    """The cells inside the window."""
+    tail_mass: DeviceArray
+    """The cells from one to two cutoffs out, less half of those from two to four. Evenly spread errors cancel."""
+    inliers: DeviceArray
+    """The cells inside the cutoff."""
 
 
 class ColumnMedians(NamedTuple):
@@ -58,7 +58,7 @@ class ColumnMedians(NamedTuple):
 
 
 class Cells(Protocol):
-    """Observed cells held somewhere."""
+    """The observed cells of a matrix, on some device."""
 
     shape: tuple[int, int]
     dtype: np.dtype[Any]
@@ -67,17 +67,17 @@ class Cells(Protocol):
 
     def columns(self) -> ColumnMedians: ...
 
-    def held(self, array: Array) -> Array:
+    def on_device(self, array: Array) -> DeviceArray:
         """This array, on the device of the cells."""
 
-    def dense(self) -> Array:
-        """The matrix in floats, held, with NaN in its gaps. It may be the data themselves."""
+    def dense(self) -> DeviceArray:
+        """The matrix in floats, with NaN in its gaps. It may be the data themselves."""
 
     def take(self, axis: int, lines: Array) -> "Cells":
         """A matrix of these lines alone. They are in order, and few or at most a quarter of all."""
 
-    def refit(self, axis: int, factor: Array, regression: Regression) -> Refit:
-        """The residuals, weights, gradient and step of every line. What it returns is held."""
+    def refit(self, axis: int, factor: DeviceArray, regression: Regression) -> Refit:
+        """The residuals, weights, gradient and step of every line."""
 
-    def outliers(self, factors: tuple[Array, Array], limits: tuple[Array, Array]) -> scipy.sparse.csr_array:
+    def outliers(self, factors: Pair, limits: Pair) -> scipy.sparse.csr_array:
         """Data minus fit, wherever it exceeds the product of its row's and its column's limit."""

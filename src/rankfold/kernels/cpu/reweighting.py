@@ -1,6 +1,6 @@
 """Robust regression of many lines (rows or columns) of a matrix, each on its own, with one visit to its cells.
 
-Everything is measured in the line's own window, so a residual r has Tukey's weight w = max(0, 1 − r²)², and a gross
+Everything is measured in the line's own cutoff, so a residual r has Tukey's weight w = max(0, 1 − r²)², and a gross
 error has no say at all, whatever its size. The work is done on *tiles*, runs of vectors laid out in one of two ways:
 
 - *across*: each lane is a line and each vector a place. The basis is (places, width), and no sum crosses lanes.
@@ -17,14 +17,14 @@ from rankfold.base.arrays import Array
 from rankfold.kernels.cpu.jit import helper, kernel
 from rankfold.kernels.cpu.lanes import below, lane_count, load, maximum, store, total, zeros
 
-FAR = 1e18  # stands for a gap, padding or a huge value: outside every window, yet finite when squared in float32
+FAR = 1e18  # stands for a gap, padding or a huge value: beyond every cutoff, yet finite when squared in float32
 UNROLL = 4  # vectors taken at a time; a tile's length is a multiple of it
 MOST_STEPS = 5
 # A line stops once a step gains so little of what is left, which is then noise; or once so little is left of what was
 # gained, which is best left to new weights.
 LEAST_GAIN, LEAST_LEFT = 0.1, 1e-3
 FIRST_BOUND = 2.0**-6
-BISECTION = tuple(2 ** (4 / 2**halving) for halving in range(9))  # 2⁻¹⁴ to 4 windows, to within 1.1%
+BISECTION = tuple(2 ** (4 / 2**halving) for halving in range(9))  # 2⁻¹⁴ to 4 cutoffs, to within 1.1%
 N_SUMS = 5
 TINY = 1e-30
 
@@ -33,7 +33,7 @@ TINY = 1e-30
 def refit_tiles(
     cells: Array, tiles: Array, pitch: int, basis: Array, ridge: Array, lines: Array, first_line: int, scratch: Array
 ) -> None:
-    """Take a few conjugate-gradient steps on each line's Σ w r² + Σ ridge (factor − mean)², with the weights held.
+    """Take a few conjugate-gradient steps on each line's Σ w r² + Σ ridge (factor − mean)², with the weights fixed.
 
     A row of `tiles` gives a tile's first element in `cells`, its length in vectors, which lie `pitch` elements apart,
     and its first row of `basis`. The basis should have a Gram matrix per cell near the identity; its columns past
@@ -43,7 +43,7 @@ def refit_tiles(
     """
     lanes, rank, width = lane_count(basis), len(ridge), basis.shape[1]
     small = width * lanes
-    direction, pull, moved = scratch[:small], scratch[small : 2 * small], scratch[2 * small : 3 * small]
+    direction, shrinkage, moved = scratch[:small], scratch[small : 2 * small], scratch[2 * small : 3 * small]
     gradient, products, rest = scratch[3 * small : 4 * small], scratch[4 * small : 5 * small], scratch[5 * small :]
     third = len(rest) // 3
     residual, weight, change = rest[:third], rest[third : 2 * third], rest[2 * third :]
@@ -55,7 +55,7 @@ def refit_tiles(
             store(products, column * lanes, zero)
         for column in range(rank):
             store(direction, column * lanes, _get(basis, lines, column, line))
-            store(pull, column * lanes, _get(basis, lines, rank + column, line))
+            store(shrinkage, column * lanes, _get(basis, lines, rank + column, line))
             store(moved, column * lanes, zero)
 
         inliers, squares = zero, zero
@@ -78,7 +78,7 @@ def refit_tiles(
             slope = zero
             for column in range(rank):
                 spot = column * lanes
-                g = _per_line(basis, load(products, spot)) - load(pull, spot) - load(moved, spot) * ridge[column]
+                g = _per_line(basis, load(products, spot)) - load(shrinkage, spot) - load(moved, spot) * ridge[column]
                 scaled = g / (inliers + ridge[column])
                 store(gradient, spot, scaled)
                 store(products, spot, zero)
@@ -113,7 +113,7 @@ def refit_tiles(
             inside, near = inside + _count(sizes, zero + 1), near + _count(sizes, zero + 4)
             far = far + _count(sizes, zero + 16)
             _correlate(basis, base + at, scores, rank, width, products)
-        shoulder = _per_line(basis, near - inside - (far - near) * 0.5)
+        tail_mass = _per_line(basis, near - inside - (far - near) * 0.5)
         inside, present = _per_line(basis, inside), _per_line(basis, present)
         order = (maximum(inside, present * 0.5) + rank) * 0.5  # a fit can bring `rank` residuals to zero
         median = _quantile(basis, residual, length, order - maximum(order - present, zero))
@@ -121,7 +121,7 @@ def refit_tiles(
         for column in range(width):
             found = load(moved, column * lanes) if column < rank else _per_line(basis, load(products, column * lanes))
             _put(basis, lines, column, line, found)
-        for row, found in enumerate((median, _per_line(basis, energy), gained, shoulder, inside)):
+        for row, found in enumerate((median, _per_line(basis, energy), gained, tail_mass, inside)):
             _put(basis, lines, width + row, line, found)
 
 

@@ -48,8 +48,8 @@ def narrow_sums(matrix: Tensor, task: Task, factor: Tensor, wanted: Tensor) -> S
     operands = task.line_gain, task.place_gain, *(x.to(task.dtype).contiguous() for x in (task.basis, factor)), wanted
     sizes = n_lines, n_places, span, rank, width, block, step
     launch(_narrow, (blocks * spans,), matrix, *matrix.stride(), *operands, sums, below, *sizes)
-    totals, pulls, gram = sums.sum(0).double().tensor_split((TOTALS.value, n_plain))
-    return Sums(totals, pulls, below.sum(0, dtype=torch.int32), gram.view(rank, rank, n_lines))
+    totals, gradients, gram = sums.sum(0).double().tensor_split((TOTALS.value, n_plain))
+    return Sums(totals, gradients, below.sum(0, dtype=torch.int32), gram.view(rank, rank, n_lines))
 
 
 def _registers_each(task: Task, rank: int) -> int:
@@ -76,7 +76,7 @@ def _load_each(array: tl.tensor, pitch: tl.tensor, at: tl.tensor, COUNT: tl.cons
 
 @helper
 def _add_terms(sums: tl.tuple, r: tl.tensor, w: tl.tensor, basis: tl.tuple, RANK: tl.constexpr) -> tl.tuple:
-    """The totals, the pulls, and the lower triangle of the Gram matrix."""
+    """The totals, the gradients, and the lower triangle of the Gram matrix."""
     score = w * r
     terms: tl.tuple = (w, score * r, score * score)
     for column in tl.static_range(len(basis)):

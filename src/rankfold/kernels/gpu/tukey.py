@@ -1,6 +1,6 @@
 """What robust regression (`kernels.cpu.reweighting`) does with each cell: weigh it, and count it by its size.
 
-A cell is its value times its line's and its place's gain, in units of the line's window. Its residual r from the
+A cell is its value times its line's and its place's gain, in units of the line's cutoff. Its residual r from the
 line's factor z has the weight w = max(0, 1 − r²)². Residuals are never stored.
 
 The sizes of r are counted in a cumulative histogram, whose bin j < 31 holds the cells with r² < 2^(j − INSIDE), and
@@ -42,8 +42,8 @@ class Sums(NamedTuple):
 
     totals: Tensor
     """Σ w, Σ w r² and Σ (w r)²"""
-    pulls: Tensor
-    """Bᵀ(w r)"""
+    gradients: Tensor
+    """The negative gradients, Bᵀ(w r)."""
     below: Tensor
     """The histogram."""
     gram: Tensor | None = None

@@ -1,6 +1,6 @@
 """Robust regression's sums for any rank, over dense or sparse lines. The terms are `tukey`'s.
 
-These kernels give no Gram matrix. Given a direction d for each line, they give its product Bᵀ(w B d) as the `pulls`.
+These kernels give no Gram matrix. Given a direction d for each line, they give its product Bᵀ(w B d) as `gradients`.
 """
 
 import torch
@@ -66,12 +66,12 @@ def _by_rows(task: Task, factor: Tensor, direction: Tensor | None) -> tuple[Tens
 
 def _outputs(n_slots: int, basis: Tensor, direction: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     n_totals, n_bins = (TOTALS.value, BINS.value) if direction is None else (0, 0)
-    totals, pulls = (empty(n_slots, size, dtype=basis.dtype) for size in (n_totals, basis.shape[1]))
-    return totals, pulls, empty(n_slots, n_bins, dtype=torch.int32)
+    totals, gradients = (empty(n_slots, size, dtype=basis.dtype) for size in (n_totals, basis.shape[1]))
+    return totals, gradients, empty(n_slots, n_bins, dtype=torch.int32)
 
 
-def _by_columns(task: Task, totals: Tensor, pulls: Tensor, below: Tensor) -> Sums:
-    return Sums(totals.T.double(), pulls.T[: len(task.basis)].double(), below.T)
+def _by_columns(task: Task, totals: Tensor, gradients: Tensor, below: Tensor) -> Sums:
+    return Sums(totals.T.double(), gradients.T[: len(task.basis)].double(), below.T)
 
 
 @helper
@@ -79,16 +79,16 @@ def _add_tile(
     running: tl.tuple, cells: tl.tensor, basis: tl.tensor, z: tl.tensor, d: tl.tensor, BENDS: tl.constexpr
 ) -> tl.tuple:
     """`cells` is lines × places; the basis, z and d broadcast to lines × places × lanes."""
-    weights, squares, energy, pulls, planes = running
+    weights, squares, energy, gradients, planes = running
     r, w, mark = weighed(cells, tl.sum(basis * z, 2))
     if BENDS:
-        pulls += (w * tl.sum(basis * d, 2))[:, :, None] * basis
+        gradients += (w * tl.sum(basis * d, 2))[:, :, None] * basis
     else:
         score = w * r
-        pulls += score[:, :, None] * basis
+        gradients += score[:, :, None] * basis
         weights, squares, energy = weights + w, squares + score * r, energy + score * score
         planes = add_marks(planes, (mark,))
-    return weights, squares, energy, pulls, planes
+    return weights, squares, energy, gradients, planes
 
 
 @helper
@@ -107,8 +107,8 @@ def _store(
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    totals, pulls, below = outputs
-    store_rows(pulls, slots, live, tl.sum(running[3], 1), WIDTH, LANES)
+    totals, gradients, below = outputs
+    store_rows(gradients, slots, live, tl.sum(running[3], 1), WIDTH, LANES)
     if not BENDS:
         for which in tl.static_range(TOTALS):
             tl.store(totals + TOTALS * slots + which, tl.sum(running[which], 1), live)
@@ -126,7 +126,7 @@ def _dense(
     factor: tl.tensor,
     direction: tl.tensor,
     totals: tl.tensor,
-    pulls: tl.tensor,
+    gradients: tl.tensor,
     below: tl.tensor,
     n_lines: tl.int64,
     n_places: tl.int64,
@@ -148,7 +148,7 @@ def _dense(
         values = tl.load(matrix + lines[:, None] * line_stride + places * place_stride, live, 0)
         cells = values.to(gain.dtype) * gain * tl.load(place_gain + places, places < n_places, float("nan"))
         running = _add_tile(running, cells, gather_rows(basis, tl.where(live, places, -1), WIDTH, LANES), z, d, BENDS)
-    _store(running, (totals, pulls, below), part * n_lines + lines, exists, BENDS, WIDTH, LANES)
+    _store(running, (totals, gradients, below), part * n_lines + lines, exists, BENDS, WIDTH, LANES)
 
 
 @kernel
@@ -162,7 +162,7 @@ def _sparse(
     place_gain: tl.tensor,
     direction: tl.tensor,
     totals: tl.tensor,
-    pulls: tl.tensor,
+    gradients: tl.tensor,
     below: tl.tensor,
     BENDS: tl.constexpr,
     count: tl.int64,
@@ -181,4 +181,4 @@ def _sparse(
         cells = read_entries(values, first, length, done, 0.0, STEP).to(gain.dtype) * gain
         cells *= tl.load(place_gain + places, places >= 0, float("nan"))
         running = _add_tile(running, cells, gather_rows(basis, places, WIDTH, LANES), z, d, BENDS)
-    _store(running, (totals, pulls, below), slots, length > 0, BENDS, WIDTH, LANES)
+    _store(running, (totals, gradients, below), slots, length > 0, BENDS, WIDTH, LANES)
