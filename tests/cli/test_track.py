@@ -123,7 +123,8 @@ def test_a_row_of_totals_is_not_data(cli, tmp_path):
 
 
 def test_a_grade_called_average_is_data(cli):
-    TABLE.assign(id=["Poor", "Good", "Poor", "Average", "Fair"] * 60).to_csv("in.csv", index=False)
+    grades = ["Poor", "Good"] * 50 + ["Poor", "Good", "Poor", "Average", "Fair"] * 40
+    TABLE.assign(id=grades).to_csv("in.csv", index=False)
     assert len(read(io.StringIO(cli("track", "in.csv").out))) == 300
 
 
@@ -142,6 +143,10 @@ def ending(text):
     return lambda path: path.write_text("".join(lines()) + text)
 
 
+def total(values):
+    return "Total," + ",".join(f"{total:.2f}" for total in np.nansum(values, 0)) + ",\n"
+
+
 SPELLINGS = {
     "percent.csv": TABLE.assign(b=percent(TABLE["b"])).to_csv,
     "late percent.csv": TABLE.assign(b=percent(TABLE["b"][100:])).to_csv,
@@ -154,9 +159,9 @@ SPELLINGS = {
     "padded source.csv": ending(",,,,,,,\nSource: our own survey,,,,,,,\n"),
     "sums.csv": ending("," + ",".join(f"{total:.2f}" for total in np.nansum(VALUES, 0)) + ",\n"),
     "statistics.csv": ending("Mean,5,5,5,5,5,5,\nSD,1,1,1,1,1,1,\n\nNote: none were weighted\n"),
-    "inner total.csv": lambda path: TABLE.assign(id=TABLE["id"].mask(TABLE.index == 99, "Subtotal")).to_csv(
-        path, index=False
-    ),
+    "firm.csv": lambda path: TABLE.assign(id=TABLE["id"].mask(TABLE.index == 99, "Total")).to_csv(path, index=False),
+    "subtotal.csv": lambda path: path.write_text("".join([*lines()[:100], total(VALUES[:99]), *lines()[100:]])),
+    "total above.csv": lambda path: path.write_text("".join([lines()[0], total(VALUES), *lines()[1:]])),
     "spacer.xlsx": lambda path: TABLE.reindex([*range(20), -1, *range(20, 300)]).to_excel(path, index=False),
     "padded.xlsx": TABLE.assign(key2=[f"{row * 37 % 311:04}" for row in range(300)]).to_excel,
     "formulas.xlsx": with_formulas,
@@ -171,7 +176,7 @@ def test_a_file_gives_the_measurements_that_fill_finds(name, block_bytes, tmp_pa
     SPELLINGS[name](tmp_path / name)
     table, stream = read_table(name), pieces.TableStream(name, ReadOptions())
     assert stream.labels((), ()) == table.left
-    assert table.values.shape == (300 - name.startswith("inner"), 6 + name.endswith("npy"))
+    assert table.values.shape == (300, 6 + name.endswith("npy"))
     np.testing.assert_array_equal(np.vstack([values for _, values in stream.measured(table.columns, 1)]), table.values)
 
 

@@ -43,7 +43,7 @@ def answers(n=150):
     "lines",
     [
         [*SAMPLES, ",,,", "Mean,41,12,3", "SD,9,,1", "Min,20,6,1.5", "n,30,30,30"],
-        [*SAMPLES, "Min,20,6,1.5", "Max,70,,6", "Median,41,12,3"],
+        [*SAMPLES, "Min,20,6,1.5", "Max,59,,4.4", "Median,41,12,3"],
         ["LOD,0.01,,0.1", *SAMPLES],
         [*SAMPLES[:15], "Subtotal,600,,45", *SAMPLES[15:]],
         [*SAMPLES[:15], HEADER, *SAMPLES[15:]],
@@ -57,7 +57,7 @@ def test_summary_rows_are_neither_learned_from_nor_filled(lines, cli):
 
 @pytest.mark.parametrize(
     ("ending", "n_rows"),
-    [(["SD,9,4,1"], 31), (["Max,9,4,1", "Total,900,400,90"], 31), (["Total,9,4,1", "men,4,2,1"] * 20, 70)],
+    [(["SD,41,12,3"], 31), (["Max,9,4,1", "Total,900,400,90"], 31), (["Total,9,4,1", "men,4,2,1"] * 20, 70)],
 )
 def test_rows_that_only_sound_like_summaries_are_data(ending, n_rows):
     assert len(read_table(saved(HEADER, *SAMPLES, *ending)).values) == n_rows
@@ -233,8 +233,8 @@ def test_parquet_that_unpacks_to_long_strings_is_refused():
     [
         (["Poor", "Good", "Poor", "Average", "Fair"] * 6, 30),
         (["Dissolved"] * 12 + ["Total"] * 6 + ["Suspended"] * 12, 30),
-        ([*"aaaaaaaaa", "Average", *"bbbbbbbbb", "Average", *"cccccccccc"], 28),
-        ([*"ababababa", "Total", *"ababababa", "Total", *"ababababab"], 28),
+        ([*"aaaaaaaaa", "Average", *"bbbbbbbbb", "Average", *"cccccccccc"], 30),
+        ([*"ababababa", "Total", *"ababababa", "Total", *"ababababab"], 30),
     ],
 )
 def test_a_grade_called_average_is_data_however_rare(labels, n_rows, cli):

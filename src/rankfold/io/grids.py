@@ -11,6 +11,7 @@ import polars as pl
 
 from rankfold.base.arrays import Array
 from rankfold.errors import InputError
+from rankfold.io.body import Body
 from rankfold.io.dialect import Dialect
 from rankfold.io.fields import joiner, trimmed
 from rankfold.io.formats import parquet
@@ -25,7 +26,6 @@ from rankfold.io.rows import Records, RowReader
 from rankfold.io.streams import Format, Source, damage_reported
 from rankfold.kernels.threads import map_blocks, slices
 from rankfold.schema.columns import FORMULA, find_labels
-from rankfold.schema.summaries import ends_with_sums, is_a_category, labelled_summaries
 
 if TYPE_CHECKING:
     from rankfold.io.formats.excel import SheetReader
@@ -103,24 +103,9 @@ class _TypedInGrid(Grid):
             blocks.append(block)
             check_cells(self.name, count := count + len(block.lines), width)
         self.records = records = Records.joined(blocks)
-        below = reader.is_in_table(records)
-        filled = np.flatnonzero(below & ~records.is_empty)
-        is_summary = labelled_summaries(words := records.first_words(filled))
-        if not (end := reader.body_length(records, filled, is_summary)):
-            raise InputError(f"{self.name} has no rows of data ({reader.describe()}). Check that it was saved in full.")
-        is_row = below & (~records.is_empty | (records.fields.list.len() >= width).to_numpy())
-        is_row[: filled[0]] = is_row[filled[end - 1] + 1 :] = False
-        if not is_a_category(is_summary[:end], words[:end]):
-            is_row[filled[is_summary]] = False
-        self._take_rows(is_row)
-        if ends_with_sums(self.numbers.values):
-            is_row[self.record_of_row[-1]] = False
-            self._take_rows(is_row)
-        self.n_passed = len(filled) - int(is_row[filled].sum())
-
-    def _take_rows(self, is_row: Array) -> None:
-        self.rows, self.is_spacer = self.reader.rows(self.records.take(is_row)), self.records.is_empty[is_row]
-        self.record_of_row, self.numbers = np.flatnonzero(is_row), self._parse()
+        is_row, self.rows = (body := Body(reader)).whole(records)
+        self.is_spacer, self.record_of_row = records.is_empty[is_row], np.flatnonzero(is_row)
+        self.numbers, self.n_passed = self._parse(), body.n_passed
 
     def _parse(self) -> Numbers:
         """A worksheet's percentages are numbers already. One that was entered as text stays text."""

@@ -10,6 +10,7 @@ import polars as pl
 from rankfold.base.arrays import Array
 from rankfold.base.atomic import PathLike
 from rankfold.errors import InputError
+from rankfold.io.body import Body
 from rankfold.io.codes import column_codes, refuse_codes
 from rankfold.io.dialect import Dialect
 from rankfold.io.formats import parquet
@@ -18,10 +19,9 @@ from rankfold.io.grids import FrameGrid, Grid, open_grid
 from rankfold.io.numbers import ZERO_PADDED, as_codes, is_code
 from rankfold.io.options import ReadOptions
 from rankfold.io.percentages import Percentages
-from rankfold.io.rows import Records, Rows
+from rankfold.io.rows import Rows
 from rankfold.io.streams import ENCODING_BYTES, Format, Source, damage_reported, is_pipe
 from rankfold.schema.columns import EMPTY, IGNORED, find_columns, find_labels
-from rankfold.schema.summaries import RunningSums, is_a_category, labelled_summaries
 
 OPENING_ROWS = 48  # by which columns are judged: a fixed number, so that a pipe is read as a file is
 _PIECE_CELLS = 1 << 19
@@ -84,16 +84,6 @@ class TableStream:
 
     def measured(self, columns: Array, from_line: int) -> Iterator[tuple[Piece, Array]]:
         """Each piece, and its values in these columns. The rows before a bad cell come before its error does."""
-        checked, sums, held = self._checked(columns, from_line), RunningSums(), list[tuple[Piece, Array]]()
-        for piece, values in checked:  # a row of sums is data after all if another row follows it
-            yield from held
-            count = len(values) - (self.dialect is not None and sums.end(values))
-            held = [(piece.part(count, count + 1), values[count:])] * (count < len(values))
-            if count:
-                yield piece.part(0, count), values[:count]
-        self.n_totals += len(held)
-
-    def _checked(self, columns: Array, from_line: int) -> Iterator[tuple[Piece, Array]]:
         codes = column_codes(self.name, self.names, self.options)
         for piece in self._pieces:
             if (start := int(np.searchsorted(piece.lines, from_line))) == len(piece.lines):
@@ -129,7 +119,7 @@ class TableStream:
 
     def _text(self, reader: TextReader) -> Iterator[Piece]:
         self.names, self.has_header = reader.layout.names, reader.layout.header is not None
-        self.dialect, self.unit = reader.dialect, "line"
+        self.dialect, self.unit, body = reader.dialect, "line", Body(reader)
         self.percent_signs = (percentages := Percentages(reader)).signs
 
         def piece(rows: Rows) -> Piece:
@@ -139,7 +129,7 @@ class TableStream:
 
             return Piece(rows.lines, numbers, lambda at: rows.cells([at]), rows.fields)
 
-        batches, held, error = self._observations(reader), list[Rows](), None
+        batches, held, error = body.batches(OPENING_ROWS), list[Rows](), None
         try:
             while sum(len(rows.lines) for rows in held) < OPENING_ROWS and (rows := next(batches, None)):
                 held.append(rows)
@@ -160,28 +150,7 @@ class TableStream:
         if error:
             raise error
         yield from map(piece, batches)
-
-    def _observations(self, reader: TextReader) -> Iterator[Rows]:
-        """Lines that may be the table's closing totals and notes wait, until a later row or the end settles it."""
-        held, keeps_totals, given = list[Records](), None, 0
-        for block in chain(reader.records, [None]):
-            if block:
-                held.append(block.take(reader.is_in_table(block)))
-            filled = np.flatnonzero(~(records := Records.joined(held)).is_empty)
-            if len(filled) <= given or (block and keeps_totals is None and len(filled) < OPENING_ROWS):
-                held = [records.take(~records.is_empty | ~np.append(records.is_empty[1:], False))]
-                continue
-            is_summary = labelled_summaries(words := records.first_words(filled))
-            end = reader.body_length(records, filled, is_summary)
-            if keeps_totals is None:
-                opening = slice(min(end, OPENING_ROWS))
-                keeps_totals = is_a_category(is_summary[opening], words[opening])
-            is_row = np.zeros(len(records.lines), bool)
-            is_row[filled[given:end][keeps_totals | ~is_summary[given:end]]] = True
-            self.n_totals += (end if block else len(filled)) - given - int(is_row.sum())
-            yield from reader.squared(records.take(is_row))
-            # The last row that was given stays too, since `body_length` always keeps a first.
-            held, given = [records.take(np.arange(len(is_row)) >= filled[end - 1])], 1
+        self.n_totals = body.n_passed
 
     def _parquet(self, scan: pl.LazyFrame) -> Iterator[Piece]:
         before, step = 0, max(OPENING_ROWS, _PIECE_CELLS // max(1, scan.collect_schema().len()))

@@ -17,8 +17,6 @@ from rankfold.io.limits import check_packing
 from rankfold.io.numbers import Numbers, parse_numbers, unsure_error
 from rankfold.io.options import ReadOptions
 
-_MOST_CLOSING_LINES = 16
-
 
 class Records(NamedTuple):
     """Every record of a stretch of the file, empty ones too: its fields as typed, and the line on which it starts."""
@@ -76,6 +74,7 @@ class RowReader:
     def __init__(self, name: str, records: Iterator[Records], options: ReadOptions, is_name: NameTest | None) -> None:
         self.name, self.options = name, options
         self.head: list[Records] = []
+        self._previewed: tuple[pl.Series, Numbers] | None = None
         rows: list[list[str]] = []
         lengths = np.zeros(0, int)
         for block in records:
@@ -98,40 +97,23 @@ class RowReader:
         for block in self.records:
             yield from self._data(block)
 
-    def body_length(self, records: Records, filled: Array, is_summary: Array) -> int:
-        """How many of the records at `filled` come before the totals and notes that end them."""
-        end, least = len(filled), max(len(filled) - _MOST_CLOSING_LINES, 1)
-        while end > least and (is_summary[end - 1] or self._is_footer(records, int(filled[end - 1]))):
-            end -= 1
-        return end
-
-    def _is_footer(self, records: Records, at: int) -> bool:
-        """A line of words such as a source."""
-        if not (len(records.fields[at]) == 1 < self.layout.least or records.is_empty[at - 1]):
-            return False
-        cells = trimmed(records.fields[at], records.quoted)
-        return bool((cells != "").sum() == 1 and cells.head(1).str.contains(r"\p{L}{2}.*[ :]")[0])
-
     def _data(self, block: Records) -> Iterator[Rows]:
-        return self.squared(block.take(~block.is_empty & self.is_in_table(block)))
-
-    def is_in_table(self, block: Records) -> Array:
-        return (block.lines >= self.first_line) & ~self.is_note(block)
-
-    def squared(self, data: Records) -> Iterator[Rows]:
-        """As `rows`, except that those before a ragged one come before its error does."""
-        ragged = self._ragged(data)
+        data = block.take(~block.is_empty & self.is_in_table(block))
+        ragged = self.ragged(data)
         if (before := np.cumsum(ragged) == 0).any():
             yield self.rows(data.take(before) if ragged.any() else data)
         if ragged.any():
-            raise self._ragged_error(data, int(np.argmax(ragged)))
+            raise self.ragged_error(data, int(np.argmax(ragged)))
+
+    def is_in_table(self, block: Records) -> Array:
+        return (block.lines >= self.first_line) & ~self.is_note(block)
 
     def rows(self, data: Records) -> Rows:
         """Records of data, squared to the table's width."""
         fields, width = data.fields, self.layout.width
         if (fields.list.len() != width).any():
-            if (ragged := self._ragged(data)).any():
-                raise self._ragged_error(data, int(np.argmax(ragged)))
+            if (ragged := self.ragged(data)).any():
+                raise self.ragged_error(data, int(np.argmax(ragged)))
             check_packing(self.name, int(fields.list.len().sum()), 16 * width * len(fields))
             fields = fields.list.gather(list(range(width)), null_on_oob=True)
         flat = pl.concat(chunk.explode().fill_null("") for chunk in fields.get_chunks())  # at once, it would copy them
@@ -164,12 +146,27 @@ class RowReader:
 
     def parse(self, rows: Rows, columns: Sequence[int] | Array | None = None) -> Numbers:
         """As `numbers`, but cells that read either way are left to the caller."""
+        previewed, self._previewed = self._previewed, None
+        if previewed and previewed[0] is rows.fields:
+            found = previewed[1]
+            if columns is not None:
+                values, is_text, decimal_comma, unsure = (part.take(columns, -1) for part in found[:4])
+                found = Numbers(values, is_text, decimal_comma, unsure, found.decimal)
+        else:
+            found = self._parsed(rows, columns)
+        self.dialect.decimal = found.decimal
+        return found
+
+    def preview(self, rows: Rows) -> Numbers:
+        """As `parse`, with no effect on the dialect. If these rows are parsed next, the work is not done again."""
+        self._previewed = rows.fields, self._parsed(rows, None)
+        return self._previewed[1]
+
+    def _parsed(self, rows: Rows, columns: Sequence[int] | Array | None) -> Numbers:
         fields, width, dialect = rows.as_typed(columns), rows.width if columns is None else len(columns), self.dialect
-        found = parse_numbers(
+        return parse_numbers(
             fields, width, self.options, quoted=rows.quoted, separator=dialect.separator, decimal=dialect.decimal
         )
-        dialect.decimal = found.decimal
-        return found
 
     def place(self, line: int, column: int) -> str:
         name = self.layout.header[column] if self.layout.header else ""
@@ -183,7 +180,7 @@ class RowReader:
         titles = self.layout.n_titles
         return ", ".join(parts + [f"{counted(titles, self.unit)} of titles or units"] * (titles > 0))
 
-    def _ragged(self, data: Records) -> Array:
+    def ragged(self, data: Records) -> Array:
         lengths = data.fields.list.len().to_numpy()
         ragged = lengths < self.layout.least
         if (long := lengths > self.layout.width).any():
@@ -191,7 +188,7 @@ class RowReader:
             ragged[long] = (extra.str.strip_chars(' \t"') != "").to_numpy()
         return ragged
 
-    def _ragged_error(self, data: Records, at: int) -> InputError:
+    def ragged_error(self, data: Records, at: int) -> InputError:
         found, whose = len(data.fields[at]), "the header has" if self.layout.header else "the other lines have"
         return InputError(
             f"{self.name}, {self.unit} {data.lines[at]} has {counted(found, 'field')}, but {whose} "
