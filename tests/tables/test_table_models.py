@@ -354,8 +354,10 @@ def test_one_slip_is_flagged_kept_and_not_learned_from():
     assert filled[5, 3] == 1e6
     assert imputer.validation_.wild_cells.tolist() == [[5, 3]]
     assert rms((filled - truth)[np.isnan(given)]) < 1.05 * error(hide(truth), truth)
-    given[5] = 1000 * truth[5]  # a whole row is an event, not a slip
-    assert not len(LowRankImputer().fit(given).validation_.wild_cells)
+    given[5] = np.nan, *(1000 * truth[5, 1:])  # a whole row is an event: it fills its own gap, and spoils no other
+    filled = LowRankImputer().fit_transform(given)
+    assert filled[5, 0] == pytest.approx(1000 * truth[5, 0], abs=300)
+    assert rms((filled - truth)[6:][np.isnan(given[6:])]) < 1.05 * error(hide(truth), truth)
 
 
 def test_the_rank_is_not_inflated_by_unequal_noise():

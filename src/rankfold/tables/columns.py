@@ -10,38 +10,13 @@ from numpy.typing import ArrayLike
 from rankfold.base.arrays import Array
 from rankfold.data.entries.triplets import as_dense
 from rankfold.errors import InputError
+from rankfold.schema.limits import evident_bounds
 
 Bounds = tuple[ArrayLike | None, ArrayLike | None]
 
-_PILE_CELLS, _PILE_SHARE = 5, 0.02  # so many cells at a column's extreme show that the scale ends there
-_FENCE_RANGES = 20  # times the range of the middle 99% of a column
-_FENCE_ROWS, _FENCE_CELLS = 2048, 30  # the most rows that set the fences, and the fewest values
 _SKEWED, _VERY_SKEWED = 1.0, 2.0
 _ZERO_OFFSET = 0.25  # of its mean, added to a column with zeros before a logarithm
 _MEAN_HEADROOM, _TAIL_HEADROOM = 1.0, 3.0  # how far above the largest logarithm seen a fill, or an interval, may go
-
-
-@dataclass(frozen=True)
-class Fences:
-    """Beyond these a value is taken for a slip, if it is the only one in its row. One would ruin its whole column."""
-
-    low: Array
-    high: Array
-
-    @classmethod
-    def of(cls, values: Array) -> "Fences":
-        ordered = np.sort(values[:: 1 + len(values) // _FENCE_ROWS].T.copy())
-        counts = ordered.shape[1] - np.isnan(ordered).sum(1)
-        trimmed, cols = np.minimum(1 + counts // 200, ordered.shape[1] - 1), np.arange(len(counts))
-        low, high = ordered[cols, trimmed], ordered[cols, (counts - 1 - trimmed).clip(0)]
-        with np.errstate(over="ignore"):
-            reach = np.where((counts >= _FENCE_CELLS) & (high > low), _FENCE_RANGES * (high - low), np.nan)
-            return cls(low - reach, high + reach)
-
-    def tamed(self, values: Array) -> Array:
-        """With NaN for each slip; the same array if there is none."""
-        beyond = (values < self.low) | (values > self.high)
-        return np.where(beyond & (beyond.sum(1, keepdims=True) == 1), np.nan, values) if beyond.any() else values
 
 
 @dataclass(frozen=True)
@@ -61,17 +36,13 @@ class ColumnStatistics:
         return self.most > self.least
 
     def limits(self, values: Array, bounds: Bounds | None) -> tuple[Array, Array]:
-        """The given bounds, and where there are none, a sign that never changes or a pile of values at one end."""
-        pile = np.maximum(_PILE_CELLS, _PILE_SHARE * self.counts)
-        evident = []
-        for sign, extreme in ((-1, self.least), (1, self.most)):
-            piled = self.varying & ((values == extreme).sum(0) >= pile)
-            evident.append(np.where(piled, extreme, np.where(sign * extreme <= 0, 0.0, sign * np.inf)))
+        """The given bounds, and where there are none, the evident ones."""
+        evident, p = evident_bounds(values), len(self.counts)
         try:
-            low, high = (np.broadcast_to(np.asarray(end, float), len(pile)) for end in bounds or (None, None))
+            low, high = (np.broadcast_to(np.asarray(end, float), p) for end in bounds or (None, None))
         except (TypeError, ValueError):
             raise InputError(
-                f"bounds must be (low, high), each None, a number, or {len(pile)}, one per column; got {bounds}."
+                f"bounds must be (low, high), each None, a number, or {p}, one per column; got {bounds}."
             ) from None
         if (low > high).any():
             raise InputError(f"bounds must be (low, high); for column {np.argmax(low > high)} low is the greater.")

@@ -11,8 +11,9 @@ from rankfold.base.arrays import Array
 from rankfold.core.loop import Callback, Limits, StopReason, iterate
 from rankfold.errors import InputError, check_count, check_level
 from rankfold.kernels.threads import slices, using_threads
+from rankfold.schema.limits import Fences
 from rankfold.tables.calibration import Calibration
-from rankfold.tables.columns import Bounds, ColumnStatistics, Fences, Scale, as_table
+from rankfold.tables.columns import Bounds, ColumnStatistics, Scale, as_table
 from rankfold.tables.holdout import sample_columns, sample_rows
 from rankfold.tables.order import RowOrder, row_order
 from rankfold.tables.predictor import Predictor
@@ -127,7 +128,7 @@ class TableModel:
             return copies
         with using_threads(self.n_threads):
             for rows, order in self._pieces(table, times, groups, in_chunks):
-                part = self.fences.tamed(table.take(rows, 0))
+                part = self.fences.tamed(table.take(rows, 0), lone=True)
                 scores = learned.scale.scores(_columns(part, modelled))
                 places, cols = np.divmod(np.flatnonzero(np.isnan(scores)), len(modelled))
                 mean, variance = learned.predictor.predict(scores, order)

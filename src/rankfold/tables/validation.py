@@ -60,7 +60,7 @@ class Validation:
     constant_columns: Array
     """The columns with one distinct value, which are filled with it."""
     wild_cells: Array
-    """The (row, column) of each value so far from the rest of its column that it was not used. They are kept."""
+    """The (row, column) of each value so far from the rest of its column that it was not learned from. It is kept."""
     empty_rows: Array
     """The rows with no value to go by: filled from their neighbours if `uses_row_order`, else with column means."""
 
