@@ -62,8 +62,9 @@ def described(binary):
 def launch_everything():
     rng = np.random.default_rng(0)
     long_rows, short_rows = (as_gpu_triplets(rng.random(shape)) for shape in ((96, 80), (1, 3)))
-    for triplets, width in ((long_rows, 64), (long_rows, 32), (long_rows, 200), (short_rows, 3)):
-        entries, identity = GpuBackend(triplets), np.eye(width)
+    unweighted = [(long_rows, 64, None), (long_rows, 32, None), (long_rows, 200, None), (short_rows, 3, None)]
+    for triplets, width, weights in [*unweighted, (long_rows, 64, long_rows.values)]:
+        entries, identity = GpuBackend(triplets, weights), np.eye(width)
         for side, length in enumerate(triplets.shape):
             entries.assign(side, np.ones((length, width)))
         entries.improve(0, HalfSweep(identity, identity, identity, identity[:3], np.float64(0.5), 1.0))

@@ -35,8 +35,8 @@ def test_none_needs_more_shared_memory_than_every_gpu_has(binaries):
 @pytest.mark.parametrize("name", ["_gradient", "_curvature"])
 @pytest.mark.parametrize("width", [32, 64])
 def test_a_thread_has_eight_gathers_of_16_bytes_in_flight(binaries, name, width):
-    (binary,) = (binary for binary in binaries if (binary["name"], binary["width"]) == (name, width))
-    assert binary["wide_loads_in_flight"] >= 8
+    variants = [binary for binary in binaries if (binary["name"], binary["width"]) == (name, width)]
+    assert min(binary["wide_loads_in_flight"] for binary in variants) >= 8
 
 
 def test_a_video_is_read_16_bytes_at_a_time_along_both_axes(binaries):

@@ -5,10 +5,10 @@ import pytest
 import scipy.sparse
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from support.half_sweep import BackendContract, assign_random, random_plan, stepped_rows
 from torch.overrides import TorchFunctionMode
 
 from rankfold.base.arrays import on_host
-from rankfold.data.entries.backend import HalfSweep
 from rankfold.data.entries.observed import as_entries
 from rankfold.data.linear_operator import densified
 from rankfold.kernels.gpu import products
@@ -27,19 +27,7 @@ def ragged(shape=(7, 40), seed=0):
 
 def backend_with_factors(matrix, width, rng):
     entries = as_entries(matrix).backend()
-    factors = [rng.normal(0, 0.3, (len(counts), width)) for counts in entries.counts]
-    for side, factor in enumerate(factors):
-        factor[:, 0] = 1
-        factor[entries.counts[side] == 0] = 0
-        entries.assign(side, factor)
-    return entries, factors
-
-
-def random_plan(width, rng):
-    own, other, root = (np.eye(width) + rng.normal(0, 0.1, (width, width)) for _ in range(3))
-    covariance = 0.01 * root @ root.T
-    terms = np.array([rng.uniform(0.1, 1, width), np.diag(covariance), np.arange(width) >= 2])
-    return HalfSweep(own, other, covariance, terms, np.float64(0.4), 1.3)
+    return entries, assign_random(entries, width, rng)
 
 
 def assert_moments(moments, factor, counts):
@@ -59,21 +47,19 @@ def test_a_half_sweep_is_a_scaled_step_with_a_line_search(side, width, shape):
 
     assert_allclose(entries.units, (np.nanmean(matrix), np.nanstd(matrix)))
     values = ((matrix.T if side else matrix) - entries.units.centre) / entries.units.scale
-    own, other, (energy, spread, free) = factors[side] @ plan.own, factors[1 - side] @ plan.other, plan.terms
-    for z, row in zip(own, values, strict=True):
-        y, loadings = row[row == row], other[row == row]
-        descent = loadings.T @ (y - loadings @ z) - len(y) * plan.covariance @ z - plan.noise * z
-        d = free * descent / (len(y) * energy + plan.noise)
-        if len(y):
-            z += (
-                plan.relaxation
-                * d
-                * (descent @ d)
-                / (np.sum((loadings @ d) ** 2) + (len(y) * spread + plan.noise) @ d**2)
-            )
+    own, _, squares = stepped_rows(values, np.ones(values.shape), factors[side], factors[1 - side], plan)
     assert_allclose(entries.export(side, np.eye(width)), own, atol=1e-5)
     assert_moments(moments, own, np.sum(values == values, 1))
-    assert moments.squares == pytest.approx(np.nansum((values - own @ other.T) ** 2), rel=1e-5)
+    assert moments.squares == pytest.approx(squares, rel=1e-5)
+
+
+@pytest.mark.usefixtures("gpu", "small_pieces")
+class TestOnTheGpu(BackendContract):
+    shape, sides = (5, 9), (0, 1)
+
+    @pytest.fixture
+    def entries_of(self):
+        return lambda table, weights: as_entries(table, None if weights is None else weights[~np.isnan(table)])
 
 
 @pytest.mark.parametrize("after", [7, 40])
@@ -134,7 +120,7 @@ def test_chunks_cover_each_entry_once_whatever_the_given_order():
         scipy.sparse.coo_array((matrix[rows, cols][order], (rows[order], cols[order])))
     ).least_squares()
     for entries, lines in zip(problem._entries, (matrix, matrix.T), strict=True):
-        index, values, chunks, slots = map(download, entries)
+        index, values, chunks, slots = map(download, entries[:4])
         first, length, row, slot = chunks[np.argsort(chunks[:, 3])].T
         assert_array_equal(index, np.nonzero(lines == lines)[1])
         assert_array_equal(values, lines[lines == lines])

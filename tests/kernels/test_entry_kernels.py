@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import scipy.sparse
+from support.half_sweep import stepped_rows
 
 from rankfold.data.entries.backend import HalfSweep, LocalBackend
 from rankfold.data.entries.grouped import COLS, ROWS, Units, group, standard_units
@@ -24,25 +25,15 @@ def table():
     return table
 
 
-def stepped_rows(table, own, other, plan):
-    """The half-sweep, one row at a time."""
-    own, other = own @ plan.own, other @ plan.other
-    energy, spread, free = plan.terms
-    for z, values in zip(own, table, strict=True):
-        F, y = other[~np.isnan(values)], values[~np.isnan(values)]
-        descent = F.T @ (y - F @ z) - len(y) * plan.covariance @ z - plan.noise * z
-        d = free * descent / (len(y) * energy + plan.noise)
-        z += plan.relaxation * d * (descent @ d) / (np.sum((F @ d) ** 2) + (len(y) * spread + plan.noise) @ d**2)
-    return own, np.nansum((table - own @ other.T) ** 2)
-
-
 @pytest.mark.parametrize("side", [ROWS, COLS])
-@pytest.mark.parametrize("width", [5, 32, 41, 64, 80])
-def test_half_sweep(table, width, side):
+@pytest.mark.parametrize(("width", "weighted"), [(5, 0), (32, 0), (41, 0), (64, 0), (80, 0), (5, 1), (32, 1)])
+def test_half_sweep(table, width, weighted, side):
     rng = np.random.default_rng(width)
-    entries = LocalBackend.from_triplets(as_triplets(table))
+    weights = rng.uniform(0.2, 2, table.shape) ** weighted
+    entries = LocalBackend.from_triplets(as_triplets(table), weights[~np.isnan(table)] if weighted else None)
     factors = [rng.standard_normal((length, width)) / np.sqrt(width) for length in table.shape]
     for which, factor in enumerate(factors):
+        factor[entries.counts[which] == 0] = 0
         entries.assign(which, factor)
     own, other, root = rng.standard_normal((3, width, width)) / np.sqrt(width)
     terms = np.array([rng.random(width), np.diag(root @ root.T), np.arange(width) >= 2])
@@ -50,11 +41,12 @@ def test_half_sweep(table, width, side):
 
     moments = entries.improve(side, plan)
 
-    standard = (table - np.nanmean(table)) / np.nanstd(table)
-    expected, squares = stepped_rows(standard.T if side else standard, factors[side], factors[1 - side], plan)
+    standard = (table - entries.units.centre) / entries.units.scale
+    oriented = (standard.T, weights.T) if side else (standard, weights)
+    expected, totals, squares = stepped_rows(*oriented, factors[side], factors[1 - side], plan)
     np.testing.assert_allclose(entries.export(side, np.eye(width)), expected, atol=2e-5)
     np.testing.assert_allclose(moments.plain, expected.T @ expected, atol=1e-4)
-    np.testing.assert_allclose(moments.weighted, (expected.T * entries.counts[side]) @ expected, atol=2e-3)
+    np.testing.assert_allclose(moments.weighted, (expected.T * totals) @ expected, atol=2e-3)
     assert moments.squares == pytest.approx(squares, rel=1e-5)
 
 

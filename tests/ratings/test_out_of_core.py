@@ -76,7 +76,7 @@ def test_a_half_sweep_in_shards_is_the_half_sweep_in_memory(folder, width):
         own, other = np.eye(width) + 0.2 * rng.standard_normal((2, width, width)) / np.sqrt(width)
         terms = np.array([rng.random(width), np.full(width, 0.01), np.arange(width) > 1])
         plan = HalfSweep(own, other, 0.01 * np.eye(width), terms, 0.5, 1.3)
-        for found, expected in zip(split.improve(side, plan), local.improve(side, plan), strict=True):
+        for found, expected in zip(split.improve(side, plan)[:3], local.improve(side, plan)[:3], strict=True):
             np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
         np.testing.assert_allclose(split.export(side, np.eye(width)), local.export(side, np.eye(width)), atol=1e-3)
 

@@ -54,7 +54,7 @@ def plain_sums(matrix, task, factor, direction=None):
 
 
 def as_matrix(entries, n_places):
-    index, values, chunks, slots = map(download, entries)
+    index, values, chunks, slots = map(download, entries[:4])
     matrix = np.full((len(slots) - 1, n_places), np.nan)
     _, lengths, rows, _ = chunks[np.argsort(chunks[:, 0])].T
     matrix[rows.repeat(lengths), index] = values

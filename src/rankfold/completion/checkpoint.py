@@ -115,8 +115,12 @@ def solve_resumably(
 
 
 def _migrated(arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """Format version 1 had other names for the posteriors and their covariances."""
-    return {name.replace("_belief.", "_posterior.").replace(".doubt", ".covariance"): arrays[name] for name in arrays}
+    """Format version 1 had other names for the posteriors and their covariances, and no regressors or counts."""
+    renamed = {
+        name.replace("_belief.", "_posterior.").replace(".doubt", ".covariance"): arrays[name] for name in arrays
+    }
+    absent = (f"{side}_posterior.{part}" for side in _SIDES for part in ("moments.crossed", "regression"))
+    return dict.fromkeys(absent, np.array(_NONE)) | {"schedule.dispersion": np.array(0.0)} | renamed
 
 
 def _check_origin(path: Path, arrays: Mapping[str, Array], origin: Mapping[str, str]) -> None:

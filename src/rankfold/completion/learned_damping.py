@@ -3,10 +3,12 @@
 Rows of each factor have a Gaussian prior of unknown covariance Σ, and entries have noise of unknown variance σ².
 The damping λI becomes σ²Σ⁻¹, and both are re-estimated every half-sweep by variational empirical Bayes. On noisy data
 this is the penalty that others search for; on exact data σ² falls to zero and ScaledGD remains. A sweep costs O(k) an
-entry and O(k²) a row. Variances here are in units of the data's variance.
+entry and O(k²) a row. Variances here are in units of the data's variance, and that of the noise is an entry's
+of average weight.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,15 +17,18 @@ from rankfold.completion.variational import (
     FIXED,
     LATENT,
     OFFSET,
+    PriorRegression,
     VariationalPosterior,
-    count_histogram,
     fixed_columns,
+    orthogonal_regressors,
     partnered,
+    total_histogram,
 )
 from rankfold.core.factors import matrix_root, principal_axes
+from rankfold.core.likelihoods import Likelihood, Poisson
 from rankfold.core.loop import Estimate, Prior, Step, StopReason
 from rankfold.data.entries.backend import Backend
-from rankfold.data.entries.grouped import COLS, ROWS
+from rankfold.data.entries.grouped import COLS, ROWS, Units
 
 _FIRST_WIDTH = 32
 _FIRST_NOISE = 0.5
@@ -46,6 +51,20 @@ _MOST_SWEEPS = 400
 _KEPT, _IN_USE, CERTAIN = 0.003, 0.02, 10.0
 
 
+class Assumptions(NamedTuple):
+    """What the solver is told of the data, beyond their entries."""
+
+    likelihood: Likelihood | None = None
+    """With one, the backend must be in `RAW` units, and the estimate is of logits or logs."""
+    noise: float | None = None
+    """The standard deviation of an entry of weight 1, in the data's units, if it is not to be learned."""
+    features: tuple[Array | None, Array | None] = None, None
+    """Of every row and of every column. The prior's mean is linear in them; they add nothing to the width."""
+
+
+NO_ASSUMPTIONS = Assumptions()
+
+
 @dataclass
 class Schedule:
     """With the posteriors and the stored factors, all that changes from sweep to sweep."""
@@ -58,24 +77,53 @@ class Schedule:
     """Of an earlier fit that this one goes on from."""
     sweeps: int = 0
     calm_sweeps: int = 0
+    dispersion: float = 0.0
+    """Of counts."""
     strengths: Array = field(default_factory=lambda: np.empty(0))
 
 
 class LearnedDamping:
     """A `Solver`. The estimate has a rank of at most `max_rank`, offsets included."""
 
-    def __init__(self, entries: Backend, *, max_rank: int, seed: int, start: Estimate | None = None) -> None:
+    def __init__(
+        self,
+        entries: Backend,
+        *,
+        max_rank: int,
+        seed: int,
+        start: Estimate | None = None,
+        assumptions: Assumptions = NO_ASSUMPTIONS,
+    ) -> None:
         self.entries, self.max_rank, self.seed = entries, max_rank, seed
         self._n_entries = int(entries.counts[ROWS].sum())
-        self._histograms = [count_histogram(counts) for counts in entries.counts]
-        self._lengths = [int(rows.sum()) for _, rows in self._histograms]
+        self._lengths = [int(np.count_nonzero(counts)) for counts in entries.counts]
+        self._likelihood = likelihood = assumptions.likelihood
+        self._units = Units(likelihood.centre, 1.0) if likelihood else entries.units
+        self._fixed_noise = None if assumptions.noise is None else (assumptions.noise / self._unit) ** 2
+        self._histograms = [total_histogram(totals) for totals in entries.totals]
+        self._given_weight = float(entries.totals[ROWS].sum(dtype=float) / self._n_entries)
+        self._regressors = [
+            None if features is None else orthogonal_regressors(features, counts)
+            for features, counts in zip(assumptions.features, entries.counts, strict=True)
+        ]
         self._order = (ROWS, COLS) if self._lengths[ROWS] <= self._lengths[COLS] else (COLS, ROWS)
         self._widest = LATENT + min(max_rank, *self._lengths)
-        self.schedule = Schedule(_FIRST_NOISE)
+        self.schedule = Schedule(_FIRST_NOISE, dispersion=likelihood.dispersion if likelihood else 0.0)
         if start is None:
             self._start_at_random()
         else:
             self._start_from(start)
+        for side, regressors in enumerate(self._regressors):
+            if regressors and (energies := regressors[1]).any():
+                entries.set_regressors(side, regressors[0] * (entries.counts[side] > 0)[:, None])
+                slopes, ridge = np.zeros((self.width - FIXED, len(energies))), energies.sum() / self._lengths[side]
+                self.posteriors[side].regression = PriorRegression(energies, slopes, float(ridge))
+
+    @property
+    def likelihood(self) -> Likelihood | None:
+        """With the dispersion that has been learned."""
+        given = self._likelihood
+        return replace(given, dispersion=self.schedule.dispersion) if isinstance(given, Poisson) else given
 
     @property
     def width(self) -> int:
@@ -99,8 +147,10 @@ class LearnedDamping:
         schedule.sweeps += 1
         schedule.calm_sweeps += 1
         cut = self._cut_energy() if np.isfinite(squares) else 0.0
-        residual = max(np.sqrt(max(squares, 0) / self._n_entries + cut), _LEAST_RESIDUAL)
-        residual = float(residual * self._unit / (np.hypot(*self.entries.units) or 1))
+        residual = max(
+            np.sqrt(max(squares, 0) / (self._n_entries * self._mean_weight(self._order[1])) + cut), _LEAST_RESIDUAL
+        )
+        residual = float(residual * self._unit / (np.hypot(*self._units) or 1))
         if not np.isfinite(residual):
             return Step(residual, self.width - 1)
         if schedule.sweeps >= _CALM_SWEEPS:
@@ -121,7 +171,7 @@ class LearnedDamping:
 
     def estimate(self, *, certain_only: bool = False) -> Estimate:
         """The directions that stand out from the noise, or only those that stand far out."""
-        centre = self.entries.units.centre / self._unit
+        centre = self._units.centre / self._unit
         to_left, sizes, to_right = self._axes(centre)
         strengths = sizes**2 / self._absorbed_noise()
         rank = min(int(np.sum(strengths > CERTAIN)) if certain_only else _worthwhile_rank(strengths), self.max_rank)
@@ -129,21 +179,26 @@ class LearnedDamping:
         factors, priors = [], []
         for side, transform in enumerate(np.sqrt(self._unit) * transform[:, :rank] for transform in sides):
             # In the stored basis, activity and every free column have mean 0 and variance 1 under the prior.
-            priors.append(Prior(transform[0], transform[1:].T @ transform[1:]))
+            mean, root, unseen = transform[0], transform[1:], self.entries.counts[side] == 0
             factors.append(self.entries.export(side, transform))
-            factors[side][self.entries.counts[side] == 0] = transform[0]
-        noise = float(np.sqrt(min(self.schedule.noise, self.schedule.expected) + self._cut_energy()) * self._unit)
+            factors[side][unseen] = mean
+            slopes = self.posteriors[side].stored_slopes(self.posteriors[side].basis)
+            if slopes is not None and (regressors := self._regressors[side]):
+                factors[side][unseen] += regressors[0][unseen] @ slopes @ transform
+                root = np.vstack([root, np.sqrt(regressors[1] / self._lengths[side])[:, None] * slopes @ transform])
+            priors.append(Prior(mean, root.T @ root))
+        noise = float(np.sqrt(min(self.schedule.noise, self._noise_target()) + self._cut_energy()) * self._unit)
         return Estimate(factors[ROWS], factors[COLS], noise, (priors[ROWS], priors[COLS]))
 
     @property
     def _unit(self) -> float:
-        return self.entries.units.scale or abs(self.entries.units.centre) or 1.0
+        return self._units.scale or abs(self._units.centre) or 1.0
 
     def _cut_energy(self) -> float:
         """The mean square of the directions past `max_rank`, which the estimate leaves out."""
         if self.width <= self.max_rank:
             return 0.0
-        return float(np.sum(self._axes(self.entries.units.centre / self._unit)[1][self.max_rank :] ** 2))
+        return float(np.sum(self._axes(self._units.centre / self._unit)[1][self.max_rank :] ** 2))
 
     def _sweep(self, relaxation: float) -> float:
         schedule = self.schedule
@@ -152,14 +207,31 @@ class LearnedDamping:
             highest = np.sqrt(_FLOOR_SHARE * schedule.noise / self.width)
             floor = np.full(self.width - FIXED, min(_PRIOR_FLOOR * self._faintest(), highest))
             floor[0] = _OFFSET_FLOOR * self._faintest() ** 2
-            plan, basis = posterior.plan(self.posteriors[1 - side], schedule.noise, floor, relaxation)
-            moments = self.entries.improve(side, plan)
+            noise = schedule.noise * self._mean_weight(1 - side)
+            plan, basis = posterior.plan(self.posteriors[1 - side], noise, floor, relaxation)
+            moments = self.entries.improve(side, plan._replace(likelihood=self.likelihood))
             if not np.isfinite(moments.squares):
                 break
+            if self._likelihood:
+                self._histograms[side] = total_histogram(self.entries.totals[side])
             schedule.expected = max(posterior.learn(plan, basis, moments, self._histograms[side]), _LEAST_NOISE)
-            cooling = min(_COOLING, np.sqrt(schedule.expected / schedule.noise))
-            schedule.noise = float(max(schedule.expected, cooling * schedule.noise))
+            target = self._noise_target(side)
+            schedule.noise = float(max(target, min(_COOLING, np.sqrt(target / schedule.noise)) * schedule.noise))
+        if isinstance(self._likelihood, Poisson):
+            excess = self._given_weight * (schedule.expected - 1 / self._mean_weight(side))
+            schedule.dispersion = max(schedule.dispersion + excess, _COOLING**2 * schedule.dispersion)
         return moments.squares
+
+    def _mean_weight(self, side: int) -> float:
+        """Of an entry, as of this side's last step."""
+        return float(self.posteriors[side].moments.weighted[0, 0] / self._n_entries)
+
+    def _noise_target(self, side: int | None = None) -> float:
+        """A likelihood's weights are inverse variances, so there is at least that much noise."""
+        weight = self._mean_weight(self._order[1] if side is None else side)
+        if self._fixed_noise is not None:
+            return max(self._fixed_noise / weight, _LEAST_NOISE)
+        return max(self.schedule.expected, 1 / weight) if self._likelihood else self.schedule.expected
 
     def _faintest(self) -> float:
         """The variance of a latent column, on either side, at which the data just begin to show it."""
@@ -188,7 +260,7 @@ class LearnedDamping:
         needed = _roomy_width(int(np.sum(schedule.strengths > _KEPT)))
         if self.crowded:
             self._resize(min(2 * self.width, self._widest))
-        elif needed < self.width and schedule.expected > 0.9 * schedule.noise and schedule.sweeps > 2 * _CALM_SWEEPS:
+        elif needed < self.width and self._noise_target() > 0.9 * schedule.noise and schedule.sweeps > 2 * _CALM_SWEEPS:
             self._resize(needed)
         elif schedule.noise < schedule.noise_at_kick / 4:
             side = self._order[1]
@@ -230,12 +302,12 @@ class LearnedDamping:
     def _start_from(self, start: Estimate) -> None:
         """Split the estimate into offsets and balanced latent columns, and take the priors from those."""
         factors, gain = (start.left, start.right), 1 / np.sqrt(self._unit)  # large: one copy at a time is made
-        weights = [counts / self._n_entries for counts in self.entries.counts]
+        weights = [totals / totals.sum(dtype=float) for totals in self.entries.totals]
         means = [gain * _offset_mean(factor, weight) for factor, weight in zip(factors, weights, strict=True)]
         roots = (gain * _spread_root(factors[side], means[side] / gain, weights[side]) for side in (ROWS, COLS))
         axes = principal_axes(*roots)[::2]
         rank = min(axes[ROWS].shape[1], self._widest - LATENT)
-        level = means[ROWS] @ means[COLS] - self.entries.units.centre / self._unit
+        level = means[ROWS] @ means[COLS] - self._units.centre / self._unit
         self.schedule.noise = float(np.clip((start.noise / self._unit) ** 2, 2 * _LEAST_NOISE, 1))
         self.schedule.noise_at_kick = self.schedule.noise_at_start = self.schedule.noise
         self.posteriors = []

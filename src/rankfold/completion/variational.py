@@ -18,7 +18,7 @@ from rankfold.core.factors import matrix_root
 from rankfold.data.entries.backend import HalfSweep, Moments
 
 FIXED, OFFSET, LATENT = 2, 2, 3  # the number of fixed columns; where the offset and the latent columns stand
-_COUNT_BINS = 64
+_BINS = 64
 _MOST_ACCELERATION = 4
 
 
@@ -36,12 +36,45 @@ def partnered(matrix: Array) -> Array:
     return swapped
 
 
-def count_histogram(counts: Array) -> tuple[Array, Array]:
-    """Typical counts and the rows that have each, so that sums of a smooth function of the count are quick."""
-    counts = counts[counts > 0]
-    bins = (np.log(counts) * (_COUNT_BINS / np.log(counts.max() + 1))).astype(np.intp)
+def total_histogram(totals: Array) -> tuple[Array, Array]:
+    """Typical totals of weight and the rows that have each, so that sums of a smooth function of them are quick."""
+    totals = totals[totals > 0].astype(float)
+    least = min(totals.min(), 1)
+    bins = (np.log(totals / least) * (_BINS / np.log(totals.max() / least + 1))).astype(np.intp)
     rows = np.bincount(bins)
-    return np.bincount(bins, counts)[rows > 0] / rows[rows > 0], rows[rows > 0]
+    return np.bincount(bins, totals)[rows > 0] / rows[rows > 0], rows[rows > 0]
+
+
+def orthogonal_regressors(features: Array, counts: Array) -> tuple[Array, Array]:
+    """Every row's features, made orthogonal to the fixed columns and to one another over the rows with entries.
+
+    Also returns their sums of squares there. Their relative sizes are kept, and act as a prior on their slopes.
+    """
+    fixed, seen = fixed_columns(counts), counts > 0
+    rest = features - features[seen].mean(0)
+    rest -= fixed @ (fixed.T @ rest / seen.sum())
+    energies, axes = np.linalg.eigh(rest[seen].T @ rest[seen])
+    return rest @ axes, energies.clip(0)
+
+
+@dataclass
+class PriorRegression:
+    """More of the prior's mean: `slopes` @ a row's regressors. Slopes have the prior's covariance over `ridge`."""
+
+    energies: Array
+    slopes: Array
+    ridge: float
+
+    def learn(self, before: Array, crossed: Array, learned: Array, axes: Array) -> Array:
+        """From the slopes `before` a step, in its basis. Returns what they take from the scatter of the rows."""
+        explained = before.T @ crossed + crossed.T @ before - (before.T * (self.energies + self.ridge)) @ before
+        information = self.energies[:, None] * learned
+        ascent = crossed - (self.energies[:, None] + self.ridge) * before
+        after = before + ascent / (np.maximum(information, self.energies[:, None] / _MOST_ACCELERATION) + self.ridge)
+        determined = np.sum(information / (information + self.ridge))
+        best = np.clip(determined / (np.sum(after**2) or 1), self.ridge / 2, 2 * self.ridge)  # by MacKay's rule
+        self.slopes, self.ridge = axes @ after.T, float(best)
+        return explained
 
 
 @dataclass
@@ -55,10 +88,17 @@ class VariationalPosterior:
     prior_covariance: Array
     covariance: Array
     """The posterior covariance of x, averaged over entries."""
+    regression: PriorRegression | None = None
 
     @property
     def width(self) -> int:
         return len(self.basis)
+
+    def stored_slopes(self, basis: Array) -> Array | None:
+        """As `HalfSweep.slopes`, for a factor stored in this basis."""
+        if self.regression is None:
+            return None
+        return np.linalg.solve(basis, np.pad(self.regression.slopes, ((FIXED, 0), (0, 0)))).T
 
     def gram_root(self) -> Array:
         """A root of the mean of x xᵀ over entries."""
@@ -82,27 +122,28 @@ class VariationalPosterior:
         covariance = basis.T @ covariance @ basis
         terms = np.zeros((3, self.width))
         terms[:, FIXED:] = energy.clip(0), np.diag(covariance)[FIXED:].clip(0), np.ones(len(energy))
-        return HalfSweep(
-            np.linalg.solve(basis, self.basis).T, partner.T @ basis, covariance, terms, noise, relaxation
-        ), basis
+        rebase, slopes = np.linalg.solve(basis, self.basis).T, self.stored_slopes(basis)
+        return HalfSweep(rebase, partner.T @ basis, covariance, terms, noise, relaxation, slopes=slopes), basis
 
     def learn(self, plan: HalfSweep, basis: Array, moments: Moments, histogram: tuple[Array, Array]) -> float:
-        """Take in the result of a step; return the expected squared error of an entry, which estimates the noise."""
-        (counts, rows), (energy, spread, _) = histogram, plan.terms[:, FIXED:]
-        n_entries, n_rows, axes = moments.weighted[0, 0], rows.sum(), basis[FIXED:, FIXED:]
-        variances = plan.noise / (counts[:, None] * energy + plan.noise)
-        typical = (counts * rows) @ variances / n_entries
+        """Take in a step's result; return the weighted mean of the expected squared errors, which shows the noise."""
+        (totals, rows), (energy, spread, _) = histogram, plan.terms[:, FIXED:]
+        weight, n_rows, axes = moments.weighted[0, 0], rows.sum(), basis[FIXED:, FIXED:]
+        variances = plan.noise / (totals[:, None] * energy + plan.noise)
+        typical = (totals * rows) @ variances / weight
         trend = moments.plain[FIXED:, :FIXED] / n_rows
         # EM would add `excess` to the prior, and crawl where the data say little. MacKay's update divides by that.
         learned = 1 - rows @ variances / n_rows
         excess = moments.plain[FIXED:, FIXED:] / n_rows - trend @ trend.T - np.diag(learned)
+        if self.regression and plan.slopes is not None and moments.crossed is not None:
+            excess -= self.regression.learn(plan.slopes[:, FIXED:], moments.crossed[:, FIXED:], learned, axes) / n_rows
         acceleration = np.maximum(learned, 1 / _MOST_ACCELERATION) ** -0.5
         scatter = np.eye(len(learned)) + acceleration * excess * acceleration[:, None]
         self.basis, self.moments = basis, moments
         self.prior_mean = self.prior_mean + axes @ trend
         self.prior_covariance = axes @ scatter @ axes.T
         self.covariance = (basis[:, FIXED:] * typical) @ basis[:, FIXED:].T
-        return float((moments.squares + spread @ np.diag(moments.weighted)[FIXED:]) / n_entries + typical @ energy)
+        return float((moments.squares + spread @ np.diag(moments.weighted)[FIXED:]) / weight + typical @ energy)
 
     def resize(self, axes: Array, width: int, variance: float) -> Array:
         """Keep `axes`ᵀ of the latent columns and add fresh ones up to `width`. Returns the factor's transform."""
@@ -112,5 +153,7 @@ class VariationalPosterior:
         transform = (keep @ self.basis).T
         self.basis, self.covariance = np.eye(width), keep @ self.covariance @ keep.T
         self.prior_mean = free @ self.prior_mean
+        if self.regression:
+            self.regression.slopes = free @ self.regression.slopes
         self.prior_covariance = free @ self.prior_covariance @ free.T + np.diag(variance * fresh)
         return transform

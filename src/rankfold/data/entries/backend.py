@@ -3,20 +3,28 @@
 The solver sends and receives k × k matrices only, so the entries may be in memory, on disk, on a GPU or on a cluster.
 A stored factor is float32, in whatever basis the solver last chose. Its first column is ones, which makes offsets part
 of every change of basis and sums part of every Gram matrix; a row without entries is all zero. `side` is ROWS or COLS.
+A row's *total* is the sum of its entries' weights, and so its count where there are none.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from rankfold.base.arrays import Array
-from rankfold.data.entries.grouped import COLS, ROWS, Grouped, Units, group, standard_units
+from rankfold.base.arrays import Array, DeviceArray
+from rankfold.data.entries.grouped import COLS, ROWS, Grouped, Units, group, record_type, standard_units
 from rankfold.data.entries.triplets import Triplets
 from rankfold.kernels.cpu.blocks import add_moments, improve_rows
-from rankfold.kernels.cpu.gather import width_tag
+from rankfold.kernels.cpu.gather import OVERHANG, width_tag
 from rankfold.kernels.cpu.lanes import aligned_empty
 from rankfold.kernels.cpu.padding import padded
+from rankfold.kernels.cpu.weighting import fitted_values
 from rankfold.kernels.threads import map_blocks, slices
+
+Linearisation = Callable[[DeviceArray, DeviceArray], tuple[DeviceArray, DeviceArray]]
+"""A likelihood as a step sees it: from entries' values and predictions, their working values and weights."""
+Recoding = Callable[[DeviceArray, DeviceArray | None], tuple[DeviceArray, DeviceArray | None]]
+"""From entries' values and weights, those that a backend is to keep. Both kinds of function may go to workers."""
 
 _ROW_COST = 48  # the work on a row's factor, in entries
 _BLOCK_WORK = 100_000  # in entries: enough that the Python around a block is a small part of it
@@ -32,13 +40,17 @@ class HalfSweep(NamedTuple):
     other: Array
     """F = other side's stored factor @ other, so that the estimate is Z Fᵀ."""
     covariance: Array
-    """S, the covariance of a typical row of F. Each of a row's entries adds zᵀ S z to its objective."""
+    """S, the covariance of a typical row of F. Each unit of a row's total adds zᵀ S z to its objective."""
     terms: Array
     """3 × k: the vectors that `kernels.cpu.row_step` names."""
     noise: float
     """The damping that each row has whatever its entries."""
     relaxation: float
     """The step, as a multiple of the exact line search's."""
+    likelihood: Linearisation | None = None
+    """Applied to the estimate before the step. Its weights multiply the entries' own."""
+    slopes: Array | None = None
+    """p × k, for a side with p regressors: a row is damped toward its regressors @ slopes, in place of zero."""
 
 
 class Moments(NamedTuple):
@@ -47,14 +59,18 @@ class Moments(NamedTuple):
     plain: Array
     """Σ z zᵀ"""
     weighted: Array
-    """Σ count · z zᵀ"""
+    """Σ total · z zᵀ"""
     squares: float = 0.0
-    """After a step, the squared residual over all entries."""
+    """After a step, the weighted squared residual over all entries."""
+    crossed: Array | None = None
+    """After a step with slopes, Σ regressors zᵀ."""
 
 
 class Backend(Protocol):
     shape: tuple[int, int]
     counts: tuple[Array, Array]
+    totals: tuple[Array, Array]
+    """In float32. A step with a likelihood rewrites its side's in place, and `assign` heeds what is written there."""
     units: Units
 
     def improve(self, side: int, plan: HalfSweep) -> Moments: ...
@@ -67,20 +83,24 @@ class Backend(Protocol):
     def export(self, side: int, transform: Array) -> Array:
         """factor @ transform, as a float64 NumPy array."""
 
+    def set_regressors(self, side: int, regressors: Array) -> None:
+        """For `HalfSweep.slopes`: p numbers for each row, which are zero for a row without entries."""
+
 
 class LocalBackend:
-    """Entries in this process, stepped by its threads. Grouped both ways they take 16 bytes each."""
+    """Entries in this process, stepped by its threads. Grouped both ways they take 16 bytes each, or 24 weighted."""
 
     def __init__(self, by_row: Grouped, by_col: Grouped, units: Units) -> None:
-        self.units = units
-        self.counts = by_row.counts, by_col.counts
+        self._sides, self.units = (LocalRows(by_row), LocalRows(by_col)), units
+        self.counts, self.totals = (by_row.counts, by_col.counts), (self._sides[ROWS].totals, self._sides[COLS].totals)
         self.shape = len(self.counts[ROWS]), len(self.counts[COLS])
-        self._sides = LocalRows(by_row), LocalRows(by_col)
 
     @classmethod
-    def from_triplets(cls, triplets: Triplets) -> "LocalBackend":
-        units = standard_units(triplets.values)
-        by_row, by_col = group(triplets, (ROWS, COLS), units, np.float32)
+    def from_triplets(
+        cls, triplets: Triplets, weights: Array | None = None, units: Units | None = None
+    ) -> "LocalBackend":
+        units = units or standard_units(triplets.values, weights)
+        by_row, by_col = group(triplets, (ROWS, COLS), units, np.float32, weights)
         return cls(by_row, by_col, units)
 
     def improve(self, side: int, plan: HalfSweep) -> Moments:
@@ -95,6 +115,9 @@ class LocalBackend:
     def export(self, side: int, transform: Array) -> Array:
         return self._sides[side].export(transform)
 
+    def set_regressors(self, side: int, regressors: Array) -> None:
+        self._sides[side].regressors = np.ascontiguousarray(regressors, np.float32)
+
 
 class LocalRows:
     """Some rows' entries, and their factor, whose width is padded with zeros to a whole number of vectors."""
@@ -103,17 +126,23 @@ class LocalRows:
         self.grouped, n_rows = grouped, len(grouped.starts) - 1
         work = int(grouped.starts[-1] - grouped.starts[0]) + _ROW_COST * n_rows
         self.blocks = grouped.blocks(min(1 + work // _BLOCK_WORK, _MOST_BLOCKS), _ROW_COST, taper=1.5)
-        self.factor = np.empty((n_rows, 0), np.float32)
+        self.totals = grouped.totals
+        self.factor = self.regressors = np.empty((n_rows, 0), np.float32)
 
     def improve(self, other: Array, plan: HalfSweep) -> Moments:
         size = self.factor.shape[1]
         rebase, covariance = padded(plan.own, np.float32, size), padded(plan.covariance, np.float32, size)
-        constants = other, padded(plan.terms, np.float32), plan.noise, plan.relaxation, width_tag(other)
+        terms, slopes = padded(plan.terms, np.float32), padded_slopes(plan)
+        constants = rebase, covariance, other, terms, plan.noise, plan.relaxation, width_tag(other)
 
         def step(rows: slice) -> Moments:
-            sums = np.zeros((2, size, size), np.float32)
-            squares = improve_rows(*self.grouped.part(rows), self.factor[rows], rebase, covariance, *constants, sums)
-            return Moments(sums[0], sums[1], squares)
+            entries, own, sums = self.grouped.part(rows), self.factor[rows], np.zeros((2, size, size), np.float32)
+            if plan.likelihood:
+                entries = linearised(entries, own @ rebase, other, plan.likelihood)
+                self.totals[rows] = entries.totals
+            means = own[:0] if slopes is None else self.regressors[rows] @ slopes
+            squares = improve_rows(*entries, self.totals[rows], own, means, *constants, sums)
+            return Moments(sums[0], sums[1], squares, None if slopes is None else self.regressors[rows].T @ own)
 
         return summed(map_blocks(step, self.blocks), len(plan.own))
 
@@ -148,13 +177,30 @@ class LocalRows:
     def block_moments(self, rows: slice) -> Moments:
         """For `summed`, which fills in their lower halves."""
         sums = np.zeros((2, size := self.factor.shape[1], size), np.float32)
-        add_moments(self.grouped.part(rows).starts, self.factor[rows], sums)
+        add_moments(self.totals[rows], self.factor[rows], sums)
         return Moments(sums[0], sums[1])
+
+
+def padded_slopes(plan: HalfSweep) -> Array | None:
+    return None if plan.slopes is None else padded(plan.slopes, np.float32)
+
+
+def linearised(entries: Grouped, own: Array, other: Array, likelihood: Linearisation) -> Grouped:
+    """The working values and weights of a block of rows. They are made for each pass, so that nothing stores them."""
+    low, high = entries.starts[0], entries.starts[-1]
+    given, predictions = entries.records[low:high], np.empty(high - low + OVERHANG, np.float32)
+    fitted_values(*entries, own, other, predictions)
+    values, weights = likelihood(given["value"].copy(), predictions[:-OVERHANG])
+    records = np.zeros(len(predictions), record_type(np.float32, weighted=True))
+    working = records[:-OVERHANG]
+    working["index"], working["value"] = given["index"], values
+    working["weight"] = weights * given["weight"] if entries.is_weighted else weights
+    return Grouped(entries.starts - low, records)
 
 
 def summed(parts: list[Moments], width: int) -> Moments:
     """Add the moments of blocks, in order and in float64, without their padding. Only their upper halves are read."""
-    plain, weighted, squares = (np.array(terms).sum(0, np.float64) for terms in zip(*parts, strict=True))
+    sums = [np.array(terms).sum(0, np.float64) for terms in zip(*parts, strict=True) if terms[0] is not None]
     upper = ~np.tri(width, k=-1, dtype=bool)
-    plain, weighted = (np.where(upper, part[:width, :width], part[:width, :width].T) for part in (plain, weighted))
-    return Moments(plain, weighted, float(squares))
+    plain, weighted = (np.where(upper, part[:width, :width], part[:width, :width].T) for part in sums[:2])
+    return Moments(plain, weighted, float(sums[2]), sums[3][:, :width] if sums[3:] else None)

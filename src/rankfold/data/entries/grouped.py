@@ -11,6 +11,7 @@ from rankfold.data.entries.triplets import Triplets
 from rankfold.errors import InputError
 from rankfold.kernels.cpu import grouping
 from rankfold.kernels.cpu.gather import OVERHANG
+from rankfold.kernels.cpu.weighting import scatter_weights
 from rankfold.kernels.threads import map_blocks, slices, thread_count
 
 ROWS, COLS = 0, 1
@@ -24,6 +25,9 @@ class Units(NamedTuple):
     scale: float
 
 
+RAW = Units(0.0, 1.0)
+
+
 class Grouped(NamedTuple):
     """Row i's entries are `records[starts[i] : starts[i + 1]]`, and OVERHANG valid records follow the last."""
 
@@ -33,6 +37,18 @@ class Grouped(NamedTuple):
     @property
     def counts(self) -> Array:
         return np.diff(self.starts)
+
+    @property
+    def totals(self) -> Array:
+        """Each row's sum of weights, in float32. Without weights, its count."""
+        totals = self.counts.astype(np.float32)
+        if self.is_weighted and (seen := totals > 0).any():
+            totals[seen] = np.add.reduceat(self.records["weight"][: self.starts[-1]], self.starts[:-1][seen])
+        return totals
+
+    @property
+    def is_weighted(self) -> bool:
+        return "weight" in (self.records.dtype.names or ())
 
     def blocks(self, count: int, row_cost: int, taper: float = 1.0) -> list[slice]:
         """Cut the rows into at most `count` blocks of equal work, a row costing as much as `row_cost` entries.
@@ -48,12 +64,12 @@ class Grouped(NamedTuple):
         return Grouped(self.starts[rows.start : rows.stop + 1], self.records)
 
 
-def record_type(dtype: DTypeLike) -> np.dtype[np.void]:
+def record_type(dtype: DTypeLike, weighted: bool = False) -> np.dtype[np.void]:
     """Index and value lie side by side, which halves the cache misses of sorting."""
-    return np.dtype([("index", np.uint32), ("value", dtype)])
+    return np.dtype([("index", np.uint32), ("value", dtype)] + [("weight", dtype)] * weighted)
 
 
-def standard_units(values: Array) -> Units:
+def standard_units(values: Array, weights: Array | None = None) -> Units:
     """The mean and standard deviation, with no overflow at any scale. Constant data have scale 0."""
     chunks = [values[chunk] for chunk in slices(len(values), 4 * _CHUNK)]
     extremes = np.array(map_blocks(lambda chunk: (chunk.min(), chunk.max()), chunks), float)
@@ -61,13 +77,19 @@ def standard_units(values: Array) -> Units:
     if low == high:
         return Units(float(low), 0.0)
     middle, radius = low / 2 + high / 2, high / 2 - low / 2
-    first, second = np.sum(map_blocks(lambda chunk: grouping.power_sums(chunk, middle, radius), chunks), 0) / len(
-        values
-    )
-    return Units(float(middle + radius * first), float(radius * np.sqrt(second - first**2)))
+    if weights is None:
+        sums = map_blocks(lambda chunk: grouping.power_sums(chunk, middle, radius), chunks)
+        mean, square = np.sum(sums, 0) / len(values)
+        variance = square - mean**2
+    else:  # in two passes, since entries of next to no weight may set the extremes
+        mean = np.average(standard := (values - middle) / radius, weights=weights)
+        variance = np.average((standard - mean) ** 2, weights=weights)
+    return Units(float(middle + radius * mean), float(radius * np.sqrt(variance)))
 
 
-def group(triplets: Triplets, sides: tuple[int, ...], units: Units, dtype: DTypeLike) -> list[Grouped]:
+def group(
+    triplets: Triplets, sides: tuple[int, ...], units: Units, dtype: DTypeLike, weights: Array | None = None
+) -> list[Grouped]:
     """Sort the entries by each of these sides, keeping their order within a row. Repeated cells are refused."""
     n_entries = len(triplets.values)
     # Each chunk has a counter for every row, so chunks of fewer entries than rows would waste memory.
@@ -81,7 +103,7 @@ def group(triplets: Triplets, sides: tuple[int, ...], units: Units, dtype: DType
     for side, counts in cursors.items():
         starts = np.concatenate([[0], np.cumsum(counts.sum(0))])
         cursors[side] = starts[:-1] + np.cumsum(counts, 0) - counts
-        grouped[side] = Grouped(starts, np.empty(n_entries + OVERHANG, record_type(dtype)))
+        grouped[side] = Grouped(starts, np.empty(n_entries + OVERHANG, record_type(dtype, weights is not None)))
         grouped[side].records[n_entries:] = 0
 
     def scatter(task: tuple[int, int]) -> None:
@@ -89,9 +111,10 @@ def group(triplets: Triplets, sides: tuple[int, ...], units: Units, dtype: DType
         own, other, values = (
             array[chunks[number]] for array in (positions[side], positions[1 - side], triplets.values)
         )
-        grouping.scatter(
-            own, other, values, units.centre, units.scale or 1.0, cursors[side][number], grouped[side].records
-        )
+        places, records = cursors[side][number], grouped[side].records
+        if weights is not None:
+            scatter_weights(own, weights[chunks[number]].astype(dtype), places.copy(), records)
+        grouping.scatter(own, other, values, units.centre, units.scale or 1.0, places, records)
 
     map_blocks(scatter, tasks)
     refuse_repeats(grouped[sides[0]], sides[0], triplets.shape[1 - sides[0]])

@@ -13,7 +13,7 @@ from rankfold.kernels.cpu.gather import width_tag
 from rankfold.kernels.cpu.lanes import aligned_zeros
 from rankfold.kernels.cpu.padding import padded
 from rankfold.kernels.cpu.products import paired_dots
-from rankfold.kernels.cpu.quartic import line_sums, pull_both
+from rankfold.kernels.cpu.quartic import add_both_gradients, line_sums
 from rankfold.kernels.threads import map_blocks
 
 _BLOCK_ENTRIES = 40_000
@@ -46,7 +46,8 @@ class EntryProblem:
         def block(rows: slice) -> tuple[float, Array]:
             other_sums = aligned_zeros(other.shape, np.float64)
             part = self._grouped.part(rows)
-            return pull_both(*part, own[rows], other, own_sums[rows], other_sums, width_tag(other)), other_sums
+            squares = add_both_gradients(*part, own[rows], other, own_sums[rows], other_sums, width_tag(other))
+            return squares, other_sums
 
         squares, (other_sums, *more_sums) = zip(*map_blocks(block, self._blocks), strict=True)
         for more in more_sums:

@@ -4,13 +4,14 @@ from typing import Protocol, runtime_checkable
 
 from rankfold.base.arrays import Array
 from rankfold.data.devices import on_gpu
-from rankfold.data.entries.backend import Backend, LocalBackend
+from rankfold.data.entries.backend import Backend, LocalBackend, Recoding
+from rankfold.data.entries.grouped import Units
 from rankfold.data.entries.least_squares import EntryProblem
 from rankfold.data.entries.sharded import ShardedMatrix
 from rankfold.data.entries.triplets import SAMPLE_SIZE, Triplets, as_triplets
+from rankfold.data.entries.weights import digest_of
 from rankfold.data.problem import LeastSquares
 from rankfold.errors import InputError
-from rankfold.kernels.cpu.digest import digest_entries
 
 
 class Entries(Protocol):
@@ -18,7 +19,8 @@ class Entries(Protocol):
     itemsize: int
     """Of a value: 4 or 8."""
 
-    def backend(self) -> Backend: ...
+    def backend(self, units: Units | None = None, recode: Recoding | None = None) -> Backend:
+        """By default in the standard units of the values, which are first recoded."""
 
     def digest(self) -> int:
         """The same for the same entries, in any order and on any device."""
@@ -29,6 +31,7 @@ class ResidentEntries(Entries, Protocol):
     """Entries in one device's memory, as shards are not."""
 
     n_entries: int
+    weights: Array | None
     sample: Array
     """A few thousand of the values, evenly spread."""
 
@@ -36,11 +39,11 @@ class ResidentEntries(Entries, Protocol):
         """Every `stride`-th entry, on the host."""
 
     def least_squares(self, scale: float = 1.0) -> LeastSquares:
-        """In float64, with the values divided by `scale`."""
+        """In float64, with the values divided by `scale`. It has no weights."""
 
 
-def as_entries(X: object) -> Entries:
-    """On the device in use, from anything that `complete` takes."""
+def as_entries(X: object, weights: Array | None = None) -> Entries:
+    """On the device in use, from anything that `complete` takes. `weights` are for `Triplets`, and in their order."""
     if isinstance(X, ShardedMatrix):
         if on_gpu():
             raise InputError("Shards are fitted by CPUs. Use the device 'cpu', or read the entries into memory.")
@@ -48,14 +51,15 @@ def as_entries(X: object) -> Entries:
     if on_gpu():
         from rankfold.data.entries.gpu.observed import GpuEntries
 
-        return GpuEntries(X)
-    return HostEntries(X)
+        return GpuEntries(X, weights)
+    return HostEntries(X, weights)
 
 
 class HostEntries:
     """`ResidentEntries`. A CSR matrix is quickly read again, so its row numbers are not kept through a solve."""
 
-    def __init__(self, X: object) -> None:
+    def __init__(self, X: object, weights: Array | None = None) -> None:
+        self.weights = weights
         self._source, self._read = X, [read := as_triplets(X)]
         self.shape, self.itemsize, self.n_entries = read.shape, read.values.itemsize, len(read.values)
         self.sample = read.values[:: 1 + self.n_entries // SAMPLE_SIZE].copy()
@@ -65,11 +69,13 @@ class HostEntries:
             return (self._read.pop() if self._read else as_triplets(self._source)).take(slice(None, None, stride))
         return self._read[0].take(slice(None, None, stride))
 
-    def backend(self) -> Backend:
-        return LocalBackend.from_triplets(self.triplets())
+    def backend(self, units: Units | None = None, recode: Recoding | None = None) -> Backend:
+        triplets = self.triplets()
+        values, weights = recode(triplets.values, self.weights) if recode else (triplets.values, self.weights)
+        return LocalBackend.from_triplets(triplets._replace(values=values), weights, units)
 
     def least_squares(self, scale: float = 1.0) -> LeastSquares:
         return EntryProblem(self.triplets(), scale)
 
     def digest(self) -> int:
-        return int(digest_entries(*self.triplets()[:3], 0, 0))
+        return digest_of(self.triplets(), self.weights)

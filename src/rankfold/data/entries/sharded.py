@@ -5,17 +5,19 @@ Everything here is a function of one shard, which a `Store` runs where the shard
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import scipy.sparse
 
 from rankfold.base.arrays import Array, check_memory
+from rankfold.data.entries.backend import Recoding
 from rankfold.data.entries.grouped import COLS, ROWS, Grouped, Units, group, standard_units
 from rankfold.data.entries.sharded_backend import ShardedBackend, ShardWorkers
 from rankfold.data.entries.triplets import Triplets
-from rankfold.kernels.cpu.digest import DIGEST_RANGE, digest_entries
+from rankfold.data.entries.weights import digest_of
+from rankfold.kernels.cpu.digest import DIGEST_RANGE
 
 Result = TypeVar("Result")
 
@@ -29,20 +31,32 @@ class Shard(NamedTuple):
 
     matrix: scipy.sparse.csr_array
     origin: tuple[int, int]
+    weights: Array | None = None
+    """In the order of the matrix's data."""
 
     def triplets(self) -> Triplets:
         rows = np.repeat(np.arange(self.matrix.shape[0], dtype=np.int32), np.diff(self.matrix.indptr))
         return Triplets(rows, self.matrix.indices, self.matrix.data, self.matrix.shape)
 
-    def grouped(self, long: int, units: Units) -> list[Grouped]:
+    def recoded(self, recode: Recoding | None) -> tuple[Triplets, Array | None]:
+        """With their weights."""
+        values, weights = recode(self.matrix.data, self.weights) if recode else (self.matrix.data, self.weights)
+        return self.triplets()._replace(values=values), weights
+
+    def grouped(self, long: int, units: Units, recode: Recoding | None = None) -> list[Grouped]:
         """As a `ShardWorker` holds it."""
-        return group(self.triplets(), (long, 1 - long), units, np.float32)
+        triplets, weights = self.recoded(recode)
+        return group(triplets, (long, 1 - long), units, np.float32, weights)
 
     def without(self, places: Array) -> "Shard":
         """Less the entries at these rising places."""
         kept = (np.delete(part, places) for part in (self.matrix.data, self.matrix.indices))
         offsets = self.matrix.indptr - np.searchsorted(places, self.matrix.indptr).astype(self.matrix.indptr.dtype)
-        return Shard(scipy.sparse.csr_array((*kept, offsets), shape=self.matrix.shape), self.origin)
+        weights = None if self.weights is None else np.delete(self.weights, places)
+        return Shard(scipy.sparse.csr_array((*kept, offsets), shape=self.matrix.shape), self.origin, weights)
+
+
+Grouping = Callable[[Shard], list[Grouped]]
 
 
 class Store(Protocol):
@@ -57,7 +71,7 @@ class Store(Protocol):
     def without(self, places: Sequence[Array]) -> "Store":
         """`Shard.without`, for each shard."""
 
-    def workers(self, long: int, cuts: Array, units: Units) -> ShardWorkers: ...
+    def workers(self, grouping: Grouping, cuts: Array) -> ShardWorkers: ...
 
 
 class Survey(NamedTuple):
@@ -71,6 +85,7 @@ class Survey(NamedTuple):
     """Evenly spread values other than the lowest and highest, then up to three copies of each of those."""
     extremes: dict[float, int]
     """The lowest and the highest value, and how many entries have each."""
+    is_weighted: bool
 
 
 class ShardedMatrix:
@@ -92,12 +107,12 @@ class ShardedMatrix:
             if size := part.counts[ROWS].sum():
                 sizes.append(size)
                 rest.append(part[2:])
-        units, digests, samples, extremes = zip(*rest, strict=True)
+        units, digests, samples, extremes, weighted = zip(*rest, strict=True)
         ends = min(map(min, extremes)), max(map(max, extremes))
         shared = {end: sum(found.get(end, 0) for found in extremes) for end in ends}
         sample = _with_extremes(np.concatenate(samples), shared)
         digest = sum(digests) % DIGEST_RANGE
-        return Survey((counts[ROWS], counts[COLS]), sums, pooled(units, sizes), digest, sample, shared)
+        return Survey((counts[ROWS], counts[COLS]), sums, pooled(units, sizes), digest, sample, shared, any(weighted))
 
     @cached_property
     def indptr(self) -> Array:
@@ -107,9 +122,11 @@ class ShardedMatrix:
     def nnz(self) -> int:
         return int(self.indptr[-1])
 
-    def backend(self) -> ShardedBackend:
-        counts, units = self.survey.counts, self.survey.units
-        return ShardedBackend(self.store.workers(self.long, self.cuts, units), self.long, counts, units)
+    def backend(self, units: Units | None = None, recode: Recoding | None = None) -> ShardedBackend:
+        survey = self.survey
+        totals, standard = self._weighed(recode) if recode or survey.is_weighted else (survey.counts, survey.units)
+        grouping = partial(Shard.grouped, long=self.long, units=(units := units or standard), recode=recode)
+        return ShardedBackend(self.store.workers(grouping, self.cuts), self.long, survey.counts, totals, units)
 
     def digest(self) -> int:
         return self.survey.digest
@@ -148,6 +165,16 @@ class ShardedMatrix:
         """A copy cannot rely on this process's files or cluster, so it is a plain CSR array."""
         return scipy.sparse.csr_array, (self.tocsr(),)
 
+    def _weighed(self, recode: Recoding | None) -> tuple[tuple[Array, Array], Units]:
+        totals, units, sizes = (np.zeros(self.shape[ROWS]), np.zeros(self.shape[COLS])), [], []
+        for number, (parts, own) in enumerate(self.store.map(_weigh, dict.fromkeys(range(len(self.cuts) - 1), recode))):
+            for side, part in enumerate(parts):
+                totals[side][self._span(number, side)] += part
+            if size := parts[ROWS].sum():
+                units.append(own)
+                sizes.append(size)
+        return totals, pooled(units, sizes)
+
     def _locate(self, places: Array) -> tuple[list[Array], list[Array]]:
         """For each shard, which of the places it has, and where among its own entries."""
         rows = np.searchsorted(self.indptr, places, "right") - 1
@@ -174,15 +201,22 @@ def row_blocks(matrix: scipy.sparse.csr_array | ShardedMatrix) -> list[slice]:
 
 
 def _survey(shard: Shard, sample_size: int) -> Survey:
-    rows, cols, values, shape = shard.triplets()
+    _, cols, values, shape = shard.triplets()
     counts = np.diff(shard.matrix.indptr), np.bincount(cols, minlength=shape[COLS])
     sums = np.bincount(cols, values, shape[COLS])
     if not len(values):
-        return Survey(counts, sums, Units(0.0, 0.0), 0, values, {})
+        return Survey(counts, sums, Units(0.0, 0.0), 0, values, {}, False)
     extremes = {float(end): int(np.count_nonzero(values == end)) for end in (values.min(), values.max())}
     sample = _with_extremes(values[:: -(-len(values) // sample_size)], extremes)
-    digest = int(digest_entries(rows, cols, values, *shard.origin))
-    return Survey(counts, sums, standard_units(values), digest, sample, extremes)
+    digest = digest_of(shard.triplets(), shard.weights, shard.origin)
+    return Survey(counts, sums, standard_units(values), digest, sample, extremes, shard.weights is not None)
+
+
+def _weigh(shard: Shard, recode: Recoding | None) -> tuple[list[Array], Units]:
+    """The shard's part of each side's totals, and its weighted units."""
+    (rows, cols, values, shape), weights = shard.recoded(recode)
+    totals = [np.bincount(line, weights, length) for line, length in zip((rows, cols), shape, strict=True)]
+    return totals, standard_units(values, weights) if len(values) else Units(0.0, 0.0)
 
 
 def _with_extremes(sample: Array, extremes: Mapping[float, int]) -> Array:
@@ -190,7 +224,7 @@ def _with_extremes(sample: Array, extremes: Mapping[float, int]) -> Array:
     return np.r_[sample[~np.isin(sample, ends)], ends.repeat(np.minimum(list(extremes.values()), _ALIKE))]
 
 
-def pooled(parts: Sequence[Units], sizes: Sequence[int]) -> Units:
+def pooled(parts: Sequence[Units], sizes: Sequence[float]) -> Units:
     """Constant data keep a scale of exactly 0, and no square overflows."""
     (centres, scales), shares = np.transpose(parts), np.divide(sizes, sum(sizes))
     centre = centres[0] + shares @ (centres - centres[0])

@@ -18,32 +18,40 @@ _TILE = 64  # rows
 def improve_rows(
     starts: Array,
     records: Array,
+    totals: Array,
     own: Array,
+    means: Array,
     rebase: Array,
-    doubt: Array,
+    covariance: Array,
     other: Array,
     terms: Array,
     noise: float,
-    reach: float,
+    relaxation: float,
     tag: tuple[int, ...],
     moments: Array,
 ) -> float:
-    """`step_rows` on own @ rebase, in place, and then `add_moments`."""
-    room, squares = np.empty((_TILE, own.shape[1]), np.float32), 0.0
+    """`step_rows` on own @ rebase, in place, and then `add_moments`. Prior `means` that are all zero have no rows."""
+    width = own.shape[1]
+    room, squares = np.empty((_TILE, width), np.float32), 0.0
     for first in range(0, len(own), _TILE):
-        rows, ends = own[first : first + _TILE], starts[first : first + _TILE + 1]
+        last = first + _TILE
+        rows, ends, weights = own[first:last], starts[first : last + 1], totals[first:last]
         _times(rows, rebase, room)
         for at in range(0, rows.size, lane_count(own)):
             store(rows, at, load(room, at))
-        _times(rows, doubt, room)
-        squares += step_rows(ends, records, rows, room, other, terms, noise, reach, tag)
-        add_moments(ends, rows, moments)
+        _times(rows, covariance, room)
+        for row in range(len(rows)):
+            for at in range(row * width, (row + 1) * width, lane_count(own)):
+                mean = load(means, first * width + at) if len(means) else zeros(own)
+                store(room, at, load(room, at) * weights[np.uint64(row)] + (load(rows, at) - mean) * noise)
+        squares += step_rows(ends, records, weights, rows, room, other, terms, noise, relaxation, tag)
+        add_moments(weights, rows, moments)
     return squares
 
 
 @kernel
-def add_moments(starts: Array, own: Array, moments: Array) -> None:
-    """Add Σ z zᵀ to moments[0] and Σ count · z zᵀ to moments[1], on and above their diagonals at least."""
+def add_moments(totals: Array, own: Array, moments: Array) -> None:
+    """Add Σ z zᵀ to moments[0] and Σ total · z zᵀ to moments[1], on and above their diagonals at least."""
     width, lanes = own.shape[1], lane_count(own)
     for first in range(0, len(own), _TILE):
         for lane in range(0, width, lanes):
@@ -52,7 +60,7 @@ def add_moments(starts: Array, own: Array, moments: Array) -> None:
                 for row in range(first, min(first + _TILE, len(own))):
                     at = np.uint64(row)
                     z = load(own, row * width + lane)
-                    weighted = z * np.float32(starts[np.uint64(row + 1)] - starts[at])
+                    weighted = z * totals[at]
                     x, y = own[at, np.uint64(column)], own[at, np.uint64(column + 1)]
                     a, b, c, d = a + z * x, b + z * y, c + weighted * x, d + weighted * y
                 for line, sums in ((0, a), (1, b), (width, c), (width + 1, d)):

@@ -1,9 +1,10 @@
 """The two things that every pass over entries does with the factor rows that the entries point to.
 
-Entries are records of (index, value), handled in runs of at most RUN, so that the rows gathered for the dot products
-are still in the first-level cache for the weighted sum. A run is read a vector's worth of records at a time, and the
-records ahead of it are read for prefetching, so they end with OVERHANG spare ones. Scratch arrays hold RUN elements.
-`width` is a whole number of vectors.
+Entries are records of (index, value) or (index, value, weight), and a kernel is compiled for the kind that it meets.
+They are handled in runs of at most RUN, so that the rows gathered for the dot products are still in the first-level
+cache for the weighted sum. A run is read a vector's worth of records at a time, and the records ahead of it are read
+for prefetching, so they end with OVERHANG spare ones. Scratch arrays hold RUN elements. `width` is a whole number of
+vectors.
 """
 
 from typing import Any
@@ -85,18 +86,30 @@ def gathered_dots(_: Any, factor: Any, width: Any, records: Any, first: Any, sou
     return lanes(factor, types.int64, records, types.int64, source, types.int64), emit
 
 
-@intrinsic
-def record_values(_: Any, records: Any, first: Any) -> Any:
-    """The values of a vector's worth of records."""
+def _field_reader(records: Any, name: str) -> Any:
+    """Reads one field of a vector's worth of records. A field that they lack is 1, which the compiler folds away."""
     lanes, words = Lanes(records.dtype.typeof("value")), records.dtype.size // 4
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        span = ir.VectorType(ir.IntType(32), words * lanes.count)
+        vector = context.get_value_type(lanes)
+        if name not in records.dtype.fields:
+            return vector([1.0] * lanes.count)
+        span, start = ir.VectorType(ir.IntType(32), words * lanes.count), records.dtype.offset(name) // 4
         whole = builder.load(pointer(context, builder, records, *args, to=span), align=4)
-        past_indices = pick(builder, whole, whole, [word for word in range(span.count) if word % words])
-        return builder.bitcast(past_indices, context.get_value_type(lanes))
+        field = [word for word in range(span.count) if 0 <= word % words - start < lanes.dtype.bitwidth // 32]
+        return builder.bitcast(pick(builder, whole, whole, field), vector)
 
     return lanes(records, types.int64), emit
+
+
+@intrinsic
+def record_values(_: Any, records: Any, first: Any) -> Any:
+    return _field_reader(records, "value")
+
+
+@intrinsic
+def record_weights(_: Any, records: Any, first: Any) -> Any:
+    return _field_reader(records, "weight")
 
 
 @helper
@@ -118,14 +131,15 @@ def prefetch_rows(factor: Array, width: int, records: Array, first: int) -> None
 def run_residuals(
     factor: Array, width: int, records: Array, first: int, n: int, source: Array, at: int, out: Array
 ) -> Any:
-    """out[p] = value − fitted value of each record, with zeros to the end of the vector; returns their squares."""
+    """out[p] = weight · residual of each record, with zeros to the end of the vector; returns weight · residual²."""
     squares, p = zeros(factor), 0
     while p < n:
         prefetch_rows(factor, width, records, first + p)
         fitted = gathered_dots(factor, width, records, first + p, source, at)
         residuals = head(record_values(records, first + p) - fitted, n - p)
-        store(out, p, residuals)
-        squares, p = squares + residuals * residuals, p + lane_count(factor)
+        weighted = residuals * record_weights(records, first + p)
+        store(out, p, weighted)
+        squares, p = squares + weighted * residuals, p + lane_count(factor)
     return squares
 
 

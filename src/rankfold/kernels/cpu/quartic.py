@@ -17,10 +17,10 @@ from rankfold.kernels.cpu.lanes import head, lane_count, load, store, total, zer
 
 
 @kernel
-def pull_both(
-    starts: Array, records: Array, own: Array, other: Array, own_pull: Array, other_pull: Array, tag: tuple[int, ...]
+def add_both_gradients(
+    starts: Array, records: Array, own: Array, other: Array, own_sums: Array, other_sums: Array, tag: tuple[int, ...]
 ) -> float:
-    """With E the residual y − own otherᵀ at the entries, add E other and Eᵀ own to the pulls; return ‖E‖²."""
+    """With E the residual y − own otherᵀ at the entries, add E other and Eᵀ own to the sums; return ‖E‖²."""
     width = tagged_width(other, tag)
     residuals, squares = np.empty(RUN), zeros(own)
     for row in range(len(own)):
@@ -28,11 +28,11 @@ def pull_both(
         while first < high:
             n = min(RUN, high - first)
             squares = squares + run_residuals(other, width, records, first, n, own, at, residuals)
-            run_sum(other, width, records, first, n, residuals, own_pull, at)
+            run_sum(other, width, records, first, n, residuals, own_sums, at)
             for p in range(n):
                 target, residual, lane = row_start(records, first + p, width), residuals[np.uint64(p)], 0
                 while lane < width:
-                    store(other_pull, target + lane, load(other_pull, target + lane) + residual * load(own, at + lane))
+                    store(other_sums, target + lane, load(other_sums, target + lane) + residual * load(own, at + lane))
                     lane += lane_count(own)
             first += RUN
     return total(squares)

@@ -149,6 +149,7 @@ _UFUNCS: dict[np.ufunc, Callable[..., Tensor]] = {
     np.square: torch.square,
     np.sqrt: torch.sqrt,
     np.log: torch.log,
+    np.exp: torch.exp,
     np.maximum: _either_way(torch.clamp_min),
     np.minimum: _either_way(torch.clamp_max),
 }

@@ -27,20 +27,21 @@ class Chunked(NamedTuple):
     """int64, in the order of launching: a chunk's first entry, length, row and slot."""
     slots: Tensor
     """int64: row i has the slots from `slots[i]` to `slots[i + 1]`."""
+    weights: Tensor | None = None
 
 
 def chunk_gradients(entries: Chunked, own: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
-    """By slot, for a row z with entries y at the rows F of `other`: Fᵀ(y − F z) and ‖y − F z‖²."""
+    """By slot, for a row z with entries y at rows F of `other`: Fᵀ W (y − F z) and the weighted squares."""
     count = len(entries.chunks)
     gradients, squares = empty(count, own.shape[1], dtype=own.dtype), empty(count, dtype=own.dtype)
-    launch_chunks(_gradient, entries, own, other, entries.values, gradients, squares)
+    launch_chunks(_gradient, entries, own, other, entries.values, gradients, squares, *_weights(entries))
     return gradients, squares
 
 
 def chunk_curvatures(entries: Chunked, direction: Tensor, other: Tensor) -> Tensor:
-    """By slot: ‖F d‖²."""
+    """By slot: (F d)ᵀ W (F d)."""
     curvatures = empty(len(entries.chunks), dtype=direction.dtype)
-    launch_chunks(_curvature, entries, direction, other, curvatures)
+    launch_chunks(_curvature, entries, direction, other, curvatures, *_weights(entries))
     return curvatures
 
 
@@ -64,6 +65,18 @@ def row_sums(entries: Chunked, gradients: Tensor) -> Tensor:
     out = empty(n_rows, width, dtype=gradients.dtype)
     launch_rows(_row_sums, out, entries.slots, gradients)
     return out
+
+
+def row_totals(entries: Chunked) -> Tensor:
+    """Each row's sum of weights: its curvature, were both factors a column of ones."""
+    n_rows, like = len(entries.slots) - 1, entries.values
+    by_slot = chunk_curvatures(entries._replace(index=entries.index * 0), like.new_ones(n_rows, 1), like.new_ones(1, 1))
+    return row_sums(entries, by_slot[:, None])[:, 0]
+
+
+def _weights(entries: Chunked) -> tuple[Tensor, bool]:
+    """A kernel is compiled with weights or without, and then never reads the tensor."""
+    return (entries.values, False) if entries.weights is None else (entries.weights, True)
 
 
 def launch_rows(function: Any, factor: Tensor, *arguments: Any) -> None:
@@ -137,6 +150,8 @@ def _gradient(
     values: tl.tensor,
     gradients: tl.tensor,
     squares: tl.tensor,
+    weights: tl.tensor,
+    WEIGHTED: tl.constexpr,
     count: tl.int64,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
@@ -151,8 +166,9 @@ def _gradient(
         targets, ahead = ahead, read_entries(index, first, length, done + STEP, -1, STEP)
         gathered = gather_rows(other, targets, WIDTH, LANES)
         residual = read_entries(values, first, length, done, 0.0, STEP) - tl.sum(gathered * z, 2)
-        gradient += tl.sum(residual[:, :, None] * gathered, 1)
-        square += residual * residual
+        weighted = residual * read_entries(weights, first, length, done, 0.0, STEP) if WEIGHTED else residual
+        gradient += tl.sum(weighted[:, :, None] * gathered, 1)
+        square += weighted * residual
     store_rows(gradients, slots, length > 0, gradient, WIDTH, LANES)
     tl.store(squares + slots, tl.sum(square, 1), length > 0)
 
@@ -164,6 +180,8 @@ def _curvature(
     direction: tl.tensor,
     other: tl.tensor,
     curvatures: tl.tensor,
+    weights: tl.tensor,
+    WEIGHTED: tl.constexpr,
     count: tl.int64,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
@@ -177,7 +195,8 @@ def _curvature(
     for done in range(0, tl.max(length), STEP):
         targets, ahead = ahead, read_entries(index, first, length, done + STEP, -1, STEP)
         change = tl.sum(gather_rows(other, targets, WIDTH, LANES) * d, 2)
-        square += change * change
+        weighted = change * read_entries(weights, first, length, done, 0.0, STEP) if WEIGHTED else change
+        square += weighted * change
     tl.store(curvatures + slots, tl.sum(square, 1), length > 0)
 
 

@@ -15,20 +15,20 @@ _TINY = tl.constexpr(float(row_step.TINY))
 
 def step_rows(
     entries: Chunked,
-    counts: Tensor,
+    totals: Tensor,
     own: Tensor,
-    drift: Tensor,
+    penalties: Tensor,
     other: Tensor,
     terms: Tensor,
     noise: float,
     relaxation: float,
 ) -> Tensor:
-    """Step every row of `own` in place; return the squared residual after the step. `counts` is float32."""
+    """Step every row of `own` in place; return the weighted squared residual after the step."""
     gradients, squares = chunk_gradients(entries, own, other)
     direction = torch.empty_like(own)
     slope, stiffness, gain, fall = (empty(len(own), dtype=own.dtype) for _ in range(4))
     launch_rows(
-        _direct, own, entries.slots, counts, drift, gradients, terms, float(noise), direction, slope, stiffness, gain
+        _direct, penalties, entries.slots, totals, gradients, terms, float(noise), direction, slope, stiffness, gain
     )
     curvatures = chunk_curvatures(entries, direction, other)
     launch_rows(_advance, own, entries.slots, curvatures, direction, slope, stiffness, gain, float(relaxation), fall)
@@ -43,10 +43,9 @@ def _term(terms: tl.tensor, which: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.
 
 @kernel
 def _direct(
-    own: tl.tensor,
+    penalties: tl.tensor,
     slots: tl.tensor,
-    counts: tl.tensor,
-    drift: tl.tensor,
+    totals: tl.tensor,
     gradients: tl.tensor,
     terms: tl.tensor,
     noise: tl.float32,
@@ -61,14 +60,13 @@ def _direct(
 ) -> None:
     rows = block_range(0, BLOCK)
     live = rows < n_rows
-    count, gradient = tl.load(counts + rows, live, 0.0)[:, None], add_slots(slots, gradients, rows, live, WIDTH, LANES)
-    descent = (
-        gradient - load_rows(drift, rows, live, WIDTH, LANES) * count - load_rows(own, rows, live, WIDTH, LANES) * noise
-    )
-    d = _term(terms, _FREE, WIDTH, LANES) * descent / (_term(terms, _ENERGY, WIDTH, LANES) * count + noise)
+    total = tl.load(totals + rows, live, 0.0)[:, None]
+    gradient = add_slots(slots, gradients, rows, live, WIDTH, LANES)
+    descent = gradient - load_rows(penalties, rows, live, WIDTH, LANES)
+    d = _term(terms, _FREE, WIDTH, LANES) * descent / (_term(terms, _ENERGY, WIDTH, LANES) * total + noise)
     store_rows(direction, rows, live, d, WIDTH, LANES)
     tl.store(slope + rows, tl.sum(descent * d, 1), live)
-    tl.store(stiffness + rows, tl.sum((_term(terms, _SPREAD, WIDTH, LANES) * count + noise) * d * d, 1), live)
+    tl.store(stiffness + rows, tl.sum((_term(terms, _SPREAD, WIDTH, LANES) * total + noise) * d * d, 1), live)
     tl.store(gain + rows, tl.sum(gradient * d, 1), live)
 
 

@@ -14,8 +14,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 
 from rankfold.base.arrays import Array
-from rankfold.data.entries.grouped import Units
-from rankfold.data.entries.sharded import Shard, ShardedMatrix
+from rankfold.data.entries.sharded import Grouping, Shard, ShardedMatrix
 from rankfold.errors import InputError
 from rankfold.io.options import ReadOptions
 from rankfold.io.streams import is_pipe
@@ -62,8 +61,8 @@ class ClusterStore:
     def without(self, places: Sequence[Array]) -> "ClusterStore":
         return ClusterStore(self.client, self._submit(Shard.without, dict(enumerate(places))))
 
-    def workers(self, long: int, cuts: Array, units: Units) -> WorkerPool:
-        return WorkerPool(self.client, self.shards, long, cuts, units)
+    def workers(self, grouping: Grouping, cuts: Array) -> WorkerPool:
+        return WorkerPool(self.client, self.shards, grouping, cuts)
 
     def _submit(self, function: Callable[..., Any], arguments: Mapping[int, Any]) -> list[Future]:
         check_open(self.client)

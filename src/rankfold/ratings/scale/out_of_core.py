@@ -9,8 +9,8 @@ from typing import Any, ClassVar, TypeVar
 import scipy.sparse
 
 from rankfold.base.arrays import Array
-from rankfold.data.entries.grouped import Grouped, Units
-from rankfold.data.entries.sharded import Shard, ShardedMatrix
+from rankfold.data.entries.grouped import Grouped
+from rankfold.data.entries.sharded import Grouping, Shard, ShardedMatrix
 from rankfold.data.entries.sharded_backend import ShardWorker
 from rankfold.io.numbering import Numbering
 from rankfold.io.options import ReadOptions
@@ -82,11 +82,11 @@ class DiskStore:
         assert self.hidden is None
         return replace(self, hidden=places)
 
-    def workers(self, long: int, cuts: Array, units: Units) -> ShardWorker:
+    def workers(self, grouping: Grouping, cuts: Array) -> ShardWorker:
         spill = Spill(self.workshop.folder)
 
         def write(shard: Shard, _: None) -> list[list[Extent]]:
-            return [spill.write(side) for side in shard.grouped(long, units)]
+            return [spill.write(side) for side in grouping(shard)]
 
         written = list(self.map(write, dict.fromkeys(range(len(self.shards)))))
         return ShardWorker([[Grouped(*spill.read(side)) for side in sides] for sides in written], release=spill.release)
@@ -153,7 +153,7 @@ def _assemble(dealt: Spill, hands: list[list[list[Extent]]], layout: ShardLayout
     spill = Spill(workshop.folder)
 
     def write(number: int) -> tuple[list[Extent], tuple[int, int], tuple[int, int]]:
-        matrix, origin = sharding.assemble([LogPiece(*dealt.read(hand[number])) for hand in hands], layout, number)
+        matrix, origin, _ = sharding.assemble([LogPiece(*dealt.read(hand[number])) for hand in hands], layout, number)
         return spill.write([matrix.data, matrix.indices, matrix.indptr]), matrix.shape, origin
 
     written = workshop.run(write, range(len(layout.cuts) - 1), dealt)

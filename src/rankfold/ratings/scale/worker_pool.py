@@ -14,10 +14,16 @@ import numpy as np
 from distributed import Client, Future, get_worker
 
 from rankfold.base.arrays import Array
-from rankfold.data.entries.backend import HalfSweep, Moments, summed
-from rankfold.data.entries.grouped import Units
-from rankfold.data.entries.sharded import Shard
-from rankfold.data.entries.sharded_backend import NegativeGradient, ShardWorker
+from rankfold.data.entries.backend import HalfSweep, Linearisation
+from rankfold.data.entries.sharded import Grouping, Shard
+from rankfold.data.entries.sharded_backend import (
+    Linearised,
+    LongStep,
+    NegativeGradient,
+    ShardWorker,
+    joined_gradients,
+    joined_steps,
+)
 from rankfold.errors import InputError
 from rankfold.kernels.threads import using_threads
 from rankfold.ratings.scale import connection
@@ -45,22 +51,22 @@ def shares(n_shards: int, workers: dict[str, int]) -> dict[str, range]:
     return {address: range(*span) for address, span in zip(workers, pairwise(ends), strict=True) if span[0] < span[1]}
 
 
-def _shard_worker(shards: Sequence[Shard], long: int, units: Units) -> ShardWorker:
+def _shard_worker(shards: Sequence[Shard], grouping: Grouping) -> ShardWorker:
     with using_threads(n_threads := get_worker().state.nthreads):
-        return ShardWorker([shard.grouped(long, units) for shard in shards], n_threads)
+        return ShardWorker(list(map(grouping, shards)), n_threads)
 
 
 class WorkerPool:
-    def __init__(self, client: Client, shards: Sequence[Future], long: int, cuts: Array, units: Units) -> None:
-        self._client, self._shards, self._long, self._cuts, self._units = client, shards, long, cuts, units
+    def __init__(self, client: Client, shards: Sequence[Future], grouping: Grouping, cuts: Array) -> None:
+        self._client, self._shards, self._grouping, self._cuts = client, shards, grouping, cuts
         self._actors: list[Actor] = []
         self._workers: dict[str, int] = {}
         self._counted_at = 0.0
-        self._factor = np.empty((0, 0), np.float32)
+        self._factor = self._regressors = np.empty((0, 0), np.float32)
         self._steps: list[tuple[Array, HalfSweep]] = []
 
-    def load(self, factor: Array) -> None:
-        self._factor, self._steps = factor, []
+    def load(self, factor: Array, regressors: Array) -> None:
+        self._factor, self._regressors, self._steps = factor, regressors, []
         if self._actors:
             self._surely(self._send_factor)
 
@@ -69,20 +75,20 @@ class WorkerPool:
             self._factor, self._steps = np.concatenate(self._ask("fetch")), []
         return self._factor
 
-    def step(self, short: Array, plan: HalfSweep) -> tuple[Moments, NegativeGradient]:
+    def step(self, short: Array, plan: HalfSweep) -> LongStep:
         # Fetching once the steps outweigh the factor bounds this process's memory, and adds little to the traffic.
         if len(self._steps) >= max(_FEWEST_KEPT_STEPS, len(self._factor) / len(short)):
             self.fetch()
         self._follow_the_cluster()
-        moments, gradients = zip(*self._ask("step", short, plan), strict=True)
+        parts = self._ask("step", short, plan)
         self._steps.append((short, plan))
-        return summed(list(moments), len(plan.own)), _total(gradients)
+        return joined_steps(parts)
 
-    def gradient(self, short: Array) -> NegativeGradient:
-        return _total(self._ask("gradient", short))
+    def gradient(self, short: Array, likelihood: Linearisation | None) -> NegativeGradient:
+        return joined_gradients(self._ask("gradient", short, likelihood))
 
-    def curvatures(self, directions: Array) -> Array:
-        return reduce(np.add, self._ask("curvatures", directions))
+    def curvatures(self, directions: Array, at: Linearised | None) -> Array:
+        return reduce(np.add, self._ask("curvatures", directions, at))
 
     def _follow_the_cluster(self) -> None:
         """Share the shards out again if that would now be done differently."""
@@ -114,7 +120,7 @@ class WorkerPool:
         self._workers, self._counted_at = connection.workers_of(client), time.monotonic()
         futures, spans = [], []
         for address, share in shares(len(self._shards), self._workers).items():
-            arguments = list(self._shards[share.start : share.stop]), self._long, self._units
+            arguments = list(self._shards[share.start : share.stop]), self._grouping
             futures.append(
                 client.submit(
                     _shard_worker, *arguments, actor=True, pure=False, workers=[address], allow_other_workers=True
@@ -131,7 +137,7 @@ class WorkerPool:
             self._call("step", lambda _, step=step: step)  # type: ignore[misc]
 
     def _send_factor(self) -> None:
-        self._call("load", lambda actor: (self._factor[actor.rows],))
+        self._call("load", lambda actor: (self._factor[actor.rows], self._regressors[actor.rows]))
 
     def _call(self, method: str, arguments: Callable[[Actor], tuple[Any, ...]]) -> list[Any]:
         connection.check_open(self._client)
@@ -151,9 +157,3 @@ class WorkerPool:
                     raise _Lost("a worker left") from None
             except OSError as error:
                 raise _Lost(error) from error
-
-
-def _total(gradients: Sequence[NegativeGradient]) -> NegativeGradient:
-    return NegativeGradient(
-        reduce(np.add, (gradient.sums for gradient in gradients)), sum(gradient.squares for gradient in gradients)
-    )

@@ -19,12 +19,17 @@ CHUNK = 512
 _SORT_BYTES = 64  # per entry of a band: its place, key and order, and the sort's copies of them
 
 
-def standard_units(values: Tensor) -> Units:
+def standard_units(values: Tensor, weights: Tensor | None = None) -> Units:
     """The mean and standard deviation, with no overflow at any scale. Constant data have scale 0."""
     low, high = torch.stack(values.aminmax()).tolist()
     if low == high:
         return Units(low, 0.0)
     rough = Units(low / 2 + high / 2, high / 2 - low / 2)
+    if weights is not None:
+        standard, shares = _standardised(values, rough), weights / weights.sum(dtype=torch.float64)
+        mean = float((shares * standard).sum())
+        variance = float((shares * (standard - mean).square()).sum())
+        return Units(rough.centre + rough.scale * mean, rough.scale * variance**0.5)
     bands = (_standardised(band, rough) for band in values.split(intake.BAND))
     sums = torch.stack([torch.stack([band.sum(), band.square().sum()]) for band in bands]).sum(0)
     mean, square = download(sums) / len(values)
@@ -36,15 +41,23 @@ def grouping_bytes(n_entries: int, itemsize: int) -> int:
     return 2 * (4 + itemsize) * n_entries + _SORT_BYTES * min(n_entries, intake.BAND)
 
 
-def group(triplets: GpuTriplets, units: Units, dtype: torch.dtype) -> tuple[list[Chunked], tuple[Array, Array]]:
+def group(
+    triplets: GpuTriplets, units: Units, dtype: torch.dtype, weights: Tensor | None = None
+) -> tuple[list[Chunked], tuple[Array, Array]]:
     """The entries by row and by column, and the counts of each. Repeated cells are refused."""
     n_entries = len(triplets.values)
-    check_gpu_memory(grouping_bytes(n_entries, dtype.itemsize), f"Grouping {n_entries:,} entries")
-    (by_row, row_counts), (by_col, col_counts) = (_by_side(triplets, side, units, dtype) for side in (ROWS, COLS))
+    check_gpu_memory(
+        grouping_bytes(n_entries, dtype.itemsize + 4 * (weights is not None)), f"Grouping {n_entries:,} entries"
+    )
+    (by_row, row_counts), (by_col, col_counts) = (
+        _by_side(triplets, weights, side, units, dtype) for side in (ROWS, COLS)
+    )
     return [by_row, by_col], (row_counts, col_counts)
 
 
-def _by_side(triplets: GpuTriplets, side: int, units: Units, dtype: torch.dtype) -> tuple[Chunked, Array]:
+def _by_side(
+    triplets: GpuTriplets, weights: Tensor | None, side: int, units: Units, dtype: torch.dtype
+) -> tuple[Chunked, Array]:
     positions = triplets.rows, triplets.cols
     own, other, n_other = positions[side], positions[1 - side], triplets.shape[1 - side]
     counts = torch.zeros(triplets.shape[side], dtype=torch.int64, device=own.device)
@@ -54,6 +67,7 @@ def _by_side(triplets: GpuTriplets, side: int, units: Units, dtype: torch.dtype)
     starts = np.concatenate([[0], np.cumsum(host_counts)])
     cuts = np.unique([*np.searchsorted(starts, np.arange(0, len(own), intake.BAND), "right") - 1, len(counts)])
     index, values = empty(len(own), dtype=torch.int32), empty(len(own), dtype=dtype)
+    sorted_weights = None if weights is None else empty(len(own), dtype=dtype)
     for low, high in pairwise(cuts.tolist()):  # a band of whole rows at a time
         chosen = slice(None) if len(cuts) == 2 else _places_between(own, low, high)
         keys, order = (own[chosen].long() * n_other + other[chosen]).sort()
@@ -63,8 +77,10 @@ def _by_side(triplets: GpuTriplets, side: int, units: Units, dtype: torch.dtype)
         span = slice(int(starts[low]), int(starts[high]))
         index[span] = keys % n_other
         values[span] = _standardised(triplets.values[chosen][order], units)
+        if weights is not None and sorted_weights is not None:
+            sorted_weights[span] = weights[chosen][order]
         del chosen, keys, order  # before the next band's are made
-    return Chunked(index, values, *_cut(counts, index, n_other)), host_counts
+    return Chunked(index, values, *_cut(counts, index, n_other), sorted_weights), host_counts
 
 
 def _places_between(lines: Tensor, low: int, high: int) -> Tensor:

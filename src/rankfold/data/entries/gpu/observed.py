@@ -1,18 +1,24 @@
 """`ResidentEntries` on a GPU."""
 
+from rankfold.base.arrays import Array
+from rankfold.data.entries.backend import Recoding
 from rankfold.data.entries.gpu.backend import GpuBackend
 from rankfold.data.entries.gpu.least_squares import GpuEntryProblem
 from rankfold.data.entries.gpu.triplets import as_gpu_triplets
+from rankfold.data.entries.grouped import Units
 from rankfold.data.entries.triplets import SAMPLE_SIZE, Triplets
-from rankfold.kernels.cpu.digest import DIGEST_RANGE, digest_entries
-from rankfold.kernels.gpu.runtime import download
+from rankfold.data.entries.weights import digest_of
+from rankfold.kernels.cpu.digest import DIGEST_RANGE
+from rankfold.kernels.gpu.array import unwrapped, wrapped
+from rankfold.kernels.gpu.runtime import download, upload
 from rankfold.kernels.threads import slices
 
 _DIGEST_CHUNK = 1 << 22
 
 
 class GpuEntries:
-    def __init__(self, X: object) -> None:
+    def __init__(self, X: object, weights: Array | None = None) -> None:
+        self.weights = weights
         self._read = read = as_gpu_triplets(X)
         self.shape, self.itemsize, self.n_entries = read.shape, read.values.itemsize, len(read.values)
         self.sample = download(read.values[:: 1 + self.n_entries // SAMPLE_SIZE]).copy()
@@ -20,15 +26,20 @@ class GpuEntries:
     def triplets(self, stride: int = 1) -> Triplets:
         return self._fetch(slice(None, None, stride))
 
-    def backend(self) -> GpuBackend:
-        return GpuBackend(self._read)
+    def backend(self, units: Units | None = None, recode: Recoding | None = None) -> GpuBackend:
+        values, weights = self._read.values, None if self.weights is None else upload(self.weights)
+        if recode:
+            values, weights = unwrapped(recode(*wrapped((values, weights))))
+        return GpuBackend(self._read._replace(values=values), weights, units)
 
     def least_squares(self, scale: float = 1.0) -> GpuEntryProblem:
         return GpuEntryProblem(self._read, scale)
 
     def digest(self) -> int:
-        chunks = map(self._fetch, slices(self.n_entries, _DIGEST_CHUNK))
-        return sum(int(digest_entries(*chunk[:3], 0, 0)) for chunk in chunks) % DIGEST_RANGE
+        def digest(chunk: slice) -> int:
+            return digest_of(self._fetch(chunk), None if self.weights is None else self.weights[chunk])
+
+        return sum(map(digest, slices(self.n_entries, _DIGEST_CHUNK))) % DIGEST_RANGE
 
     def _fetch(self, chosen: slice) -> Triplets:
         rows, cols, values = (download(part[chosen]) for part in self._read[:3])
