@@ -141,7 +141,7 @@ def test_a_code_for_missing_stops_it_until_the_flag_is_given(cli):
         ("t.csv -o nowhere/out.csv", "no folder nowhere"),
         ("t.csv -o out.npy --mask mask.csv", "would be lost"),
         ("t.csv --by town", "no column 'town'"),
-        ("t.csv --time note", "gives no time"),
+        ("t.csv --time note", "'note' has no time"),
         ("t.csv --use note", "among numbers"),
         ("t.csv --bounds 3:1", "--bounds cannot be"),
         ("t.csv --level 90", "between 0 and 1"),

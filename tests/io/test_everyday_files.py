@@ -11,13 +11,13 @@ import pyarrow.parquet as pq
 import pytest
 import xlsxwriter
 from numpy.testing import assert_allclose, assert_array_equal
+from support.files import timeline_of
 
 from rankfold.errors import InputError
 from rankfold.io.formats.parquet_footer import unpacked_size
 from rankfold.io.options import ReadOptions
 from rankfold.io.ratings import RatingsReader, read_ratings
 from rankfold.io.tables import read_table
-from rankfold.io.timeline import find_timeline
 
 LAB = (np.random.default_rng(0).lognormal(0, 0.3, (30, 1)) * [40, 12, 3]).round(2)
 HEADER, SAMPLES = "Sample,Ca,Mg,K", [f"W-{k},{a},{b},{c}" for k, (a, b, c) in enumerate(LAB)]
@@ -159,7 +159,7 @@ def log(steps, sites, jitter=0):
 def test_times_and_sites_are_found_in_untidy_logs(steps, sites, jitter):
     frame, seconds = log(steps, sites, jitter)
     frame.to_csv("t.csv", index=False)
-    found = find_timeline(read_table("t.csv"))
+    found = timeline_of(read_table("t.csv"))
     assert_allclose(found.times - found.times[0], seconds - seconds[0])
     assert found.group_names == ["site"] * (len(sites) > 1)
 
@@ -169,7 +169,7 @@ def test_a_status_does_not_split_a_series_and_a_blank_time_does_not_hide_it():
     frame, seconds = log(rng.permutation(100), ["N"])
     frame.loc[0, "stamp"] = ""
     frame.assign(status=rng.choice(["ok", "warm"], 100)).to_csv("t.csv", index=False)
-    found = find_timeline(read_table("t.csv"))
+    found = timeline_of(read_table("t.csv"))
     assert found.groups is None
     assert_allclose(np.diff(found.times[1:]), np.diff(seconds[1:]))
 

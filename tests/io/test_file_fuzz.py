@@ -10,12 +10,12 @@ import zipfile
 import numpy as np
 import polars as pl
 import pytest
+from support.files import timeline_of
 
 from rankfold.errors import InputError
 from rankfold.io.frames import write_frame
 from rankfold.io.ratings import read_ratings
 from rankfold.io.tables import read_table
-from rankfold.io.timeline import find_timeline
 
 ROUNDS = int(os.environ.get("RANKFOLD_FUZZ_ROUNDS", "15"))
 FRAME = pl.DataFrame({"user": [3.0, 1, 4, 1, 5], "item": [9.0, 2, 6, 5, 3], "value": [0.5, 8, None, 7, 9]})
@@ -35,7 +35,7 @@ def read_every_way(path):
         table = read_table(path)
         assert not np.isinf(table.values).any()
         table.write(path.with_name(f"out{path.suffix}"), np.ones(table.values.shape))
-        find_timeline(table)
+        timeline_of(table)
 
 
 def damaged(data, rng):

@@ -140,7 +140,7 @@ def test_a_new_row_may_have_none_where_numbers_were_but_not_text(kind):
     imputer = LowRankImputer().fit(kind(dict(zip(NAMES, GIVEN.T, strict=True))))
     row = {name: [value] for name, value in zip(NAMES, TRUTH[0], strict=True)}
     assert imputer.transform(kind(row | {"c": [None]}))["c"][0] == pytest.approx(TRUTH[0, 2], abs=1)
-    with pytest.raises(rf.InputError, match="'c' must hold numbers"):
+    with pytest.raises(rf.InputError, match="'c' holds 'high' among numbers"):
         imputer.transform(kind(row | {"c": ["high"]}))
 
 
@@ -148,10 +148,11 @@ def test_counters_ids_and_time_stamps_are_not_measurements():
     frame = pd.DataFrame(GIVEN, columns=NAMES)
     ids = pd.array([None, *(2**60 + 7 * i for i in range(299))], dtype="Int64")
     labelled = frame.assign(n=np.arange(300), patient_id=ids, timestamp=1.7e9 + 60 * np.arange(300))
-    filled = fill(labelled)
+    with pytest.warns(UserWarning, match=r"Gaps are left in patient_id \(id\)"):
+        filled = fill(labelled)
     assert_frame_equal(filled[NAMES], fill(frame))
     assert_frame_equal(filled.drop(columns=NAMES), labelled.drop(columns=NAMES))
-    assert fill(labelled, ignore=["a"]).isna().any().tolist() == [True] + [False] * 10
+    assert fill(labelled, ignore=["a"], use=["patient_id"]).isna().any().tolist() == [True] + [False] * 10
     assert len(LowRankImputer().fit(frame.assign(hour=np.arange(300) * 7 % 24)).measured_columns_) == 9
 
 
@@ -201,18 +202,17 @@ def test_constant_empty_and_single_value_lines_get_flagged_fallbacks(time_series
     table = np.c_[GIVEN, np.full((300, 3), np.nan)]
     table[::2, 8], table[7, 9], table[5] = 4.5, -3, np.nan
     table[6, 1:8] = np.nan
-    with pytest.warns(UserWarning, match="filled with 0 or the nearest bound: 10"):
-        imputer = LowRankImputer(time_series=time_series).fit(table)
-    filled, found, (low, high) = imputer.transform(table), imputer.validation_, imputer.interval(table)
-    assert np.isfinite(filled).all()
-    assert (filled[:, 8:] == [4.5, -3, 0]).all()
+    imputer = LowRankImputer(time_series=time_series).fit(table)
+    with pytest.warns(UserWarning, match=r"Gaps are left in 10 \(empty\)"):
+        filled, found, (low, high) = imputer.transform(table), imputer.validation_, imputer.interval(table)
+    assert np.isfinite(filled[:, :10]).all()
+    np.testing.assert_array_equal(filled[:, 8:], [[4.5, -3, np.nan]] * 300)
     assert rms((filled[5, :8] - np.nanmean(GIVEN, 0)) / TRUTH.std(0)) < (0.5 if time_series else 0.1)
-    assert (list(found.constant_columns), list(found.empty_columns)) == ([8, 9], [10])
+    assert (list(found.constant_columns), imputer.schema_.left) == ([8, 9], {10: "empty"})
     assert 5 in found.empty_rows
-    assert (list(low[1, 8:]), list(high[1, 8:])) == ([4.5, -np.inf, -np.inf], [4.5, 0, np.inf])
+    assert (list(low[1, 8:10]), list(high[1, 8:10])) == ([4.5, -np.inf], [4.5, 0])
 
 
-@pytest.mark.filterwarnings("ignore:No value to learn from")
 @pytest.mark.parametrize("time_series", [False, True, "auto"])
 def test_any_small_table_is_filled(time_series):
     rng = np.random.default_rng(0)
@@ -220,7 +220,7 @@ def test_any_small_table_is_filled(time_series):
         shape = rng.choice([1, 2, 3, 5, 12, 40]), rng.choice([1, 2, 3, 7, 60, 230])
         truth = [rng.standard_normal(shape), rng.integers(2, size=shape), rng.lognormal(0, 3, shape)][seed % 3]
         given = hide(truth, rng.choice([0, 0.2, 0.8]), seed=seed)
-        given[0, 0] = 1
+        given[0, np.isnan(given).all(0)] = given[0, 0] = 1
         imputer = LowRankImputer(time_series=time_series).fit(given)
         filled, (low, high) = imputer.transform(given), imputer.interval(given)
         assert np.isfinite(filled).all()
@@ -337,7 +337,8 @@ def test_stamps_and_long_ids_with_a_gap_come_back_as_they_were(library, name, nu
     column = pd.Series(numbers, dtype="Int64").mask(np.arange(300) == 5)
     frame = pd.DataFrame(GIVEN, columns=NAMES).assign(**{name: column})
     frame = frame if library is pd else pl.from_pandas(frame)
-    assert LowRankImputer().fit_transform(frame)[name].equals(frame[name])
+    with pytest.warns(UserWarning, match=f"Gaps are left in {name[:4]}"):
+        assert LowRankImputer().fit_transform(frame)[name].equals(frame[name])
 
 
 def test_numbered_columns_in_another_order_are_refused():

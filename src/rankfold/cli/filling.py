@@ -1,7 +1,7 @@
 """The work of `rankfold fill`, apart from its flags so that `--help` need not import it."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -15,11 +15,10 @@ from rankfold.cli.console import PAGE, check_outputs, progress, say, wrote
 from rankfold.core.holdout import HELPS
 from rankfold.errors import ConvergenceWarning, InputError
 from rankfold.io.frames import dump_frame
-from rankfold.io.numbers import as_codes
 from rankfold.io.streams import holds_only_numbers, is_standard, suffixes, writing
 from rankfold.io.tables import Table
-from rankfold.io.timeline import Timeline
-from rankfold.schema.columns import EMPTY, find_column
+from rankfold.schema.kinds import Kind
+from rankfold.schema.timeline import Timeline
 
 if TYPE_CHECKING:
     from rankfold.tables.model import TableModel
@@ -51,42 +50,26 @@ def _beside(source: Path) -> Path:
     return source.with_name(f"{source.name.removesuffix(ending)}.filled{ending}")
 
 
-def parse_bounds(table: Table, texts: Sequence[str]) -> tuple[Array, Array] | None:
-    """From `[COLUMN=]LOW:HIGH`, where either end may be left out. Percentages end at 100 unless told otherwise."""
-    ends = np.full((2, len(table.grid.names)), np.nan)
-    for text in sorted(texts, key=lambda text: "=" in text):  # a column's own come last, and win
-        name, _, pair = text.rpartition("=")
-        numbers = [as_codes([end.strip() or "nan"]) for end in pair.split(":")]
-        if [len(number) for number in numbers] != [1, 1] or numbers[0][0] > numbers[1][0]:
-            raise InputError(f"--bounds cannot be {text!r}. Write LOW:HIGH or COLUMN=LOW:HIGH, such as RH=0:100 or 0:.")
-        chosen = [find_column(table.grid.name, table.grid.names, name, "--bounds")] if name else slice(None)
-        ends[:, chosen] = np.where(np.isnan(numbers), ends[:, chosen], numbers)
-    low, high = ends[:, table.columns]
-    high[table.are_percentages() & np.isnan(high) & ~(low > 100)] = 100
-    return None if np.isnan([low, high]).all() else (low, high)
-
-
 def fill(
     table: Table,
     timeline: Timeline,
     outputs: FillOutputs,
     *,
     time_series: bool | None,
-    bounds: tuple[Array, Array] | None,
     level: float,
     max_iter: int | None,
     seed: int,
 ) -> None:
     order: dict[str, Any] = {"times": timeline.times, "groups": timeline.groups}
-    settings = order | {"bounds": bounds, "max_iter": max_iter, "random_state": seed}
+    settings = order | {"bounds": table.schema.bounds, "max_iter": max_iter, "random_state": seed}
     # A row of bare separators is a missed reading in a series of nothing but numbers, and otherwise just spacing.
-    spaced = table.with_spacers() if set(table.left.values()) <= {EMPTY} and time_series is not False else table
+    spaced = table.with_spacers() if set(table.left.values()) <= {Kind.EMPTY} and time_series is not False else table
     model = None
     if len(spaced.rows) > len(table.rows) or np.isnan(table.values).any() or outputs.report:
         model = _fit(table.values, "auto" if time_series is None else time_series, settings)
         if len(spaced.rows) > len(table.rows) and model.validation.uses_row_order:
             table, model = spaced, _fit(spaced.values, True, settings)
-    filled = _finished(table, model.fill(table.values, **order), bounds) if model else table.values
+    filled = _finished(table, model.fill(table.values, **order)) if model else table.values
     if not np.isfinite(filled).all():
         raise InputError(f"The fit of {table.grid.name} broke down, and nothing was written. Check its largest values.")
 
@@ -100,7 +83,7 @@ def fill(
             save(outputs.mask, _beside_labels(table, outputs.mask, np.isnan(table.values).astype(np.int8), table.names))
         if outputs.intervals:
             ends = model.interval(table.values, level=level, **order) if model else (filled, filled)
-            pairs = np.stack([_finished(table, end, bounds) for end in ends], axis=2)
+            pairs = np.stack([_finished(table, end) for end in ends], axis=2)
             names = [f"{name}_{end}" for name in table.names for end in ("low", "high")]
             save(outputs.intervals, _beside_labels(table, outputs.intervals, pairs, names))
         if outputs.report and model:
@@ -123,11 +106,11 @@ def _fit(values: Array, time_series: bool | Literal["auto"], settings: dict[str,
         return fit_table(values, time_series=time_series, callback=advance, **settings)
 
 
-def _finished(table: Table, estimate: Array, bounds: tuple[Array, Array] | None) -> Array:
+def _finished(table: Table, estimate: Array) -> Array:
     """The table with the estimate in its gaps: rounded, but never past a bound."""
-    rounded = table.rounded(estimate)
-    if bounds:
-        rounded = np.fmin(np.fmax(rounded, bounds[0]), bounds[1])
+    rounded, (low, high) = table.rounded(estimate), table.schema.bounds
+    if not np.isnan([low, high]).all():
+        rounded = np.fmin(np.fmax(rounded, low), high)
     np.copyto(rounded, table.values, where=~np.isnan(table.values))
     return rounded
 

@@ -21,12 +21,12 @@ from rankfold.base.phrases import listed
 from rankfold.cli.console import check_outputs, progress, say
 from rankfold.errors import InputError
 from rankfold.io.frames import distinct, write_frame
-from rankfold.io.percentages import names_a_percentage
 from rankfold.io.pieces import Piece, TableStream
 from rankfold.io.scored_rows import ScoredRows
 from rankfold.io.streams import Format, format_named, holds_only_numbers, is_pipe, is_standard, writing
 from rankfold.kernels.threads import using_threads
-from rankfold.schema.columns import EMPTY
+from rankfold.schema.kinds import Kind
+from rankfold.schema.table import names_a_percentage
 from rankfold.streaming.tracker import ARCHIVE_KIND, Oversized, Tracker
 
 _SAVE_SECONDS = 60
@@ -67,7 +67,7 @@ class Run:
                 len(self.columns), **settings | {"standardize": settings["standardize"] is not False}
             )
         others = np.setdiff1d(np.arange(len(self.names)), self.columns).tolist()
-        self.labels = {at: left.get(at, "not in the state") for at in others if left.get(at) != EMPTY}
+        self.labels = {at: left.get(at, "not in the state") for at in others if left.get(at) != Kind.EMPTY}
         self.n_rows = self.n_filled = self.last_line = self.top_line = 0
         self.top_score = 0.0
         self._named_percentages = np.flatnonzero(list(map(names_a_percentage, self.names)))

@@ -3,7 +3,9 @@
 import io
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import suppress
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
@@ -19,13 +21,16 @@ from rankfold.io.formats.matrix_market import dump_matrix_market, read_matrix_ma
 from rankfold.io.formats.npy import dump_npy, read_npy
 from rankfold.io.formats.text import TextReader
 from rankfold.io.limits import check_cells
-from rankfold.io.numbers import ZERO_PADDED, Numbers, as_codes, is_code
+from rankfold.io.numbers import ZERO_PADDED, Numbers
 from rankfold.io.options import SPACES, ReadOptions
 from rankfold.io.percentages import Percentages
 from rankfold.io.rows import Records, RowReader
 from rankfold.io.streams import Format, Source, damage_reported
 from rankfold.kernels.threads import map_blocks, slices
-from rankfold.schema.columns import FORMULA, find_labels
+from rankfold.schema.codes import as_codes, is_code
+from rankfold.schema.containers import FileCells, Polars
+from rankfold.schema.kinds import Kind
+from rankfold.schema.labels import are_whole
 
 if TYPE_CHECKING:
     from rankfold.io.formats.excel import SheetReader
@@ -43,6 +48,8 @@ class Grid(ABC):
     is_spacer: Array
     has_header = True
     dialect: Dialect | None = None
+    percent_signs: Mapping[int, str] = MappingProxyType({})
+    """What follows each number, in the columns that are written like `12%`."""
 
     @abstractmethod
     def column(self, at: int) -> pl.Series:
@@ -58,26 +65,24 @@ class Grid(ABC):
     def describe(self) -> str:
         return self.format.value
 
-    def labels(self, rows: Array) -> dict[int, str]:
-        """The columns that these rows show to be no measurements, and why."""
+    def cells(self, rows: Array) -> FileCells:
+        """These rows, as the schema sees them."""
         values, is_text = (cells if len(rows) == len(cells) else cells[rows] for cells in self.numbers[:2])
-        left = find_labels(self.names, values, is_text, self.zero_padded(), lambda at: self.column(at).gather(rows))
-        # A formula's stored result takes a gap for zero, and it follows the fills once the workbook is opened.
-        if (calculated := self.calculated()) and set(np.flatnonzero(~np.isnan(values).all(0))) - {*left, *calculated}:
-            left = dict.fromkeys(calculated, FORMULA) | left
-        return left
+        return FileCells(
+            self.name,
+            self.names,
+            values,
+            is_text,
+            lambda at: self.column(at).gather(rows),
+            lambda row, at: self.place(rows[row], at),
+            stored=self.stored(),
+            percentages=self.percent_signs,
+            has_labels=self.format not in (Format.NUMPY, Format.MATRIX_MARKET),
+        )
 
-    def zero_padded(self) -> Array:
-        """Which columns have whole numbers written like `007`."""
-        return np.zeros(len(self.names), bool)
-
-    def calculated(self) -> list[int]:
-        """The columns that a worksheet works out from its others."""
-        return []
-
-    def percent_sign(self, at: int) -> str:
-        """What follows each number of a column that is written like `12%`."""
-        return ""
+    def stored(self) -> dict[int, Kind]:
+        """See `Container.stored`."""
+        return {}
 
 
 def open_grid(source: Source, options: ReadOptions) -> Grid:
@@ -120,9 +125,10 @@ class _TypedInGrid(Grid):
     def describe(self) -> str:
         return self.reader.describe() + f", {self.n_passed} of totals or notes passed over" * (self.n_passed > 0)
 
-    def zero_padded(self) -> Array:
+    def stored(self) -> dict[int, Kind]:
         head = trimmed(self.rows.fields.head(max(8, min(1000, _CHUNK_CELLS // len(self.names))) * len(self.names)))
-        return head.str.contains(ZERO_PADDED).to_numpy().reshape(-1, len(self.names)).sum(0) > 0
+        is_padded = head.str.contains(ZERO_PADDED).to_numpy().reshape(-1, len(self.names)).any(0)
+        return dict.fromkeys(np.flatnonzero(is_padded & are_whole(self.numbers.values)).tolist(), Kind.ID)
 
 
 class TextGrid(_TypedInGrid):
@@ -135,11 +141,8 @@ class TextGrid(_TypedInGrid):
 
     def _parse(self) -> Numbers:
         percentages = Percentages(self.reader)
-        self._signs = percentages.signs
+        self.percent_signs = percentages.signs
         return percentages.parse(self.rows)
-
-    def percent_sign(self, at: int) -> str:
-        return self._signs.get(at, "")
 
     def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array) -> None:
         dialect, records, count = self.dialect, self.record_of_row[rows], len(self.records.lines)
@@ -165,8 +168,8 @@ class TextGrid(_TypedInGrid):
         cells = pl.DataFrame({"new": values, "old": old, "comma": self.numbers.decimal_comma[columns]})
         cells = cells.with_columns(new.cast(pl.String).str.strip_suffix(".0"))
         cells = cells.with_columns(pl.when("comma").then(new.str.replace(".", ",", literal=True)).otherwise(new))
-        if self._signs:
-            cells = cells.with_columns(new + pl.Series(columns).replace_strict(self._signs, default=""))
+        if self.percent_signs:
+            cells = cells.with_columns(new + pl.Series(columns).replace_strict(self.percent_signs, default=""))
         needs_quotes = was.str.contains('"', literal=True) | new.str.contains(separator, literal=True)
         cells = cells.with_columns(new=pl.when(needs_quotes).then('"' + new + '"').otherwise(new))
         padded = was.str.extract(r"^([ \t]?)") + new
@@ -184,9 +187,11 @@ class SheetGrid(_TypedInGrid):
     def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array) -> None:
         self.reader.write_changed(file, self.rows.lines[rows], columns, values)
 
-    def calculated(self) -> list[int]:
+    def stored(self) -> dict[int, Kind]:
+        # A formula's stored result takes a gap for zero, and it follows the fills once the workbook is opened.
         counts = self.reader.n_formulas
-        return [at for at in range(len(self.names)) if 2 * counts.get(at, 0) > len(self.rows.lines)]
+        calculated = [at for at in range(len(self.names)) if 2 * counts.get(at, 0) > len(self.rows.lines)]
+        return dict.fromkeys(calculated, Kind.FORMULA) | super().stored()
 
 
 class FrameGrid(Grid):
@@ -200,12 +205,13 @@ class FrameGrid(Grid):
             self.frame = scan.collect()
         if self.frame.is_empty():
             raise InputError(f"{name} has no rows of data. Check that it was saved in full.")
-        numeric = np.array([dtype.is_numeric() for dtype in self.frame.dtypes])
-        values = np.full(self.frame.shape, np.nan)
-        if numeric.any():
-            values[:, numeric] = self.frame[:, np.flatnonzero(numeric).tolist()].cast(pl.Float64).to_numpy()
-        self.numbers, self.is_spacer = _as_numbers(values, options), np.zeros(len(values), bool)
-        self.numbers.is_text[:, ~numeric] = True
+        self._typed = Polars(self.frame)
+        values, is_text = self._typed.parsed(np.arange(len(self.names)))
+        self.numbers = _as_numbers(np.require(values, float, "W"), options)._replace(is_text=is_text)
+        self.is_spacer = np.zeros(len(values), bool)
+
+    def stored(self) -> dict[int, Kind]:
+        return self._typed.stored
 
     def column(self, at: int) -> pl.Series:
         return self.frame.to_series(at).ext.storage()  # pandas' periods and intervals are extension types
@@ -253,9 +259,6 @@ class ArrayGrid(Grid):
             self.numbers = _as_numbers(array.reshape(len(array), -1).astype(np.float64), options)
         self.names = [f"column {at + 1}" for at in range(self.numbers.values.shape[1])]
         self.is_spacer = np.zeros(len(array), bool)
-
-    def labels(self, rows: Array) -> dict[int, str]:
-        return {}
 
     def column(self, at: int) -> pl.Series:
         return pl.Series(self.numbers.values[:, at], nan_to_null=True)

@@ -3,24 +3,18 @@
 Cells come as one flat series, row after row, so that a wide table costs what a tall one does.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
-from numpy.typing import ArrayLike
 
 from rankfold.base.arrays import Array
 from rankfold.errors import InputError
 from rankfold.io.fields import trimmed
 from rankfold.io.options import ReadOptions
 from rankfold.kernels.threads import map_blocks, slices
+from rankfold.schema.codes import GAP_WORDS, as_codes
 
-MISSING = (
-    *("", "na", "n/a", "n.a.", "nan", "-nan", "null", "none", "nil", "missing", "<na>", r"\n"),
-    *("?", ".", "..", "-", "--", "---", "–", "—"),
-    *("#n/a", "#na", "#nv", "#div/0!", "#value!", "#num!", "#ref!", "#null!", "#name?"),
-)
 ZERO_PADDED = "^0[0-9]+$"
 PERCENTAGE = r"^[+-]?[0-9.,]*[0-9]\s?%$"
 
@@ -90,19 +84,6 @@ def parse_numbers(
     return Numbers(table, is_text, decimal_comma, unsure, decimal)
 
 
-def as_codes(texts: Sequence[str]) -> Array:
-    """The numbers among the values of a flag."""
-    codes = pl.Series(texts, dtype=pl.String).str.replace(",", ".").cast(pl.Float64, strict=False)
-    return codes.drop_nulls().to_numpy()
-
-
-def is_code(values: Array, codes: ArrayLike) -> Array:
-    """Which values are among these codes, also as float32 stores them: there -99.9 is not -99.9."""
-    with np.errstate(over="ignore"):
-        narrow = np.asarray(codes, float).astype(np.float32)
-    return np.isin(values, np.append(codes, narrow[np.isfinite(narrow)]))
-
-
 def classify(cells: pl.Series, options: ReadOptions) -> tuple[Array, Array]:
     """Which cells are numbers with either decimal mark, and which are gaps."""
     gap = cells.str.to_lowercase().is_in(_spellings(options))
@@ -124,7 +105,7 @@ def _plain(cells: pl.Series) -> pl.Series:
 
 
 def _spellings(options: ReadOptions) -> list[str]:
-    return [*MISSING, *(text.strip().lower() for text in options.missing)]
+    return [*GAP_WORDS, *(text.strip().lower() for text in options.missing)]
 
 
 def _read_odd(fields: pl.Series, quoted: bool, gaps: list[str]) -> tuple[Array, Array]:

@@ -8,12 +8,6 @@ from rankfold.base.arrays import Array
 from rankfold.io.numbers import PERCENTAGE, Numbers, parse_numbers
 from rankfold.io.rows import RowReader, Rows
 
-_NAME = re.compile(r"(?i)%|percent|(?<![a-z])pct(?![a-z])")
-
-
-def names_a_percentage(name: str) -> bool:
-    return bool(_NAME.search(name))
-
 
 class Percentages:
     """A column has percentages or plain numbers, never both: beside `50%`, a bare 0.5 could mean either."""

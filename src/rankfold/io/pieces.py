@@ -11,17 +11,20 @@ from rankfold.base.arrays import Array
 from rankfold.base.atomic import PathLike
 from rankfold.errors import InputError
 from rankfold.io.body import Body
-from rankfold.io.codes import column_codes, refuse_codes
 from rankfold.io.dialect import Dialect
 from rankfold.io.formats import parquet
 from rankfold.io.formats.text import TextReader
 from rankfold.io.grids import FrameGrid, Grid, open_grid
-from rankfold.io.numbers import ZERO_PADDED, as_codes, is_code
+from rankfold.io.numbers import ZERO_PADDED
 from rankfold.io.options import ReadOptions
 from rankfold.io.percentages import Percentages
 from rankfold.io.rows import Rows
 from rankfold.io.streams import ENCODING_BYTES, Format, Source, damage_reported, is_pipe
-from rankfold.schema.columns import EMPTY, IGNORED, find_columns, find_labels
+from rankfold.schema.codes import as_codes, column_codes, is_code, refuse_codes
+from rankfold.schema.columns import find_columns
+from rankfold.schema.containers import FileCells
+from rankfold.schema.kinds import Kind
+from rankfold.schema.labels import are_whole, find_labels
 
 OPENING_ROWS = 48  # by which columns are judged: a fixed number, so that a pipe is read as a file is
 _PIECE_CELLS = 1 << 19
@@ -75,16 +78,18 @@ class TableStream:
         left = self._labels.copy()
         for at in self._blank:
             if self.has_header and self.names[at] == f"column {at + 1}":
-                left[at] = EMPTY
+                left[at] = Kind.EMPTY
         for at in find_columns(self.name, self.names, use, "--use"):
             left.pop(at, None)
         return dict(
-            sorted((left | dict.fromkeys(find_columns(self.name, self.names, ignore, IGNORED), IGNORED)).items())
+            sorted(
+                (left | dict.fromkeys(find_columns(self.name, self.names, ignore, "--ignore"), Kind.IGNORED)).items()
+            )
         )
 
     def measured(self, columns: Array, from_line: int) -> Iterator[tuple[Piece, Array]]:
         """Each piece, and its values in these columns. The rows before a bad cell come before its error does."""
-        codes = column_codes(self.name, self.names, self.options)
+        codes = column_codes(self.name, self.names, self.options.missing)
         for piece in self._pieces:
             if (start := int(np.searchsorted(piece.lines, from_line))) == len(piece.lines):
                 continue
@@ -112,10 +117,17 @@ class TableStream:
 
     def _refuse_codes(self, values: Array, lines: Array, columns: Array) -> None:
         if len(values):
-            refuse_codes(values, self.options, lambda row, at: self.place(lines[row], columns[at]), columns=columns)
+            numbers = (columns + 1).tolist()
+            refuse_codes(
+                values, self.options.keep, lambda row, at: self.place(lines[row], columns[at]), columns=numbers
+            )
 
-    def _note_opening(self, labels: dict[int, str], values: Array, is_text: Array) -> None:
-        self._labels, self._blank = labels, np.flatnonzero((np.isnan(values) & ~is_text).all(0)).tolist()
+    def _note_opening(self, opening: FileCells) -> None:
+        values, is_text = opening.parsed(np.arange(len(self.names)))
+        self._labels = {
+            at: Kind.TEXT if kind.is_measured else kind for at, kind in find_labels(opening, values, is_text).items()
+        }
+        self._blank = np.flatnonzero((np.isnan(values) & ~is_text).all(0)).tolist()
 
     def _text(self, reader: TextReader) -> Iterator[Piece]:
         self.names, self.has_header = reader.layout.names, reader.layout.header is not None
@@ -143,8 +155,9 @@ class TableStream:
             )
             values, is_text = percentages.parse(head)[:2]
             is_padded: Any = head.cells().str.contains(ZERO_PADDED).to_numpy().reshape(values.shape).any(0)
+            ids = dict.fromkeys(np.flatnonzero(is_padded & are_whole(values)).tolist(), Kind.ID)
             self._note_opening(
-                find_labels(self.names, values, is_text, is_padded, lambda at: head.cells([at])), values, is_text
+                FileCells(self.name, self.names, values, is_text, lambda at: head.cells([at]), self.place, stored=ids)
             )
             yield piece(opening)
         if error:
@@ -185,7 +198,7 @@ class TableStream:
         self.names, self.has_header, rows = grid.names, grid.has_header, np.flatnonzero(~grid.is_spacer)
         values, is_text = (cells[rows] if grid.is_spacer.any() else cells for cells in grid.numbers[:2])
         if not before:
-            self._note_opening(grid.labels(rows[:judged_by]), values[:judged_by], is_text[:judged_by])
+            self._note_opening(grid.cells(rows[:judged_by]))
         return Piece(
             rows + before + 1,
             lambda columns: (values.take(columns, 1), is_text.take(columns, 1)),

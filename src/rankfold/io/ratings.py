@@ -22,18 +22,17 @@ import polars as pl
 from rankfold.base.arrays import Array, check_memory
 from rankfold.base.atomic import PathLike
 from rankfold.errors import InputError
-from rankfold.io.codes import column_codes, refuse_codes
 from rankfold.io.dialect import Dialect
 from rankfold.io.formats import matrix_market, npy, parquet
 from rankfold.io.formats.text import Parsed, TextReader
 from rankfold.io.numbering import Numbering
-from rankfold.io.numbers import as_codes, is_code, parse_numbers, unsure_error
+from rankfold.io.numbers import parse_numbers, unsure_error
 from rankfold.io.options import ReadOptions
 from rankfold.io.rows import RowReader
 from rankfold.io.streams import ENCODING_BYTES, Format, Source, damage_reported
 from rankfold.kernels.threads import map_blocks
-from rankfold.schema.columns import are_unix_times
-from rankfold.schema.dates import with_clock
+from rankfold.schema.codes import as_codes, column_codes, is_code, refuse_codes
+from rankfold.schema.dates import are_unix_times, with_clock
 from rankfold.schema.rating_times import TimeReader, oldest_first
 from rankfold.schema.roles import assign_columns, clock_column, names_a_role, time_column
 
@@ -107,7 +106,7 @@ class RatingsReader:
         else:
             self.names = header = self._input.collect_schema().names()
         self.columns = assign_columns(self.name, self.names, header, flags)
-        if codes := column_codes(self.name, self.names, self.options):
+        if codes := column_codes(self.name, self.names, self.options.missing):
             ours = tuple(str(code) for at, code in codes if at == self.columns.get("value"))
             self.options = replace(self.options, missing=self.options.missing + ours)
             if isinstance(self._input, RowReader):
@@ -256,7 +255,7 @@ def read_ratings(
         if "time" in frame.columns:
             times.append(clock.read(frame["time"], reader.time_name))
     values = np.asarray(held)
-    refuse_codes(values[:, None], reader.options, lambda *_: reader.value_place)
+    refuse_codes(values[:, None], reader.options.keep, lambda *_: reader.value_place)
     (user_ids, rows), (item_ids, cols) = users.finish(), items.finish()
     if way := clock.tally.way:
         rows, cols, values = oldest_first(np.concatenate([part[way] for part in times]), rows, cols, values)

@@ -21,7 +21,7 @@ _FEW_VALUES = 10
 _JUDGED = 10  # hidden cells, below which a column's own errors decide nothing
 
 
-class Column(NamedTuple):
+class ColumnErrors(NamedTuple):
     name: str
     missing: float
     held_out: int
@@ -91,7 +91,7 @@ def _verdict(checked: Validation) -> Verdict:
     return Verdict("good", "The fills beat the simple rules.", reason)
 
 
-def _columns(checked: Validation, missing: Array, names: Sequence[str]) -> list[Column]:
+def _columns(checked: Validation, missing: Array, names: Sequence[str]) -> list[ColumnErrors]:
     errors = [
         rule.by_column * checked.deviations for rule in (checked.model, checked.column_mean, checked.interpolation)
     ]
@@ -99,7 +99,7 @@ def _columns(checked: Validation, missing: Array, names: Sequence[str]) -> list[
     for name, share, held_out, ours, mean, lines in zip(names, missing, checked.held_out, *errors, strict=True):
         rival = "the mean" if ours >= HELPS * mean else "interpolation" if ours >= lines else ""
         remark = f"{rival} does as well" if rival and held_out >= _JUDGED else ""
-        columns.append(Column(name, share, held_out, (ours, mean, lines), remark))
+        columns.append(ColumnErrors(name, share, held_out, (ours, mean, lines), remark))
     return columns
 
 

@@ -1,48 +1,105 @@
-"""Taking columns of numbers out of an array, a pandas frame or a polars frame, and putting them back filled.
+"""One view of a table, be it an array, a pandas or polars frame, or the cells of a file.
 
 Each library is called on whole blocks of columns, since a call per column would cost more than filling a row.
 """
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from decimal import Decimal
-from numbers import Real
-from typing import Any
+from functools import cached_property
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rankfold.base.arrays import Array
 from rankfold.errors import InputError
+from rankfold.schema.codes import GAP_WORDS
+from rankfold.schema.columns import find_columns
+from rankfold.schema.kinds import Kind
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 class Container:
     """An array, whose columns are named by their positions."""
 
+    source = "The table"
+    uses_flags = False
+    """Whether the user gives settings as flags, or as keywords."""
+    percentages: Collection[int] = ()
+    """The columns that are written like `12%`."""
+
     def __init__(self, table: Any) -> None:
         self.table = table
 
-    @property
+    @cached_property
     def names(self) -> list[Any]:
         return list(range(self.table.shape[1]))
+
+    @cached_property
+    def titles(self) -> list[str]:
+        return list(map(str, self.names))
+
+    @cached_property
+    def has_labels(self) -> bool:
+        """Whether some columns may be ids or times. A bare matrix has none."""
+        return all(isinstance(name, str) for name in self.names)
+
+    @cached_property
+    def stored(self) -> dict[int, Kind]:
+        """What the way in which a column is stored says of its kind. Floats say nothing."""
+        return {}
 
     @property
     def times(self) -> Array | None:
         """Those that the table itself gives its rows."""
         return None
 
-    def position(self, name: Hashable, setting: str) -> int:
-        if name not in (names := self.names):
-            raise InputError(f"{setting} names {name!r}, which is not a column. The first are {names[:10]}.")
-        return names.index(name)
+    def positions(self, wanted: Sequence[Hashable], setting: str) -> list[int]:
+        if lacking := [name for name in wanted if name not in self.names]:
+            raise InputError(f"{setting} names {lacking[0]!r}, which is not a column. The first are {self.names[:10]}.")
+        return [self.names.index(name) for name in wanted]
+
+    def place(self, row: int, at: int) -> str:
+        return f"Row {row}, column {self.names[at]!r}"
+
+    def spelled(self, setting: str, value: object = None, *, column: int | None = None) -> str:
+        """A setting with a value or a column, as the user would type it."""
+        return f"{setting}=[{value if column is None else self.names[column]!r}]"
 
     def numeric(self) -> list[int]:
-        return self.names
+        return [at for at in range(len(self.names)) if self.stored.get(at, Kind.WHOLE) is Kind.WHOLE]
 
-    def column(self, position: int) -> Array:
-        return self.table[:, position]
+    def cells(self, at: int) -> "pl.Series":
+        """A column as text, in which an empty cell is the empty string. Typed dates stay dates."""
+        import polars as pl
+
+        return as_cells(pl.Series(self.table[:, at]))
+
+    def has_gaps(self, at: int) -> bool:
+        return bool(self.cells(at).cast(str).fill_null("").eq("").any())
 
     def values(self, positions: Array) -> Array:
-        return self.table if len(positions) == self.table.shape[1] else self.table.take(positions, 1)
+        """These columns as floats, with NaN in their gaps."""
+        return _columns(self.table, positions)
+
+    def parsed(self, positions: Array) -> tuple[Array, Array]:
+        """As `values`, for columns of any type; and which cells hold text, and so are NaN though they are no gaps."""
+        if not self.stored or (is_numeric := np.isin(positions, self.numeric())).all():
+            return (values := self.values(positions)), np.broadcast_to(False, values.shape)
+        shape = self.table.shape[0], len(positions)
+        values, is_text = np.full(shape, np.nan), np.zeros(shape, bool)
+        if is_numeric.any():
+            values[:, is_numeric] = self.values(positions[is_numeric])
+        for place in np.flatnonzero(~is_numeric).tolist():
+            if (cells := self.cells(int(positions[place]))).dtype.is_temporal():
+                is_text[:, place] = cells.is_not_null().to_numpy()
+            else:
+                values[:, place] = (cells := cells.str.strip_chars()).cast(float, strict=False).to_numpy()
+                is_text[:, place] = np.isnan(values[:, place]) & ~cells.str.to_lowercase().is_in(GAP_WORDS).to_numpy()
+        return values, is_text
 
     def replaced(self, positions: Array, values: Array, gappy: Array) -> Any:
         """A copy with `values` at `positions`. Only the `gappy` ones of these differ, and they become floats."""
@@ -53,31 +110,81 @@ class Container:
         return result
 
 
+class FileCells(Container):
+    """Rows of a file, whose cells have been read as numbers where they are such."""
+
+    uses_flags = True
+
+    def __init__(
+        self,
+        source: str,
+        names: list[str],
+        values: Array,
+        is_text: Array,
+        column: Callable[[int], "pl.Series"],
+        place: Callable[[int, int], str],
+        *,
+        stored: Mapping[int, Kind] | None = None,
+        percentages: Collection[int] = (),
+        has_labels: bool = True,
+    ) -> None:
+        super().__init__(values)
+        self.source, self.names, self.stored = source, names, dict(stored or {})
+        self.percentages, self.has_labels = percentages, has_labels
+        self._is_text, self._column, self._place = is_text, column, place
+
+    def positions(self, wanted: Sequence[Hashable], setting: str) -> list[int]:
+        return find_columns(self.source, self.names, list(map(str, wanted)), "--" + setting.replace("_", "-"))
+
+    def place(self, row: int, at: int) -> str:
+        return self._place(row, at)
+
+    def spelled(self, setting: str, value: object = None, *, column: int | None = None) -> str:
+        return f"--{setting}={value!r}" if column is None else f"--{setting} {column + 1}"
+
+    def cells(self, at: int) -> "pl.Series":
+        return as_cells(self._column(at))
+
+    def parsed(self, positions: Array) -> tuple[Array, Array]:
+        return self.values(positions), _columns(self._is_text, positions)
+
+
 class Pandas(Container):
-    @property
+    @cached_property
     def names(self) -> list[Any]:
         return list(self.table.columns)
 
+    @cached_property
+    def stored(self) -> dict[int, Kind]:
+        def kind(at: int, dtype: Any) -> Kind | None:
+            if dtype == np.dtype(object):
+                types = set(map(type, self.table.iloc[:, at].dropna()))
+                if bool not in types and all(issubclass(each, Real | Decimal) for each in types):
+                    return Kind.WHOLE if types and all(issubclass(each, Integral) for each in types) else None
+            if dtype.kind == "b" or dtype.name == "category":
+                return Kind.CATEGORY
+            if dtype.kind in "mM" or dtype.name.startswith("period"):
+                return Kind.TIME
+            return Kind.WHOLE if dtype.kind in "iu" else None if dtype.type is Decimal else Kind.TEXT
+
+        dtypes = ((at, dtype) for at, dtype in enumerate(self.table.dtypes) if dtype.kind not in "fc")
+        return {at: found for at, dtype in dtypes if (found := kind(at, dtype))}
+
     @property
     def times(self) -> Array | None:
-        index = self.table.index
-        index = index.to_timestamp() if hasattr(index, "to_timestamp") else index
-        index = index.tz_convert(None) if getattr(index, "tz", None) else index
-        return index.to_numpy() if index.dtype.kind in "mM" else None
+        return _moments(self.table.index)
 
-    def numeric(self) -> list[int]:
-        def holds_numbers(position: int) -> bool:
-            kinds = set(map(type, self.table.iloc[:, position].dropna()))
-            return bool(kinds) and bool not in kinds and all(issubclass(kind, Real | Decimal) for kind in kinds)
+    def cells(self, at: int) -> "pl.Series":
+        import polars as pl
 
-        dtypes = enumerate(self.table.dtypes)
-        return [at for at, dtype in dtypes if dtype.kind in "fiu" or (dtype == np.dtype(object) and holds_numbers(at))]
-
-    def column(self, position: int) -> Array:
-        return self.table.iloc[:, position].to_numpy()
+        column = self.table.iloc[:, at]
+        if self.stored.get(at) is Kind.TIME and (moments := _moments(sys.modules["pandas"].Index(column))) is not None:
+            return as_cells(pl.Series(moments.astype(f"{moments.dtype.kind}8[us]")))
+        codes, found = (column.map(str, na_action="ignore") if column.dtype == object else column).factorize()
+        return pl.Series([*map(str, found), ""]).gather(codes)  # the code of a gap is -1
 
     def values(self, positions: Array) -> Array:
-        part = self.table if len(positions) == self.table.shape[1] else self.table.iloc[:, positions]
+        part = self.table if _is_all(positions, self.table) else self.table.iloc[:, positions]
         if (values := part.to_numpy()).dtype == object:
             values = np.where(part.isna().to_numpy(), np.nan, values)
         return _as_floats(values, list(part.columns) if values.dtype == object else [])
@@ -105,20 +212,29 @@ class Pandas(Container):
 
 
 class Polars(Container):
-    @property
+    @cached_property
     def names(self) -> list[Any]:
         return self.table.columns
 
-    def numeric(self) -> list[int]:
-        return [position for position, dtype in enumerate(self.table.dtypes) if dtype.is_numeric()]
+    @cached_property
+    def stored(self) -> dict[int, Kind]:
+        polars = sys.modules["polars"]
 
-    def column(self, position: int) -> Array:
-        return self.table.to_series(position).to_numpy()
+        def kind(dtype: Any) -> Kind:
+            if dtype in (polars.Boolean, polars.Categorical, polars.Enum):
+                return Kind.CATEGORY
+            return Kind.WHOLE if dtype.is_integer() else Kind.TIME if dtype.is_temporal() else Kind.TEXT
+
+        dtypes = enumerate(self.table.dtypes)
+        return {at: kind(dtype) for at, dtype in dtypes if not (dtype.is_float() or dtype.is_decimal())}
+
+    def cells(self, at: int) -> "pl.Series":
+        return as_cells(self.table.to_series(at))
 
     def values(self, positions: Array) -> Array:
-        part = self.table if len(positions) == self.table.width else self.table[:, positions.tolist()]
-        if all(dtype.is_float() for dtype in part.dtypes):
-            return part.to_numpy(order="c")
+        part = self.table if _is_all(positions, self.table) else self.table[:, positions.tolist()]
+        if all(dtype.is_numeric() for dtype in part.dtypes):
+            return (part if all(dtype.is_float() for dtype in part.dtypes) else part.cast(float)).to_numpy(order="c")
         return _as_floats(np.column_stack([column.to_numpy() for column in part]), part.columns)
 
     def replaced(self, positions: Array, values: Array, gappy: Array) -> Any:
@@ -152,3 +268,33 @@ def _as_floats(values: Array, names: list[Any]) -> Array:
         except (TypeError, ValueError) as error:
             raise InputError(f"Column {name!r} must hold numbers: {error}. Convert it, or leave it out.") from None
     return floats
+
+
+def as_cells(column: "pl.Series") -> "pl.Series":
+    """See `Container.cells`."""
+    import polars as pl
+
+    column = column.ext.storage()  # pandas' periods and intervals are extension types
+    if column.dtype in (pl.Date, pl.Datetime):
+        return column
+    if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
+        return pl.int_range(len(column), eager=True).cast(pl.String).set(column.is_null(), "")  # each is its own word
+    if column.dtype == pl.Duration:
+        column = column.dt.total_microseconds() / 1e6
+    if column.dtype.is_float():
+        return column.fill_nan(None).cast(pl.String).str.strip_suffix(".0").fill_null("")
+    return column.cast(pl.String).fill_null("")
+
+
+def _moments(index: Any) -> Array | None:
+    index = index.to_timestamp() if hasattr(index, "to_timestamp") else index
+    index = index.tz_convert(None) if getattr(index, "tz", None) else index
+    return moments if index.dtype.kind in "mM" and (moments := index.to_numpy()).dtype != object else None
+
+
+def _columns(cells: Array, positions: Array) -> Array:
+    return cells if _is_all(positions, cells) else cells.take(positions, 1)
+
+
+def _is_all(positions: Array, table: Any) -> bool:
+    return len(positions) == table.shape[1] and bool((positions[1:] > positions[:-1]).all())

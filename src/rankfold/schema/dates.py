@@ -33,6 +33,8 @@ _FORMATS = {
 def read_dates(cells: pl.Series) -> list[Array]:
     """Seconds since 1970, NaN where a cell is no date: two arrays if the day may come first or second, none if the
     first cell is no date."""
+    if cells.dtype.is_temporal():
+        return [cells.dt.epoch("us").to_numpy() / 1e6]
     if cells.head(1).str.contains(_ISO)[0]:  # the usual case, which polars reads four times sooner
         with suppress(pl.exceptions.PolarsError):
             return [cells.str.to_datetime(time_unit="us", time_zone="UTC").dt.epoch("us").to_numpy() / 1e6]
@@ -49,6 +51,12 @@ def read_dates(cells: pl.Series) -> list[Array]:
     return [DAY * count.astype(float) + clock for count in days]
 
 
+def are_unix_times(column: Array) -> bool:
+    """From seconds to nanoseconds, since 1989."""
+    low, high = column.min(), column.max()
+    return any(6e8 * unit < low < high < 4e9 * unit for unit in (1, 1e3, 1e6, 1e9))
+
+
 def with_clock(dates: pl.Series, clocks: pl.Series) -> pl.Series:
     """As text, with the time of day added to each date that lacks one."""
     date, clock = pl.col("date").str.replace(r" 00:00:00(\.0+)?$", ""), pl.col("clock").str.replace("^1899-12-3. ", "")
@@ -60,7 +68,7 @@ def with_clock(dates: pl.Series, clocks: pl.Series) -> pl.Series:
 def read_clock(cells: pl.Series) -> Array:
     """Seconds since midnight, NaN where a cell is no time of day. A worksheet dates such cells to 1899."""
     pattern = f"^(?:1899-12-3[01] )?{_CLOCK}$"
-    return _seconds(cells.str.to_uppercase().str.extract_groups(pattern).struct.unnest())
+    return _seconds(cells.cast(pl.String).str.to_uppercase().str.extract_groups(pattern).struct.unnest())
 
 
 def _seconds(parts: pl.DataFrame) -> Array:

@@ -28,8 +28,12 @@ def command(
     time_series: Annotated[
         bool | None, Option("--time-series/--no-time-series", help="Use row order. Default: if that validates better.")
     ] = None,
-    time: Annotated[list[str] | None, Option(metavar="COLUMN", help="Gives the rows' order and spacing.")] = None,
-    by: Annotated[list[str] | None, Option(metavar="COLUMN", help="Keeps several series apart. Repeatable.")] = None,
+    time_column: Annotated[
+        list[str] | None, Option("--time-column", "--time", metavar="COLUMN", help="Gives the rows' order and spacing.")
+    ] = None,
+    group_column: Annotated[
+        list[str] | None, Option("--group-column", "--by", metavar="COLUMN", help="Keeps series apart. Repeatable.")
+    ] = None,
     day_first: Annotated[bool | None, Option("--day-first/--month-first", help="How to read 01/02/2024.")] = None,
     use: flags.Use = None,
     ignore: flags.Ignore = None,
@@ -40,15 +44,14 @@ def command(
     from rankfold.cli import filling
     from rankfold.errors import check_level
     from rankfold.io.tables import read_table
-    from rankfold.io.timeline import find_timeline
+    from rankfold.schema.settings import DataSettings
+    from rankfold.schema.timeline import find_timeline
 
     check_level(level)
     outputs = filling.plan_outputs(table, output, in_place, intervals=intervals, mask=mask, report=report)
     with reading():
-        keys = {"--time": time or (), "--by": by or ()}
-        read = read_table(table, options, use=use or (), ignore=ignore or (), keys=keys)
-        limits = filling.parse_bounds(read, bounds or ())
-        timeline = find_timeline(read, day_first=day_first, wanted=time_series is not False)
-    filling.fill(
-        read, timeline, outputs, time_series=time_series, bounds=limits, level=level, max_iter=max_iter, seed=seed
-    )
+        keys = {"time_column": time_column, "group_column": group_column}
+        read = read_table(table, options, use=use, ignore=ignore, bounds=bounds, **keys)
+        settings = DataSettings(day_first=day_first, time_column=time_column, group_column=group_column)
+        timeline = find_timeline(read.cells, read.schema, read.values, settings, wanted=time_series is not False)
+    filling.fill(read, timeline, outputs, time_series=time_series, level=level, max_iter=max_iter, seed=seed)

@@ -19,11 +19,11 @@ from rankfold.errors import InputError
 from rankfold.io.dialect import Dialect, find_encoding, not_text_error, read_lines
 from rankfold.io.fields import opens_quote, split_fields, split_records
 from rankfold.io.layout import HEAD_LINES, NameTest, find_separator, head_length
-from rankfold.io.numbers import as_codes
 from rankfold.io.options import SPACES, ReadOptions
 from rankfold.io.rows import Records, RowReader, Rows
 from rankfold.io.streams import Source
 from rankfold.kernels.threads import map_blocks
+from rankfold.schema.codes import as_codes
 
 MAX_QUOTED, MAX_COLUMNS = 1 << 20, 2_000_000
 _STRETCHES = 4  # parsed at a time

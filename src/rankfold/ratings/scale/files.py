@@ -11,7 +11,6 @@ from rankfold.base.arrays import Array
 from rankfold.data.entries.grouped import Units, standard_units
 from rankfold.data.entries.sharded import ShardedMatrix, pooled
 from rankfold.errors import InputError
-from rankfold.io.codes import refuse_codes
 from rankfold.io.formats import parquet
 from rankfold.io.numbering import Numbering
 from rankfold.io.options import ReadOptions
@@ -19,6 +18,7 @@ from rankfold.io.ratings import RatingsReader
 from rankfold.io.streams import Format, Source, is_pipe
 from rankfold.ratings.log import LARGEST_RATING, Log, suits_float32
 from rankfold.ratings.scale.sharding import LogPiece, joined
+from rankfold.schema.codes import refuse_codes
 from rankfold.schema.rating_times import Tally, TimeReader, first_time
 
 Parts = Sequence[parquet.ParquetPart | None]
@@ -156,4 +156,4 @@ def packed(parts: Sequence[parquet.ParquetPart], size: int) -> list[list[parquet
 
 
 def _refuse_codes(matrix: ShardedMatrix, options: ReadOptions, notes: Notes) -> None:
-    refuse_codes(matrix.survey.sample[:, None], options, lambda *_: notes.value_place, matrix.survey.extremes)
+    refuse_codes(matrix.survey.sample[:, None], options.keep, lambda *_: notes.value_place, matrix.survey.extremes)

@@ -10,9 +10,12 @@ import polars as pl
 
 from rankfold.base.arrays import Array
 from rankfold.errors import InputError
-from rankfold.io.tables import Table
-from rankfold.schema.columns import EMPTY, FORMULA, IGNORED, TIME
+from rankfold.schema.containers import Container
 from rankfold.schema.dates import DAY, read_clock, read_dates
+from rankfold.schema.kinds import Kind
+from rankfold.schema.labels import names_a_time
+from rankfold.schema.settings import DataSettings
+from rankfold.schema.table import Schema
 
 _CALENDAR = {"year": 0.0, "month": 0.0, "day": DAY, "hour": 3600.0, "minute": 60.0, "second": 1.0}
 _MOST_LABELS = 32  # columns that are searched for a time or a series
@@ -23,62 +26,104 @@ _SHORTEST_SERIES, _PAIRED_LABELS = 3, 6  # in rows, on average; and the labels t
 
 
 class Timeline(NamedTuple):
-    """`times` and `groups` are None for one series in the file's order. The names are those of their columns."""
+    """`times` and `groups` are None for one series in the table's order. The names are those of their columns."""
 
-    times: Array | None
-    groups: Array | None
-    time_names: list[str]
-    group_names: list[str]
+    times: Array | None = None
+    groups: Array | None = None
+    time_names: Sequence[str] = ()
+    group_names: Sequence[str] = ()
+    reading: int = 0
+    """Which of the ways to read the dates holds."""
 
     def __str__(self) -> str:
         order = f"the order of {' and '.join(self.time_names)}" if self.time_names else "the file's order"
         return order + f", apart for each {' and '.join(self.group_names)}" * bool(self.group_names)
 
+    def of(self, table: Container) -> "Timeline":
+        """The same columns, read from a later table."""
+        if lacking := [name for name in (*self.time_names, *self.group_names) if name not in table.titles]:
+            raise InputError(f"{table.source} has no column {lacking[0]!r}, which tells the model its rows' places.")
+        time, by = ([table.titles.index(name) for name in names] for names in (self.time_names, self.group_names))
+        times = None if self.times is None else _own_times(table)
+        if time:
+            if not (found := next(_candidates(table, time, time), None)):
+                raise _no_time(table, time[0], 0)
+            times = _with_blanks_placed(found[1][self.reading % len(found[1])])
+            if len(unknown := np.flatnonzero(~np.isfinite(times))) == len(times):
+                raise _no_time(table, time[0], 0)
+            times = _with_blanks_apart(times, unknown)
+        return self._replace(times=times, groups=_groups(table, by))
 
-def find_timeline(table: Table, *, day_first: bool | None = None, wanted: bool = True) -> Timeline:
-    """From the columns set aside as `--time` and `--by`, or else, if `wanted`, from labels that turn out to be such."""
-    time, by = ([at for at, why in table.left.items() if why == flag] for flag in ("--time", "--by"))
-    labels = [at for at, why in table.left.items() if why not in (EMPTY, FORMULA, IGNORED, "--by")][
-        : _MOST_LABELS * wanted
-    ]
-    names, best, fallback = table.grid.names, None, None
-    for columns, readings in _candidates(table, time or labels, told=bool(time)):
+
+def find_timeline(
+    table: Container, schema: Schema, values: Array, settings: DataSettings, *, wanted: bool = True
+) -> Timeline:
+    """From the columns that the settings name, or else, if `wanted`, from those that turn out to be such."""
+    time, by = (sorted(settings.positions(table, setting)) for setting in ("time_column", "group_column"))
+    kinds = (Kind.TEXT, Kind.ID, Kind.COUNTER, Kind.TIME)
+    labels = [at for at, kind in schema.left.items() if kind in kinds][: _MOST_LABELS * wanted]
+    timely = time or [at for at in labels if schema.left[at] is Kind.TIME]
+    if wanted and not time and table.has_labels:  # shuffled rows may have a year and a month among their measurements
+        timely += [at for at in schema.measured.tolist() if names_a_time(table.titles[at]) and _is_regular(table, at)]
+    names, best, fallback = table.titles, None, None
+    candidates = _candidates(table, time or sorted({*labels, *timely}), timely)
+    if wanted and not time and (own := _own_times(table)) is not None:
+        candidates = iter([([], [own])])
+    for columns, readings in candidates:
         try:
-            times = _with_blanks_placed(_choose_reading(table, columns[0], readings, day_first))
+            reading = _choose_reading(table, columns, readings, settings.day_first)
         except InputError:
             if not best:
                 raise
             continue
-        if len(unknown := np.flatnonzero(~np.isfinite(times))):
+        if len(unknown := np.flatnonzero(~np.isfinite(times := _with_blanks_placed(readings[reading])))):
             if time:
                 raise _no_time(table, columns[0], int(unknown[0]))
             if 10 * len(unknown) > len(times):
                 continue
             times = _with_blanks_apart(times, unknown)
-        keys = by or _series_columns(table, times, [at for at in labels if at not in columns])
-        series = _groups(table, keys) if keys else None
-        found = Timeline(times, series, [names[at] for at in columns], [names[at] for at in keys])
-        if time or (share := _distinct_share(times, series)) >= _DISTINCT:
-            if time or (not best and keys == by):
+        keys = by or _series_columns(table, values, times, [at for at in labels if at not in columns])
+        series = _groups(table, keys)
+        found = Timeline(times, series, [names[at] for at in columns], [names[at] for at in keys], reading)
+        if time or not columns:
+            return found
+        if (share := _distinct_share(times, series)) >= _DISTINCT:
+            if not best and keys == by:
                 return found
             # Dates of birth, kept apart by the date of the visit, also give each row a time of its own.
-            if not best or _is_far_smoother(_steps_along(table, found), _steps_along(table, best)):
+            if not best or _is_far_smoother(_steps_along(values, found), _steps_along(values, best)):
                 best = found
         fallback = fallback or (found if share >= _MOSTLY_DISTINCT else None)
     if time:
         raise _no_time(table, time[0], 0)
     if chosen := best or fallback:
         return chosen
-    keys = by or _series_columns(table, np.arange(len(table.rows), dtype=float), labels)
-    return Timeline(None, _groups(table, keys) if keys else None, [], [names[at] for at in keys])
+    keys = by or _series_columns(table, values, np.arange(len(values), dtype=float), labels)
+    return Timeline(None, _groups(table, keys), [], [names[at] for at in keys])
 
 
-def _candidates(table: Table, columns: Sequence[int], told: bool) -> Iterator[tuple[list[int], list[Array]]]:
-    """Columns that together give a time, each with the ways to read it."""
-    numbers = {at: table.grid.numbers.values[table.rows, at] for at in columns}
-    cells = {at: _as_text(table.label(at)) for at in columns}
-    timely = [at for at in columns if told or table.left[at] == TIME]
-    parts = {re.split(r"\W", table.grid.names[at].lower())[0]: at for at in timely if not np.isnan(numbers[at]).all()}
+def _own_times(table: Container) -> Array | None:
+    if (times := table.times) is None:
+        return None
+    return (times - np.zeros((), times.dtype)).astype("m8[us]") / np.timedelta64(1, "s")
+
+
+def _numbers(table: Container, at: int) -> Array:
+    return table.parsed(np.array([at]))[0][:, 0].astype(float)
+
+
+def _is_regular(table: Container, at: int) -> bool:
+    """Whether a column's values are evenly spaced, as a count of steps or of minutes walked is not."""
+    steps = np.diff(np.unique(_numbers(table, at)))
+    return bool(len(steps)) and np.mean(np.isclose(steps, np.median(steps))) > 0.8
+
+
+def _candidates(
+    table: Container, columns: Sequence[int], timely: Sequence[int]
+) -> Iterator[tuple[list[int], list[Array]]]:
+    """Columns that together give a time, each with the ways to read it. Only `timely` ones may be plain numbers."""
+    numbers, cells = {at: _numbers(table, at) for at in columns}, {at: table.cells(at) for at in columns}
+    parts = {re.split(r"\W", table.titles[at].lower())[0]: at for at in timely if not np.isnan(numbers[at]).all()}
     worded = [at for at in columns if np.isnan(numbers[at]).mean() > 0.5]
     clocks = {at: read_clock(cells[at]) for at in worded if np.isfinite(read_clock(cells[at].head(10))).any()}
     hours = clocks | ({parts["hour"]: 3600 * numbers[parts["hour"]]} if "hour" in parts else {})
@@ -106,34 +151,27 @@ def _candidates(table: Table, columns: Sequence[int], told: bool) -> Iterator[tu
         yield [at], [seconds + DAY * passed * is_running]
 
 
-def _as_text(column: pl.Series) -> pl.Series:
-    if column.dtype == pl.Duration:
-        column = column.dt.total_microseconds()
-    if column.dtype.is_nested() or column.dtype == pl.Binary:
-        return pl.repeat("", len(column), eager=True)
-    return column.cast(pl.String).fill_null("")
-
-
-def _choose_reading(table: Table, at: int, readings: list[Array], day_first: bool | None) -> Array:
+def _choose_reading(table: Container, columns: list[int], readings: list[Array], day_first: bool | None) -> int:
     """Day first or month first: as told, else the one that is valid, else the one that is evenly spaced or in order."""
     if len(readings) == 1 or day_first is not None:
-        return readings[0 if day_first else -1]
+        return 0 if day_first else -1
     counts = [np.isfinite(reading).sum() for reading in readings]
     if counts[0] != counts[1] or not counts[0]:
-        return readings[int(np.argmax(counts))]
+        return int(np.argmax(counts))
     known = [reading[np.isfinite(reading)] for reading in readings]
     ranks = [np.unique(times, return_inverse=True)[1] for times in known]
     steps = [np.diff(np.unique(times)) for times in known]
     uneven = [float(step.max() / step.min()) if len(step) else 1.0 for step in steps]
     if np.array_equal(ranks[0], ranks[1]) or min(uneven) < 1.2 < max(uneven):
-        return readings[int(np.argmin(uneven))]
+        return int(np.argmin(uneven))
     ordered = [_is_sorted(times) for times in known]
     if any(ordered):
-        return readings[ordered.index(True)]
+        return ordered.index(True)
     row = int(np.argmax(np.nan_to_num(readings[0] - readings[1]) != 0))
     raise InputError(
-        f"{table.grid.place(table.rows[row], at)} holds {table.label(at)[row]!r}, and no date in the column shows "
-        "whether the day or the month comes first. Add --day-first or --month-first."
+        f"{table.place(row, columns[0])} holds {table.cells(columns[0])[row]!r}, and no date in the column shows "
+        "whether the day or the month comes first. "
+        + ("Add --day-first or --month-first." if table.uses_flags else "Set day_first to True or False.")
     )
 
 
@@ -157,8 +195,10 @@ def _with_blanks_apart(times: Array, unknown: Array) -> Array:
     return placed
 
 
-def _groups(table: Table, columns: Sequence[int]) -> Array:
-    labels = pl.DataFrame({str(at): _as_text(table.label(at)) for at in columns})
+def _groups(table: Container, columns: Sequence[int]) -> Array | None:
+    if not columns:
+        return None
+    labels = pl.DataFrame({str(at): table.cells(at) for at in columns}).cast(pl.String).fill_null("")
     return labels.select(pl.concat_str(pl.all(), separator=", ")).to_series().to_numpy()
 
 
@@ -167,9 +207,9 @@ def _distinct_share(times: Array, groups: Array | None) -> float:
     return pairs.n_unique() / len(times)
 
 
-def _series_columns(table: Table, times: Array, labels: Sequence[int]) -> list[int]:
+def _series_columns(table: Container, values: Array, times: Array, labels: Sequence[int]) -> list[int]:
     """The one or two labels that tell rows of the same time apart, or one within which values run far more smoothly."""
-    codes = {at: _as_text(table.label(at)).rank("dense").to_numpy().astype(np.int64) for at in labels}
+    codes = {at: table.cells(at).rank("dense").fill_null(0).to_numpy().astype(np.int64) for at in labels}
     # Series must have a useful length: a row's own id also makes every pair distinct.
     codes = {at: code for at, code in codes.items() if 1 < code.max() <= len(times) / _SHORTEST_SERIES}
     if not codes:
@@ -185,16 +225,16 @@ def _series_columns(table: Table, times: Array, labels: Sequence[int]) -> list[i
         if able := [at for at, share in shares.items() if share >= max(_MOSTLY_DISTINCT, 1.5 * alone)]:
             return able[:1]
     rows = np.argsort(times, kind="stable")[:_JUDGED_ROWS]
-    values = table.values[rows, :_JUDGED_COLUMNS]
+    values = values[rows, :_JUDGED_COLUMNS]
     together = _steps(values, np.zeros(len(rows)))
     return [at for at, code in codes.items() if _is_far_smoother(_steps(values, code[rows]), together)][:1]
 
 
-def _steps_along(table: Table, timeline: Timeline) -> Array:
-    series = np.zeros(len(table.rows)) if timeline.groups is None else pl.Series(timeline.groups).rank("dense")
+def _steps_along(values: Array, timeline: Timeline) -> Array:
+    series = np.zeros(len(values)) if timeline.groups is None else pl.Series(timeline.groups).rank("dense")
     rows = pl.DataFrame({"series": series, "time": timeline.times}).select(pl.arg_sort_by("series", "time"))
     judged = rows.to_series().head(_JUDGED_ROWS).to_numpy()
-    return _steps(table.values[judged, :_JUDGED_COLUMNS], np.asarray(series)[judged])
+    return _steps(values[judged, :_JUDGED_COLUMNS], np.asarray(series)[judged])
 
 
 def _steps(values: Array, series: Array) -> Array:
@@ -210,8 +250,9 @@ def _is_far_smoother(steps: Array, others: Array) -> bool:
     return bool((steps < others / 2).any(0).mean() >= 0.5)
 
 
-def _no_time(table: Table, at: int, row: int) -> InputError:
+def _no_time(table: Container, at: int, row: int) -> InputError:
+    text = str(table.cells(at)[row] or "")[:40]
     return InputError(
-        f"{table.grid.place(table.rows[row], at)} holds {_as_text(table.label(at))[row][:40]!r}, which gives no time. "
-        "Write it as a number or like 2024-01-31 14:30, or leave out --time."
+        f"{table.place(row, at)} {f'holds {text!r}, which gives' if text else 'has'} no time. Write it as a number "
+        f"or like 2024-01-31 14:30, or leave out {'--time' if table.uses_flags else 'time_column'}."
     )

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from support.files import timeline_of
 
 from rankfold.errors import InputError
 from rankfold.io.tables import read_table
-from rankfold.io.timeline import find_timeline
 
 HOURS = np.r_[0:30, 35:80] * 7
 WHEN = pd.Timestamp("2024-02-20") + pd.to_timedelta(HOURS, "h")
@@ -30,7 +30,7 @@ def timeline(path, labels, **settings):
     {".csv": frame.to_csv, ".parquet": frame.to_parquet}[path.suffix](path, index=False)
     table = read_table(path)
     assert table.names == ["x"]
-    return find_timeline(table, **settings)
+    return timeline_of(table, **settings)
 
 
 @pytest.mark.parametrize("form", LABELS)
@@ -67,7 +67,7 @@ def walks(path, labels, n_series):
     rng, frame = np.random.default_rng(0), pd.DataFrame(labels)
     values = rng.normal(size=(n_series, len(frame) // n_series, 3)).cumsum(1) + rng.normal(0, 50, (n_series, 1, 3))
     frame.assign(**dict(zip("xyz", values.reshape(-1, 3).T, strict=True))).to_csv(path, index=False)
-    return find_timeline(read_table(path))
+    return timeline_of(read_table(path))
 
 
 DAYS, SITES = np.tile(pd.date_range("2024-01-01", periods=50), 6), np.repeat(list("abcdef"), 50)
