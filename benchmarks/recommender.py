@@ -19,10 +19,10 @@ from threadpoolctl import threadpool_limits
 
 import rankfold as rf
 from rankfold import planted
-from rankfold.ratings.ids import Ids, distinct
 from rankfold.ratings.model import RatingsModel
 from rankfold.ratings.training import try_out
 from rankfold.report.ratings import ratings_page
+from rankfold.schema.ids import Ids, distinct
 
 SIZES = {
     "tiny": (300, 200, 14_000),

@@ -52,7 +52,7 @@ def plant(folder, users, items, draws):
 
 def error_of(model, folder):
     test = pl.read_parquet(folder / "test.parquet")
-    predictions = model.predict(*model.locate(test["user"], test["item"]))
+    predictions = model.predict(model.users.find(test["user"], "user"), model.items.find(test["item"], "item"))
     return float(np.sqrt(np.mean((predictions - test["rating"].to_numpy()) ** 2)))
 
 
@@ -83,9 +83,8 @@ def workers(folder):
     import psutil
 
     from rankfold.io.options import ReadOptions
-    from rankfold.io.ratings import read_ratings
+    from rankfold.io.ratings import RatingsReader
     from rankfold.kernels.threads import using_threads
-    from rankfold.ratings.ids import Ids
     from rankfold.ratings.log import Log
     from rankfold.ratings.scale import cluster, connection
     from rankfold.ratings.training import train
@@ -106,8 +105,7 @@ def workers(folder):
         row(name, f"{log.ratings.nnz:,}", *cells, f"{error_of(model, folder):.5f}")
 
     def in_memory():
-        found = read_ratings(folder / "train")
-        return Log.of_codes(Ids.of_text(found.users), Ids.of_text(found.items), found.rows, found.cols, found.values)
+        return Log.read(RatingsReader(folder / "train"))
 
     row = table("held by", "ratings", "read, s", "sweeps", "width", "sweep, ms", "traffic a sweep, MB", "test RMSE")
     for count in (1, 2):
@@ -116,7 +114,7 @@ def workers(folder):
         with using_threads(count), connection.local_cluster(count) as client:
             measure(
                 f"{count} one-thread worker(s)",
-                lambda: cluster.read_files(client, folder / "train", ReadOptions())[0],
+                lambda: cluster.read_files(client, folder / "train", ReadOptions()),
                 count,
             )
 

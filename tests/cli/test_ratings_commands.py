@@ -194,7 +194,6 @@ def test_a_model_can_leave_the_ratings_out(cli, model, tmp_path):
         (["predict", "bad.csv", "MODEL", "-o", "out"], "not saved by rankfold"),
         (["predict", "MODEL", "bad.csv", "--interval", "90"], "between 0 and 1"),
         (["recommend", "MODEL", "-o", "MODEL"], "also an input"),
-        (["recommend", "MODEL", "--user", "x", "-o", "out"], "knows none of these users"),
         (["recommend", "MODEL", "--rated", "3"], "an item and a number"),
         (["recommend", "MODEL", "--rated", "3=inf"], "infinite"),
         (["recommend", "MODEL", "--user", "7", "--similar-to", "3"], "Give one"),

@@ -11,9 +11,9 @@ from rankfold.errors import InputError
 from rankfold.io import streams
 from rankfold.io.formats.text import TextReader
 from rankfold.io.frames import write_frame
-from rankfold.io.numbering import Numbering
 from rankfold.io.options import ReadOptions
 from rankfold.io.ratings import RatingsReader, read_ratings
+from rankfold.schema.ids import Numbering
 
 ROWS = [("007", "NA", 4.5), ("7", "1e3", 3.0), ("Zoë", "NA", 1.0), ("007", "17", 2.5)]
 FRAME = pl.DataFrame(ROWS, ["user", "item", "rating"], orient="row")
@@ -147,14 +147,12 @@ def test_a_matrix_is_not_taken_for_ratings(tmp_path):
         read_ratings(path)
 
 
-def test_numbering_agrees_with_sorting_text():
+def test_numbers_and_texts_in_one_stream_are_numbered_alike():
     parts = [[5, 17, 5], ["17", "05"], ["9", "10"], [2**40, 5], [-1], ["x"], ["16777216"]]
-    numbering = Numbering()
-    for part in parts:
-        numbering.add(pl.Series(part))
-    ids, places = numbering.finish()
-    expected = np.unique([str(value) for part in parts for value in part], return_inverse=True)
-    assert (ids.to_list(), places.tolist()) == (expected[0].tolist(), expected[1].tolist())
+    numbering = Numbering("user", as_text=True)
+    codes = np.concatenate([numbering.add(pl.Series(part)) for part in parts])
+    (ids, table), texts = numbering.finish(), [str(value) for part in parts for value in part]
+    assert (ids.labels[table[codes]].tolist(), len(ids)) == (texts, len(set(texts)))
 
 
 def test_values_are_float32_only_where_that_is_exact(tmp_path):

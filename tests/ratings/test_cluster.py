@@ -51,7 +51,7 @@ def expected(log):
 
 
 def read(client, path):
-    return cluster.read_files(client, path, ReadOptions())[0]
+    return cluster.read_files(client, path, ReadOptions())
 
 
 def assert_same_fit(fit, expected):
@@ -93,9 +93,9 @@ def test_the_command_writes_the_model_of_a_fit_in_memory(form, client, log, fold
 
 @pytest.mark.parametrize("form", ["typed", "ISO with gaps", "day first", "month first"])
 def test_the_latest_of_repeated_ratings_counts(form, client, tmp_path):
-    log, notes = cluster.read_files(client, write_folder(timed_log(form), tmp_path / "log"), ReadOptions())
+    log = cluster.read_files(client, write_folder(timed_log(form), tmp_path / "log"), ReadOptions())
     assert set(log.ratings.tocsr().data) == {4, 5}
-    assert notes.n_read == 2 * log.repeats
+    assert log.summary.values.total == 2 * log.repeats
 
 
 def test_the_ratings_stay_on_the_cluster_and_their_file_serves_for_lists(client, folder, cli, tmp_path, monkeypatch):
@@ -142,7 +142,6 @@ def test_traffic_does_not_grow_with_the_ratings_and_none_reaches_the_client(clie
         return progress.n_iter == 3
 
     monkeypatch.setattr(tcp, "from_frames", counted)  # sees all that reaches the client or the scheduler
-    monkeypatch.setattr("rankfold.data.entries.sharded._SAMPLE", 100)
     rng, largest, totals = np.random.default_rng(0), [], []
     for n_ratings in (30_000, 1_000_000):
         cells = rng.choice(2000 * 1000, n_ratings, replace=False)

@@ -33,7 +33,11 @@ def survives(path):
     user, item = model.users_[0], model.items_[-1]
     with pytest.warns(UserWarning, match="unseen"):
         answers = [*model.interval([(user, item), ("new", item), (user, "new")])]
-    answers += [model.recommend().score, model.recommend_new({item: 3}).score, model.similar_items(item).similarity]
+    answers += [
+        model.recommend().score,
+        model.recommend_new({item: np.clip(3, *model.model_.bounds)}).score,
+        model.similar_items(item).similarity,
+    ]
     assert all(np.isfinite(answer).all() for answer in answers)
     return True
 

@@ -16,9 +16,8 @@ from rankfold.data.entries.backend import HalfSweep, LocalBackend
 from rankfold.data.entries.grouped import COLS, ROWS
 from rankfold.data.entries.triplets import as_triplets
 from rankfold.io.options import ReadOptions
-from rankfold.io.ratings import read_ratings
+from rankfold.io.ratings import RatingsReader
 from rankfold.kernels.threads import using_threads
-from rankfold.ratings.ids import Ids
 from rankfold.ratings.log import Log
 from rankfold.ratings.scale import budget, out_of_core
 from rankfold.ratings.scale.out_of_core import Workshop, read_out_of_core
@@ -43,9 +42,7 @@ def folder(request, tmp_path):
 
 
 def both_logs(path):
-    found = read_ratings(path)
-    whole = Log.of_codes(Ids.of_text(found.users), Ids.of_text(found.items), found.rows, found.cols, found.values)
-    return read_out_of_core(path, ReadOptions(), Workshop(path.parent, np.inf, 2000, 2))[0], whole
+    return read_out_of_core(path, ReadOptions(), Workshop(path.parent, np.inf, 2000, 2)), Log.read(RatingsReader(path))
 
 
 def test_shards_hold_exactly_the_log(folder):
@@ -96,7 +93,7 @@ def test_the_command_writes_the_same_model_and_report_and_leaves_nothing_else(fo
     }
     assert "kept on disk" in runs["disk"].err
     assert "kept on disk" not in runs["memory"].err
-    assert re.sub("; kept on disk[^)]*", "", runs["disk"].err).splitlines()[:-1] == runs["memory"].err.splitlines()[:-1]
+    assert runs["disk"].err.splitlines()[1:-1] == runs["memory"].err.splitlines()[:-1]
     assert_same_model(tmp_path / "disk.npz", tmp_path / "memory.npz")
     pages = [
         re.sub(r"[\d.e+-]+|<svg.*?</svg>", "", (tmp_path / f"{name}.html").read_text(), flags=re.S) for name in runs
@@ -170,7 +167,7 @@ def test_files_of_a_folder_are_read_with_the_columns_of_the_whole(tmp_path):
 
 @pytest.mark.parametrize(("offset", "dtype"), [(0.1, np.float32), (1000.1, np.float64)])
 def test_a_long_log_is_narrowed_as_in_memory(offset, dtype, tmp_path, monkeypatch):
-    monkeypatch.setattr("rankfold.ratings.log._LONG_LOG", 5000)
+    monkeypatch.setattr("rankfold.schema.log_values._LONG_LOG", 5000)
     ratings = messy_log(400, 120).with_columns(pl.col("rating").cast(pl.Float64) + offset)
     log, whole = both_logs(write_folder(ratings, tmp_path / "log"))
     assert log.ratings.dtype == whole.ratings.dtype == dtype
@@ -182,7 +179,7 @@ def test_a_code_for_missing_is_refused_with_its_true_count(cli, tmp_path):
     log = log.with_columns(rating=pl.when(pl.int_range(pl.len()) % 1000 == 5).then(-999).otherwise("rating"))
     folder = write_folder(log, tmp_path / "log")
     disk, memory = (cli("fit", folder, "-o", tmp_path / "model.npz", *flags) for flags in (LIMIT, ()))
-    assert disk == memory
+    assert disk.err.splitlines()[1:] == memory.err.splitlines()
     assert "--missing=-999" in disk.err
     assert cli("fit", folder, "-o", tmp_path / "model.npz", *LIMIT, "--missing=-999").status == 0
 

@@ -5,10 +5,9 @@ import pytest
 import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
+from support.scale import log_of
 
 from rankfold.kernels.threads import using_threads
-from rankfold.ratings.ids import Ids
-from rankfold.ratings.log import Log
 from rankfold.ratings.ranking import NO_ITEM, Ranker
 
 
@@ -93,9 +92,9 @@ def test_a_log_keeps_the_last_value_of_each_pair(seed, count, dtype):
         rng.integers(3, size=count).astype(dtype),
     )
     latest = dict(zip(zip(rows.tolist(), cols.tolist(), strict=True), values.tolist(), strict=True))
-    log = Log.of_codes(Ids(np.arange(9)), Ids(np.arange(7)), rows, cols, values)
+    log = log_of(np.c_[rows, cols], values)
     kept = log.ratings.tocoo()
-    assert list(zip(zip(kept.row.tolist(), kept.col.tolist(), strict=True), kept.data.tolist(), strict=True)) == sorted(
-        latest.items()
-    )
+    assert list(
+        zip(zip(log.users.labels[kept.row], log.items.labels[kept.col], strict=True), kept.data.tolist(), strict=True)
+    ) == sorted(latest.items())
     assert log.repeats == count - len(latest)

@@ -12,13 +12,12 @@ import scipy.sparse
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV, KFold
+from support.scale import log_of
 
 import rankfold as rf
 from rankfold import planted
-from rankfold.ratings.ids import UNKNOWN, Ids, distinct
-from rankfold.ratings.log import Log
 from rankfold.ratings.model import RatingsModel
-from rankfold.ratings.training import evident_bounds
+from rankfold.schema.ids import UNKNOWN, Ids, distinct
 
 NOISE = 0.3
 
@@ -94,7 +93,7 @@ def test_ids_compare_as_text():
 @pytest.mark.parametrize("dtype", ["string[pyarrow]", "string[python]", "large_string[pyarrow]", "category", object])
 @pytest.mark.parametrize("block", [100, 10_000])
 def test_text_ids_are_numbered_across_chunks_and_threads(dtype, block, monkeypatch):
-    monkeypatch.setattr("rankfold.ratings.ids._BLOCK", block)
+    monkeypatch.setattr("rankfold.schema.ids._BLOCK", block)
     texts = [f"é{k:03}" for k in np.random.default_rng(0).integers(400, size=1000)]
     column = pd.concat([pd.Series(texts[:333], dtype=dtype), pd.Series(texts[333:], dtype=dtype)])[5:]
     for raw in (column, column.array, pd.Index(column)):
@@ -119,7 +118,7 @@ def test_long_ids_keep_their_digits_beside_float_ratings():
         ([("a", "x", 1), ("b", "y", np.inf)], "position 1 is infinite"),
         ([("a", "x", 1), ("b", "y", "good")], "position 1 is 'good'"),
         ([("a", "x", np.nan)], "no rating"),
-        ([("a", "x", 1), ("b", "y", -1e200)], "of 'y' by 'b' is -1e.200"),
+        ([("a", "x", 1), ("b", "y", -1e200)], "holds -1e.200, beyond"),
         (pd.DataFrame({"user": pd.array(["a"] * 300 + [None]), "item": 1, "rating": 2}), "user id at position 300"),
         (pl.DataFrame({"user": ["a"] * 300 + [None], "item": 1, "rating": 2}), "user id at position 300"),
         ([], "a row of user, item, value"),
@@ -147,7 +146,8 @@ def test_unseen_ids_are_average_and_flagged(world, model):
     expected = [world.truth[5, 7], world.truth[:, 7].mean(), world.truth[5].mean(), world.truth.mean()]
     np.testing.assert_allclose(predictions, expected, atol=0.25)
     with pytest.raises(rf.InputError, match="knows none of these users and none"):
-        model.predict([("005", "007")])
+        model.predict([("005", "007"), ("006", "008")])
+    assert model.predict([("new", "new")], return_known=True)[0] == predictions[3]
 
 
 @pytest.mark.parametrize("unit", [1e-90, 0.1, 1e90])
@@ -176,8 +176,8 @@ def test_lists_come_in_the_order_asked_and_end_when_items_run_out(world, model):
     assert model.recommend(9, n=3).item.tolist() == lists.item[:3].tolist()
     assert sorted(model.recommend("9", n=500, include_rated=True).item) == list(range(120))
     assert model.recommend([]).item.size == 0
-    with pytest.raises(rf.InputError, match="knows none of these users"):
-        model.recommend("nobody")
+    with pytest.warns(UserWarning, match="No user asked for is known"):
+        assert model.recommend("nobody").item.tolist() == lists.item[~lists.known_user][:10].tolist()
     with pytest.raises(rf.InputError, match="n must be"):
         model.recommend(9, n=0)
 
@@ -302,22 +302,11 @@ def test_a_model_saved_without_ratings_says_what_it_cannot_do(world, model, tmp_
 def test_a_model_needs_only_a_fit_and_two_lists_of_ids(world, model):
     fit = rf.complete(np.where(world.seen, world.noisy, np.nan))
     bare = RatingsModel(fit=fit, users=Ids(np.arange(300)), items=Ids.of_text(f"#{j}" for j in range(120)))
-    np.testing.assert_allclose(bare.predict(*bare.locate([4], ["#9"])), fit.predict(4, 9))
+    np.testing.assert_allclose(
+        bare.predict(bare.users.find([4], "user"), bare.items.find(["#9"], "item")), fit.predict(4, 9)
+    )
     (lists,) = bare.recommend(None, 1, caution=0, include_rated=True)
     assert lists.item.tolist() == [f"#{j}" for j in fit.to_dense().argmax(1)]
-
-
-@pytest.mark.parametrize(
-    ("values", "bounds"),
-    [
-        ([1, 2, 5], (1, 5)),
-        (np.linspace(1, 9, 50), (0, np.inf)),
-        (np.linspace(-9, 9, 50), (-np.inf, np.inf)),
-        (np.linspace(-9, 12, 50).clip(max=10), (-np.inf, 10)),
-    ],
-)
-def test_evident_bounds(values, bounds):
-    assert evident_bounds(np.array(values, float)) == bounds
 
 
 @pytest.mark.parametrize("value", [0, 4])
@@ -392,15 +381,15 @@ def test_memory_follows_the_ratings_and_not_the_matrix():
 
 @pytest.mark.parametrize(("shift", "unit", "dtype"), [(0, 1, "f4"), (1e4, 1, "f8"), (0, 1e-50, "f8"), (0, 1e50, "f8")])
 def test_a_long_log_is_rounded_to_float32_only_where_that_is_harmless(world, monkeypatch, shift, unit, dtype):
-    monkeypatch.setattr("rankfold.ratings.log._LONG_LOG", 1000)
+    monkeypatch.setattr("rankfold.schema.log_values._LONG_LOG", 1000)
     values = world.values * unit + shift
-    held = Log.of_raw(*world.pairs.T, values).ratings.data
-    assert held.dtype == dtype
-    assert np.abs(held - values).max() < 1e-6 * values.std()
+    kept = log_of(world.pairs, values).ratings.data
+    assert kept.dtype == dtype
+    assert np.abs(kept - values).max() < 1e-6 * values.std()
 
 
 def test_hiding_ratings_leaves_the_log_as_it_was(world):
-    log, places = Log.of_raw(*world.pairs.T, world.values), np.array([0, 1, 77, len(world.values) - 1])
+    log, places = log_of(world.pairs, world.values), np.array([0, 1, 77, len(world.values) - 1])
 
     def fail_in_a_trial():
         with log.hiding(places) as rest:

@@ -9,10 +9,10 @@ import warnings
 import numpy as np
 import pytest
 import scipy.sparse
+from support.scale import log_of
 
 import rankfold as rf
 from rankfold import planted
-from rankfold.ratings.log import Log
 from rankfold.ratings.training import train, try_out
 from rankfold.report.charts import HEIGHT, WIDTH, Axis, Curve, chart, grid
 from rankfold.report.page import stray_blocks
@@ -35,7 +35,7 @@ def page_of_table(values, names=None, **order):
 
 
 def page_of_ratings(users, items, values):
-    log = Log.of_raw(users, items, values)
+    log = log_of(list(zip(users, items, strict=True)), values)
     with warnings.catch_warnings(action="ignore", category=rf.ConvergenceWarning):
         start, trial = try_out(log)
         return ratings_page(train(log, start), trial, title=MARKUP, notes=[])

@@ -4,6 +4,13 @@ import numpy as np
 import polars as pl
 
 from rankfold import planted
+from rankfold.ratings.log import Log
+from rankfold.schema.log_frames import FrameLog
+from rankfold.schema.roles import LogSettings
+
+
+def log_of(X, y=None, **settings):
+    return Log.read(FrameLog(X, y, settings=LogSettings(**settings)))
 
 
 def messy_log(n_users, n_items, draws=12_000):
@@ -57,10 +64,13 @@ def write_folder(log, folder, rows=3000):
 def assert_same_model(path, expected_path):
     """The same members, and all but those of the fit identical. Sums are taken in another order, so that may round."""
     with np.load(path) as model, np.load(expected_path) as expected:
-        assert model.files == expected.files
-        for name in expected.files:
-            assert (model[name].dtype, model[name].shape) == (expected[name].dtype, expected[name].shape), name
-            if name not in ("left", "right", "history", "noise") and "prior" not in name:
+        assert set(model.files) == set(expected.files) - {"ratings_times"}  # shards keep none
+        for name in model.files:
+            assert name == "settings" or (model[name].dtype, model[name].shape) == (
+                expected[name].dtype,
+                expected[name].shape,
+            ), name
+            if name not in ("left", "right", "history", "noise", "settings") and "prior" not in name:
                 np.testing.assert_array_equal(model[name], expected[name], name)
         dense, expected_dense = (fit["left"] @ fit["right"].T for fit in (model, expected))
         np.testing.assert_allclose(dense, expected_dense, atol=1e-3 * abs(expected_dense).max())

@@ -4,18 +4,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from rankfold.cli.console import check_output
+from rankfold.cli.console import check_output, say
 from rankfold.errors import InputError
 
 if TYPE_CHECKING:
     from rankfold.completion.checkpoint import Checkpoint
     from rankfold.io.options import ReadOptions
     from rankfold.ratings.log import Log
-    from rankfold.ratings.scale.files import Notes
 
 Memory = Annotated[
     str | None, Option(metavar="SIZE", help="Stay within this, such as 2GB, by keeping the ratings on disk if need be.")
@@ -32,16 +31,6 @@ RATINGS_STAY = (
     "The ratings stay on the cluster, so give their file to `recommend --exclude` to leave rated items out of lists. "
     "--store-ratings would bring them into the model."
 )
-
-
-class Found(NamedTuple):
-    log: "Log"
-    ends: tuple[float, float]
-    """The lowest and the highest rating."""
-    n_blank: int
-    description: str
-    ordered_by: str | None = None
-    """The column of times that chose between two ratings of one pair. Otherwise the file's order did."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +55,7 @@ class Placement:
     def on_cluster(self) -> bool:
         return self.scheduler is not None or self.workers is not None
 
-    def read(self, resources: ExitStack, path: Path, options: "ReadOptions", **columns: str | None) -> Found | None:
+    def read(self, resources: ExitStack, path: Path, options: "ReadOptions", **columns: Any) -> "Log | None":
         """The ratings in shards, or None if they belong in memory. A cluster stays until `resources` is closed."""
         if self.in_memory_for:
             return None
@@ -76,7 +65,7 @@ class Placement:
             start = (
                 connection.local_cluster(self.workers) if self.workers else connection.connected(str(self.scheduler))
             )
-            return _found(*cluster.read_files(resources.enter_context(start), path, options, **columns))
+            return cluster.read_files(resources.enter_context(start), path, options, **columns)
 
         from rankfold.ratings.scale import budget
 
@@ -89,12 +78,8 @@ class Placement:
 
         from rankfold.ratings.scale.out_of_core import Workshop, read_out_of_core
 
-        log, notes = read_out_of_core(path, options, Workshop.within(memory, self.scratch), **columns)
-        return _found(log, notes, f"; kept on disk, to stay within {budget.readable(memory)}")
-
-
-def _found(log: "Log", notes: "Notes", remark: str = "") -> Found:
-    return Found(log, notes.ends, notes.n_blank, notes.description + remark, notes.times.way and notes.time_name)
+        say(f"The ratings are kept on disk, to stay within {budget.readable(memory)}.")
+        return read_out_of_core(path, options, Workshop.within(memory, self.scratch), **columns)
 
 
 def check_checkpoint(path: Path | None, *others: Path | None) -> None:

@@ -1,32 +1,33 @@
 """`Recommender`: scikit-learn's interface, and data frames, around `rankfold.ratings`."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
-import narwhals.stable.v2 as nw
 import numpy as np
-import scipy.sparse
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from rankfold.base.arrays import Array, check_memory, is_gpu_array, on_host
 from rankfold.base.atomic import PathLike
+from rankfold.base.phrases import listed
 from rankfold.core.loop import Callback
 from rankfold.data.devices import answer_for, fetched, using_device
 from rankfold.data.entries.sharded import is_remote
-from rankfold.data.entries.triplets import as_triplets
-from rankfold.errors import InputError
 from rankfold.kernels.threads import using_threads
-from rankfold.ratings.ids import UNKNOWN, Ids, distinct
+from rankfold.ratings.exclusions import excluding
 from rankfold.ratings.log import Log
 from rankfold.ratings.model import CAUTION, Neighbours, RatingsModel, Recommendations, Shortlist
 from rankfold.ratings.training import train
-from rankfold.schema.roles import assign_columns
+from rankfold.schema.ids import UNKNOWN, Ids, distinct
+from rankfold.schema.log_frames import FrameLog
+from rankfold.schema.roles import Column, LogSettings, as_told
 
 _BYTES_PER_LISTED = 82  # six columns, held twice while their blocks are joined
+_SOLVING = "rank", "max_rank", "max_iter", "tol", "callback", "random_state", "n_threads", "device", "checkpoint"
 _LIVE_PAIRS = 64  # up to so many, a loop is quicker than setting up arrays
 
 
@@ -35,14 +36,18 @@ class Recommender(RegressorMixin, BaseEstimator):
 
     `X` has a row per rating: user, item and, unless it is given as `y`, the value. It may be a pandas or polars frame,
     whose columns are found by their usual names or else by order, an array, a list of rows, or a sparse matrix, whose
-    positions serve as ids. Ids compare as text. Of several rows for one pair the last counts, with a warning.
+    positions serve as ids. Ids compare as text. Of several rows for one pair the latest counts, or else the last.
     A Dask DataFrame is fitted on the current client's cluster (docs/scale.md), and a CUDA tensor or CuPy array on its
     GPU (docs/gpu.md).
 
     Parameters
     ----------
+    user, item, value, time : str or int
+        The column of each, by name or by position from 0. By default they are found.
+    missing, keep : number, str or list
+        What marks a row as not rated, and numbers that look like such a code but are ratings.
     caution : float
-        How many standard deviations of doubt about an item to take off its score in top-N lists.
+        How many posterior standard deviations of an item to take off its score in top-N lists.
     rank, max_rank, max_iter, tol, callback, random_state, n_threads, device, checkpoint
         As in `rankfold.complete`.
 
@@ -58,6 +63,12 @@ class Recommender(RegressorMixin, BaseEstimator):
     def __init__(
         self,
         *,
+        user: Column = None,
+        item: Column = None,
+        value: Column = None,
+        time: Column = None,
+        missing: Any = None,
+        keep: Any = None,
         caution: float = CAUTION,
         rank: int | None = None,
         max_rank: int | None = None,
@@ -69,6 +80,12 @@ class Recommender(RegressorMixin, BaseEstimator):
         device: Any = None,
         checkpoint: PathLike | None = None,
     ) -> None:
+        self.user = user
+        self.item = item
+        self.value = value
+        self.time = time
+        self.missing = missing
+        self.keep = keep
         self.caution = caution
         self.rank = rank
         self.max_rank = max_rank
@@ -81,17 +98,11 @@ class Recommender(RegressorMixin, BaseEstimator):
         self.checkpoint = checkpoint
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        with using_device(self.device, X):
-            self._train(_read_log(X, y), None)
-        self._names = frame.columns if (frame := _as_frame(X)) is not None else []
-        return self
+        return self._train(X, y, None)
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
-        """Add ratings, of known or new ids, and refit from the present factors. A repeated pair takes the new one."""
-        if not hasattr(self, "model_"):
-            return self.fit(X, y)
-        with using_device(self.device, X):
-            return self._train(self.model_.log().followed_by(_read_log(self._in_fitted_order(X), y)), self.model_)
+        """Add ratings, of known or new ids, and refit from the present factors. A pair's latest rating counts."""
+        return self._train(X, y, getattr(self, "model_", None))
 
     def predict(self, X: Any, *, return_known: bool = False) -> Any:
         """The rating of each (user, item) row. An unseen user or item is taken to be an average one.
@@ -101,7 +112,7 @@ class Recommender(RegressorMixin, BaseEstimator):
         """
         self._check_fitted()
         is_live = type(X) is list and 0 < len(X) <= _LIVE_PAIRS and not return_known and self.device is None
-        if is_live and (predictions := self.model_.predict_few(X)) is not None:
+        if is_live and not self._is_by_position and (predictions := self.model_.predict_few(X)) is not None:
             return predictions
         with using_threads(self.n_threads), using_device(self.device, X):
             rows, cols = self._locate(X, warn=not return_known)
@@ -117,20 +128,33 @@ class Recommender(RegressorMixin, BaseEstimator):
             low, high = self.model_.interval(on_host(rows), on_host(cols), level)
             return answer_for(X, low), answer_for(X, high)
 
-    def recommend(self, users: Any = None, *, n: int = 10, include_rated: bool = False) -> Recommendations:
-        """The best `n` unrated items for one user, a list of users, or everyone, as the columns of a table."""
+    def recommend(
+        self, users: Any = None, *, n: int = 10, include_rated: bool = False, exclude: Any = None
+    ) -> Recommendations:
+        """The best `n` unrated items for one user, a list of users, or everyone, as the columns of a table.
+
+        `exclude` has further rows of user and item to leave out, such as the log of a model that was saved without it.
+        """
         self._check_fitted()
-        if self.device is None and (own := self.model_.recommend_one(users, n, self.caution, include_rated)):
+        is_live = self.device is None and exclude is None
+        if is_live and (own := self.model_.recommend_one(users, n, self.caution, include_rated)):
             return own
         asked, users = None, fetched(users)
         if users is not None:
             is_one = isinstance(users, str | bytes) or not isinstance(users, Iterable)
             ids, positions = distinct([users] if is_one else users, "user")
             asked = Ids(ids.labels[positions])
+            if len(ids) and (self.model_.users.codes_of(ids) == UNKNOWN).all():
+                examples = self.model_.users.examples()
+                warnings.warn(
+                    f"No user asked for is known, so each is taken to be average. Known are {examples}, ...",
+                    stacklevel=2,
+                )
+        model = self.model_ if exclude is None else excluding(self.model_, self._pairs(exclude), asked)
         with using_threads(self.n_threads), using_device(self.device):
-            blocks = self.model_.recommend(asked, n, caution=self.caution, include_rated=include_rated)
-            listed = len(self.users_ if asked is None else asked) * min(n, len(self.items_))
-            check_memory(_BYTES_PER_LISTED * listed, f"{listed:,} recommendations", "Ask for fewer users at a time.")
+            blocks = model.recommend(asked, n, caution=self.caution, include_rated=include_rated)
+            size = len(self.users_ if asked is None else asked) * min(n, len(self.items_))
+            check_memory(_BYTES_PER_LISTED * size, f"{size:,} recommendations", "Ask for fewer users at a time.")
             return Recommendations(*map(np.concatenate, zip(*blocks, strict=True)))
 
     def recommend_new(self, ratings: Mapping[Any, float], *, n: int = 10) -> Shortlist:
@@ -154,12 +178,14 @@ class Recommender(RegressorMixin, BaseEstimator):
         """Write the model, with no pickle. Lists and refits need its ratings: by default only a cluster's stay out."""
         self._check_fitted()
         ratings = not is_remote(self.model_.ratings) if ratings is None else ratings
-        (self.model_ if ratings else replace(self.model_, ratings=None)).save(path)
+        replace(self.model_, history=self.model_.history if ratings else None, caution=self.caution).save(path)
 
     @classmethod
     def load(cls, path: PathLike, **settings: Any) -> Self:
         """Read a file written by `save` or `rankfold fit`. `settings` are the constructor's."""
-        return cls(**settings)._adopt(RatingsModel.load(path))
+        model = RatingsModel.load(path)
+        settings.setdefault("caution", model.caution)
+        return cls(**settings)._adopt(model)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -167,13 +193,42 @@ class Recommender(RegressorMixin, BaseEstimator):
         tags.target_tags.required = False
         return tags
 
-    def _train(self, log: Log, start: RatingsModel | None) -> Self:
-        if log.repeats:
-            warnings.warn(f"{log.repeats:,} ratings repeat a (user, item) pair; the last of each counts.", stacklevel=3)
-        settings = {name: value for name, value in self.get_params().items() if name != "caution"}
-        self._adopt(train(log, start, **settings))
+    def _train(self, X: Any, y: Any, start: RatingsModel | None) -> Self:
+        earlier, source = (
+            start.log().value_counts() if start else None,
+            partial(FrameLog, settings=self._settings(start)),
+        )
+        with using_device(self.device, X):
+            if hasattr(X, "npartitions"):
+                from rankfold.ratings.scale import cluster, connection
+
+                log = cluster.read_partitions(
+                    connection.current_client(), source, earlier, *[X, y][: 1 + (y is not None)]
+                )
+            elif is_gpu_array(X):
+                from rankfold.ratings.gpu_log import gpu_log
+
+                log = gpu_log(source(X, y), earlier)
+            else:
+                log = Log.read(source(X, y), earlier)
+            _warn_of_reading(log := start.log().followed_by(log) if start else log)
+            self._adopt(train(log, start, **{name: getattr(self, name) for name in _SOLVING}))
         self.n_repeats_ = log.repeats
         return self
+
+    def _settings(self, model: RatingsModel | None) -> LogSettings:
+        columns = {role: getattr(self, role) for role in ("user", "item", "value", "time")}
+        told = LogSettings(**columns, missing=as_told(self.missing), keep=as_told(self.keep))
+        return told.after(model.settings) if model else told
+
+    @property
+    def _is_by_position(self) -> bool:
+        return not (isinstance(self.user, str | None) and isinstance(self.item, str | None))
+
+    def _pairs(self, X: Any) -> FrameLog:
+        """The fit's names hold where `X` has them, and otherwise its columns are found afresh."""
+        settings = self._settings(self.model_) if self._is_by_position else self.model_.settings
+        return FrameLog(X.compute() if hasattr(X, "npartitions") else X, settings=settings, pairs=True)
 
     def _check_fitted(self) -> None:
         if not hasattr(self, "model_"):  # scikit-learn's own test takes as long as a small query
@@ -183,24 +238,19 @@ class Recommender(RegressorMixin, BaseEstimator):
         self.model_, self.fit_, self.users_, self.items_ = model, model.fit, model.users.labels, model.items.labels
         return self
 
-    def _in_fitted_order(self, X: Any) -> Any:
-        """Columns whose names say nothing are read by position, which a later frame may have changed."""
-        names = getattr(self, "_names", [])
-        if not names or (frame := _as_frame(X)) is None or not set(frame.columns) <= set(names):
-            return X
-        return frame[:, [frame.columns.index(name) for name in names if name in frame.columns]].to_native()
-
     def _locate(self, X: Any, warn: bool) -> tuple[Array, Array]:
         self._check_fitted()
-        users, items = _columns(self._in_fitted_order(X), ("user", "item"))
+        pairs, model = self._pairs(X), self.model_
+        coding: Callable[..., Any] = distinct
+        taken: Callable[..., Array] = np.take
         if is_gpu_array(X):
-            from rankfold.ratings.gpu_log import gpu_codes
+            from rankfold.ratings.gpu_log import gpu_distinct, gpu_taken
 
-            rows, cols = gpu_codes(self.model_.users, users, "user"), gpu_codes(self.model_.items, items, "item")
-            self.model_.check_any_known(rows, cols)
-        else:
-            rows, cols = self.model_.locate(users, items)
+            coding, taken = gpu_distinct, gpu_taken
+        (users, who), (items, what) = (coding(pairs.column(side), side) for side in ("user", "item"))
+        rows, cols = taken(model.users.codes_of(users), who), taken(model.items.codes_of(items), what)
         if warn:
+            model.check_any_known(users, items)
             _warn_of_unseen((rows == UNKNOWN) | (cols == UNKNOWN), "pairs have an unseen user or item", stacklevel=4)
         return rows, cols
 
@@ -212,53 +262,10 @@ def _warn_of_unseen(unseen: Array, what: str, stacklevel: int) -> None:
         warnings.warn(message, stacklevel=stacklevel)
 
 
-def _read_log(X: Any, y: Any) -> Log:
-    if hasattr(X, "npartitions"):
-        from rankfold.ratings.scale import cluster, connection
-
-        return cluster.read_partitions(connection.current_client(), _rating_columns, *([X] if y is None else [X, y]))
-    if is_gpu_array(X):
-        from rankfold.ratings.gpu_log import gpu_log
-
-        return gpu_log(*_rating_columns(X, y))
-    return Log.of_raw(*_rating_columns(X, fetched(y)))
-
-
-def _rating_columns(X: Any, y: Any = None) -> list[Any]:
-    return _columns(X, ("user", "item", "value")) if y is None else [*_columns(X, ("user", "item")), y]
-
-
-def _as_frame(X: Any) -> nw.DataFrame[Any] | None:
-    frame = nw.from_native(X, eager_only=True, pass_through=True)
-    return frame if isinstance(frame, nw.DataFrame) else None
-
-
-def _columns(X: Any, roles: tuple[str, ...]) -> list[Any]:
-    """Each column on its own, so that a float beside them cannot round long integer ids."""
-    if isinstance(X, list) and len(X) == 1 and isinstance(X[0], tuple | list) and len(X[0]) == len(roles):
-        return [[cell] for cell in X[0]]  # a live query, for which the tests below would double the time
-    if scipy.sparse.issparse(X):
-        return list(as_triplets(X)[: len(roles)])
-    if (frame := _as_frame(X)) is not None:
-        names = list(map(str, frame.columns))
-        header = names if all(isinstance(name, str) for name in frame.columns) else None
-        try:
-            found = assign_columns("X", names, header, dict.fromkeys(roles))
-        except InputError:
-            raise InputError(
-                f"X needs columns named {', '.join(roles)}, or only those, in order; it has {names}."
-            ) from None
-        return [frame.get_column(frame.columns[found[role]]).to_native() for role in roles]
-    if is_gpu_array(X):
-        from rankfold.ratings.gpu_log import as_table
-
-        if isinstance(table := as_table(X), list):
-            return table[: len(roles)]
-    else:
-        table = X if isinstance(X, np.ndarray) else np.array(X, object)
-    if table.ndim != 2 or not len(roles) <= table.shape[1] <= 4:
-        raise InputError(
-            f"X needs a row of {', '.join(roles)} for each rating; got shape {tuple(table.shape)}. "
-            "For a matrix with a column for each item, use rankfold.complete."
-        )
-    return list(table.T[: len(roles)])
+def _warn_of_reading(log: Log) -> None:
+    assert log.summary
+    if log.repeats:
+        which = f"latest by {log.summary.time_name}" if log.summary.time_name else "last"
+        warnings.warn(f"{log.repeats:,} ratings repeat a (user, item) pair; the {which} of each counts.", stacklevel=4)
+    if unused := log.summary.unused:
+        warnings.warn(f"These columns of X are not used: {listed(unused)}.", stacklevel=4)

@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import scipy
 
-from rankfold.base.arrays import Array
+from rankfold.base.arrays import Array, check_memory
 from rankfold.errors import InputError
-from rankfold.kernels.threads import slices
-from rankfold.ratings.ids import Ids, distinct
+from rankfold.schema.ids import Ids
+from rankfold.schema.log_values import ValueCounts
+from rankfold.schema.logs import LogPiece, LogSource, LogSummary, read_whole
+from rankfold.schema.rating_times import NEVER, spanning
 
 if TYPE_CHECKING:
     from rankfold.data.entries.sharded import ShardedMatrix
 
-LARGEST_RATING = 1e100  # variances must stay finite
-_LONG_LOG = 2_000_000
+_BYTES_PER_RATING = 32  # the least that a fit in memory needs
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,41 +26,74 @@ class Log:
     users: Ids
     items: Ids
     ratings: "scipy.sparse.csr_array | ShardedMatrix"
-    repeats: int
+    times: Array | None = None
+    """Of each rating, if it is in memory and the times differ."""
+    period: tuple[float, float] = NEVER
+    """The first time and the last."""
+    repeats: int = 0
     """The rows that a later row for the same pair replaced."""
+    summary: LogSummary | None = None
+    """Of the rows that were read last."""
+    values: ValueCounts | None = None
     resident: Any = None
     """The same ratings on the GPU, if they were given there."""
 
     @classmethod
-    def of_raw(cls, users: Any, items: Any, values: Any) -> "Log":
-        return cls.of_codes(*coded(users, items, values))
+    def read(cls, source: LogSource, earlier: ValueCounts | None = None) -> "Log":
+        """Into memory. The order of the rows matters only where they repeat a pair and have no times."""
+        what, way_out = f"Fitting {source.roles.source}", "Give `rankfold fit` --memory, to keep the ratings on disk."
+        users, items, entries, summary = read_whole(
+            source, lambda n: check_memory(_BYTES_PER_RATING * n, what, way_out)
+        )
+        summary.check(earlier)
+        entries = entries._replace(values=entries.values.astype(summary.values.dtype(), copy=False))
+        return cls.summarised(users, items, summary, *grouped(entries, (len(users), len(items))))
 
     @classmethod
-    def of_codes(cls, users: Ids, items: Ids, rows: Array, cols: Array, values: Array) -> "Log":
-        """From finite values at positions in the two lists. Neither their order nor the rows' affects the result.
+    def summarised(cls, users: Ids, items: Ids, summary: LogSummary, ratings: Any, times: Array | None = None) -> "Log":
+        repeats = summary.values.total - ratings.nnz
+        return cls(users, items, ratings, times, summary.times.period, repeats, summary, summary.values)
 
-        `rows` and `cols` are overwritten, since memory peaks here.
-        """
-        if max(-float(values.min()), float(values.max())) > LARGEST_RATING:
-            at = np.abs(values).argmax()
-            raise InputError(
-                f"The rating of {str(items.labels[cols[at]])!r} by {str(users.labels[rows[at]])!r} is {values[at]:g}, "
-                f"beyond the limit of {LARGEST_RATING:g}. Correct it, or use larger units."
-            )
-        (users, user_codes), (items, item_codes) = users.ordered(), items.ordered()
-        for part in slices(len(values), 1 << 16):
-            rows[part], cols[part] = user_codes.take(rows[part]), item_codes.take(cols[part])
-        ratings = latest(rows, cols, _narrowed(values), (len(users), len(items)))
-        return cls(users, items, ratings, len(values) - ratings.nnz)
+    def value_counts(self) -> ValueCounts:
+        return self.values or ValueCounts.of(self.ratings.tocsr().data)
 
     def followed_by(self, later: "Log") -> "Log":
-        """Both logs. This one's codes stay valid, and a pair in both takes its later value."""
+        """Both logs. This one's codes stay valid. A pair in both takes its latest value, or else that of `later`."""
         (users, user_codes), (items, item_codes) = self.users.joined(later.users), self.items.joined(later.items)
-        old, new = (log.ratings.tocsr().tocoo(copy=False) for log in (self, later))
-        parts = (old.row, user_codes[new.row]), (old.col, item_codes[new.col]), (old.data, new.data)
-        rows, cols, values = map(np.concatenate, parts)
-        ratings = latest(rows, cols, values, (len(users), len(items)))
-        return Log(users, items, ratings, later.repeats + len(values) - ratings.nnz)
+        old, new = self._entries(), later._entries()
+        new = new._replace(rows=user_codes[new.rows], cols=item_codes[new.cols])
+        new.times[new.times == -np.inf] = self.period[1]
+        if not (self._has_times and later._has_times):
+            self._check_order(later, old, new, users, items)
+        ratings, times = grouped(LogPiece.joined([old, new]), (len(users), len(items)))
+        times = times if self._has_times and later._has_times else None
+        repeats = later.repeats + len(old.values) + len(new.values) - ratings.nnz
+        return Log(users, items, ratings, times, spanning(self.period, later.period), repeats, later.summary)
+
+    @property
+    def _has_times(self) -> bool:
+        """Whether each rating's time is known, or there are none."""
+        return self.times is not None or self.period[0] >= self.period[1]
+
+    def _entries(self) -> LogPiece:
+        """With the latest time that each may have."""
+        whole = self.ratings.tocsr().tocoo(copy=False)
+        times = np.full(whole.nnz, self.period[1]) if self.times is None else self.times.copy()
+        return LogPiece(whole.row, whole.col, whole.data, times)
+
+    def _check_order(self, later: "Log", old: LogPiece, new: LogPiece, users: Ids, items: Ids) -> None:
+        """A log from disk or a cluster keeps only its period, which must then tell which of two ratings is later."""
+        before, after = (piece.rows.astype(np.int64) * len(items) + piece.cols for piece in (old, new))
+        _, was, now = np.intersect1d(before, after, assume_unique=True, return_indices=True)
+        old_first = old.times[was] if self._has_times else self.period[0]
+        new_first = new.times[now] if later._has_times else later.period[0]
+        is_open = (old.values[was] != new.values[now]) & (new_first < old.times[was]) & (old_first <= new.times[now])
+        if is_open.any():
+            user, item = users.labels[new.rows[at := now[is_open][0]]], items.labels[new.cols[at]]
+            raise InputError(
+                f"Cannot tell which rating of {str(item)!r} by {str(user)!r} is the later: a fit on disk or on a "
+                "cluster keeps only its first time and its last, and the other lies between. Fit all of them afresh."
+            )
 
     @contextmanager
     def hiding(self, places: Array) -> Iterator["Log"]:
@@ -74,63 +108,23 @@ class Log:
         try:
             offsets = whole.indptr - np.searchsorted(places, whole.indptr)
             rest = compressed(whole.data[:size], whole.indices[:size], offsets, whole.shape)
-            yield replace(self, ratings=rest, resident=None)
+            yield replace(self, ratings=rest, times=None, resident=None)
         finally:
             for array, taken in hidden:
                 array[:] = np.insert(array[:size], places - np.arange(len(places)), taken)
 
 
-def coded(users: Any, items: Any, values: Any) -> tuple[Ids, Ids, Array, Array, Array]:
-    """Three columns, as `Log.of_codes` takes them. A row whose value is NaN is no rating, and is left out."""
-    (user_ids, rows), (item_ids, cols) = distinct(users, "user"), distinct(items, "item")
-    values = as_ratings(values)
-    if not len(rows) == len(cols) == len(values):
-        raise InputError(f"Users, items and ratings must pair up; got {len(rows)}, {len(cols)} and {len(values)}.")
-    if not (given := ~np.isnan(values)).any():
-        raise InputError("There is no rating to learn from: no row has a value.")
-    if not given.all():
-        return coded(user_ids.labels[rows[given]], item_ids.labels[cols[given]], values[given])
-    return user_ids, item_ids, rows, cols, values
-
-
-def as_ratings(values: Any) -> Array:
-    """A flat float32 or float64 array, with NaN where there is no rating."""
-    column = np.asarray(values) if hasattr(values, "dtype") else np.array(values, object)
-    if column.ndim != 1 or column.dtype.kind not in "fiubOUT":
-        raise InputError(
-            f"The ratings must be a flat list of real numbers; got {column.dtype} of shape {column.shape}."
-        )
-    if np.ma.isMaskedArray(values):
-        column = np.where(values.mask, np.nan, column)
-    try:
-        column = column if column.dtype == np.float32 else column.astype(np.float64, copy=False)
-    except (TypeError, ValueError):
-        at = next(at for at, value in enumerate(column) if not _is_number(value))
-        raise InputError(f"The rating at position {at} is {column[at]!r}. Make it a number, or NaN for none.") from None
-    if (infinite := np.isinf(column)).any():
-        raise InputError(f"The rating at position {infinite.argmax()} is infinite. Correct it, or drop its row.")
-    return column
-
-
-def _narrowed(values: Array) -> Array:
-    from rankfold.data.entries.grouped import standard_units  # reading a saved model needs no Numba
-
-    if len(values) < _LONG_LOG or values.dtype == np.float32:
-        return values
-    ends = values.min(), values.max()
-    return values.astype(np.float32) if suits_float32(len(values), standard_units(values).scale, ends) else values
-
-
-def suits_float32(count: int, deviation: float, ends: tuple[float, float]) -> bool:
-    """Whether a log is long, and float32 moves none of its values by a millionth of their standard deviation."""
-    return count >= _LONG_LOG and 1e-20 < max(map(abs, ends)) < min(16 * deviation, 1e20)
-
-
-def _is_number(value: Any) -> bool:
-    try:
-        return np.ndim(np.float64(value)) == 0
-    except (TypeError, ValueError):
-        return False
+def grouped(entries: LogPiece, shape: tuple[int, int]) -> tuple["scipy.sparse.csr_array", Array | None]:
+    """The latest value at each position, or else the last; and its time, if the times differ."""
+    rows, cols, values, times = entries
+    if not len(times) or times.min() == times.max():
+        return latest(rows, cols, values, shape), None
+    ratings = latest(rows, cols, np.arange(len(rows), dtype=scipy.sparse.get_index_dtype(maxval=len(rows))), shape)
+    if ratings.nnz < len(rows):
+        order = np.argsort(times, kind="stable").astype(ratings.dtype)
+        ratings = latest(rows[order], cols[order], order, shape)
+    ratings.data, times = values[ratings.data], times[ratings.data]
+    return ratings, times
 
 
 def latest(rows: Array, cols: Array, values: Array, shape: tuple[int, int]) -> "scipy.sparse.csr_array":

@@ -1,7 +1,7 @@
 """A fit with ids on its rows and columns: predictions, intervals, top-N lists, similar items and new users."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,15 +16,11 @@ from rankfold.data.devices import on_gpu
 from rankfold.errors import InputError, check_amount, check_count
 from rankfold.kernels.cpu.queries import queried_dots
 from rankfold.kernels.threads import slices, using_threads
-from rankfold.ratings.ids import UNKNOWN, Ids
-from rankfold.ratings.log import Log, as_ratings
-from rankfold.ratings.storage import (
-    RATINGS_MEMBERS,
-    bounds_from_array,
-    check_fit,
-    ratings_from_arrays,
-    ratings_to_arrays,
-)
+from rankfold.ratings import storage
+from rankfold.ratings.log import Log
+from rankfold.schema.ids import UNKNOWN, Ids
+from rankfold.schema.log_values import as_ratings
+from rankfold.schema.roles import LogSettings
 
 if TYPE_CHECKING:  # these bring Numba, which a model that only predicts may never need
     from rankfold.data.entries.sharded import ShardedMatrix
@@ -44,7 +40,7 @@ class Recommendations(NamedTuple):
     item: Array
     prediction: Array
     score: Array
-    """What the list is sorted by: the unclipped prediction, less `caution` times the doubt about the item."""
+    """What the list is sorted by: the unclipped prediction, less `caution` times the item's posterior deviation."""
     known_user: Array
     """False for a user that the model has not seen, who gets the list of an average user."""
 
@@ -74,29 +70,32 @@ class RatingsModel:
     items: Ids
     bounds: tuple[float, float] = (-np.inf, np.inf)
     """The ends of the rating scale, to which predictions and intervals are clipped."""
-    ratings: "scipy.sparse.csr_array | ShardedMatrix | None" = None
+    history: Log | None = None
     """What was fitted. Without it, lists cannot leave out rated items, and there is no refit."""
+    settings: LogSettings = field(default_factory=LogSettings)
+    caution: float = CAUTION
 
     def __post_init__(self) -> None:
         if self.fit.shape != (len(self.users), len(self.items)) or np.iscomplexobj(self.fit.left):
             raise ValueError("the fit must be real, with a row for each user and a column for each item")
 
+    @property
+    def ratings(self) -> "scipy.sparse.csr_array | ShardedMatrix | None":
+        return self.history and self.history.ratings
+
     def log(self) -> Log:
         """The ratings that were fitted."""
-        if self.ratings is None:
+        if self.history is None:
             raise InputError("This model was saved without its ratings, so none can be added. Fit all of them afresh.")
-        return Log(self.users, self.items, self.ratings, 0)
+        return self.history
 
-    def locate(self, users: Any, items: Any) -> tuple[Array, Array]:
-        """The codes of pairs of raw ids, `UNKNOWN` where unseen."""
-        rows, cols = self.users.find(users, "user"), self.items.find(items, "item")
-        if len(rows) != len(cols):
-            raise InputError(f"Users and items must pair up; got {len(rows)} and {len(cols)}.")
-        self.check_any_known(rows, cols)
-        return rows, cols
-
-    def check_any_known(self, rows: Array, cols: Array) -> None:
-        if len(rows) and max(rows.max(), cols.max()) == UNKNOWN:
+    def check_any_known(self, users: Ids, items: Ids) -> None:
+        """A newcomer or two is nothing odd, but several of each and nothing else are a mistake."""
+        if (
+            min(len(users), len(items)) > 1
+            and (self.users.codes_of(users) == UNKNOWN).all()
+            and (self.items.codes_of(items) == UNKNOWN).all()
+        ):
             raise InputError(
                 f"The model knows none of these users and none of these items. Its users look like "
                 f"{self.users.examples()} and its items like {self.items.examples()}. Ids compare as text: "
@@ -108,7 +107,7 @@ class RatingsModel:
         return self._ask(Fit.predict, rows, cols).clip(*self.bounds)
 
     def predict_few(self, pairs: list[Any]) -> Array | None:
-        """As `locate` and `predict` for a live query, pair by pair. None unless all are of plain ids that are known."""
+        """As `predict` for a live query, pair by pair. None unless all are of plain ids that are known."""
         (low, high), left, right, answers = self.bounds, self.fit.left, self.fit.right, []
         for pair in pairs:
             if type(pair) not in (tuple, list) or len(pair) != 2:
@@ -136,11 +135,6 @@ class RatingsModel:
                 "model with --store-ratings (ratings=True)."
             )
         rows = np.arange(len(self.users), dtype=np.int32) if users is None else self.users.codes_of(users)
-        if len(rows) and rows.max() == UNKNOWN:
-            raise InputError(
-                f"The model knows none of these users, such as {users and users.examples()}. Its users look like "
-                f"{self.users.examples()}; ids compare as text. A new user needs a few ratings to be served."
-            )
         labels = (self.users if users is None else users).labels
         rated = None if include_rated or self.ratings is None else self.ratings.tocsr()
         blocks = slices(len(rows), -(-_LISTED_PER_BLOCK // max(n, 10)))
@@ -178,7 +172,7 @@ class RatingsModel:
         return (_factor_rows(self.fit, _ITEMS, cols) @ self._fold_in(ratings)[0]).clip(*self.bounds)
 
     def similar_items(self, item: Any, n: int) -> Neighbours:
-        """By how users' predicted ratings of two items go together, shrunk toward 0 where either is in doubt."""
+        """By how users' predicted ratings of two items go together, shrunk toward 0 where either is uncertain."""
         n = self._list_length(n)
         if (col := self.items.code(item)) == UNKNOWN == (col := self.items.find([item], "item")[0]):
             raise InputError(f"The model does not know the item {item!r}. Its items look like {self.items.examples()}.")
@@ -189,16 +183,24 @@ class RatingsModel:
         """Write a `.npz` with no pickle (docs/ratings.md lists its members)."""
         arrays = self.fit.to_arrays() | {"user_ids": self.users.to_array(), "item_ids": self.items.to_array()}
         arrays["bounds"] = np.array(self.bounds, float)
-        write_archive(path, "recommender", arrays | ratings_to_arrays(self.ratings))
+        arrays["settings"] = storage.settings_to_array(self.settings, self.caution)
+        write_archive(path, "recommender", arrays | (storage.history_to_arrays(self.history) if self.history else {}))
 
     @classmethod
     def load(cls, path: PathLike, *, ratings: bool = True) -> "RatingsModel":
         """The ratings are most of the file, and predictions do not need them."""
-        with read_archive(path, "recommender", unwanted=() if ratings else RATINGS_MEMBERS) as arrays:
-            check_fit(fit := Fit.from_arrays(arrays))
+        with read_archive(path, "recommender", unwanted=() if ratings else storage.RATINGS_MEMBERS) as arrays:
+            storage.check_fit(fit := Fit.from_arrays(arrays))
             users, items = Ids.from_array(arrays["user_ids"]), Ids.from_array(arrays["item_ids"])
-            bounds, rated = bounds_from_array(arrays["bounds"]), ratings_from_arrays(arrays, fit.shape)
-            return cls(fit=fit, users=users, items=items, bounds=bounds, ratings=rated)
+            bounds, history = (
+                storage.bounds_from_array(arrays["bounds"]),
+                storage.history_from_arrays(arrays, users, items),
+            )
+            model = cls(fit=fit, users=users, items=items, bounds=bounds, history=history)
+            if "settings" not in arrays:
+                return model
+            settings, caution = storage.settings_from_array(arrays["settings"])
+            return replace(model, settings=settings, caution=caution)
 
     def _ask(self, question: Callable[[Fit, Array, Array], Array], rows: Array, cols: Array) -> Array:
         """The answers for pairs, along the last axis. Only a pair with an `UNKNOWN` needs the copy of the factors."""
@@ -215,7 +217,7 @@ class RatingsModel:
         return rearranged(self.fit, np.r_[:n_users, UNKNOWN], np.r_[:n_items, UNKNOWN])
 
     @cached_property
-    def _doubt(self) -> Array:
+    def _deviation(self) -> Array:
         """The standard deviation of a typical user's rating of each item that comes from not knowing the item."""
         with using_threads():
             return np.sqrt(self.fit.posterior.cols.typical_variance())
@@ -225,7 +227,7 @@ class RatingsModel:
         """Each item's departure from the average item, in units of how users vary, over its expected length."""
         loadings = self.fit.posterior.rows.loadings * self.fit.posterior.rows.unit
         profiles = loadings - loadings.mean(0)
-        lengths = np.sqrt(np.einsum("jk,jk->j", profiles, profiles) + self._doubt**2)
+        lengths = np.sqrt(np.einsum("jk,jk->j", profiles, profiles) + self._deviation**2)
         return profiles / np.where(lengths > 0, lengths, 1)[:, None]
 
     @cached_property
@@ -238,7 +240,7 @@ class RatingsModel:
 
     def _ranker(self, caution: float) -> "Ranker":
         if (ranker := self._rankers.get(caution)) is None:
-            ranker = _new_ranker(self.fit.left, self.fit.right, -caution * self._doubt)
+            ranker = _new_ranker(self.fit.left, self.fit.right, -caution * self._deviation)
             self._rankers.clear()
             self._rankers[caution] = ranker
         return ranker
@@ -256,12 +258,12 @@ class RatingsModel:
         if on_gpu():
             from rankfold.ratings.gpu_ranking import GpuRanker
 
-            chosen = GpuRanker(self.fit.right, -caution * self._doubt).best(factors, n, rated, rows)
+            chosen = GpuRanker(self.fit.right, -caution * self._deviation).best(factors, n, rated, rows)
         else:
             chosen = self._ranker(caution).best(factors, n, rated, rows)
         owners = np.arange(len(rows)).repeat(n).reshape(chosen.shape)
         predictions = queried_dots(factors, self.fit.right, owners, np.maximum(chosen, 0))
-        scores = np.where(chosen < 0, -np.inf, predictions - caution * self._doubt[chosen])
+        scores = np.where(chosen < 0, -np.inf, predictions - caution * self._deviation[chosen])
         order = np.argsort(-scores, axis=1, kind="stable")
         who, place = np.nonzero(np.arange(n) < (chosen >= 0).sum(1, keepdims=True))
         at = who * n + order[who, place]
@@ -280,7 +282,10 @@ class RatingsModel:
             raise InputError(f"ratings must map items to values, as in {{'Alien': 5}}; got a {type(ratings).__name__}.")
         ratings = dict(ratings.items())
         cols = self.items.find(ratings, "item")
-        values = as_ratings(list(ratings.values()))
+        values, (low, high) = as_ratings(list(ratings.values())), self.bounds
+        if low < high and (is_off := (values < low) | (values > high)).any():
+            item, value = list(ratings.items())[is_off.argmax()]
+            raise InputError(f"The rating of {str(item)!r} is {value}, off the model's scale of {low:g} to {high:g}.")
         unknown = [item for item, col in zip(ratings, cols.tolist(), strict=True) if col == UNKNOWN]
         if len(unknown) == len(ratings) > 0:
             raise InputError(f"The model knows none of these items. Its items look like {self.items.examples()}.")

@@ -26,11 +26,11 @@ class Ranker:
         offsets = spread @ self._centre + bonus - bonus.mean()
         to_user, loadings = _balanced(typical - self._centre, spread)
         lengths = np.linalg.norm(loadings, axis=1)
-        reach = float(np.linalg.norm((typical - self._centre) @ to_user, axis=1).mean())
-        unit = float(np.abs(offsets).max() + reach * lengths.max()) or 1.0
+        radius = float(np.linalg.norm((typical - self._centre) @ to_user, axis=1).mean())
+        unit = float(np.abs(offsets).max() + radius * lengths.max()) or 1.0
         longest = float(lengths.max()) or 1.0
         self._to_user = to_user * (longest / unit)
-        order = np.argsort(-(offsets + reach * lengths), kind="stable")
+        order = np.argsort(-(offsets + radius * lengths), kind="stable")
         self._items = np.append(order, NO_ITEM).astype(np.int32)
         self._places = np.argsort(order).astype(np.int32)
 
@@ -47,14 +47,14 @@ class Ranker:
     def best(self, users: Array, n: int, rated: scipy.sparse.csr_array | None, rows: Array) -> Array:
         """Each user's `n` best items outside their row of `rated`, unordered, and `NO_ITEM` where these run out."""
         tastes = ((users - self._centre) @ self._to_user).clip(-WILDEST, WILDEST).astype(np.float32)
-        reach = np.sqrt(np.einsum("ij,ij->i", tastes, tastes))
-        order = np.argsort(reach, kind="stable")
+        radius = np.sqrt(np.einsum("ij,ij->i", tastes, tastes))
+        order = np.argsort(radius, kind="stable")
         chosen = np.empty((len(users), n), np.int32)
 
         def search(block: slice) -> None:
             who = order[block]
             lists = None if rated is None else (rated.indptr, rated.indices, rows[who])
-            chosen[who] = self._search(tastes[who], reach[who].max(initial=0), n, lists)
+            chosen[who] = self._search(tastes[who], radius[who].max(initial=0), n, lists)
 
         map_blocks(search, slices(len(users), min(_USERS_PER_BLOCK, -(-_MARKS_PER_BLOCK // len(self._tiles)))))
         return chosen
@@ -65,11 +65,11 @@ class Ranker:
         length = list_for_one(user, rated, chosen, values, self._catalogue)
         return chosen[:length], values[0, :length], values[1, :length]
 
-    def _search(self, tastes: Array, reach: float, n: int, rated: tuple[Array, Array, Array] | None) -> Array:
+    def _search(self, tastes: Array, radius: float, n: int, rated: tuple[Array, Array, Array] | None) -> Array:
         marks = np.zeros((len(self._tiles), len(tastes)), np.uint64)
         if rated is not None:
             mark_rated(*rated, self._places, marks)
-        ceilings = (self._offsets + reach * self._lengths).reshape(-1, TILE).max(1) + ROUNDING * (1 + reach)
+        ceilings = (self._offsets + radius * self._lengths).reshape(-1, TILE).max(1) + ROUNDING * (1 + radius)
         scores, places = np.full((len(tastes), n), -np.inf, np.float32), np.full((len(tastes), n), NO_ITEM, np.int32)
         keep_best(tastes, self._tiles, ceilings, marks, scores, places)
         return self._items[places]

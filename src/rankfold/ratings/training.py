@@ -15,11 +15,11 @@ from rankfold.data.entries.sharded import ShardedMatrix
 from rankfold.errors import InputError
 from rankfold.kernels.threads import slices
 from rankfold.ratings.log import Log
-from rankfold.ratings.model import RatingsModel, rearranged
+from rankfold.ratings.model import CAUTION, RatingsModel, rearranged
+from rankfold.schema.roles import LogSettings
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 100_000
 _FEWEST_HELD_OUT = 5
-_MOST_STEPS = 21  # so few distinct values are a rating scale
 
 
 def train(log: Log, start: RatingsModel | None = None, **settings: Any) -> RatingsModel:
@@ -27,26 +27,15 @@ def train(log: Log, start: RatingsModel | None = None, **settings: Any) -> Ratin
     fit = complete(log.resident or log.ratings, init=_start_for(log, start) if start else None, **settings)
     if fit.stop_reason is StopReason.DIVERGED:
         raise InputError("The fit broke down, so there is no model. Check the largest and smallest ratings.")
-    bounds = evident_bounds(log.ratings.survey.sample if isinstance(log.ratings, ShardedMatrix) else log.ratings.data)
-    return RatingsModel(fit=fit, users=log.users, items=log.items, bounds=bounds, ratings=log.ratings)
+    roles = log.summary.roles.remembered() if log.summary else LogSettings()
+    model = RatingsModel(fit=fit, users=log.users, items=log.items, bounds=log.value_counts().bounds(), history=log)
+    return replace(model, settings=roles, caution=start.caution if start else CAUTION)
 
 
 def _start_for(log: Log, model: RatingsModel) -> Fit:
     if log.users is model.users and log.items is model.items:
         return model.fit
     return rearranged(model.fit, model.users.codes_of(log.users), model.items.codes_of(log.items))
-
-
-def evident_bounds(values: Array) -> tuple[float, float]:
-    """The ends of a scale with few steps, an extreme that several values share, or else a sign that never changes."""
-    is_scale = len(np.unique(values[:: -(-len(values) // 10_000)])) <= _MOST_STEPS
-
-    def end(extreme: np.floating, side: float) -> float:
-        if is_scale or np.count_nonzero(values == extreme) > 2:
-            return float(str(extreme))  # the float32 nearest 9.9 stands for 9.9
-        return 0.0 if side * float(extreme) <= 0 else side * np.inf
-
-    return end(values.min(), -1), end(values.max(), 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +77,7 @@ def try_out(log: Log, *, random_state: Any = 0, **settings: Any) -> tuple[Rating
     hidden = np.sort(np.random.default_rng(random_state).choice(ratings.nnz, count, replace=False))
     entries = _entries_at(ratings, hidden)
     with log.hiding(hidden) as rest:
-        model = replace(train(rest, random_state=random_state, **settings), ratings=None)
+        model = replace(train(rest, random_state=random_state, **settings), history=None)
         means = _means(rest.ratings)
     # The copy of the fit takes with it the large arrays that intervals leave behind.
     return model, judge(replace(model, fit=replace(model.fit)), *entries, *means)
@@ -104,7 +93,7 @@ def try_on_new(model: RatingsModel, log: Log) -> TrialFit | None:
     new = np.delete(np.arange(len(cells)), np.searchsorted(cells, old_cells))
     if len(new) < _FEWEST_HELD_OUT:
         return None
-    widened = replace(model, fit=replace(_start_for(log, model)), users=log.users, items=log.items)
+    widened = replace(model, fit=replace(_start_for(log, model)), users=log.users, items=log.items, history=None)
     return judge(widened, *_entries_at(log.ratings, new[:: -(-len(new) // _MOST_HELD_OUT)]), *_means(old))
 
 

@@ -1,13 +1,21 @@
 """Which columns of a ratings file or frame hold the user, the item, the value and the time."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+import numpy as np
+
+from rankfold.base.arrays import Array
 from rankfold.base.phrases import listed
 from rankfold.errors import InputError
+from rankfold.schema.codes import as_codes, column_codes
 from rankfold.schema.columns import find_column
+from rankfold.schema.dates import are_unix_times
 
 _SPARE_COLUMNS = 2  # such as a time, in a file with no header; one with more may well be a matrix
+_ROWS_TO_SHOW_ORDER = 20
 _KEY = "(?:id|ids|idx|index|key|no|number|code)?"
 _ID = f"(?:{_KEY}|name)"
 _ROW, _COLUMN = f"row{_ID}|i", f"col(?:umn)?{_ID}|j"
@@ -42,19 +50,138 @@ _RATING_TIMES = (
 )
 
 
+Column = str | int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogSettings:
+    """What a user may say about a log. Each but `usual` is a flag, and a setting of `Recommender`, of the same name.
+
+    A column is given by its name, by its number from 1 as text, or by its position from 0.
+    """
+
+    user: Column = None
+    item: Column = None
+    value: Column = None
+    time: Column = None
+    missing: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
+    usual: Mapping[str, str] = field(default_factory=dict)
+    """The names that the roles' columns had when the model was fitted."""
+
+    def after(self, fitted: "LogSettings") -> "LogSettings":
+        return replace(self, missing=fitted.missing + self.missing, keep=fitted.keep + self.keep, usual=fitted.usual)
+
+
+def as_told(codes: Any) -> tuple[str, ...]:
+    """A setting's number, word, list of them or dict of them by column, as the flag spells it."""
+    if isinstance(codes, Mapping):
+        return tuple(f"{name}={code}" for name, own in codes.items() for code in as_told(own))
+    return () if codes is None else tuple(map(str, np.ravel(np.array(codes, object))))
+
+
+@dataclass(frozen=True)
+class Roles:
+    source: str
+    names: list[str]
+    columns: dict[str, int]
+    """The position of each role's column. `clock` adds a time of day to `time`."""
+    settings: LogSettings
+    has_header: bool
+    is_file: bool
+
+    def name(self, role: str) -> str:
+        return self.names[self.columns[role]]
+
+    def place(self, role: str) -> str:
+        return f"{self.source}, column {self.name(role)!r}" if role in self.columns else "y"
+
+    def describe(self) -> str:
+        return ", ".join(f"{role} = {self.name(role)}" for role in self.columns if role not in ("time", "clock"))
+
+    def remembered(self) -> LogSettings:
+        """What holds for the later logs and queries of a model that was fitted on this one."""
+        names = {role: self.name(role) for role in self.columns if self.has_header}
+        words = tuple(told for told in self.settings.missing if "=" not in told)
+        missing = tuple(dict.fromkeys([*words, *map(str, self.missing)]))
+        return LogSettings(missing=missing, keep=self.settings.keep, usual={**self.settings.usual, **names})
+
+    @property
+    def missing(self) -> Array:
+        """The numbers that mean no rating."""
+        own = column_codes(self.source, self.names, self.settings.missing) if "value" in self.columns else []
+        return np.r_[as_codes(self.settings.missing), [code for at, code in own if at == self.columns["value"]]]
+
+    def check_order(self, batch: Any) -> None:
+        """With no header, refuse first columns that are plainly not user, item and value."""
+        is_told = any(getattr(self.settings, role) is not None for role in ("user", "item", "value"))
+        if self.has_header or is_told or "value" not in self.columns or len(batch["user"]) < _ROWS_TO_SHOW_ORDER:
+            return
+        first = [str(cell).removesuffix(".0") for cell in batch["user"][:_ROWS_TO_SHOW_ORDER]]
+        if len(self.names) > 3 and all(map(str.isdecimal, first)) and (np.diff(list(map(int, first))) == 1).all():
+            found = "first column counts the rows"
+        elif are_unix_times(np.asarray(batch["value"][:_ROWS_TO_SHOW_ORDER])):
+            found = "third column holds times"
+        else:
+            return
+        told = "--user, --item and --value by number" if self.is_file else "user=, item= and value= by position"
+        raise InputError(f"{self.source} has no header, and its {found}. Name its {told}.")
+
+
+def find_roles(
+    source: str,
+    labels: Sequence[Any],
+    header: Sequence[str] | None,
+    settings: LogSettings,
+    *,
+    pairs: bool = False,
+    has_value: bool = True,
+    is_file: bool = True,
+) -> Roles:
+    """By setting, then by name, then by order where only one order is possible. `pairs` have only user and item."""
+    names, found = list(map(str, labels)), {}
+    wanted = ["user", "item"] + ["value"] * (has_value and not pairs)
+    spelled = {role: f"--{role}" if is_file else f"{role}=" for role in [*wanted, *["time"] * (not pairs)]}
+    for role, setting in spelled.items():
+        if isinstance(told := getattr(settings, role), str):
+            found[role] = find_column(source, names, told, setting)
+        elif told is not None:
+            if told not in labels and told not in range(len(labels)):
+                raise InputError(f"{source} has no column {told!r}. Give {setting} a name, or a position from 0.")
+            found[role] = labels.index(told) if told in labels else told
+    if len(set(found.values())) < len(found):
+        raise InputError(f"{', '.join(map(spelled.__getitem__, found))} must name different columns.")
+    usual = {role: names.index(name) for role, name in settings.usual.items() if header and name in names}
+    found |= {role: at for role, at in usual.items() if role in spelled.keys() - found and at not in found.values()}
+    if unnamed := _assign(wanted, found, len(names), header):
+        raise InputError(
+            f"Cannot tell which column of {source} holds the {' and the '.join(unnamed)}: it has {listed(names, 12)}. "
+            f"It needs columns named {', '.join(wanted)}, or only those, in order; or name them with "
+            f"{' '.join(spelled[role] + ' ' * is_file + 'COLUMN' for role in unnamed)}."
+            + f" For a table with a column for each item, use {'`rankfold fill`' if is_file else 'rankfold.complete'}."
+            * (len(names) - len(found) > 4)
+        )
+    columns = {role: found[role] for role in wanted}
+    if not pairs and (time := found.get("time", _time_column(len(names), header, found.values()))) is not None:
+        columns["time"] = time
+        if (clock := _clock_column(header, time)) is not None and clock not in columns.values():
+            columns["clock"] = clock
+    return Roles(source, names, columns, settings, header is not None, is_file)
+
+
 def names_a_role(cell: str) -> bool:
     """Whether a cell shows its row to be a header. One or two letters, such as `i`, may as well be an id."""
     return len(cell) > 2 and any(re.fullmatch(name, _plain(cell)) for names in _NAMES.values() for name in names)
 
 
-def time_column(width: int, header: Sequence[str] | None, taken: Collection[int]) -> int | None:
+def _time_column(width: int, header: Sequence[str] | None, taken: Collection[int]) -> int | None:
     free = [at for at in range(width) if at not in taken]
     if header:
         free = [at for name in _RATING_TIMES for at in free if re.fullmatch(name, _plain(header[at]))]
     return next(iter(free), None)
 
 
-def clock_column(header: Sequence[str] | None, date: int) -> int | None:
+def _clock_column(header: Sequence[str] | None, date: int) -> int | None:
     """The one that may add a time of day to this column: `time` beside `date`, or `rating_time` and `rating_date`."""
     plain = [_plain(name) for name in header or []]
     wanted = plain[date].replace("date", "time") if plain and "date" in plain[date] else None
@@ -73,13 +200,8 @@ def _ids_first(matches: list[int], plain: Sequence[str]) -> list[int]:
     return ids + rivals if ids else matches
 
 
-def assign_columns(
-    source: str, names: list[str], header: Sequence[str] | None, flags: dict[str, str | None]
-) -> dict[str, int]:
-    """The position of each role's column: by flag, then by name, then by order where only one order is possible."""
-    found = {role: find_column(source, names, flag, f"--{role}") for role, flag in flags.items() if flag is not None}
-    if len(set(found.values())) < len(found):
-        raise InputError("--user, --item and --value must name different columns.")
+def _assign(wanted: list[str], found: dict[str, int], width: int, header: Sequence[str] | None) -> list[str]:
+    """Add the other roles to `found`. Returns those that cannot be told."""
     plain = [_plain(name) for name in header or []]
     is_matrix = any(re.fullmatch(_COLUMN, name) for name in plain)  # elsewhere `row_id` numbers the lines
     for role, patterns in _NAMES.items():
@@ -90,19 +212,14 @@ def assign_columns(
                 found[role] = matches[0]
             if matches:  # a tie is not settled by a column with a worse name
                 break
-    unnamed = [role for role in flags if role not in found]
-    free = [at for at in range(len(names)) if at not in found.values()]
+    unnamed = [role for role in wanted if role not in found]
+    free = [at for at in range(width) if at not in found.values()]
     if header:  # pandas' row numbers and times are never ids or ratings
         free = [at for at in free if plain[at] not in ("", "unnamed", "indexlevel0") and not _TIME.fullmatch(plain[at])]
-    spare = int("value" not in flags | found) if header else _SPARE_COLUMNS + ("value" not in flags)
+    spare = int("value" not in [*wanted, *found]) if header else _SPARE_COLUMNS + ("value" not in wanted)
     if header and free and re.fullmatch(f"(?:row)?{_KEY}", plain[free[0]]):  # it may number the lines
         spare = 0
     if unnamed and not 0 <= len(free) - len(unnamed) <= spare:
-        raise InputError(
-            f"Cannot tell which column of {source} holds the {' and the '.join(unnamed)}: it has {listed(names, 12)}. "
-            f"Each row needs {', '.join(flags)}; name them with {' '.join(f'--{role} COLUMN' for role in unnamed)}."
-            + " For a table with a column for each item, use `rankfold fill`."
-            * (len(free) > 4)
-        )
+        return unnamed
     found |= zip(unnamed, free, strict=False)
-    return {role: found[role] for role in flags}
+    return []

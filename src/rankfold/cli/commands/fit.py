@@ -4,12 +4,12 @@ import warnings
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from rankfold.base.atomic import replacing
-from rankfold.base.phrases import counted
+from rankfold.base.phrases import counted, listed
 from rankfold.cli import file_flags as flags
 from rankfold.cli import scale_flags
 from rankfold.cli.console import PAGE, Device, check_outputs, progress, reading, say
@@ -18,6 +18,7 @@ from rankfold.errors import ConvergenceWarning, InputError
 from rankfold.io.options import ReadOptions
 
 if TYPE_CHECKING:
+    from rankfold.ratings.log import Log
     from rankfold.ratings.training import TrialFit
 
 
@@ -39,6 +40,7 @@ def command(
     user: UserColumn = None,
     item: ItemColumn = None,
     value: Annotated[str | None, Option(metavar="COLUMN", help="The column of ratings.")] = None,
+    time: Annotated[str | None, Option(metavar="COLUMN", help="The column of times.")] = None,
     rank: Annotated[int | None, Option(min=1, metavar="N", help="By default it is learned.")] = None,
     max_rank: Annotated[int | None, Option(min=1, metavar="N", help="A limit on the learned rank.")] = None,
     max_iter: Annotated[int | None, Option(min=1, metavar="N", help="A limit on sweeps over the data.")] = None,
@@ -62,7 +64,9 @@ def command(
     store_ratings = store_ratings is not False and not stay
 
     from rankfold.data.devices import using_device
+    from rankfold.io.ratings import RatingsReader
     from rankfold.kernels.threads import using_threads
+    from rankfold.ratings.log import Log
     from rankfold.ratings.model import RatingsModel
     from rankfold.ratings.training import train, try_on_new, try_out
 
@@ -76,11 +80,13 @@ def command(
         ExitStack() as cluster,
     ):
         start = RatingsModel.load(add_to) if add_to else None
+        columns: dict[str, Any] = {"user": user, "item": item, "value": value, "time": time}
+        fitted, earlier = (start.settings, start.log().value_counts()) if start else (None, None)
         with reading():
-            columns = {"user": user, "item": item, "value": value}
-            found = placement.read(cluster, ratings, options, **columns) or _read(ratings, options, **columns)
-            log, (read, notes) = found.log, _account(found)
-            del found
+            log = placement.read(cluster, ratings, options, **columns) or Log.read(
+                RatingsReader(ratings, options, fitted=fitted, **columns), earlier
+            )
+        read = _read(log)
         if start:
             log = start.log().followed_by(log)
             trial = try_on_new(start, log)
@@ -90,15 +96,14 @@ def command(
                 first = second if trial else first
         with progress("Fitting") as advance:
             model = train(log, start, callback=advance, checkpoint=first, **settings)
-        if log.repeats:
-            notes.append(f"Ratings replaced by a later one for the same user and item: {log.repeats:,}.")
+        notes = _notes(log)
         with ExitStack() as files:  # both appear, or neither
             if report:
                 from rankfold.report.ratings import ratings_page
 
                 page = ratings_page(model, trial, title=ratings.name, notes=notes)
                 files.enter_context(replacing(report)).write_text(page, "utf-8", "replace")
-            (model if store_ratings else replace(model, ratings=None)).save(output)
+            (model if store_ratings else replace(model, history=None)).save(output)
         fit, advice = model.fit, model.fit.stop_reason.advice.replace("max_iter", "--max-iter")
         say(
             read,
@@ -111,34 +116,26 @@ def command(
         )
 
 
-def _read(path: Path, options: ReadOptions, user: str | None, item: str | None, value: str | None) -> scale_flags.Found:
-    """Into memory. The rows as they came are freed on return."""
-    from rankfold.io.ratings import read_ratings
-    from rankfold.io.streams import is_pipe
-    from rankfold.ratings.ids import Ids
-    from rankfold.ratings.log import Log
-
-    # Times matter only if a pair was rated twice, so they are read only then, if the input can be read again.
-    for by_time in (True,) if is_pipe(path) else (False, True):
-        found = read_ratings(path, options, user=user, item=item, value=value, by_time=by_time)
-        users, items = Ids.of_text(found.users.to_list()), Ids.of_text(found.items.to_list())
-        log = Log.of_codes(users, items, found.rows, found.cols, found.values)
-        if not (log.repeats and found.time_name):
-            break
-    ends, ordered_by = (found.values.min(), found.values.max()), found.time_name if found.in_time_order else None
-    return scale_flags.Found(log, ends, found.n_blank, found.description, ordered_by)
-
-
-def _account(found: scale_flags.Found) -> tuple[str, list[str]]:
-    """A line on what was read, and notes."""
-    log, (low, high), n_blank, description, ordered_by = found
-    read = (
-        f"Read {log.ratings.nnz + log.repeats:,} ratings, from {low:g} to {high:g}, "
-        f"by {counted(len(log.users), 'user')} of {counted(len(log.items), 'item')} ({description})."
+def _read(log: "Log") -> str:
+    assert log.summary
+    values = log.summary.values
+    return (
+        f"Read {values.total:,} ratings, from {values.levels[0]:g} to {values.levels[-1]:g}, "
+        f"by {counted(len(log.users), 'user')} of {counted(len(log.items), 'item')} ({log.summary.description})."
     )
-    latest = f"the latest by {ordered_by}" if ordered_by else "the last in the file"
-    notes = [f"Rows with no rating, left out: {n_blank:,}."] * bool(n_blank)
-    return read, notes + [f"Where a user rated an item twice, {latest} counts."] * bool(log.repeats)
+
+
+def _notes(log: "Log") -> list[str]:
+    summary = log.summary
+    assert summary
+    latest = f"the latest by {summary.time_name}" if summary.time_name else "the last in the file"
+    notes = {
+        f"Columns that are not used: {listed(summary.unused)}.": summary.unused,
+        f"Rows with no rating, left out: {summary.n_blank:,}.": summary.n_blank,
+        f"Where a user rated an item twice, {latest} counts.": log.repeats,
+        f"Ratings replaced by a later one for the same user and item: {log.repeats:,}.": log.repeats,
+    }
+    return [note for note, applies in notes.items() if applies]
 
 
 def _judgement(trial: "TrialFit | None", what: str) -> str:

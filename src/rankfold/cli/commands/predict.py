@@ -33,28 +33,32 @@ def command(
     if interval is not None:
         check_level(interval)
 
+    import numpy as np
     import polars as pl
 
     from rankfold.data.devices import using_device
-    from rankfold.io.numbering import Numbering
     from rankfold.io.ratings import RatingsReader
     from rankfold.kernels.cpu.queries import block_length
     from rankfold.kernels.threads import slices, using_threads
-    from rankfold.ratings.ids import UNKNOWN, Ids
     from rankfold.ratings.model import RatingsModel
+    from rankfold.schema.ids import UNKNOWN, Numbering
 
     fitted = RatingsModel.load(model, ratings=False)
-    reader = RatingsReader(pairs, options, user=user, item=item, pairs=True)
+    reader = RatingsReader(pairs, options, user=user, item=item, pairs=True, fitted=fitted.settings)
     # The pairs are held as numbers, and checked to the end before any output.
-    numberings = Numbering(), Numbering()
+    sides = {side: (Numbering(side, as_text=True), bytearray()) for side in ("user", "item")}
     with reading():
         for batch in reader.raw_batches():
-            for numbering, role in zip(numberings, ("user", "item"), strict=True):
-                numbering.add(batch[role])
-    (users, who), (items, what) = (numbering.finish() for numbering in numberings)
-    user_codes = fitted.users.codes_of(Ids.of_text(users.to_list()))
-    item_codes = fitted.items.codes_of(Ids.of_text(items.to_list()))
-    fitted.check_any_known(user_codes, item_codes)
+            for side, (numbering, codes) in sides.items():
+                codes += numbering.add(batch[side]).data
+    ids, tables = zip(*(numbering.finish() for numbering, _ in sides.values()), strict=True)
+    who, what = (
+        table[np.frombuffer(codes, np.int32)] for table, (_, codes) in zip(tables, sides.values(), strict=True)
+    )
+    fitted.check_any_known(*ids)
+    user_codes, item_codes = fitted.users.codes_of(ids[0]), fitted.items.codes_of(ids[1])
+    users, items = (pl.Series(side.labels.tolist(), dtype=pl.String) for side in ids)
+    del sides
 
     def answers(block: slice) -> pl.DataFrame:
         rows, cols = user_codes[who[block]], item_codes[what[block]]
@@ -67,9 +71,9 @@ def command(
     with using_threads(threads, numpy_only=True), using_device(device):
         write_blocks(map(answers, slices(len(who), length)), output, reader.dialect)
     say(f"Predicted {len(who):,} pairs ({reader.describe()}).")
-    for role, ids, codes, asked in (("user", users, user_codes, who), ("item", items, item_codes, what)):
-        if (unseen := (codes == UNKNOWN)[asked]).any():
+    for role, texts, known, asked in (("user", users, user_codes, who), ("item", items, item_codes, what)):
+        if (unseen := (known == UNKNOWN)[asked]).any():
             say(
-                f"Pairs with an unseen {role}, such as {ids[int(asked[unseen.argmax()])]!r}: "
+                f"Pairs with an unseen {role}, such as {texts[int(asked[unseen.argmax()])]!r}: "
                 f"{unseen.sum():,}. They are predicted as for an average {role}, and marked in known_{role}."
             )

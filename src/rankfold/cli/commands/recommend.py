@@ -1,6 +1,6 @@
 """`rankfold recommend`: top-N lists for known users or a new one, and similar items."""
 
-import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import polars as pl
 
     from rankfold.ratings.model import RatingsModel
+    from rankfold.schema.ids import Ids
 
 
 @flags.with_read_options(without=("missing", "keep"))
@@ -40,14 +41,17 @@ def command(
     user_column: Annotated[str | None, Option(metavar="COLUMN", help="The users' column in PAIRS.")] = None,
     item_column: Annotated[str | None, Option(metavar="COLUMN", help="The items' column in PAIRS.")] = None,
     caution: Annotated[
-        float, Option(min=0, metavar="X", help="Standard deviations of doubt about an item to take off its score.")
-    ] = 1.0,
+        float | None,
+        Option(
+            min=0, metavar="X", help="Posterior deviations of an item to take off its score; the model's by default."
+        ),
+    ] = None,
     threads: Threads = None,
     device: Device = "cpu",
 ) -> None:
     """List the best items that each user has not rated."""
     check_output(output, model, *filter(None, [exclude]))
-    if sum(asked is not None for asked in (user, rated, similar_to)) > 1:
+    if sum(given is not None for given in (user, rated, similar_to)) > 1:
         raise InputError("--user, --rated and --similar-to ask for different lists. Give one of them.")
     if exclude and (rated or similar_to is not None or include_rated):
         raise InputError(
@@ -58,13 +62,14 @@ def command(
     from rankfold.data.devices import using_device
     from rankfold.kernels.threads import using_threads
     from rankfold.ratings.model import RatingsModel
+    from rankfold.schema.ids import Ids
 
-    fitted = RatingsModel.load(model)
+    fitted, asked = RatingsModel.load(model), Ids.of_text(user) if user else None
+    caution = fitted.caution if caution is None else caution
     with using_threads(threads), using_device(device):
         if similar_to is not None:
             _write_list(fitted.similar_items(similar_to, top)._asdict(), output)
         elif new_ratings:
-            _check_scale(new_ratings, *fitted.bounds)
             shortlist = fitted.recommend_new(new_ratings, top, caution=caution)._asdict()
             unknown = shortlist.pop("unknown_items")
             _write_list(shortlist, output)
@@ -72,15 +77,19 @@ def command(
                 say(f"The model does not know these items, so they had no effect: {', '.join(map(repr, unknown))}.")
         else:
             left_out = ["what they have rated"] * (fitted.ratings is not None and not include_rated)
-            notes: list[str] = []
             if exclude:
-                from rankfold.cli.exclusions import excluding
+                from rankfold.io.ratings import RatingsReader
+                from rankfold.ratings.exclusions import excluding
 
-                fitted, notes = excluding(fitted, exclude, options, user_column, item_column, user)
+                try:
+                    pairs = RatingsReader(
+                        exclude, options, user=user_column, item=item_column, pairs=True, fitted=fitted.settings
+                    )
+                except InputError as error:  # in this command, --user names a person
+                    raise InputError(re.sub(r"--(user|item)\b", r"--\1-column", str(error))) from None
+                fitted = excluding(fitted, pairs, asked)
                 left_out.append(f"the pairs in {exclude}")
-            _write_lists(fitted, user, top, caution, include_rated, output, " and ".join(left_out))
-            for note in notes:
-                say(note)
+            _write_lists(fitted, asked, top, caution, include_rated, output, " and ".join(left_out))
 
 
 def _rating(given: str) -> tuple[str, float]:
@@ -91,28 +100,21 @@ def _rating(given: str) -> tuple[str, float]:
         raise InputError(f"--rated takes an item and a number, as in --rated Alien=4.5; got {given!r}.") from None
 
 
-def _check_scale(ratings: dict[str, float], low: float, high: float) -> None:
-    for item, value in ratings.items():
-        if not (low <= value <= high or math.isinf(value)):  # the model has its own words for infinity
-            raise InputError(f"--rated gives {item!r} {value:g}, off the model's scale of {low:g} to {high:g}.")
-
-
 def _write_list(columns: dict[str, Any], output: Path) -> None:
     write_blocks([frame_of(columns).with_row_index("rank", 1)], output)
 
 
 def _write_lists(
     model: "RatingsModel",
-    users: list[str] | None,
+    asked: "Ids | None",
     n: int,
     caution: float,
     include_rated: bool,
     output: Path,
     left_out: str,
 ) -> None:
-    from rankfold.ratings.ids import UNKNOWN, Ids
+    from rankfold.schema.ids import UNKNOWN
 
-    asked = Ids.of_text(users) if users else None
     blocks, n_users = model.recommend(asked, n, caution=caution, include_rated=include_rated), len(asked or model.users)
 
     def frames() -> Iterator["pl.DataFrame"]:

@@ -11,21 +11,21 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-import numpy as np
-
 from rankfold.base.arrays import Array
 from rankfold.data.entries.sharded import Grouping, Shard, ShardedMatrix
 from rankfold.errors import InputError
 from rankfold.io.options import ReadOptions
 from rankfold.io.streams import is_pipe
-from rankfold.ratings.ids import UNKNOWN, Ids
-from rankfold.ratings.log import Log, as_ratings, coded
+from rankfold.ratings.log import Log
 from rankfold.ratings.scale import files, sharding
 from rankfold.ratings.scale.budget import BYTES_OF_TIMES, readable
 from rankfold.ratings.scale.connection import Client, Future, check_installed, check_open, gathered, workers_of
-from rankfold.ratings.scale.files import Notes, Parts, Request
-from rankfold.ratings.scale.sharding import SHARD_ENTRIES, LogPiece, ShardLayout
+from rankfold.ratings.scale.files import Parts, Request
+from rankfold.ratings.scale.sharding import SHARD_ENTRIES, ShardLayout
 from rankfold.ratings.scale.worker_pool import WorkerPool, shares
+from rankfold.schema.ids import UNKNOWN, Ids
+from rankfold.schema.log_values import ValueCounts
+from rankfold.schema.logs import Intake, LogPiece, LogSource, LogSummary
 
 Result = TypeVar("Result")
 Sides = tuple[Ids, Ids]
@@ -41,7 +41,7 @@ class Reading(NamedTuple):
 
     piece: LogPiece | None
     ids: Sides
-    notes: Notes
+    summary: LogSummary
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class ClusterStore:
         return [self.client.submit(function, self.shards[at], value, pure=False) for at, value in arguments.items()]
 
 
-def read_files(client: Client, path: Path, options: ReadOptions, **columns: str | None) -> tuple[Log, Notes]:
+def read_files(client: Client, path: Path, options: ReadOptions, **columns: Any) -> Log:
     """Parquet is shared out among the workers. One of them reads any other file."""
     if is_pipe(path):
         raise InputError("Workers read the ratings themselves, and cannot read standard input or a pipe. Name a file.")
@@ -84,35 +84,35 @@ def read_files(client: Client, path: Path, options: ReadOptions, **columns: str 
         ) from None
 
 
-def _read(client: Client, request: Request) -> tuple[Log, Notes]:
+def _read(client: Client, request: Request) -> Log:
     (parts,) = gathered(client, [client.submit(files.parquet_parts, request.path, pure=False)])
     tasks: Sequence[Parts] = [[None]]
     if parts and (n_rows := sum(part.length for part in parts)):
         _check_room(client, n_rows, _WORKER_BYTES + request.timed * BYTES_OF_TIMES)
         tasks = files.packed(parts, math.ceil(n_rows / _share_count(n_rows, sum(workers_of(client).values()))))
-    first_time = client.submit(request.first_time, pure=False) if request.timed and len(tasks) > 1 else None
+    first_time = client.submit(request.first_time, pure=False) if len(tasks) > 1 else None
     readings = [client.submit(_read_parts, request, task, first_time, pure=False) for task in tasks]
-    return _shuffled(client, readings, str(request.path))
+    return _shuffled(client, readings)
 
 
-def read_partitions(client: Client, columns: Callable[..., Sequence[Any]], *frames: Any) -> Log:
-    """From Dask collections, of whose partitions `columns` makes raw users, items and values."""
+def read_partitions(client: Client, source: Callable[..., LogSource], earlier: ValueCounts | None, *frames: Any) -> Log:
+    """From Dask collections, of each partition of which `source` makes a log."""
     from dask import delayed
 
     if len({getattr(frame, "npartitions", None) for frame in frames}) > 1:
         raise InputError("X and y must be partitioned alike. Take both from one Dask DataFrame.")
     check_installed(client)
     partitions = enumerate(zip(*(frame.to_delayed() for frame in frames), strict=True))
-    readings = [delayed(_read_partition, pure=False)(number, columns, *parts) for number, parts in partitions]
-    return _shuffled(client, client.compute(readings), "X")[0]
+    readings = [delayed(_read_partition, pure=False)(number, source, *parts) for number, parts in partitions]
+    return _shuffled(client, client.compute(readings), earlier)
 
 
-def _shuffled(client: Client, readings: list[Future], name: str) -> tuple[Log, Notes]:
+def _shuffled(client: Client, readings: list[Future], earlier: ValueCounts | None = None) -> Log:
     """Empties `readings`, so that workers can drop each once it is dealt."""
-    notes = gathered(client, client.map(operator.attrgetter("notes"), readings, pure=False))
-    (overall := reduce(Notes.followed_by, notes)).check(name)
-    n_read = overall.n_read
-    readings[:] = [reading for reading, note in zip(readings, notes, strict=True) if note.n_read]
+    summaries = gathered(client, client.map(operator.attrgetter("summary"), readings, pure=False))
+    (overall := reduce(LogSummary.followed_by, summaries)).check(earlier)
+    n_read = overall.values.total
+    readings[:] = [reading for reading, summary in zip(readings, summaries, strict=True) if summary.values.total]
     ids = _all_ids(client, readings)
     ((users, items),) = gathered(client, [ids])
     tables = client.map(_tables, readings, all_ids=ids, pure=False)
@@ -121,7 +121,7 @@ def _shuffled(client: Client, readings: list[Future], name: str) -> tuple[Log, N
     long, n_shards = sharding.longer_side(shape), _share_count(n_read, _SHARDS_PER_WORKER * len(workers))
     samples = client.map(_sample, readings, tables, long=long, shard_entries=n_read / n_shards, pure=False)
     cuts = sharding.cuts_between(gathered(client, samples), n_shards, shape[long])
-    layout = ShardLayout(shape, overall.dtype, long, cuts)
+    layout = ShardLayout(shape, overall.values.dtype(), long, cuts)
 
     dealt, shards = client.map(_deal, readings, tables, layout=layout, way=overall.times.way, pure=False), []
     for address, share in shares(len(cuts) - 1, workers).items():
@@ -130,7 +130,7 @@ def _shuffled(client: Client, readings: list[Future], name: str) -> tuple[Log, N
         shards += [client.submit(_assemble, hands, layout, number, **placement) for number in share]
     del readings[:], tables, dealt, hands
     matrix = ShardedMatrix(ClusterStore(client, shards), *layout)
-    return Log(users, items, matrix, n_read - matrix.nnz), overall
+    return Log.summarised(users, items, overall, matrix)
 
 
 def _share_count(n_ratings: int, multiple: int) -> int:
@@ -159,24 +159,20 @@ def _all_ids(client: Client, readings: Sequence[Future]) -> Future:
 
 
 def _read_parts(request: Request, parts: Parts, first_time: str | None) -> Reading:
-    reader = files.PieceReader(request, first_time)
-    piece = next(iter(list(reader.pieces(parts, math.inf))), None)
-    (users, user_places), (items, item_places) = (numbering.places() for numbering in reader.numberings)
-    if piece:
-        piece = piece._replace(rows=user_places[piece.rows], cols=item_places[piece.cols])
-    return Reading(piece, (Ids.of_text(users.to_list()), Ids.of_text(items.to_list())), reader.notes)
+    return _reading(intake := Intake(first_time), list(request.pieces(intake, parts, math.inf)))
 
 
-def _read_partition(number: int, columns: Callable[..., Sequence[Any]], *partitions: Any) -> Reading:
+def _read_partition(number: int, source: Callable[..., LogSource], *partitions: Any) -> Reading:
     try:
-        users, items, values = columns(*partitions)
-        if np.isnan(as_ratings(values)).all():
-            return Reading(None, (Ids.of_text([]), Ids.of_text([])), Notes())
-        users, items, rows, cols, values = coded(users, items, values)
+        return _reading(intake := Intake(), list(intake.pieces(source(*partitions))))
     except InputError as error:
         raise InputError(f"Partition {number}: {error}") from None
-    piece = LogPiece(rows, cols, np.ascontiguousarray(values))
-    return Reading(piece, (users, items), Notes.of(piece.values))
+
+
+def _reading(intake: Intake, pieces: list[LogPiece]) -> Reading:
+    (users, user_table), (items, item_table) = intake.ids(ordered=False)
+    final = (piece._replace(rows=user_table[piece.rows], cols=item_table[piece.cols]) for piece in pieces)
+    return Reading(next(final, None), (Ids(users.labels), Ids(items.labels)), intake.summary)
 
 
 def _merged(*parts: Sides) -> Sides:

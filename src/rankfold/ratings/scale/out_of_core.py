@@ -12,15 +12,14 @@ from rankfold.base.arrays import Array
 from rankfold.data.entries.grouped import Grouped
 from rankfold.data.entries.sharded import Grouping, Shard, ShardedMatrix
 from rankfold.data.entries.sharded_backend import ShardWorker
-from rankfold.io.numbering import Numbering
 from rankfold.io.options import ReadOptions
 from rankfold.kernels.threads import map_blocks, thread_count, using_threads
-from rankfold.ratings.ids import Ids
 from rankfold.ratings.log import Log
 from rankfold.ratings.scale import budget, files, sharding
-from rankfold.ratings.scale.files import Notes, Request
-from rankfold.ratings.scale.sharding import SHARD_ENTRIES, LogPiece, ShardLayout
+from rankfold.ratings.scale.files import Request
+from rankfold.ratings.scale.sharding import SHARD_ENTRIES, ShardLayout
 from rankfold.ratings.scale.spill import Extent, Spill
+from rankfold.schema.logs import Intake, LogPiece, LogSummary
 
 Result = TypeVar("Result")
 
@@ -95,36 +94,29 @@ class DiskStore:
         return self.shards[number] if self.hidden is None else self.shards[number].without(self.hidden[number])
 
 
-def read_out_of_core(path: Path, options: ReadOptions, workshop: Workshop, **columns: str | None) -> tuple[Log, Notes]:
+def read_out_of_core(path: Path, options: ReadOptions, workshop: Workshop, **columns: Any) -> Log:
     return files.read_latest(lambda request: _read(request, workshop), Request(path, options, columns))
 
 
-def _read(request: Request, workshop: Workshop) -> tuple[Log, Notes]:
+def _read(request: Request, workshop: Workshop) -> Log:
     """Three passes, each of which frees the file before it: number the ids, deal the ratings to shards, sort each."""
     path = request.path
     budget.check_disk(workshop.folder, budget.estimate_ratings(path) or 0, timed=request.timed)
     if request.timed:  # sorting by time takes as much memory again
         workshop = replace(workshop, shard_entries=workshop.shard_entries // 2)
-    reader, spool, size = files.PieceReader(request), Spill(workshop.folder), workshop.shard_entries
+    intake, spool, size = Intake(), Spill(workshop.folder), workshop.shard_entries
     whole = files.parquet_parts(path)  # cut up, or polars would read far ahead on a machine with many cores
-    parts: files.Parts = [part for task in files.packed(whole, size) for part in task] if whole else [None]
-    pieces = [spool.write(piece) for piece in reader.pieces(parts, size)]
-    (notes := reader.notes).check(str(path))
-    (users, user_table), (items, item_table) = map(_ordered, reader.numberings)
-    del reader
+    parts: files.Parts = [part for task in files.packed(whole, size) for part in task] if whole else []
+    pieces = [spool.write(piece) for piece in request.pieces(intake, parts or [None], size)]
+    (summary := intake.summary).check()
+    (users, user_table), (items, item_table) = intake.ids()
+    del intake
     budget.check_floor(workshop.memory, len(users), len(items))
-    layout, dealt, hands = _deal(spool, pieces, (user_table, item_table), (len(users), len(items)), notes, workshop)
+    layout, dealt, hands = _deal(spool, pieces, (user_table, item_table), (len(users), len(items)), summary, workshop)
     del spool
     matrix = ShardedMatrix(_assemble(dealt, hands, layout, workshop), *layout)
     del dealt
-    return Log(users, items, matrix, notes.n_read - matrix.nnz), notes
-
-
-def _ordered(numbering: Numbering) -> tuple[Ids, Array]:
-    """The ids in a log's order, and the code among them of each provisional code."""
-    texts, places = numbering.places()
-    ids, codes = Ids.of_text(texts.to_list()).ordered()
-    return ids, codes[places]
+    return Log.summarised(users, items, summary, matrix)
 
 
 def _deal(
@@ -132,7 +124,7 @@ def _deal(
     pieces: list[list[Extent]],
     tables: tuple[Array, Array],
     shape: tuple[int, int],
-    notes: Notes,
+    summary: LogSummary,
     workshop: Workshop,
 ) -> tuple[ShardLayout, Spill, list[list[list[Extent]]]]:
     numbers, long, dealt = range(len(pieces)), sharding.longer_side(shape), Spill(workshop.folder)
@@ -143,9 +135,9 @@ def _deal(
     def deal(number: int) -> list[list[Extent]]:
         return list(map(dealt.write, sharding.deal(LogPiece(*spool.read(pieces[number])), tables, layout, way)))
 
-    n_shards = math.ceil(notes.n_read / workshop.shard_entries)
+    n_shards = math.ceil(summary.values.total / workshop.shard_entries)
     cuts = sharding.cuts_between(workshop.run(sample, numbers, spool), n_shards, shape[long])
-    layout, way = ShardLayout(shape, notes.dtype, long, cuts), notes.times.way
+    layout, way = ShardLayout(shape, summary.values.dtype(), long, cuts), summary.times.way
     return layout, dealt, workshop.run(deal, numbers, spool)
 
 

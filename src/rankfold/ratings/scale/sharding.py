@@ -5,27 +5,16 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from rankfold.base.arrays import Array
 from rankfold.data.entries.grouped import COLS, ROWS
 from rankfold.data.entries.sharded import Shard
 from rankfold.kernels.cpu.dealing import deal_entries
-from rankfold.ratings.log import latest
-from rankfold.schema.rating_times import oldest_first
+from rankfold.ratings.log import grouped
+from rankfold.schema.logs import LogPiece
 
 SHARD_ENTRIES = 1 << 23
 _SAMPLES_PER_SHARD = 2000  # shards then differ in size by about 2%
-
-
-class LogPiece(NamedTuple):
-    """Ratings in the log's order: int32 codes, and float32 or float64 values."""
-
-    rows: Array
-    cols: Array
-    values: Array
-    times: Array = np.empty(0)
-    """Empty, unless they were read: `TIMES`, and once dealt the one way of reading them that holds."""
 
 
 class ShardLayout(NamedTuple):
@@ -35,13 +24,6 @@ class ShardLayout(NamedTuple):
     dtype: np.dtype[np.floating]
     long: int
     cuts: Array
-
-
-def joined(pieces: Sequence[LogPiece], dtype: DTypeLike | None = None) -> LogPiece:
-    rows, cols, values, times = zip(*pieces, strict=True)
-    return LogPiece(
-        np.concatenate(rows), np.concatenate(cols), np.concatenate(values, dtype=dtype), np.concatenate(times)
-    )
 
 
 def longer_side(shape: tuple[int, int]) -> int:
@@ -63,9 +45,13 @@ def cuts_between(samples: Sequence[Array], n_shards: int, length: int) -> Array:
 def deal(piece: LogPiece, tables: Sequence[Array], layout: ShardLayout, way: str | None) -> list[LogPiece]:
     """The ratings of a piece that belong to each shard, with their codes put through `tables`."""
     shard_of = (np.searchsorted(layout.cuts, tables[layout.long], "right") - 1).astype(np.int32)
-    piece = LogPiece(*piece[:3], np.ascontiguousarray(piece.times[way])) if way else LogPiece(*piece[:3])
+    piece = (
+        LogPiece(*piece[:3], np.ascontiguousarray(piece.times[way]))
+        if way and len(piece.times)
+        else LogPiece(*piece[:3])
+    )
     dealt = LogPiece(*map(np.empty_like, piece))
-    for at in (2, 3) if way else (2,):
+    for at in (2, 3) if len(piece.times) else (2,):
         ends = np.zeros(len(layout.cuts) - 1, np.int64)
         deal_entries((*piece[:2], piece[at]), tuple(tables), layout.long, shard_of, (*dealt[:2], dealt[at]), ends)
     return [LogPiece(*(column[start:end] for column in dealt)) for start, end in pairwise([0, *ends])]
@@ -73,9 +59,9 @@ def deal(piece: LogPiece, tables: Sequence[Array], layout: ShardLayout, way: str
 
 def assemble(hands: Sequence[LogPiece], layout: ShardLayout, number: int) -> Shard:
     """A shard from what each piece dealt it. Of several ratings for one pair the latest counts, or else the last."""
-    (*entries, times), (first, last) = joined(hands, layout.dtype), layout.cuts[number : number + 2].tolist()
-    entries[layout.long] -= first
-    rows, cols, values = oldest_first(times, *entries) if len(times) else entries
+    entries, (first, last) = LogPiece.joined(hands), layout.cuts[number : number + 2].tolist()
+    entries[layout.long][:] -= first
+    entries = entries._replace(values=entries.values.astype(layout.dtype, copy=False))
     if layout.long == ROWS:
-        return Shard(latest(rows, cols, values, (last - first, layout.shape[COLS])), (first, 0))
-    return Shard(latest(rows, cols, values, (layout.shape[ROWS], last - first)), (0, first))
+        return Shard(grouped(entries, (last - first, layout.shape[COLS]))[0], (first, 0))
+    return Shard(grouped(entries, (layout.shape[ROWS], last - first))[0], (0, first))

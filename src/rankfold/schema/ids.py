@@ -15,6 +15,7 @@ from rankfold.kernels.threads import map_blocks, slices
 UNKNOWN = -1
 _FEW = 256  # below this, finding the distinct ids first costs more than it saves
 _BLOCK = 1 << 19  # ids that a thread numbers on its own
+_TABLE_SIZE = 1 << 24
 _PLAIN = frozenset({str, int, np.str_, np.int32, np.int64})
 
 
@@ -30,6 +31,9 @@ class Ids:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def as_text(self) -> "Ids":
+        return self if self.labels.dtype == object else Ids.of_text(map(str, self.labels.tolist()))
 
     def examples(self) -> str:
         return ", ".join(repr(str(label)[:40]) for label in self.labels[:3])
@@ -57,6 +61,8 @@ class Ids:
 
     def joined(self, other: "Ids") -> tuple["Ids", Array]:
         """These ids followed by those of `other` that are new, and the codes of `other` among them."""
+        if not (len(self) and len(other)):
+            return self if len(self) else other, np.arange(len(other), dtype=np.int32)
         codes = self.codes_of(other)
         new = codes == UNKNOWN
         if not new.any():
@@ -96,17 +102,94 @@ class Ids:
         return cls.of_text(labels) if is_text else cls(stored)
 
 
+class Numbering:
+    """Codes ids as they stream past, from files or from any library's columns, in four bytes each.
+
+    Until `finish`, codes are provisional. A small whole number k has 2k, since a table of them is seven times quicker
+    than polars' `Categorical`. That, or the column's own library, gives every other id an odd code.
+    """
+
+    def __init__(self, name: str, *, as_text: bool = False) -> None:
+        """Unless `as_text`, ids that are all integers stay integers."""
+        self._name, self._as_text, self._used = name, as_text, np.zeros(0, bool)
+        self._factorised: list[Ids] = []
+        self._categorical: Any = None  # polars forgets the categories once no series uses them
+
+    def add(self, raw: Any, used: Array | slice = slice(None)) -> Array:
+        """The int32 provisional codes of the `used` ones of a list, an array or a series."""
+        is_polars = type(raw).__module__.startswith("polars.") and not raw.has_nulls()
+        if (numbers := _small_numbers(raw, is_polars, is_long=self._as_text)) is not None:
+            codes = 2 * numbers[used].astype(np.int32, copy=False)
+        elif is_polars and (self._as_text or str(raw.dtype).startswith(("String", "Categorical", "Enum"))):
+            codes = 2 * self._hashed(raw)[used] + 1
+        else:
+            ids, positions = _factorised(raw, self._name)
+            codes = 2 * (positions[used].astype(np.int32, copy=False) + sum(map(len, self._factorised))) + 1
+            self._factorised.append(ids)
+        if (needed := int(codes.max(initial=-1)) + 1) > len(self._used):
+            self._used = np.pad(self._used, (0, needed))
+        self._used[codes] = True
+        return codes
+
+    def finish(self, *, ordered: bool = False) -> tuple[Ids, Array]:
+        """The distinct ids, and a table of the final code of each provisional one."""
+        table, (numbers, others) = (
+            np.zeros(len(self._used), np.int32),
+            (np.flatnonzero(self._used[k::2]) for k in (0, 1)),
+        )
+        ids, table[2 * numbers] = Ids(numbers), np.arange(len(numbers))
+        if self._categorical is not None:
+            import polars as pl
+
+            texts = pl.Series(others, dtype=pl.UInt32).cat.to(self._categorical.dtype).cast(pl.String)
+            ids, table[2 * others + 1] = ids.joined(Ids.of_text(texts.to_list()))
+        start = 0
+        for part in self._factorised:
+            own = others[(start <= others) & (others < start + len(part))]
+            ids, table[2 * own + 1] = ids.joined(Ids(part.labels[own - start]))
+            start += len(part)
+        if ordered:
+            ids, codes = ids.ordered()
+            table = codes[table] if len(ids) else table
+        return ids.as_text() if self._as_text else ids, table
+
+    def _hashed(self, texts: Any) -> Array:
+        import polars as pl
+
+        kind = pl.Categorical(pl.Categories.random()) if self._categorical is None else self._categorical.dtype
+        self._categorical = texts.cast(pl.String).cast(kind)
+        return self._categorical.to_physical().to_numpy().view(np.int32)
+
+
 def distinct(raw: Any, name: str) -> tuple[Ids, Array]:
     """The distinct ids in a list, an array or a pandas or polars series, and the code of each element."""
-    if grouped := _grouped_by_library(raw):
-        return Ids(grouped[0]), grouped[1].astype(np.int32)
+    codes = (numbering := Numbering(name)).add(raw)
+    ids, table = numbering.finish()
+    return ids, table.take(codes)
+
+
+def _small_numbers(raw: Any, is_polars: bool, is_long: bool) -> Array | None:
+    """None unless a table of them would be short."""
+    if not (raw.dtype.is_integer() if is_polars else getattr(getattr(raw, "dtype", None), "kind", "O") in "iuf"):
+        return None
+    values = np.asarray(raw)
+    if values.ndim != 1 or not values.size or values.dtype.kind == "O":
+        return None
+    is_short = 0 <= values.min() <= values.max() < min(np.inf if is_long else 64 * len(values), _TABLE_SIZE)
+    return values if is_short and (values.dtype.kind != "f" or _are_whole(values).all()) else None
+
+
+def _factorised(raw: Any, name: str) -> tuple[Ids, Array]:
+    if hasattr(raw, "dtype") and len(raw) > _FEW and (grouped := _grouped_by_pandas(raw)):
+        return Ids(grouped[0]), grouped[1]
     values = np.asarray(raw) if hasattr(raw, "dtype") else np.fromiter(raw, object)
     if values.ndim != 1:
         raise InputError(f"The {name} ids must form a flat list; got shape {values.shape}.")
     if values.dtype.kind == "f" and _are_whole(values).all():
         values = values.astype(np.int64)
     if values.dtype.kind in "iu" and values.size and values.max() <= np.iinfo(np.int64).max:
-        return _distinct_integers(values.astype(np.int64, copy=False))
+        labels, positions = np.unique(values.astype(np.int64, copy=False), return_inverse=True)
+        return Ids(labels), positions
     elements = values.tolist() if values.dtype.kind in "OUST" else list(values)
     try:
         seen = dict.fromkeys(elements, 0)
@@ -127,10 +210,8 @@ def distinct(raw: Any, name: str) -> tuple[Ids, Array]:
     return Ids.of_text(codes), positions
 
 
-def _grouped_by_library(raw: Any) -> tuple[Array, Array] | None:
-    """For a long series of text with no gap: its distinct values and codes, with no Python object made per row."""
-    if not hasattr(raw, "dtype") or len(raw) <= _FEW:
-        return None
+def _grouped_by_pandas(raw: Any) -> tuple[Array, Array] | None:
+    """For text with no gap: its distinct values and codes, with no Python object made per row."""
     if str(raw.dtype).startswith(("str", "large_string")) and getattr(raw.dtype, "storage", None) == "pyarrow":
         import pyarrow as pa
 
@@ -138,30 +219,12 @@ def _grouped_by_library(raw: Any) -> tuple[Array, Array] | None:
         parts = map_blocks(lambda part: text[part].dictionary_encode().combine_chunks(), slices(len(text), _BLOCK))
         coded = pa.concat_arrays(parts) if len(parts) > 1 else parts[0]
         return None if text.null_count else (np.asarray(coded.dictionary), np.asarray(coded.indices))
-    if hasattr(raw, "factorize") and str(raw.dtype).startswith(("str", "large_string", "category")):
-        codes, found = raw.factorize()
-        texts = np.asarray(found, object)
-        is_text = str(raw.dtype) != "category" or set(map(type, texts)) == {str}
-        return (texts, codes) if is_text and codes.min() >= 0 else None
-    if type(raw).__module__.startswith("polars.") and not raw.has_nulls():
-        import polars as pl
-
-        if raw.dtype in (pl.String, pl.Categorical, pl.Enum):
-            column = raw.cast(pl.String)
-            found = column.unique()
-            return found.to_numpy(), column.cast(pl.Enum(found)).to_physical().to_numpy()
-    return None
-
-
-def _distinct_integers(values: Array) -> tuple[Ids, Array]:
-    low, high = int(values.min()), int(values.max())
-    if high - low > 8 * len(values):
-        labels, positions = np.unique(values, return_inverse=True)
-        return Ids(labels), positions.astype(np.int32)
-    shifted = values - low  # a table over a short range is ten times faster than a sort
-    present = np.zeros(high - low + 1, bool)
-    present[shifted] = True
-    return Ids(np.flatnonzero(present) + low), (np.cumsum(present, dtype=np.int32) - 1)[shifted]
+    if not (hasattr(raw, "factorize") and str(raw.dtype).startswith(("str", "large_string", "category"))):
+        return None
+    codes, found = raw.factorize()
+    texts = np.asarray(found, object)
+    is_text = str(raw.dtype) != "category" or set(map(type, texts)) == {str}
+    return (texts, codes) if is_text and codes.min() >= 0 else None
 
 
 def _are_whole(floats: Any) -> Any:

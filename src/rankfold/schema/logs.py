@@ -1,0 +1,152 @@
+"""The front door for a log: a file, a frame or a part of either goes in, and coded rows and a summary come out.
+
+Memory, disk and cluster differ only in where they keep the rows. The summaries of the parts add up to that of the
+whole, on which `LogSummary.check` then decides.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from rankfold.base.arrays import Array
+from rankfold.errors import InputError
+from rankfold.kernels.threads import map_blocks, slices
+from rankfold.schema.ids import Ids, Numbering
+from rankfold.schema.log_values import ValueCounts, check_ratings, narrowed
+from rankfold.schema.rating_times import WAYS, Tally, TimeReader
+from rankfold.schema.roles import Roles
+
+SIDES = "user", "item"
+
+
+class LogSource(Protocol):
+    roles: Roles
+
+    def raw_batches(self) -> Iterator[Any]:
+        """Frames or dicts of columns by role. The values are floats, and NaN where a row has none."""
+
+    def describe(self) -> str: ...
+
+
+class LogPiece(NamedTuple):
+    """Rows in the log's order: int32 codes, and float32 or float64 values."""
+
+    rows: Array
+    cols: Array
+    values: Array
+    times: Array = np.empty(0)
+    """Empty, unless they were read: `TIMES`, and later the one way of reading them that holds."""
+
+    @classmethod
+    def joined(cls, pieces: Sequence["LogPiece"]) -> "LogPiece":
+        return cls(*map(np.concatenate, zip(*pieces, strict=True)))
+
+
+class LogSummary(NamedTuple):
+    roles: Roles
+    description: str = ""
+    values: ValueCounts = ValueCounts()
+    times: Tally = Tally()
+    n_blank: int = 0
+    """The rows that had no value, and were left out."""
+
+    def followed_by(self, later: "LogSummary") -> "LogSummary":
+        values, times = self.values.joined(later.values), self.times.followed_by(later.times)
+        return LogSummary(
+            self.roles, self.description or later.description, values, times, self.n_blank + later.n_blank
+        )
+
+    @property
+    def time_name(self) -> str | None:
+        """The column that chooses between two ratings of one pair. Without one, the order of the rows does."""
+        return self.times.way and self.roles.name("time")
+
+    @property
+    def unused(self) -> list[str]:
+        used = [at for role, at in self.roles.columns.items() if self.time_name or role not in ("time", "clock")]
+        return [name for at, name in enumerate(self.roles.names) if at not in used]
+
+    def check(self, earlier: ValueCounts | None = None) -> None:
+        """`earlier` are the values of a log that this one continues."""
+        roles = self.roles
+        if not self.values.total:
+            raise InputError(f"{roles.source} has no ratings to learn from. Check that it was exported in full.")
+        if roles.settings.time is not None and not self.time_name:
+            raise InputError(f"{roles.place('time')} holds no times, or dates that read in two orders. Use ISO dates.")
+        check_ratings(self.values, earlier or ValueCounts(), roles.settings.keep, roles.place("value"), roles.is_file)
+
+
+class Intake:
+    """Reads sources with the same roles. One that does not start at the top of the log needs its `first_time`."""
+
+    summary: LogSummary
+
+    def __init__(self, first_time: str | None = None) -> None:
+        self._first_time = first_time
+
+    def pieces(self, source: LogSource, *, timed: bool = True) -> Iterator[LogPiece]:
+        """With provisional codes. Unless `timed`, times are only tallied."""
+        if not hasattr(self, "summary"):
+            self.summary, self._clock = LogSummary(source.roles), TimeReader(source.roles, self._first_time)
+            self._numberings = [Numbering(side, as_text=source.roles.is_file) for side in SIDES]
+        for batch in source.raw_batches():
+            values = np.asarray(batch["value"])
+            given = ~blank if (blank := np.isnan(values)).any() else slice(None)
+            rows, cols = self._coded(batch, given)
+            piece = LogPiece(rows, cols, narrowed(values[given]))
+            if "time" in batch:
+                times = self._clock.read(batch, given)
+                piece = piece._replace(times=times) if timed else piece
+            found = LogSummary(source.roles, values=ValueCounts.of(piece.values), n_blank=int(blank.sum()))
+            self.summary = self.summary.followed_by(found)._replace(times=self._clock.tally)
+            if len(rows):
+                yield piece
+        self.summary = self.summary._replace(description=source.describe())
+
+    def ids(self, *, ordered: bool = True) -> list[tuple[Ids, Array]]:
+        """For users and for items: the ids, and the final code of each provisional one."""
+        return [numbering.finish(ordered=ordered) for numbering in self._numberings]
+
+    def _coded(self, batch: Mapping[str, Any], given: Array | slice) -> list[Array]:
+        return map_blocks(lambda side: self._numberings[side].add(batch[SIDES[side]], given), range(2))
+
+
+class WholeLog(NamedTuple):
+    users: Ids
+    items: Ids
+    entries: LogPiece
+    """With final codes, and with times only if they can be read."""
+    summary: LogSummary
+
+
+def read_whole(source: LogSource, check_size: Callable[[int], object] = int) -> WholeLog:
+    """Into memory. `check_size` is told the number of rows as it grows."""
+    intake, columns = Intake(), {name: _Column() for name in ("rows", "cols", "values", WAYS[0])}
+    for piece in intake.pieces(source):
+        check_size(intake.summary.values.total)
+        parts = piece._asdict() | {way: piece.times[way] if len(piece.times) else piece.times for way in WAYS}
+        if WAYS[1] not in columns and not np.array_equal(parts[WAYS[0]], parts[WAYS[1]]):
+            columns[WAYS[1]] = deepcopy(columns[WAYS[0]])
+        for name, column in columns.items():
+            column.extend(parts[name])
+    rows, cols, values, *times = (np.frombuffer(column.data, column.dtype) for column in columns.values())
+    (users, user_table), (items, item_table) = intake.ids()
+    for part in slices(len(rows), 1 << 16):
+        rows[part], cols[part] = user_table.take(rows[part]), item_table.take(cols[part])
+    way = intake.summary.times.way
+    entries = LogPiece(rows, cols, values, times[0 if way == WAYS[0] else -1] if way else np.empty(0))
+    return WholeLog(users, items, entries, intake.summary)
+
+
+class _Column:
+    """Grows in place, where joining parts would briefly need twice the memory."""
+
+    def __init__(self) -> None:
+        self.data, self.dtype = bytearray(), np.dtype(np.int8)
+
+    def extend(self, part: Array) -> None:
+        if (dtype := np.result_type(self.dtype, part)) != self.dtype:
+            self.data, self.dtype = bytearray(np.frombuffer(self.data, self.dtype).astype(dtype).data), dtype
+        self.data += np.ascontiguousarray(part, dtype).data
