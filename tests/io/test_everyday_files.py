@@ -14,7 +14,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.files import timeline_of
 
 from rankfold.errors import InputError
-from rankfold.io.formats.parquet_footer import unpacked_size
 from rankfold.io.options import ReadOptions
 from rankfold.io.ratings import RatingsReader, read_ratings
 from rankfold.io.tables import read_table
@@ -208,16 +207,6 @@ def test_a_new_users_rating_must_be_on_the_scale(cli):
     answers(30).melt(ignore_index=False).to_csv("t.csv", header=False)
     cli("fit", "t.csv", "-o", "m.npz")
     assert "off the model's scale of 1 to 5" in cli("recommend", "m.npz", "--rated", "Q1=50").err
-
-
-@pytest.mark.parametrize("write", [pl.DataFrame.write_parquet, lambda f, path: pq.write_table(f.to_arrow(), path, 7)])
-def test_the_unpacked_size_of_parquet_is_the_one_that_arrow_reports(write):
-    write(
-        pl.DataFrame({"x": np.arange(200) / 7, "flag": np.arange(200) % 2 > 0, "s": "é", "list": [[1]] * 200}), "t.pq"
-    )
-    footer = pq.read_metadata("t.pq")
-    with Path("t.pq").open("rb") as file:
-        assert unpacked_size(file) == sum(footer.row_group(k).total_byte_size for k in range(footer.num_row_groups))
 
 
 def test_parquet_that_unpacks_to_long_strings_is_refused():

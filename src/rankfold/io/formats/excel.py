@@ -13,7 +13,9 @@ from typing import Any, BinaryIO
 import fastexcel
 import numpy as np
 import polars as pl
+import xlsxwriter
 from lxml import etree
+from xlsxwriter.utility import xl_cell_to_rowcol, xl_rowcol_to_cell
 
 from rankfold.base.arrays import Array, check_memory
 from rankfold.errors import InputError
@@ -85,8 +87,6 @@ class SheetReader(RowReader):
 
 def write_sheet(frame: pl.DataFrame, file: BinaryIO, *, header: bool) -> None:
     """A new workbook, in which text is never taken for a formula or a link."""
-    import xlsxwriter
-
     longest = max((column.str.len_chars().max() or 0 for column in frame if column.dtype == pl.String), default=0)
     if frame.height + header > MAX_ROWS or frame.width > MAX_COLUMNS or longest > MAX_TEXT:  # type: ignore[operator]
         raise InputError(
@@ -176,38 +176,34 @@ def _count_formulas(xml: bytes) -> dict[int, int]:
         return {}
     found = re.findall(rb"""\sr=["']([A-Z]{1,3})[0-9]+["'][^<>]{0,200}>\s*<(?:\w+:)?f[ >]([^<]*)""", xml)
     linked = {letters for letters, formula in found if b"!" in formula}
-    return Counter(_column_named(letters.decode()) for letters, _ in found if letters not in linked)
+    return Counter(_column_of(letters.decode()) for letters, _ in found if letters not in linked)
 
 
 def _row_of(reference: str) -> int:
     return int(reference) - 1
 
 
+@lru_cache(MAX_COLUMNS)
 def _column_of(reference: str) -> int:
     """From 0: `B7` and `B` give 1."""
-    return _column_named(reference.rstrip("0123456789"))
-
-
-@lru_cache(MAX_COLUMNS)
-def _column_named(letters: str) -> int:
-    return sum(26**place * (ord(letter) - ord("A") + 1) for place, letter in enumerate(letters.upper()[:7][::-1])) - 1
+    if not (found := re.fullmatch("([A-Za-z]{1,3})[0-9]*", reference)):
+        raise ValueError(f"it has a cell at {reference[:20]!r}")
+    return xl_cell_to_rowcol(f"{found[1].upper()}1")[1]
 
 
 def _set_cells(name: str, data: Any, lines: Array, columns: Array, values: Array) -> None:
-    from xlsxwriter.utility import xl_col_to_name
-
     space, changes = data.tag.removesuffix("sheetData"), defaultdict[int, dict[int, float]](dict)
     for line, column, value in zip(lines.tolist(), columns.tolist(), values.tolist(), strict=True):
         changes[line - 1][column] = value
     rows = _children(data, f"{space}row", _row_of, {at: str(at + 1) for at in changes})
     for at, new in changes.items():
         rows[at].attrib.pop("spans", None)
-        cells = _children(rows[at], f"{space}c", _column_of, {k: f"{xl_col_to_name(k)}{at + 1}" for k in new})
+        cells = _children(rows[at], f"{space}c", _column_of, {k: xl_rowcol_to_cell(at, k) for k in new})
         for column, value in new.items():
             cell = cells[column]
             if cell.find(f"{space}f") is not None and not cell.findtext(f"{space}v") and cell.get("t") != "str":
                 raise InputError(
-                    f"{name}, cell {xl_col_to_name(column)}{at + 1} holds a formula that has never been calculated, "
+                    f"{name}, cell {xl_rowcol_to_cell(at, column)} holds a formula that has never been calculated, "
                     "and a fill would replace it. Open and save the workbook in a spreadsheet program first."
                 )
             cell.attrib.pop("t", None)

@@ -9,7 +9,6 @@ import polars as pl
 
 from rankfold.base.atomic import PathLike
 from rankfold.errors import InputError
-from rankfold.io.formats.parquet_footer import unpacked_size
 from rankfold.io.limits import check_packing
 from rankfold.io.streams import Format, Source, damage_reported
 
@@ -50,13 +49,15 @@ def count_rows(scan: pl.LazyFrame) -> int:
 
 
 def _scan_file(name: str, file: Path | bytes, *, checked: bool = False) -> pl.LazyFrame:
-    scan = pl.scan_parquet(file, glob=False, hive_partitioning=False)
-    size = file.stat().st_size if isinstance(file, Path) else len(file)
-    check_packing(name, size, count_rows(scan) * len(scan.collect_schema()))  # at a byte for each cell
     if not checked:
-        with file.open("rb") if isinstance(file, Path) else io.BytesIO(file) as opened:
-            check_packing(name, size, unpacked_size(opened))
-    return scan
+        from pyarrow.parquet import read_metadata  # polars does not tell how far a file unpacks
+
+        footer = read_metadata(file if isinstance(file, Path) else io.BytesIO(file))
+        groups = [footer.row_group(at) for at in range(footer.num_row_groups)]
+        n_cells = max(footer.num_rows, sum(abs(group.num_rows) for group in groups)) * footer.num_columns
+        size = file.stat().st_size if isinstance(file, Path) else len(file)
+        check_packing(name, size, max(n_cells, sum(abs(group.total_byte_size) for group in groups)))
+    return pl.scan_parquet(file, glob=False, hive_partitioning=False)
 
 
 def _scan_member(path: Path, root: PathLike, *, checked: bool = False) -> pl.LazyFrame:
