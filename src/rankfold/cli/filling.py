@@ -135,8 +135,8 @@ def _summary(table: Table, model: "TableModel | None", timeline: Timeline) -> li
     ]
     if constant := [table.names[at] for at in found.constant_columns if gaps[:, at].any()]:
         lines.append(f"Filled with their only value: {listed(constant)}.")
-    if wild := [f"{table.values[row, col]:g} in {table.names[col]}" for row, col in found.wild_cells[:9]]:
-        lines.append(f"Kept, but too far out to learn from: {listed(wild)}.")
+    if wild := [f"{table.values[row, at]:g} ({table.place(row, at)})" for row, at in found.wild_cells[:5]]:
+        lines.append(f"Kept, but too far out to learn from: {listed(wild, 4)}; {len(found.wild_cells):,} in all.")
     if count := len(found.empty_rows):
         fallback = "the rows around" if found.uses_row_order else "column means"
         lines.append(f"Rows with no value to go by, filled from {fallback}: {count:,}.")

@@ -1,6 +1,7 @@
 """A table's cells as each format holds them, and the way back into that format with some of them changed."""
 
 import io
+import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -30,7 +31,7 @@ from rankfold.kernels.threads import map_blocks, slices
 from rankfold.schema.codes import as_codes, is_code
 from rankfold.schema.containers import FileCells, Polars
 from rankfold.schema.kinds import Kind
-from rankfold.schema.labels import are_whole
+from rankfold.schema.labels import are_whole, names_a_time
 
 if TYPE_CHECKING:
     from rankfold.io.formats.excel import SheetReader
@@ -211,7 +212,14 @@ class FrameGrid(Grid):
         self.is_spacer = np.zeros(len(values), bool)
 
     def stored(self) -> dict[int, Kind]:
-        return self._typed.stored
+        """A pandas index labels the rows, whatever it holds."""
+        stored, index = dict(self._typed.stored), list[object]()
+        with suppress(LookupError, TypeError, ValueError):
+            index += json.loads(self.metadata["pandas"])["index_columns"]
+        for at, name in enumerate(self.names):
+            if name in index and stored.get(at) is not Kind.TIME:
+                stored[at] = Kind.TIME if names_a_time(name) else Kind.ID
+        return stored
 
     def column(self, at: int) -> pl.Series:
         return self.frame.to_series(at).ext.storage()  # pandas' periods and intervals are extension types

@@ -13,7 +13,7 @@ from rankfold.errors import InputError
 from rankfold.io.fields import trimmed
 from rankfold.io.options import ReadOptions
 from rankfold.kernels.threads import map_blocks, slices
-from rankfold.schema.codes import GAP_WORDS, as_codes
+from rankfold.schema.codes import are_gaps, as_codes
 
 ZERO_PADDED = "^0[0-9]+$"
 PERCENTAGE = r"^[+-]?[0-9.,]*[0-9]\s?%$"
@@ -27,6 +27,7 @@ def _spelling(decimal: str, thousands: str) -> str:
 _NUMBER = "|".join([_spelling(".", ","), _spelling(",", "."), "^[+-]?(?i:inf)$"])
 _EITHER_WAY = r"^[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
 _POINT, _COMMA, _EITHER, _TEXT = 1, 2, 4, 8  # what a cell shows of its decimal mark; 1,234 is _COMMA | _EITHER
+_STRAY = 10  # cells that are outnumbered so many times are slips
 _BLOCK_CELLS = 1 << 17
 
 
@@ -59,7 +60,7 @@ def parse_numbers(
         odd = np.flatnonzero(np.isnan(values[block]))
         odd = odd[cells.gather(odd).str.len_bytes().to_numpy() > 0]
         if len(odd):
-            values[block][odd], marks[block][odd] = _read_odd(cells.gather(odd), quoted, _spellings(options))
+            values[block][odd], marks[block][odd] = _read_odd(cells.gather(odd), quoted, options.missing)
 
     def mark_points(block: slice) -> None:
         plain = np.flatnonzero((marks[block] == 0) & np.isfinite(values[block]))
@@ -74,6 +75,7 @@ def parse_numbers(
         if options.decimal:
             marks[marks == (_POINT if decimal == "," else _COMMA)] = _TEXT
         else:
+            _settle_by_size(table, shown)
             decimal_comma, is_open, decimal = _vote(shown, decimal)
             unsure = (shown & _EITHER > 0) & is_open
         grouped = shown == (_EITHER | np.where(decimal_comma, _POINT, _COMMA)).astype(np.uint8)
@@ -86,13 +88,12 @@ def parse_numbers(
 
 def classify(cells: pl.Series, options: ReadOptions) -> tuple[Array, Array]:
     """Which cells are numbers with either decimal mark, and which are gaps."""
-    gap = cells.str.to_lowercase().is_in(_spellings(options))
-    return _plain(cells).str.contains(_NUMBER).to_numpy(), gap.to_numpy()
+    return _plain(cells).str.contains(_NUMBER).to_numpy(), are_gaps(cells, options.missing)
 
 
 def unsure_error(place: str, text: str) -> InputError:
     return InputError(
-        f"{place} holds {text!r}, and nothing in the file shows whether that mark starts the decimals or groups "
+        f"{place} holds {text!r}, and the file does not show whether that mark starts the decimals or groups "
         "thousands. Name the decimal mark: --decimal . or --decimal ,"
     )
 
@@ -104,18 +105,14 @@ def _plain(cells: pl.Series) -> pl.Series:
     return cells.str.normalize("NFKC").str.replace("−", "-", literal=True)
 
 
-def _spellings(options: ReadOptions) -> list[str]:
-    return [*GAP_WORDS, *(text.strip().lower() for text in options.missing)]
-
-
-def _read_odd(fields: pl.Series, quoted: bool, gaps: list[str]) -> tuple[Array, Array]:
+def _read_odd(fields: pl.Series, quoted: bool, gaps: tuple[str, ...]) -> tuple[Array, Array]:
     """The values and marks of fields that are no plain numbers. A lone mark is taken to start the decimals."""
     cells = _plain(trimmed(fields, quoted))
     values = cells.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False).to_numpy(writable=True)
     marks = _marks(cells) if cells.str.contains(",", literal=True).any() else np.zeros(len(cells), np.uint8)
     rest = np.flatnonzero(np.isnan(values))
     marks[rest] = 0
-    rest = rest[~cells.gather(rest).str.to_lowercase().is_in(gaps).to_numpy()]
+    rest = rest[~are_gaps(cells.gather(rest), gaps)]
     marks[rest] = _TEXT
     if not len(rest := rest[cells.gather(rest).str.contains(_NUMBER).to_numpy()]):
         return values, marks
@@ -138,13 +135,27 @@ def _read_grouped(cells: pl.Series, decimal: str, thousands: str) -> Array:
     return values
 
 
+def _settle_by_size(values: Array, marks: Array) -> None:
+    """A stray `21,5` of the same size as many like `20.134` shows that their mark starts the decimals."""
+    for mark, other in ((_POINT, _COMMA), (_COMMA, _POINT)):
+        is_open, is_stray = marks == mark | _EITHER, marks == other
+        n_strays = is_stray.sum(0)
+        for at in np.flatnonzero((n_strays > 0) & (_STRAY * n_strays <= is_open.sum(0))):
+            sizes = abs(values[is_open[:, at], at])
+            if sizes.min() / 2 < np.median(abs(values[is_stray[:, at], at])) < 2 * sizes.max():
+                marks[is_open[:, at], at] = mark
+
+
 def _vote(marks: Array, seen: str | None) -> tuple[Array, Array, str | None]:
     """Which columns have a decimal comma, which leave it open, and the file's usual mark.
 
-    A cell such as 1,234 follows its column, or failing that the file, if those show one mark and not the other.
+    A cell such as 1,234 follows its column, or failing that the file, if those clearly show one mark.
     """
     commas, points = (marks == _COMMA).sum(0), (marks == _POINT).sum(0)
     usual = seen or ("," if commas.sum() > points.sum() else "." if points.any() else None)
     silent = commas + points == 0
     commas[silent], points[silent] = commas.sum() + (seen == ","), points.sum() + (seen == ".")
-    return commas > points, (commas > 0) == (points > 0), usual
+    is_open = _STRAY * np.minimum(commas, points) >= np.maximum(commas, points)
+    # Nor does the odd cell elsewhere make a whole column a thousand times larger.
+    against = (marks == (_EITHER | np.where(commas > points, _POINT, _COMMA)).astype(np.uint8)).sum(0)
+    return commas > points, is_open | (silent & (seen is None) & (against > _STRAY * np.maximum(commas, points))), usual

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,10 +15,13 @@ from rankfold.errors import InputError
 from rankfold.schema.columns import find_columns
 from rankfold.schema.limits import tail_indices
 
+if TYPE_CHECKING:
+    import polars as pl
+
 Code = float | str
 
-GAP_WORDS = (
-    *("", "na", "n/a", "n.a.", "nan", "-nan", "null", "none", "nil", "missing", "<na>", r"\n"),
+_GAP_WORDS = (
+    *("", "na", "n/a", "n.a.", "nan", "-nan", "null", "missing", "<na>", r"\n"),
     *("?", ".", "..", "-", "--", "---", "–", "—"),
     *("#n/a", "#na", "#nv", "#div/0!", "#value!", "#num!", "#ref!", "#null!", "#name?"),
 )
@@ -25,6 +29,12 @@ _CUSTOMARY = re.compile(r"-9|-?99+(\.9+)?|-999\.25|-(777|888)\d?|-?3276[78]|6553
 _REPEATS = 3
 _SCALE_CODES, _SCALE_TOP = (8, 9), 5  # "don't know" and "no answer", in a survey with answers up to 5
 _THIN_END = 0.025  # a count's largest value is rarer than this, and a scale's is not
+
+
+def are_gaps(cells: "pl.Series", more: Iterable[str] = ()) -> Array:
+    """Among numbers. `None` is Python's gap, but `none` and `nil` are what people write for zero."""
+    words = [*_GAP_WORDS, *(word.strip().lower() for word in more)]
+    return (cells.str.to_lowercase().is_in(words) | (cells == "None")).to_numpy()
 
 
 def as_codes(given: Iterable[Code]) -> Array:

@@ -14,7 +14,7 @@ import numpy as np
 
 from rankfold.base.arrays import Array
 from rankfold.errors import InputError
-from rankfold.schema.codes import GAP_WORDS
+from rankfold.schema.codes import are_gaps
 from rankfold.schema.columns import find_columns
 from rankfold.schema.kinds import Kind
 
@@ -98,7 +98,7 @@ class Container:
                 is_text[:, place] = cells.is_not_null().to_numpy()
             else:
                 values[:, place] = (cells := cells.str.strip_chars()).cast(float, strict=False).to_numpy()
-                is_text[:, place] = np.isnan(values[:, place]) & ~cells.str.to_lowercase().is_in(GAP_WORDS).to_numpy()
+                is_text[:, place] = np.isnan(values[:, place]) & ~are_gaps(cells)
         return values, is_text
 
     def replaced(self, positions: Array, values: Array, gappy: Array) -> Any:

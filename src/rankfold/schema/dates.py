@@ -15,11 +15,11 @@ _CLOCK = (
 _DATE = r"(?:[0-9]{1,4}|[A-Z]{3,9})(?:[-/., ]+(?:[0-9]{1,4}|[A-Z]{3,9})){1,2}?|[0-9]{8}"
 _ISO = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}"
 _N, _WORD = "[0-9]{1,2}", "[A-Z]+"
-# The shape of a date, once its marks are hyphens, and its readings: day first, then month first.
+# The shape of a date, once its marks are hyphens, and its readings: day first, then year first, then month first.
 _FORMATS = {
     f"[0-9]{{4}}-{_N}-{_N}": ["%Y-%m-%d"],
     f"{_N}-{_N}-[0-9]{{4}}": ["%d-%m-%Y", "%m-%d-%Y"],
-    f"{_N}-{_N}-[0-9]{{2}}": ["%d-%m-%y", "%m-%d-%y"],
+    f"{_N}-{_N}-[0-9]{{2}}": ["%d-%m-%y", "%y-%m-%d", "%m-%d-%y"],
     f"{_N}-{_WORD}-[0-9]{{4}}": ["%d-%B-%Y"],
     f"{_N}-{_WORD}-[0-9]{{2}}": ["%d-%B-%y"],
     f"{_WORD}-{_N}-[0-9]{{4}}": ["%B-%d-%Y"],
@@ -31,8 +31,8 @@ _FORMATS = {
 
 
 def read_dates(cells: pl.Series) -> list[Array]:
-    """Seconds since 1970, NaN where a cell is no date: two arrays if the day may come first or second, none if the
-    first cell is no date."""
+    """Seconds since 1970, NaN where a cell is no date: an array for each order in which the first cell may be read,
+    from day first to month first, and none if it is no date."""
     if cells.dtype.is_temporal():
         return [cells.dt.epoch("us").to_numpy() / 1e6]
     if cells.head(1).str.contains(_ISO)[0]:  # the usual case, which polars reads four times sooner

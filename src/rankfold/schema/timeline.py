@@ -125,7 +125,7 @@ def _candidates(
     numbers, cells = {at: _numbers(table, at) for at in columns}, {at: table.cells(at) for at in columns}
     parts = {re.split(r"\W", table.titles[at].lower())[0]: at for at in timely if not np.isnan(numbers[at]).all()}
     worded = [at for at in columns if np.isnan(numbers[at]).mean() > 0.5]
-    clocks = {at: read_clock(cells[at]) for at in worded if np.isfinite(read_clock(cells[at].head(10))).any()}
+    clocks = {at: read_clock(cells[at]) for at in worded if _is_clock(cells[at])}
     hours = clocks | ({parts["hour"]: 3600 * numbers[parts["hour"]]} if "hour" in parts else {})
     for at in columns:
         is_date = at not in clocks and (at in worded or (at in timely and cells[at].str.contains("^[0-9]{8}$").all()))
@@ -151,27 +151,40 @@ def _candidates(
         yield [at], [seconds + DAY * passed * is_running]
 
 
+def _is_clock(cells: pl.Series) -> bool:
+    """`18.00.00` is a time of day, and `18.01.24` is one only among others that are no dates."""
+    head = cells.filter(cells.cast(pl.String) != "").head(100)
+    if not np.isfinite(read_clock(head)).any():
+        return False
+    return head.cast(pl.String).str.contains(":").any() or not any(np.isfinite(days).all() for days in read_dates(head))
+
+
 def _choose_reading(table: Container, columns: list[int], readings: list[Array], day_first: bool | None) -> int:
-    """Day first or month first: as told, else the one that is valid, else the one that is evenly spaced or in order."""
+    """As told, else the order of day, month and year that is valid, else the one that is evenly spaced or in order."""
     if len(readings) == 1 or day_first is not None:
         return 0 if day_first else -1
     counts = [np.isfinite(reading).sum() for reading in readings]
-    if counts[0] != counts[1] or not counts[0]:
-        return int(np.argmax(counts))
-    known = [reading[np.isfinite(reading)] for reading in readings]
-    ranks = [np.unique(times, return_inverse=True)[1] for times in known]
-    steps = [np.diff(np.unique(times)) for times in known]
-    uneven = [float(step.max() / step.min()) if len(step) else 1.0 for step in steps]
-    if np.array_equal(ranks[0], ranks[1]) or min(uneven) < 1.2 < max(uneven):
-        return int(np.argmin(uneven))
-    ordered = [_is_sorted(times) for times in known]
-    if any(ordered):
-        return ordered.index(True)
-    row = int(np.argmax(np.nan_to_num(readings[0] - readings[1]) != 0))
+    known = {at: times[np.isfinite(times)] for at, times in enumerate(readings) if counts[at] == max(counts)}
+    if len(known) == 1 or not max(counts):
+        return next(iter(known))
+    steps = {at: np.diff(np.unique(times)) for at, times in known.items()}
+    uneven = {at: step.max() / step.min() if len(step) else 1.0 for at, step in steps.items()}
+    left, briefest = list(known), min(map(np.ptp, known.values()))
+    for suits in (
+        lambda at: uneven[at] < 1.2,
+        lambda at: _is_sorted(known[at]),
+        lambda at: np.ptp(known[at]) < 3 * briefest + 366 * DAY,  # days that are taken for years span decades
+    ):
+        left = list(filter(suits, left)) or left
+    ranks = [np.unique(known[at], return_inverse=True)[1] for at in left]
+    if _is_sorted(known[left[0]]) or all(np.array_equal(ranks[0], other) for other in ranks):
+        return min(left, key=uneven.__getitem__)
+    row = int(np.argmax(np.nan_to_num(readings[left[0]] - readings[left[1]]) != 0))
     raise InputError(
         f"{table.place(row, columns[0])} holds {table.cells(columns[0])[row]!r}, and no date in the column shows "
         "whether the day or the month comes first. "
         + ("Add --day-first or --month-first." if table.uses_flags else "Set day_first to True or False.")
+        + " If the year comes first, write it in full." * (len(readings) > 2)
     )
 
 

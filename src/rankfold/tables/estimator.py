@@ -125,6 +125,8 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self.rank_, self.n_iter_ = found.rank, len(found.history)
         if not found.stop_reason.converged and found.stop_reason is not StopReason.CALLBACK:
             warnings.warn(found.stop_reason.advice, ConvergenceWarning, stacklevel=2)
+        if wild := [table.place(row, schema.measured[at]) for row, at in found.wild_cells[:4]]:
+            warnings.warn(f"Kept, but too far out to learn from: {listed(wild, 3)}.", stacklevel=2)
         return self
 
     def transform(self, X: Any, *, times: ArrayLike | None = None, groups: ArrayLike | None = None) -> Any:
