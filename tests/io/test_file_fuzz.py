@@ -119,7 +119,7 @@ def test_tables_of_odd_cells(tmp_path):
         ]
         (path := tmp_path / "t.csv").write_bytes("\n".join(map(separator.join, rows)).encode())
         n_read += read_every_way(path) is not None
-    assert ROUNDS / 3 < n_read < 3 * ROUNDS
+    assert ROUNDS / 5 < n_read < 3 * ROUNDS
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".csv.gz", ".xlsx", ".parquet", ".npy", ".mtx"])

@@ -84,7 +84,7 @@ def check_outputs(outputs: Iterable[Planned], *inputs: Path) -> None:
 def _statuses(source: Path) -> list[os.stat_result]:
     """Of every file that an input stands for. One that is absent is reported when it is read."""
     if source.is_dir():
-        from rankfold.io.formats.parquet import parquet_files
+        from rankfold.io.formats.parquet_folder import parquet_files
 
         return [path.stat() for path in (source, *parquet_files(source))]
     with suppress(OSError):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 from charset_normalizer import from_bytes
 
 from rankfold.errors import InputError
@@ -13,6 +14,9 @@ from rankfold.io.streams import Source
 
 MAX_LINE = 1 << 26
 _BOM = "\ufeff"
+# Windows-1252 decodes almost any bytes. But its accents stand among ASCII letters, whereas other scripts fill whole
+# words, and UTF-8 gives pairs such as Ã©.
+_NOT_WESTERN = re.compile(rb"[\xa1-\xff]{3,}|(?<![A-Za-z])[\xa1-\xff]{2}(?![A-Za-z])|\xc3[\xa1-\xbf]")
 
 
 @dataclass
@@ -44,7 +48,21 @@ def find_encoding(name: str, sample: bytes) -> str:
     match = from_bytes(sample, steps=1, chunk_size=1, threshold=99, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
     if match is None:
         raise not_text_error(name)
+    if match.encoding == "cp1252":
+        _check_western(name, sample)
     return codecs.lookup(match.encoding).name
+
+
+def _check_western(name: str, sample: bytes) -> None:
+    accents = np.flatnonzero(np.frombuffer(sample, np.uint8) > 0x7F)[:10_000]
+    stretch = sample[max(0, accents[0] - 1) : accents[-1] + 2]
+    words = [word for word in _NOT_WESTERN.findall(stretch) if len(set(word)) > 1]
+    if 3 * sum(map(len, words)) > len(accents):
+        line = sample.count(b"\n", 0, sample.index(words[0])) + 1
+        raise InputError(
+            f"{name} is not UTF-8, and in Windows-1252 its line {line} would read {words[0][:20].decode('cp1252')!r}. "
+            "Name its encoding, as in --encoding gbk, cp1251, shift_jis or cp1252; or save it as UTF-8."
+        )
 
 
 def read_lines(source: Source, dialect: Dialect) -> Iterator[str]:

@@ -12,6 +12,7 @@ from rankfold.io.dialect import Dialect
 from rankfold.io.formats.matrix_market import dump_matrix_market
 from rankfold.io.formats.npy import dump_npy
 from rankfold.io.formats.parquet import dump_parquet
+from rankfold.io.formulas import with_formulas_marked
 from rankfold.io.options import SPACES
 from rankfold.io.streams import Format, format_named, holds_only_numbers, suffix_of, writing
 
@@ -68,7 +69,7 @@ def dialect_for(path: PathLike, given: Dialect | None) -> Dialect:
 
 def frame_bytes(frame: pl.DataFrame, dialect: Dialect, *, first: bool, header: bool = True) -> bytes:
     """A batch of rows as text, for output that is written as it goes. The dialect comes from `dialect_for`."""
-    text = frame.write_csv(
+    text = with_formulas_marked(frame).write_csv(
         separator=dialect.separator,
         line_terminator=dialect.newline,
         decimal_comma=dialect.decimal == ",",

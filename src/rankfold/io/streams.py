@@ -7,7 +7,7 @@ import os
 import select
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from enum import Enum
 from itertools import chain, repeat, takewhile
@@ -81,6 +81,9 @@ class Source:
             raise InputError(f"{self.name} is empty. Check that it was saved or exported in full.")
         self.format = next((kind for mark, kind in _SIGNATURES.items() if first.startswith(mark)), Format.TEXT)
         self.blocks: Iterator[bytes] = chain([first], blocks)
+        if self.is_plain_file and self.format != Format.TEXT:  # a library may read it instead, and then it must be shut
+            blocks.close()
+            self.blocks = self._read()
 
     @property
     def is_plain_file(self) -> bool:
@@ -106,7 +109,7 @@ class Source:
             check_memory(2 * count, f"Reading {self.name}", "Split it into smaller files.")
         return taken
 
-    def _read(self) -> Iterator[bytes]:
+    def _read(self) -> Generator[bytes, None, None]:
         with ExitStack() as stack:
             file: Any = sys.stdin.buffer if is_standard(self.path) else stack.enter_context(_opened(self.path))
             if os.name == "posix" and not file.seekable():

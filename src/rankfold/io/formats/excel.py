@@ -61,7 +61,29 @@ class SheetReader(RowReader):
             self.first_column = texts.selected_columns[0].absolute_index
             self.n_formulas = {at - self.first_column: count for at, count in _count_formulas(xml).items()}
             records = _as_records(texts.to_polars(), numbers)
+            merged = _merged_ranges(xml, self.first_column, numbers.shape)
         super().__init__(source.name, iter([records]), options, is_name)
+        self._is_covered = np.zeros(numbers.shape, bool)
+        if merged := [(rows, columns) for rows, columns in merged if rows.start + 1 >= self.first_line]:
+            self.records = iter([self._spread(records, merged, numbers)])
+
+    def _spread(self, records: Records, merged: list[tuple[slice, slice]], numbers: pl.DataFrame) -> Records:
+        """A merged number holds for all its cells, and text for all its rows. Alone across a row, text is a heading."""
+        cells, shape = records.fields.explode(), numbers.shape
+        is_given = (cells != "").to_numpy().reshape(shape)
+        is_number = numbers.select(pl.all().is_not_null()).to_numpy()
+        origins, is_empty = np.arange(len(cells)).reshape(shape), records.is_empty.copy()
+        is_heading = np.zeros(len(is_empty), bool)
+        for rows, columns in merged:
+            corner = rows.start, columns.start
+            self._is_covered[rows, columns], self._is_covered[corner] = True, False
+            if is_number[corner] or columns.stop - columns.start == 1 or is_given[rows].sum() > 1:
+                origins[rows, columns if is_number[corner] else columns.start] = origins[corner]
+                is_empty[rows] &= ~is_given[corner]
+            else:
+                is_heading[rows] = True
+        fields = cells.gather(origins.ravel()).reshape(shape).arr.to_list()
+        return records._replace(fields=fields, is_empty=is_empty).take(~is_heading)
 
     def describe_format(self) -> str:
         return f"Excel sheet {self.sheet!r}" + f" of {len(self.members)}, which --sheet changes" * (
@@ -74,6 +96,8 @@ class SheetReader(RowReader):
         The sheet's XML is edited where it stands. Loading and saving with a library would drop charts, and the
         stored results of formulas.
         """
+        shown = ~self._is_covered[lines - 1, columns]  # a value under a merged cell would be hidden, and yet be summed
+        lines, columns, values = lines[shown], columns[shown], values[shown]
         with damage_reported(self.name, Format.EXCEL), zipfile.ZipFile(io.BytesIO(self.data)) as book:
             parts = {name: book.read(name) for name in book.namelist()}
             sheet = _parse(parts[self.members[self.sheet]])
@@ -137,6 +161,19 @@ def _as_records(texts: pl.DataFrame, numbers: pl.DataFrame) -> Records:
     cells = exact.cast(pl.String).zip_with(rounded, cells).fill_null("")
     is_empty = (cells.str.strip_chars() != "").to_numpy().reshape(texts.shape).sum(1) == 0
     return Records(cells.reshape(texts.shape).arr.to_list(), np.arange(texts.height) + 1, is_empty, False)
+
+
+def _merged_ranges(xml: bytes, first_column: int, shape: tuple[int, int]) -> list[tuple[slice, slice]]:
+    """The rows and columns of each, within the rectangle that was read."""
+    ranges, room = [], shape[0] * shape[1]
+    for reference in re.findall(rb"""mergeCell\s+ref=["']([A-Z]{1,3}[0-9]+:[A-Z]{1,3}[0-9]+)""", xml):
+        corners = np.array([xl_cell_to_rowcol(cell) for cell in reference.decode().split(":")]) - (0, first_column)
+        (top, left), (bottom, right) = corners[0].tolist(), np.minimum(corners[1] + 1, shape).tolist()
+        if 0 <= top < bottom and 0 <= left < right:
+            ranges.append((slice(top, bottom), slice(left, right)))
+            if (room := room - (bottom - top) * (right - left)) < 0:
+                raise ValueError("its merged cells overlap")
+    return ranges
 
 
 def _check_extent(name: str, xml: bytes) -> None:

@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple
 import polars as pl
 
 from rankfold.base.atomic import PathLike
-from rankfold.errors import InputError
+from rankfold.io.formats.parquet_folder import parquet_files, partition_values
 from rankfold.io.limits import check_packing
 from rankfold.io.streams import Format, Source, damage_reported
 
@@ -17,21 +17,12 @@ def is_folder(path: PathLike) -> bool:
     return Path(path).is_dir()
 
 
-def parquet_files(folder: PathLike) -> list[Path]:
-    """Without the markers and scratch files that Spark and Dask leave."""
-    found = (path for path in sorted(Path(folder).rglob("*")) if path.suffix.lower() in (".parquet", ".pq"))
-    files = [p for p in found if p.is_file() and not any(part[0] in "._" for part in p.relative_to(folder).parts)]
-    if not files:
-        raise InputError(f"{folder} is a folder with no .parquet file in it. Name a file.")
-    return files
-
-
 def scan_parquet(source: Source | PathLike) -> tuple[pl.LazyFrame, dict[str, str]]:
     """A file with its metadata, or a folder whose `name=value` subfolders become text columns."""
     with damage_reported(source.name if isinstance(source, Source) else str(source), Format.PARQUET):
         metadata = {}
         if isinstance(source, Source):
-            file = source.path.resolve() if source.is_plain_file else source.whole()
+            file = _contents(source)
             frame, metadata = _scan_file(source.name, file), pl.read_parquet_metadata(file)
         else:
             frame = _joined(_scan_member(path, source) for path in parquet_files(source))
@@ -48,6 +39,10 @@ def count_rows(scan: pl.LazyFrame) -> int:
     return int(scan.select(pl.len()).collect().item())
 
 
+def _contents(source: Source) -> Path | bytes:
+    return source.path.resolve() if source.is_plain_file else source.whole()
+
+
 def _scan_file(name: str, file: Path | bytes, *, checked: bool = False) -> pl.LazyFrame:
     if not checked:
         from pyarrow.parquet import read_metadata  # polars does not tell how far a file unpacks
@@ -61,9 +56,9 @@ def _scan_file(name: str, file: Path | bytes, *, checked: bool = False) -> pl.La
 
 
 def _scan_member(path: Path, root: PathLike, *, checked: bool = False) -> pl.LazyFrame:
-    keys = dict(part.split("=", 1) for part in path.relative_to(root).parts[:-1] if "=" in part)
-    frame = _scan_file(str(path), path.resolve(), checked=checked)
-    return frame.with_columns(**{name: pl.lit(value) for name, value in keys.items()})
+    with damage_reported(str(path), Format.PARQUET):
+        frame, keys = _scan_file(str(path), _contents(Source(path)), checked=checked), partition_values(path, root)
+    return frame.with_columns(pl.lit(value, pl.String).alias(name) for name, value in keys.items())
 
 
 class ParquetPart(NamedTuple):

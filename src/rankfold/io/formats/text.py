@@ -18,6 +18,7 @@ from rankfold.base.arrays import Array
 from rankfold.errors import InputError
 from rankfold.io.dialect import Dialect, find_encoding, not_text_error, read_lines
 from rankfold.io.fields import opens_quote, split_fields, split_records
+from rankfold.io.formulas import unmarked
 from rankfold.io.layout import HEAD_LINES, NameTest, find_separator, head_length
 from rankfold.io.options import SPACES, ReadOptions
 from rankfold.io.rows import Records, RowReader, Rows
@@ -59,7 +60,18 @@ class TextReader(RowReader):
         super().__init__(source.name, self._all_records(), options, is_name)
 
     def quick_batches(self, texts: Sequence[int], numbers: Sequence[int]) -> Iterator[Rows | Parsed]:
-        """As `batches`, except that a stretch with nothing odd in it comes parsed by polars, five times sooner."""
+        """As `batches`, except that a stretch with nothing odd in it comes parsed by polars, five times sooner.
+
+        The `texts` are ids, and lose the mark that `formulas` gave them.
+        """
+        for rows in self._quick_batches(texts, numbers):
+            if isinstance(rows, Parsed):
+                ids = (unmarked(column) for column in rows.frame if column.dtype == pl.String)
+                yield rows._replace(frame=rows.frame.with_columns(ids))
+            else:
+                yield rows._replace(fields=unmarked(rows.fields))
+
+    def _quick_batches(self, texts: Sequence[int], numbers: Sequence[int]) -> Iterator[Rows | Parsed]:
         for block in self.head:
             yield from self._data(block)
         while stretches := list(islice(self._texts, _STRETCHES)):
