@@ -384,3 +384,52 @@ def test_a_frame_gives_the_answer_of_its_array(backend):
     else:
         frame = pd.DataFrame(X).convert_dtypes(dtype_backend=backend)
     np.testing.assert_array_equal(rf.complete(frame).to_dense(), rf.complete(X).to_dense())
+
+
+def unequal_table(seed=1):
+    rng = np.random.default_rng(seed)
+    signal = rng.standard_normal((1500, 3)) @ rng.standard_normal((3, 32)) / 3**0.5
+    truth = (3 + signal + 0.4 * rng.standard_normal(signal.shape)) * np.repeat([1, 30], [24, 8])
+    return truth, np.where(rng.random(truth.shape) < 0.2, np.nan, truth)
+
+
+def test_a_table_of_unequal_columns_is_fitted_once_and_ends_no_worse_than_it_began():
+    (truth, X), errors = unequal_table(), []
+
+    def watch(progress):
+        if progress.n_iter % 10 == 0:
+            left, right, *_ = progress.estimate()
+            errors.append(relative_error((left @ right.T)[np.isnan(X)], truth[np.isnan(X)]))
+
+    fit = rf.complete(X, callback=watch)
+    assert (fit.stop_reason, fit.n_iter // 10) == ("noise_floor", len(errors))
+    assert max(*errors, relative_error(fit.to_dense()[np.isnan(X)], truth[np.isnan(X)])) < 1.15 * errors[0]
+
+
+def test_a_trial_that_loses_leaves_no_trace(monkeypatch):
+    _, X = noisy(0.07, rank=12)
+    X[:, :6] += 0.2 * np.random.default_rng(0).standard_normal((len(X), 6))
+    X += 20 * np.arange(X.shape[1]) / X.shape[1]
+    monkeypatch.setattr("rankfold.completion.left_out.LeftOut.prefers", lambda *_: False)
+    monkeypatch.setattr("rankfold.completion.automatic._SEARCH_ENTRIES", 0)
+    tried = rf.complete(X)
+    monkeypatch.setattr("rankfold.completion.automatic._PROMISING", 0)
+    untried = rf.complete(X)
+    assert tried.n_iter > untried.n_iter
+    np.testing.assert_array_equal(tried.to_dense(), untried.to_dense())
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_noisy_blocks_that_share_fewer_columns_than_the_rank_are_flagged(transposed):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((600, 3)) @ rng.standard_normal((3, 12)) + 0.15 * rng.standard_normal((600, 12))
+    X[:300, :5] = X[300:, 7:] = np.nan
+    with pytest.warns(rf.ConvergenceWarning, match="too little data"):
+        rf.complete(X.T if transposed else X)
+
+
+def test_rows_that_all_lack_the_same_columns_are_no_reason_to_warn():
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((600, 3)) @ rng.standard_normal((3, 16)) + 0.15 * rng.standard_normal((600, 16))
+    X[300:, 2:] = np.nan
+    assert rf.complete(X).converged

@@ -1,31 +1,35 @@
 """`method="auto"` for entries: learned damping, handing over to scaled CG when the data look exact.
 
 Learned damping is the better estimator under noise, but it works in float32 and converges slowly on rows with few
-entries. Scaled CG with rank growth reaches float64 precision from far fewer samples, but overfits noise. Its answer
-is therefore kept only if it leaves next to no residual while samples outnumber the degrees of freedom, which a wrong
-answer all but never does.
+entries. Scaled CG with rank growth reaches float64 precision from far fewer samples, but overfits noise. So it is a
+trial. It ends the solve if its residual vanishes while samples outnumber the degrees of freedom, which a wrong answer's
+all but never does. Short of that it must win on left-out cells, or learned damping goes on untouched.
 """
 
 from bisect import bisect_left
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
+from functools import cached_property
+from typing import cast
 
 import numpy as np
 
 from rankfold.completion.learned_damping import CERTAIN, LearnedDamping
+from rankfold.completion.left_out import LeftOut
 from rankfold.core.loop import Estimate, Step, StopReason
 from rankfold.core.starts import Factors
-from rankfold.data.entries.observed import Entries, ResidentEntries
+from rankfold.data.entries.grouped import COLS, ROWS
+from rankfold.data.entries.observed import ObservedEntries, ResidentEntries
 from rankfold.data.problem import degrees_of_freedom, occupied_shape
 from rankfold.methods.rank_growth import RankGrowth
 
 _PROMISING = 5e-3  # the noise variance, as a share of the data's, below which exactness is worth testing
 _FAINT = 1e-5  # the noise deviation, likewise, below which float32 would add to it
 _LEAST_GAIN = 0.3  # a spectrum that decays more slowly than this belongs to learned damping
+_CLOSER = (1 - _LEAST_GAIN) ** 0.5  # the same gain, as a share of the misses on left-out cells
 _MOST_ATTEMPT_STEPS = 2000
 _SCARCE = 2.5  # samples per degree of freedom
 _HOPELESS = 1.3  # likewise
 _QUENCHING = 0.93  # of the noise, a sweep
-_FAR_CLOSER = 5
 _SEARCH_RANK = 10  # the highest rank worth a blind search when learned damping has found little
 _SEARCH_ENTRIES = 200_000
 
@@ -35,7 +39,7 @@ class Automatic:
 
     def __init__(
         self,
-        entries: Entries,
+        entries: ObservedEntries,
         *,
         rank: int | None,
         max_rank: int | None,
@@ -47,7 +51,8 @@ class Automatic:
         self._exact = entries.least_squares if isinstance(entries, ResidentEntries) else None
         self._max_rank, self._rank_known = rank or max_rank or min(entries.shape), rank is not None
         self.stage: LearnedDamping | RankGrowth | None = None
-        self._fallback: Estimate | None = None
+        self._incumbent: Estimate | None = None
+        """What stands while a trial runs."""
         backend = self._start_damping(start).entries
         self.counts, self._shape, self._units = backend.counts, backend.shape, backend.units
         self._n_entries = int(self.counts[0].sum())
@@ -65,49 +70,33 @@ class Automatic:
         self._steps.close()
 
     def estimate(self) -> Estimate:
-        if self._fallback is not None:
-            return self._fallback
-        assert self.stage is not None
-        estimate = self.stage.estimate()
-        if isinstance(self.stage, LearnedDamping):
-            return estimate
-        factors = [np.sqrt(self._scale) * factor for factor in (estimate.left, estimate.right)]
-        for factor, counts in zip(factors, self.counts, strict=True):
-            factor[counts == 0] = factor[counts > 0].mean(0)
-        return Estimate(factors[0], factors[1], self._scale * estimate.noise)
+        if not isinstance(self.stage, RankGrowth):
+            return self._incumbent or cast(LearnedDamping, self.stage).estimate()
+        grown = self._unscaled(self.stage.estimate())
+        return grown if not self._incumbent or self._judge.prefers(grown, self._incumbent, _CLOSER) else self._incumbent
+
+    @cached_property
+    def _judge(self) -> LeftOut:
+        assert isinstance(self._entries, ResidentEntries)
+        return LeftOut(self._entries.triplets(), self.counts)
 
     def _stages(self) -> Generator[Step, None, None]:
         if not self._units.scale:
             level = np.full((self._shape[0], int(self._units.centre != 0)), self._units.centre)
-            self._fallback = Estimate(level, np.ones((self._shape[1], level.shape[1])))
+            self._incumbent = Estimate(level, np.ones((self._shape[1], level.shape[1])))
             yield Step(0.0, level.shape[1], StopReason.CONVERGED)
         while True:
             step, promising = yield from self._damp(self.worth_trying)
             if not promising:
                 break
             yield step._replace(stop_reason=None)
-            resumed = yield from self._finish_exactly()
-            self.worth_trying = (resumed.noise / self._units.scale) ** 2 / 100
-            self._start_damping(resumed)
+            yield from self._finish_exactly()
         if self._exact and (max_rank := self._search_rank()):
-            step = yield from self._search(max_rank, step)
+            yield (standing := step._replace(stop_reason=None))
+            self._incumbent = self.estimate()
+            if (yield from self._trial((yield from self._quench(max_rank, standing)), max_rank))[0]:
+                step, _ = yield from self._damp(0.0, searching=True)
         yield step
-
-    def _search(self, max_rank: int, settled: Step) -> Generator[Step, None, Step]:
-        """Look for a far closer fit than the one that has settled; return the last step."""
-        yield (standing := settled._replace(stop_reason=None))
-        self._fallback = damped = self.estimate()
-        start = yield from self._quench(max_rank, standing)
-        yield from self._grow(start, max_rank)
-        self._fallback = None
-        grown = self.estimate()
-        # Columns that go on gaining up to the limit are only memorising, as they can with rounded values.
-        levelled_off = isinstance(self.stage, RankGrowth) and not self.stage.growing and self.stage.rank < max_rank
-        if grown.noise > damped.noise / _FAR_CLOSER or not (levelled_off or self._rank_known):
-            self._fallback = damped
-            return settled
-        self._start_damping(grown)
-        return (yield from self._damp(0.0, searching=True))[0]
 
     def _start_damping(self, start: Estimate | None, max_rank: int | None = None) -> LearnedDamping:
         self.stage = None
@@ -133,6 +122,12 @@ class Automatic:
     def _scaled(self, estimate: Estimate, rank: int) -> Factors:
         return estimate.left[:, :rank] / np.sqrt(self._scale), estimate.right[:, :rank] / np.sqrt(self._scale)
 
+    def _unscaled(self, grown: Estimate) -> Estimate:
+        factors = [np.sqrt(self._scale) * factor for factor in (grown.left, grown.right)]
+        for factor, counts in zip(factors, self.counts, strict=True):
+            factor[counts == 0] = factor[counts > 0].mean(0)
+        return Estimate(factors[0], factors[1], self._scale * grown.noise)
+
     def _damp(self, worth_trying: float, searching: bool = False) -> Generator[Step, None, tuple[Step, bool]]:
         """Run until settled, or until the noise is below `worth_trying`; return the last step, and which it was."""
         stage = self.stage
@@ -145,17 +140,26 @@ class Automatic:
                 return step, promising
             yield step
 
-    def _finish_exactly(self) -> Generator[Step, None, Estimate]:
-        """Grow from the directions that are certain. If that ends short, return where learned damping is to go on."""
-        assert isinstance(self.stage, LearnedDamping)
-        damped, certain = self.stage.estimate(), self.stage.estimate(certain_only=True)
-        max_rank = self._highest_rank(1.0)
-        yield from self._grow(self._scaled(certain, max_rank), max_rank)
-        grown = self.estimate()
-        return grown if grown.left.shape[1] <= self._highest_rank(_SCARCE) and grown.noise < damped.noise else damped
+    def _finish_exactly(self) -> Generator[Step, None, None]:
+        """A trial from the directions that are certain."""
+        damping, max_rank = self.stage, self._highest_rank(1.0)
+        assert isinstance(damping, LearnedDamping)
+        self._incumbent, start = damping.estimate(), self._scaled(damping.estimate(certain_only=True), max_rank)
+        factors = [damping.entries.export(side, np.eye(damping.width)).astype(np.float32) for side in (ROWS, COLS)]
+        del damping.entries
+        won, noise = yield from self._trial(start, max_rank)
+        self.worth_trying = min(damping.schedule.noise, (noise / self._units.scale) ** 2) / 100
+        if not won:
+            self.stage, self._incumbent = damping, None
+            damping.entries = self._entries.backend()
+            for side, factor in enumerate(factors):
+                damping.entries.assign(side, factor)
 
-    def _grow(self, start: Factors, max_rank: int) -> Iterator[Step]:
-        """Yield steps, the last of which ends the solve if the answer is good; else return."""
+    def _trial(self, start: Factors, max_rank: int) -> Generator[Step, None, tuple[bool, float]]:
+        """Grow from `start`. Unless that ends the solve, return whether it won, and its noise.
+
+        A winner is where learned damping starts again.
+        """
         assert self._exact is not None
         self.stage = None
         self.stage = stage = RankGrowth(
@@ -165,15 +169,23 @@ class Automatic:
             start=start,
             patience=1,
             least_gain=_LEAST_GAIN,
+            confirms=lambda new, old: self._judge.shrinks(self._unscaled(new), self._unscaled(old), _CLOSER),
         )
         for _ in range(_MOST_ATTEMPT_STEPS):
             step = stage.step()
             faint = stage.noise * self._scale < _FAINT * self._units.scale
             if step.residual < self._tol or step.stop_reason is StopReason.CONVERGED or (step.stop_reason and faint):
-                self._fallback = None
+                self._incumbent = None
             elif not (stage.growing or faint):
-                return
+                break
             yield step
+        best, noise = self.estimate(), stage.noise * self._scale
+        self.stage = None
+        del stage
+        if won := best is not self._incumbent:
+            self._incumbent = None
+            self._start_damping(best)
+        return won, noise
 
     def _highest_rank(self, oversampling: float) -> int:
         """The highest rank, within the user's limit, that has more than this many samples per degree of freedom."""

@@ -12,7 +12,7 @@ from rankfold.completion.multistart import Restarts
 from rankfold.core.fit import Fit, solve
 from rankfold.core.loop import Estimate, Limits
 from rankfold.core.starts import given_start
-from rankfold.data.entries.observed import Entries, ResidentEntries
+from rankfold.data.entries.observed import ObservedEntries, ResidentEntries
 
 
 class DefaultMethod(NamedTuple):
@@ -22,14 +22,18 @@ class DefaultMethod(NamedTuple):
     max_rank: int | None
     rng: np.random.Generator
 
-    def fit(self, entries: Entries, limits: Limits, init: Any = None, checkpoint: Checkpoint | None = None) -> Fit:
+    def fit(
+        self, entries: ObservedEntries, limits: Limits, init: Any = None, checkpoint: Checkpoint | None = None
+    ) -> Fit:
         if not isinstance(entries, ResidentEntries):
             return self.run(entries, limits, init, checkpoint)
         restarts = Restarts(self.run, entries, limits, self.rng)
         first_limits = limits if checkpoint else restarts.first_limits  # a checkpoint ends with its fit
         return restarts.checked(self.run(entries, first_limits, init, checkpoint))
 
-    def run(self, entries: Entries, limits: Limits, init: Any = None, checkpoint: Checkpoint | None = None) -> Fit:
+    def run(
+        self, entries: ObservedEntries, limits: Limits, init: Any = None, checkpoint: Checkpoint | None = None
+    ) -> Fit:
         """From one start."""
         start = None
         if init is not None:

@@ -12,13 +12,12 @@ from rankfold.data.entries.triplets import Triplets
 from rankfold.data.problem import degrees_of_freedom, occupied_shape
 
 _PRECISE = 0.5  # the residual, as a share of the data's deviation, below which wrong factors would mislead
-_SCARCE = 2.0  # samples per degree of freedom
-_CLOSER = 1.05, 0.95, 0.5  # of another fit's noise: with a lower rank, the same, and a higher
 _MANY, _LONE = 20, 0.5  # lines for each direction, and the leverage of one of them
+_MOSTLY_GAPS = 0.25  # the share of its cells that such a line has at most
 _POWER_STEPS = 5
 _ENOUGH_PER_LINE = 30  # entries, to show the pattern
 _PROBES = 4000
-_MOST_UNLINKED = 0.05  # of the cells
+_END = 0.05  # of the entries, at each end of the pattern
 _MOST_DISSENT = 0.35  # of a cell's deviation, as a root mean square; fits that are well posed differ by far less
 
 
@@ -37,29 +36,25 @@ def is_close(noise: float, sample: Array) -> bool:
     return noise < _PRECISE * standard_units(sample).scale
 
 
-def says_little(fit: Fit, sample: Array) -> bool:
-    """Whether the entries are too scarce for an inexact fit to be the only one, or are mostly alike."""
-    assert fit.counts is not None
-    scarce = fit.counts[0].sum() < _SCARCE * degrees_of_freedom(occupied_shape(fit.counts), fit.left.shape[1])
-    alike = np.unique(sample, return_counts=True)[1].max() > len(sample) / 2  # a few spikes on a level have low rank
-    return bool((scarce and fit.stop_reason is StopReason.NOISE_FLOOR) or alike)
+def is_mostly_alike(sample: Array) -> bool:
+    """A few spikes on a level have low rank, wherever they are put."""
+    return bool(np.unique(sample, return_counts=True)[1].max() > len(sample) / 2)
 
 
 def leans_on_one_line(fit: Fit) -> bool:
-    """Whether an inexact fit gives most of a direction to one of many rows or columns, as a false minimum does."""
+    """Whether an inexact fit gives most of a direction to one of many lines, as a local minimum does.
+
+    So does a real outlier, but then its entries show it; a local minimum needs a line that is mostly gaps.
+    """
+    assert fit.counts is not None
     if fit.stop_reason is not StopReason.NOISE_FLOOR:
         return False
-    bases = (np.linalg.qr(factor)[0] for factor in (fit.left, fit.right) if len(factor) > _MANY * factor.shape[1])
-    return any(np.einsum("ij,ij->i", basis, basis).max() > _LONE for basis in bases)
-
-
-def is_better(fit: Fit, other: Fit) -> bool:
-    """Whether it explains the same entries clearly more closely, or as closely with a lower rank."""
-    if fit.converged != other.converged:
-        return fit.converged
-    if other.stop_reason is StopReason.CONVERGED:
-        return fit.stop_reason is StopReason.CONVERGED and fit.rank < other.rank
-    return fit.noise < other.noise * _CLOSER[1 + int(np.sign(fit.rank - other.rank))]
+    for factor, counts, length in zip((fit.left, fit.right), fit.counts, fit.shape[::-1], strict=True):
+        if len(factor) > _MANY * factor.shape[1] and (sparse := counts < _MOSTLY_GAPS * length).any():
+            basis = np.linalg.qr(factor)[0][sparse]
+            if np.einsum("ij,ij->i", basis, basis).max() > _LONE:
+                return True
+    return False
 
 
 def disagree(fit: Fit, other: Fit, tol: float) -> bool:
@@ -73,30 +68,46 @@ def disagree(fit: Fit, other: Fit, tol: float) -> bool:
     return bool(np.mean(dissent.clip(max=1e6) ** 2) > _MOST_DISSENT**2)
 
 
-def is_in_pieces(triplets: Triplets) -> bool:
-    """Whether many cells join a row and a column that no chain of entries links. Two fits may agree there by luck."""
-    from scipy.sparse.csgraph import connected_components  # slow to import
+def is_loosely_linked(fit: Fit, triplets: Triplets) -> bool:
+    """Whether more than the noise rests on directions that the two ends of the pattern do not share.
 
-    rows, cols, _, (n_rows, n_cols) = triplets
-    graph = scipy.sparse.coo_array((np.ones(len(rows), bool), (rows, cols + np.int64(n_rows))), (n_rows + n_cols,) * 2)
-    n_pieces, pieces = connected_components(graph, directed=False)
-    sizes = np.array([np.bincount(side, minlength=n_pieces) for side in np.split(pieces, [n_rows])], float)
-    heights, widths = sizes[:, sizes.all(0)]
-    return bool(heights @ widths < (1 - _MOST_UNLINKED) * heights.sum() * widths.sum())
+    Parts that meet in fewer lines than the rank can be transformed against each other without changing an entry, and
+    two fits may well agree on the wrong transform. By Menger's theorem, those lines are counted by a maximum flow.
+    """
+    from scipy.sparse.csgraph import maximum_flow  # slow to import
+
+    rows, cols, _, shape = triplets
+    if shape[0] < shape[1]:  # a few short lines, cut off, are no part: their intervals are wide already
+        rows, cols, shape = cols, rows, shape[::-1]
+    order = np.argsort(_second_singular_pair(rows, cols, shape, 4 * _POWER_STEPS)[1])
+    shares = np.cumsum(np.bincount(cols, minlength=shape[1])[order]) / len(cols)
+    low, high = np.searchsorted(shares, [_END, 1 - _END])
+    # A line is an edge of capacity 1, from node `line` to node `line + n`. The two ends are drawn into one node each.
+    n, rows = sum(shape), rows + shape[1]
+    entrance, leaving = np.arange(n), np.arange(n, 2 * n)
+    leaving[order[: low + 1]], entrance[order[high:]] = 2 * n, 2 * n + 1
+    edges = np.r_[:n, leaving[rows], leaving[cols]], np.r_[n : 2 * n, entrance[cols], entrance[rows]]
+    graph = scipy.sparse.csr_array((np.ones(len(edges[0]), np.int32), np.array(edges, np.int32)), (2 * n + 2,) * 2)
+    unshared = fit.svd()[1][maximum_flow(graph, 2 * n, 2 * n + 1).flow_value :]
+    return bool(np.hypot.reduce(unshared, initial=0) > fit.noise * np.sqrt(np.prod(shape, dtype=float)))
 
 
 def is_clustered(entries: ResidentEntries) -> bool:
     """Whether the pattern of entries has a singular value, past its first, well above a random pattern's."""
-    triplets = entries.triplets(1 + entries.n_entries // (_ENOUGH_PER_LINE * sum(entries.shape)))
-    positions = triplets.rows, triplets.cols
-    pattern = scipy.sparse.coo_array((np.ones(len(positions[0]), np.float32), positions), triplets.shape)
-    counts = [np.bincount(line, minlength=length) for line, length in zip(positions, triplets.shape, strict=True)]
-    means = pattern.nnz / np.array(occupied_shape((counts[0], counts[1])))
+    rows, cols, _, shape = entries.triplets(1 + entries.n_entries // (_ENOUGH_PER_LINE * sum(entries.shape)))
+    means = len(rows) / np.array(occupied_shape((np.bincount(rows), np.bincount(cols))))
+    return bool(_second_singular_pair(rows, cols, shape, _POWER_STEPS)[0] > min(0.1 + 1.2 * np.sum(means**-0.5), 0.9))
+
+
+def _second_singular_pair(rows: Array, cols: Array, shape: tuple[int, int], steps: int) -> tuple[float, Array]:
+    """Of the pattern, normalised so that its first singular value is 1: the value, and each column's place along it."""
+    pattern = scipy.sparse.coo_array((np.ones(len(rows), np.float32), (rows, cols)), shape)
+    counts = np.bincount(rows, minlength=shape[0]), np.bincount(cols, minlength=shape[1])
     # Adding the mean count keeps a few stray rows from passing for a cluster, and halves every singular value.
-    weights = [(count + mean) ** -0.5 for count, mean in zip(counts, means, strict=True)]
-    vector = np.random.default_rng(0).standard_normal(triplets.shape[1])
-    for side, matrix in [(0, pattern), (1, pattern.T)] * _POWER_STEPS:
+    weights = [(count + len(rows) / np.count_nonzero(count)) ** -0.5 for count in counts]
+    vector = np.random.default_rng(0).standard_normal(shape[1])
+    for side, matrix in [(0, pattern), (1, pattern.T)] * steps:
         spread = weights[1 - side] * vector / (np.linalg.norm(vector) or 1)
-        expected = counts[side] * (counts[1 - side] @ spread) / pattern.nnz
+        expected = counts[side] * (counts[1 - side] @ spread) / len(rows)
         vector = weights[side] * (matrix @ spread.astype(np.float32) - expected)
-    return bool(2 * np.linalg.norm(vector) > min(0.1 + 1.2 * np.sum(means**-0.5), 0.9))
+    return 2 * float(np.linalg.norm(vector)), weights[1] * vector

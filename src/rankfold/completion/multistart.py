@@ -8,6 +8,7 @@ import numpy as np
 
 from rankfold.completion import identifiability
 from rankfold.completion.incremental_start import incremental_start
+from rankfold.completion.left_out import LeftOut
 from rankfold.core.fit import Fit
 from rankfold.core.loop import Limits, Progress, StopReason
 from rankfold.core.multistart import Multistart, SweepBudget
@@ -15,7 +16,6 @@ from rankfold.data.entries.observed import ResidentEntries, as_entries
 from rankfold.data.entries.triplets import Triplets
 
 _PATIENCE = 150  # sweeps, after which a random start on clustered entries is given up
-_FEW_ENTRIES = 2000  # among which the pattern's spectrum can miss an island
 _PART_TOL = 1e-6  # enough for a start
 
 
@@ -39,14 +39,22 @@ class Restarts:
             for _ in starts:
                 start = incremental_start(self._entries.triplets(), self._run, self._rng) if self._clustered else None
                 loser = starts.offer(self._run(start))
-                if not identifiability.is_better(starts.best, loser):
+                if not self._is_better(starts.best, loser):
                     break
-        determined = starts.confirmed and not identifiability.is_in_pieces(self._entries.triplets())
+        determined = starts.confirmed and not identifiability.is_loosely_linked(starts.best, self._entries.triplets())
         return self._budget.result(starts.best, None if determined else StopReason.UNDERDETERMINED)
 
     def _wins(self, other: Fit, best: Fit) -> bool:
         """A seam costs next to nothing in noise, so a tie goes to the start that makes none."""
-        return not identifiability.is_better(best, other) if self._clustered else identifiability.is_better(other, best)
+        return not self._is_better(best, other) if self._clustered else self._is_better(other, best)
+
+    def _is_better(self, fit: Fit, other: Fit) -> bool:
+        if fit.converged != other.converged:
+            return fit.converged
+        if other.stop_reason is StopReason.CONVERGED:  # exact fits need no judge
+            return fit.stop_reason is StopReason.CONVERGED and fit.rank < other.rank
+        assert fit.counts is not None
+        return LeftOut(self._entries.triplets(), fit.counts).prefers(fit, other)
 
     def _agree(self, best: Fit, other: Fit) -> bool:
         return other.converged and not identifiability.disagree(best, other, self._limits.tol)
@@ -68,10 +76,9 @@ class Restarts:
         if not fit.converged or fit.counts[0].sum() == fit.shape[0] * fit.shape[1]:
             return False
         return identifiability.is_close(fit.noise, self._sample) and (
-            identifiability.says_little(fit, self._sample) or identifiability.leans_on_one_line(fit) or self._clustered
+            identifiability.is_mostly_alike(self._sample) or identifiability.leans_on_one_line(fit) or self._clustered
         )
 
     @cached_property
     def _clustered(self) -> bool:
-        entries, is_small = self._entries, self._entries.n_entries < _FEW_ENTRIES
-        return identifiability.is_clustered(entries) or (is_small and identifiability.is_in_pieces(entries.triplets()))
+        return identifiability.is_clustered(self._entries)

@@ -5,6 +5,7 @@ until progress is slow, which removes that noise, and then appends the leading s
 ends when a new column explains no more than it would of pure noise; that column is then dropped.
 """
 
+from collections.abc import Callable
 from functools import cache, partial
 
 import numpy as np
@@ -29,7 +30,7 @@ class RankGrowth:
     """A `Solver`. A column must explain `least_gain` of the squared residual, besides beating chance.
 
     `patience` more columns are tried after one that does not, since among scarce samples a column may show its worth
-    only with the next.
+    only with the next. There a column may also only memorise them, so `confirms(with_it, without)` has the last word.
     """
 
     def __init__(
@@ -42,9 +43,10 @@ class RankGrowth:
         start: Factors | None = None,
         patience: int = 0,
         least_gain: float = 0.0,
+        confirms: Callable[[Estimate, Estimate], bool] = lambda *_: True,
     ) -> None:
         self.problem, self.max_rank, self.rng, self.psd = problem, max_rank, rng, psd
-        self.patience, self.least_gain = patience, least_gain
+        self.patience, self.least_gain, self._confirms = patience, least_gain, confirms
         self._freedom = cache(partial(fitted_freedom, problem, psd=psd))
         self.growing = True
         """False once the rank is chosen, and the last stage is only settling."""
@@ -79,8 +81,11 @@ class RankGrowth:
         self.stage = ScaledCG(self.problem, start, psd=self.psd)
         self._residuals: list[float] = []
 
+    def _is_ample(self) -> bool:
+        return self.problem.n_observed > _AMPLE * self._freedom(self.rank + 1)
+
     def _is_slower_than(self, fall: float) -> bool:
-        window = 3 if self.problem.n_observed > _AMPLE * self._freedom(self.rank + 1) else 10
+        window = 3 if self._is_ample() else 10
         return len(self._residuals) > window and self._residuals[-1] > (1 - fall) * self._residuals[-1 - window]
 
     def _end_stage(self) -> None:
@@ -88,7 +93,10 @@ class RankGrowth:
         # Free parameters absorb their share of pure noise, and the best of all directions about twice that.
         chance = min(2.5 * (after - before) / max(self.problem.n_observed - before, 1), 0.9)
         left_over = self.stage.gradient.residual**2 / self._last.gradient.residual**2
-        if left_over < 1 - max(chance, self.least_gain) or not self._best.left.size:
+        gained = left_over < 1 - max(chance, self.least_gain)
+        if not self._best.left.size or (
+            gained and (self._is_ample() or self._confirms(self.estimate(), self._best.estimate()))
+        ):
             self._best = self.stage
         self._last = self.stage
         if self.rank < self.max_rank and self.rank - self._best.left.shape[1] <= self.patience:

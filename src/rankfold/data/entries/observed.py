@@ -1,4 +1,4 @@
-"""Observed entries wherever they are, and the layouts that solvers ask of them. A new device implements `Entries`."""
+"""Observed entries wherever they are, and the layouts that solvers ask of them. A new device implements these."""
 
 from typing import Protocol, runtime_checkable
 
@@ -14,7 +14,7 @@ from rankfold.data.problem import LeastSquares
 from rankfold.errors import InputError
 
 
-class Entries(Protocol):
+class ObservedEntries(Protocol):
     shape: tuple[int, int]
     itemsize: int
     """Of a value: 4 or 8."""
@@ -27,8 +27,8 @@ class Entries(Protocol):
 
 
 @runtime_checkable
-class ResidentEntries(Entries, Protocol):
-    """Entries in one device's memory, as shards are not."""
+class ResidentEntries(ObservedEntries, Protocol):
+    """ObservedEntries in one device's memory, as shards are not."""
 
     n_entries: int
     weights: Array | None
@@ -42,7 +42,7 @@ class ResidentEntries(Entries, Protocol):
         """In float64, with the values divided by `scale`. It has no weights."""
 
 
-def as_entries(X: object, weights: Array | None = None) -> Entries:
+def as_entries(X: object, weights: Array | None = None) -> ObservedEntries:
     """On the device in use, from anything that `complete` takes. `weights` are for `Triplets`, and in their order."""
     if isinstance(X, ShardedMatrix):
         if on_gpu():
