@@ -1,7 +1,9 @@
 """The command and its quickest experiments. `rankfold reproduce` itself is the test of the others."""
 
 import numpy as np
+import polars as pl
 import pytest
+from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 
 from rankfold.experiments.trials import diverged, sensing_trial, steps_to
@@ -13,8 +15,10 @@ from rankfold.planted import relative_error
 def test_writes_a_figure_and_tables(cli, tmp_path):
     run = cli("reproduce", "invariance", "-o", tmp_path / "new")
     assert (run.status, run.out.splitlines()[-1]) == (0, "2 of 2 claims held.")
-    assert imread(tmp_path / "new/invariance.png").std() > 0
-    assert (tmp_path / "new/invariance.csv").read_text().splitlines()[1].startswith("ScaledGD,")
+    pixels = imread(tmp_path / "new/invariance.png")[..., :3]
+    assert all((abs(pixels - to_rgb(colour)).max(2) < 0.01).sum() > 200 for colour in ("C0", "C1"))  # the two curves
+    largest = dict(pl.read_csv(tmp_path / "new/invariance.csv")[:, [0, 2]].iter_rows())
+    assert largest["ScaledGD"] < 1e-13 < 1e-2 < largest["GD"]
     assert (tmp_path / "new/invariance.md").read_text(encoding="utf-8").count("| held |") == 2
 
 

@@ -8,11 +8,11 @@ import polars as pl
 from rankfold.base.arrays import Array
 from rankfold.base.atomic import PathLike
 from rankfold.errors import InputError
-from rankfold.io.formats.npy import dump_npy, read_npy
+from rankfold.io.formats.npy import dump_npy, map_npy
 from rankfold.io.frames import write_frame
 from rankfold.io.grids import open_grid
 from rankfold.io.options import ReadOptions
-from rankfold.io.streams import Format, Source, damage_reported, format_named, suffix_of, writing
+from rankfold.io.streams import Format, Source, format_named, suffix_of, writing
 from rankfold.io.tables import Table, select_measurements
 
 
@@ -46,7 +46,7 @@ def write_matrix(matrix: Array, path: PathLike) -> None:
 
 def _read_matrices(source: Source, options: ReadOptions) -> Array:
     if source.format == Format.NUMPY:
-        return _read_array(source)
+        return map_npy(source)
     table = _read_table(source, options)
     if (gaps := np.argwhere(np.isnan(table.values))).size:
         raise InputError(f"{table.place(*gaps[0])} has no number. A measurement matrix needs every cell, zeros too.")
@@ -54,20 +54,10 @@ def _read_matrices(source: Source, options: ReadOptions) -> Array:
 
 
 def _read_values(source: Source, options: ReadOptions, ignore: Sequence[str]) -> Array:
-    values = _read_array(source) if source.format == Format.NUMPY else _read_table(source, options, ignore).values
+    values = map_npy(source) if source.format == Format.NUMPY else _read_table(source, options, ignore).values
     if values.size != max(values.shape, default=1):
         raise InputError(f"{source.name} has shape {values.shape}, and one column is needed. --ignore the others.")
     return values.ravel()
-
-
-def _read_array(source: Source) -> Array:
-    if not source.is_plain_file:
-        return read_npy(source)
-    with damage_reported(source.name, Format.NUMPY):
-        array = np.load(source.path, mmap_mode="c")  # a stack may fill most of memory, so it is not copied
-        if array.dtype.kind not in "fiubc":
-            raise ValueError(f"it holds {array.dtype}, not numbers")
-        return np.asarray(array)
 
 
 def _read_table(source: Source, options: ReadOptions, ignore: Sequence[str] = ()) -> Table:

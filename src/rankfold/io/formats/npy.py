@@ -26,6 +26,17 @@ def read_npy(source: Source) -> Array:
         return np.load(file, allow_pickle=False)
 
 
+def map_npy(source: Source) -> Array:
+    """As `read_npy`, but a plain file is not copied: a stack of matrices may fill most of memory."""
+    if not source.is_plain_file:
+        return read_npy(source)
+    with damage_reported(source.name, Format.NUMPY):
+        array = np.load(source.path, mmap_mode="c")
+        if array.dtype.kind not in "fiubc":
+            raise ValueError(f"it holds {array.dtype}, not numbers")
+        return np.asarray(array)
+
+
 def read_entries(source: Source) -> pl.DataFrame:
     """Rows of user, item and value."""
     array = read_npy(source)
