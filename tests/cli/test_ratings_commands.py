@@ -28,7 +28,7 @@ def errors(summary):
 @pytest.fixture(scope="module")
 def log():
     ratings = planted.ratings(200, 60, 7000, np.random.default_rng(0), rank=2)
-    users = np.array(["NA", "007", "7", "=1+1", "Zoë", *(f"u{k}" for k in range(5, 200))])
+    users = np.array(["NA", "007", "7", "@ann", "Zoë", *(f"u{k}" for k in range(5, 200))])
     values = (2 * ratings.data).round().clip(1, 10).astype(float) / 2
     return pd.DataFrame({"user": users[ratings.row], "item": ratings.col.astype(str), "rating": values})
 

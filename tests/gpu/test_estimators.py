@@ -76,7 +76,8 @@ def test_a_recommender_answers_in_tensors_what_it_would_in_arrays():
     assert_allclose([download(end)[::2] for end in ends], model.interval(pairs[::2]))
     assert_array_equal(model.recommend(resident([10, 9])).item, model.recommend([10, 9]).item)
     with pytest.raises(rf.InputError, match="knows none of these"):
-        model.predict(resident([[1, 1]]))
+        model.predict(resident([[1, 1], [2, 2]]))
+    assert model.score(resident(pairs[::2]), resident([1.0, 4.0])) == pytest.approx(model.score(pairs[::2], [1, 4]))
 
 
 @pytest.mark.parametrize(

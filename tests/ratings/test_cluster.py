@@ -6,11 +6,12 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 
 import numpy as np
 import polars as pl
 import pytest
-from support.scale import assert_same_model, messy_log, timed_log, write_folder, write_ragged_folder
+from support.scale import assert_same_model, members, messy_log, timed_log, write_folder, write_ragged_folder
 
 import rankfold as rf
 from rankfold.io.options import ReadOptions
@@ -30,7 +31,7 @@ PATIENCE = 240
 def client():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(connection, "CONNECT_SECONDS", 60)  # for a busy machine
-        with connection.local_cluster(2) as started:
+        with connection.local_cluster(2, private=False) as started:
             yield started
 
 
@@ -123,9 +124,57 @@ def test_recommender_fits_a_dask_frame(client, log, expected, tmp_path):
     for copy in (model, pickle.loads(pickle.dumps(model))):
         np.testing.assert_array_equal(copy.recommend("u7").item, expected.recommend("u7").item)
     model.save(tmp_path / "bare.npz")
-    assert "ratings_data" not in np.load(tmp_path / "bare.npz")
+    assert "ratings_data" not in members(tmp_path / "bare.npz")
     with pytest.raises(rf.InputError, match="partitioned alike"):
         rf.Recommender().fit(frame[["user", "item"]], log["rating"])
+
+
+def test_x_and_y_may_be_columns_of_one_folder(client, log, expected, tmp_path):
+    write_folder(log.with_columns(shop=pl.lit("north"), till=7, aisle=3), tmp_path / "log", 900)
+    frame = dd.read_parquet(tmp_path / "log")
+    with pytest.warns(UserWarning, match="200 ratings repeat"):
+        assert_same_fit(rf.Recommender().fit(frame[["user", "item"]], frame["rating"]).fit_, expected.fit_)
+
+
+@contextmanager
+def threaded_cluster(n_workers, **scheduler):
+    how = {"processes": False, "protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": None}
+    scheduler["dashboard_address"] = "127.0.0.1:0"
+    with (
+        distributed.LocalCluster(
+            n_workers=n_workers, threads_per_worker=1, scheduler_kwargs=scheduler, **how
+        ) as started,
+        distributed.Client(started) as own,
+    ):
+        yield own
+
+
+def test_an_adaptive_cluster_with_no_worker_is_woken(log, expected):
+    with threaded_cluster(0) as own:
+        own.cluster.adapt(minimum=0, maximum=1, interval="100ms", wait_count=20)
+        with pytest.warns(UserWarning, match="200 ratings repeat"):
+            assert_same_fit(rf.Recommender().fit(dd.from_pandas(log.to_pandas(), npartitions=2)).fit_, expected.fit_)
+
+
+def test_a_scheduler_does_not_take_sweeps_for_idleness(log, expected):
+    with threaded_cluster(1, idle_timeout="2s"), pytest.warns(UserWarning, match="200 ratings repeat"):
+        model = rf.Recommender(callback=lambda progress: time.sleep(4 * (progress.n_iter == 2))).fit(
+            dd.from_pandas(log.to_pandas(), npartitions=2)
+        )
+    assert_same_fit(model.fit_, expected.fit_)
+
+
+@pytest.mark.parametrize("change", [{"item": pl.col("item").replace(0, 1)}, {"rating": pl.col("rating").replace(1, 2)}])
+def test_input_that_changed_before_a_worker_was_lost_stops_the_fit(log, change, tmp_path):
+    def rewrite_and_lose_the_worker(progress):
+        if progress.n_iter == 2:
+            log.with_columns(**change).write_parquet(tmp_path / "log.parquet")
+            own.sync(own.cluster.workers.pop(0).close)
+            own.cluster.scale(1)
+
+    log.write_parquet(tmp_path / "log.parquet")
+    with threaded_cluster(1) as own, pytest.raises(rf.InputError, match="changed while"):
+        train(read(own, tmp_path / "log.parquet"), callback=rewrite_and_lose_the_worker)
 
 
 def test_traffic_does_not_grow_with_the_ratings_and_none_reaches_the_client(client, tmp_path, monkeypatch):
@@ -244,6 +293,12 @@ def test_an_unreachable_scheduler_is_reported(folder, cli, tmp_path, monkeypatch
     run = cli("fit", folder, "-o", tmp_path / "model.npz", "--scheduler", address)
     assert run.status == 1
     assert f"No Dask scheduler answers at {address}" in run.err
+
+
+def test_a_cluster_of_our_own_wants_its_key():
+    with connection.local_cluster(1) as own:
+        assert own.scheduler.address.startswith("tls://")
+        assert own.cluster.scheduler.security.require_encryption
 
 
 def test_workers_starts_and_stops_its_own_cluster(folder, cli, tmp_path):

@@ -1,10 +1,12 @@
 """A damaged recommender file is either refused with our error, or answers every query with finite numbers."""
 
 import io
+import shutil
 import zipfile
 
 import numpy as np
 import pytest
+from support.scale import members as members_of
 
 import rankfold as rf
 from rankfold import planted
@@ -21,8 +23,12 @@ def saved(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def members(saved):
-    with np.load(saved) as file:
-        return {name: file[name] for name in file if name not in ("kind", "format_version")}
+    """In one file, as version 1 had them."""
+    return {
+        name: array
+        for name, array in members_of(saved).items()
+        if name not in ("kind", "format_version", "history_key")
+    }
 
 
 def survives(path):
@@ -70,6 +76,7 @@ def test_damaged_members(members, tmp_path):
 
 def test_damaged_bytes(saved, tmp_path):
     rng, whole = np.random.default_rng(0), saved.read_bytes()
+    shutil.copy(saved.with_name("model.history.npz"), tmp_path / "m.history.npz")
     for trial in range(400):
         data = bytearray(whole)
         # Half of the changes go to the archive's directory, which no checksum covers.

@@ -9,7 +9,7 @@ from collections import namedtuple
 import numpy as np
 import polars as pl
 import pytest
-from support.scale import assert_same_model, messy_log, timed_log, write_folder, write_ragged_folder
+from support.scale import assert_same_model, members, messy_log, timed_log, write_folder, write_ragged_folder
 
 import rankfold as rf
 from rankfold.data.entries.backend import HalfSweep, LocalBackend
@@ -99,7 +99,15 @@ def test_the_command_writes_the_same_model_and_report_and_leaves_nothing_else(fo
         re.sub(r"[\d.e+-]+|<svg.*?</svg>", "", (tmp_path / f"{name}.html").read_text(), flags=re.S) for name in runs
     ]
     assert len(pages[0]) == pytest.approx(len(pages[1]), rel=0.01)
-    assert sorted(path.stem for path in tmp_path.iterdir()) == ["disk", "disk", "log", "memory", "memory"]
+    assert sorted(path.stem for path in tmp_path.iterdir()) == [
+        "disk",
+        "disk",
+        "disk.history",
+        "log",
+        "memory",
+        "memory",
+        "memory.history",
+    ]
 
 
 def test_the_disk_is_chosen_unasked_when_memory_is_short(folder, cli, tmp_path, monkeypatch):
@@ -107,7 +115,7 @@ def test_the_disk_is_chosen_unasked_when_memory_is_short(folder, cli, tmp_path, 
     assert "kept on disk" in cli("fit", folder, "-o", tmp_path / "model.npz").err
 
 
-@pytest.mark.parametrize("form", ["text", "gzip", "pipe", "late decimals", "constant", "one heavy user"])
+@pytest.mark.parametrize("form", ["text", "gzip", "pipe", "late decimals", "constant", "one heavy user", "wild"])
 def test_other_inputs_give_the_same_model(form, cli, tmp_path, monkeypatch):
     log = messy_log(400, 120)
     if form == "late decimals":  # only the last piece needs float64
@@ -115,6 +123,8 @@ def test_other_inputs_give_the_same_model(form, cli, tmp_path, monkeypatch):
             [log.cast({"rating": pl.Float64}), pl.DataFrame([("u1", 3, 3.1)], log.columns, orient="row")],
             how="vertical_relaxed",
         )
+    if form == "wild":
+        log = log.with_columns(log["rating"].scatter([5, 4000], [45, 350]))
     if form == "constant":
         log = log.with_columns(rating=0.1)
     if form == "one heavy user":  # more rows than several shards' worth, nearly all of them repeats
@@ -141,18 +151,41 @@ def test_the_latest_of_repeated_ratings_counts(form, kind, cli, tmp_path, monkey
         monkeypatch.setattr(sys, "stdin", piped)
         for name, flags in {"memory.npz": [source], "disk.npz": ["-" if kind == "pipe" else source, *LIMIT]}.items():
             assert "the latest by rated_at" in cli("fit", *flags, "-o", tmp_path / name, "--max-iter", 2).err
-    assert set(np.load(tmp_path / "disk.npz")["ratings_data"]) == {4, 5}
+    assert set(members(tmp_path / "disk.npz")["ratings_data"]) == {4, 5}
     assert_same_model(tmp_path / "disk.npz", tmp_path / "memory.npz")
 
 
-@pytest.mark.parametrize(("dates", "counts"), [(["01/03/2024", "02/02/2024"], 2), (["01/03/2024", "01/02/2024"], 1)])
-def test_dates_that_read_both_ways_count_only_if_both_give_one_order(dates, counts, cli, tmp_path):
+@pytest.mark.parametrize(
+    ("dates", "told", "counts"),
+    [
+        (["01/03/2024", "01/02/2024"], [], 1),
+        (["01/03/2024", "02/02/2024"], [], None),
+        (["01/03/2024", "02/02/2024"], ["--day-first"], 1),
+        (["01/03/2024", "02/02/2024"], ["--month-first"], 2),
+    ],
+)
+def test_dates_that_give_two_orders_must_be_explained(dates, told, counts, cli, tmp_path):
     pairs = messy_log(400, 120).select("user", "item").unique(maintain_order=True)
     log = pl.concat(pairs.with_columns(rating=at, date=pl.lit(date)) for at, date in enumerate(dates, 1))
-    folder = write_folder(log, tmp_path / "log", len(pairs))  # neither file shows a doubt by itself
+    folder = write_folder(log, tmp_path / "log", len(pairs))  # neither file shows the ambiguity by itself
     for flags in ((), LIMIT):
-        assert ("latest by date" in cli("fit", folder, "-o", tmp_path / "model.npz", *flags).err) == (counts == 1)
-        assert set(np.load(tmp_path / "model.npz")["ratings_data"]) == {counts}
+        said = cli("fit", folder, "-o", tmp_path / "model.npz", *flags, *told).err
+        assert ("latest by date" if counts else "--day-first or --month-first") in said
+        assert set(members(tmp_path / "model.npz").get("ratings_data", [None])) == {counts}
+
+
+def test_ratings_are_added_to_a_model_from_disk_unless_their_order_is_unknown(cli, tmp_path):
+    cli("fit", write_folder(timed_log("Unix"), tmp_path / "log"), "-o", tmp_path / "model.npz", *LIMIT, "--max-iter", 1)
+    pair = timed_log("Unix").row(0)[:2]
+
+    def added(date):
+        model = rf.Recommender.load(tmp_path / "model.npz", callback=lambda _: True)
+        with pytest.warns(UserWarning, match="repeat"):
+            return 3 in model.partial_fit([(*pair, 3, date)]).model_.ratings.data
+
+    assert (added("2019-01-01"), added("2030-01-01")) == (False, True)
+    with pytest.raises(rf.InputError, match="Cannot tell which rating"):
+        rf.Recommender.load(tmp_path / "model.npz").partial_fit([(*pair, 3, "2021-01-01")])
 
 
 def test_files_of_a_folder_are_read_with_the_columns_of_the_whole(tmp_path):
@@ -208,10 +241,10 @@ def test_the_command_resumes_in_either_of_its_two_fits(flags, dying_at, cli, tmp
     last = done = dying_at % n_sweeps
     assert fit("model.npz").status == 1
     last = None
-    assert fit("model.npz").err == unbroken.err.replace("unbroken.npz", "model.npz")
+    assert fit("model.npz").err == unbroken.err.replace("unbroken.", "model.")
     assert len(sweeps) == n_sweeps - done
     assert_same_model(tmp_path / "model.npz", tmp_path / "unbroken.npz")
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["log", "model.npz", "unbroken.npz"]
+    assert {path.name.split(".")[0] for path in tmp_path.iterdir()} == {"log", "model", "unbroken"}
 
 
 def test_a_checkpoint_moves_between_memory_and_disk(folder, tmp_path):

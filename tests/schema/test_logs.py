@@ -93,6 +93,25 @@ def test_a_code_for_not_rated_is_refused_until_it_is_explained(lowest, code, sha
     assert learned(rf.Recommender(keep=code, max_iter=1).fit(coded)) == given_in(coded)
 
 
+@pytest.mark.parametrize("typed", [[45], [45, 35, 10], [-40]])
+def test_a_mistyped_rating_is_named_and_not_learned_from(cli, typed):
+    log = star_log()
+    log.loc[: len(typed) - 1, "rating"] = typed
+    log.to_csv("log.csv", index=False)
+    assert f"{typed[0]} (1 row)" in cli("fit", "log.csv", "-o", "model.npz", "--max-iter", 1).err
+    model = rf.Recommender.load("model.npz", max_iter=1)
+    assert (learned(model), model.model_.bounds) == (given_in(log[len(typed) :]), (1, 5))
+    with pytest.warns(UserWarning, match=r"not learned from: 45 \(1 row"):
+        assert 45 not in learned(model.partial_fit([("ann", "f1", 45), ("ann", "f2", 4)])).values()
+    assert learned(rf.Recommender(keep=typed, max_iter=1).fit(log)) == given_in(log)
+
+
+def test_rare_ends_of_a_scale_are_not_wild():
+    log = star_log().eval("rating = rating.clip(3)")
+    log.loc[:2, "rating"] = [1, 1, 0.5]
+    assert learned(rf.Recommender(max_iter=1).fit(log)) == given_in(log)
+
+
 def test_a_scale_that_starts_at_zero_is_no_code():
     log = star_log().eval("rating = rating - 1")
     assert learned(rf.Recommender(max_iter=1).fit(log)) == given_in(log)

@@ -1,9 +1,12 @@
 """What the tests of fits on disk and on a cluster share: a log with the usual blemishes, and the comparison."""
 
+from pathlib import Path
+
 import numpy as np
 import polars as pl
 
 from rankfold import planted
+from rankfold.ratings.file_names import history_path
 from rankfold.ratings.log import Log
 from rankfold.schema.log_frames import FrameLog
 from rankfold.schema.roles import LogSettings
@@ -61,17 +64,26 @@ def write_folder(log, folder, rows=3000):
     return folder
 
 
+def members(path):
+    """Of a model and of its history."""
+    found = {}
+    for file in filter(Path.exists, (history_path(path), path)):
+        with np.load(file) as archive:
+            found |= archive
+    return found
+
+
 def assert_same_model(path, expected_path):
     """The same members, and all but those of the fit identical. Sums are taken in another order, so that may round."""
-    with np.load(path) as model, np.load(expected_path) as expected:
-        assert set(model.files) == set(expected.files) - {"ratings_times"}  # shards keep none
-        for name in model.files:
-            assert name == "settings" or (model[name].dtype, model[name].shape) == (
-                expected[name].dtype,
-                expected[name].shape,
-            ), name
-            if name not in ("left", "right", "history", "noise", "settings") and "prior" not in name:
-                np.testing.assert_array_equal(model[name], expected[name], name)
-        dense, expected_dense = (fit["left"] @ fit["right"].T for fit in (model, expected))
-        np.testing.assert_allclose(dense, expected_dense, atol=1e-3 * abs(expected_dense).max())
-        np.testing.assert_allclose(model["noise"], expected["noise"], rtol=1e-4)
+    model, expected = members(path), members(expected_path)
+    assert set(model) == set(expected) - {"ratings_times"}  # shards keep none
+    for name in model.keys() - {"settings", "history_key"}:
+        assert (model[name].dtype, model[name].shape) == (
+            expected[name].dtype,
+            expected[name].shape,
+        ), name
+        if name not in ("left", "right", "history", "noise") and "prior" not in name:
+            np.testing.assert_array_equal(model[name], expected[name], name)
+    dense, expected_dense = (fit["left"] @ fit["right"].T for fit in (model, expected))
+    np.testing.assert_allclose(dense, expected_dense, atol=1e-3 * abs(expected_dense).max())
+    np.testing.assert_allclose(model["noise"], expected["noise"], rtol=1e-4)

@@ -29,7 +29,7 @@ CheckpointFile = Annotated[
 ]
 RATINGS_STAY = (
     "The ratings stay on the cluster, so give their file to `recommend --exclude` to leave rated items out of lists. "
-    "--store-ratings would bring them into the model."
+    "--store-ratings would save them beside the model."
 )
 
 
@@ -65,7 +65,8 @@ class Placement:
             start = (
                 connection.local_cluster(self.workers) if self.workers else connection.connected(str(self.scheduler))
             )
-            return cluster.read_files(resources.enter_context(start), path, options, **columns)
+            client = resources.enter_context(connection.kept_awake(resources.enter_context(start)))
+            return cluster.read_files(client, path, options, **columns)
 
         from rankfold.ratings.scale import budget
 

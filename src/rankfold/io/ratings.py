@@ -199,7 +199,7 @@ def read_ratings(
     """A whole file, with its ids numbered. The values are float32 where that loses nothing."""
     reader = RatingsReader(path, options, timed=by_time, **columns)
     users, items, (rows, cols, values, times), summary = read_whole(reader)
-    summary.check()
+    summary.checked()  # codes are refused, while wild values are the caller's to judge
     texts = [pl.Series(ids.labels.tolist(), dtype=pl.String) for ids in (users, items)]
     for codes, ids in zip((rows, cols), texts, strict=True):
         codes[:] = ids.arg_sort().arg_sort().cast(pl.Int32).to_numpy()[codes]

@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -44,6 +46,8 @@ class Recommender(RegressorMixin, BaseEstimator):
     ----------
     user, item, value, time : str or int
         The column of each, by name or by position from 0. By default they are found.
+    day_first : bool
+        How to read a date such as 01/02/2024, if the others do not show it.
     missing, keep : number, str or list
         What marks a row as not rated, and numbers that look like such a code but are ratings.
     caution : float
@@ -67,6 +71,7 @@ class Recommender(RegressorMixin, BaseEstimator):
         item: Column = None,
         value: Column = None,
         time: Column = None,
+        day_first: bool | None = None,
         missing: Any = None,
         keep: Any = None,
         caution: float = CAUTION,
@@ -84,6 +89,7 @@ class Recommender(RegressorMixin, BaseEstimator):
         self.item = item
         self.value = value
         self.time = time
+        self.day_first = day_first
         self.missing = missing
         self.keep = keep
         self.caution = caution
@@ -120,6 +126,10 @@ class Recommender(RegressorMixin, BaseEstimator):
             if not return_known:
                 return predictions
             return predictions, answer_for(X, np.column_stack([rows, cols]) != UNKNOWN)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The coefficient of determination of the predicted ratings."""
+        return float(r2_score(fetched(y), on_host(self.predict(X)), sample_weight=fetched(sample_weight)))
 
     def interval(self, X: Any, *, level: float = 0.9) -> tuple[Array, Array]:
         """(low, high) for the rating of each (user, item) row; wider where less is known."""
@@ -175,7 +185,7 @@ class Recommender(RegressorMixin, BaseEstimator):
         return self.model_.similar_items(item, n)
 
     def save(self, path: PathLike, *, ratings: bool | None = None) -> None:
-        """Write the model, with no pickle. Lists and refits need its ratings: by default only a cluster's stay out."""
+        """Write the model, and its `ratings` in a history file beside it. By default only a cluster's are not saved."""
         self._check_fitted()
         ratings = not is_remote(self.model_.ratings) if ratings is None else ratings
         replace(self.model_, history=self.model_.history if ratings else None, caution=self.caution).save(path)
@@ -198,13 +208,12 @@ class Recommender(RegressorMixin, BaseEstimator):
             start.log().value_counts() if start else None,
             partial(FrameLog, settings=self._settings(start)),
         )
-        with using_device(self.device, X):
+        with using_device(self.device, X), ExitStack() as resources:
             if hasattr(X, "npartitions"):
                 from rankfold.ratings.scale import cluster, connection
 
-                log = cluster.read_partitions(
-                    connection.current_client(), source, earlier, *[X, y][: 1 + (y is not None)]
-                )
+                client = resources.enter_context(connection.kept_awake(connection.current_client()))
+                log = cluster.read_partitions(client, source, earlier, *[X, y][: 1 + (y is not None)])
             elif is_gpu_array(X):
                 from rankfold.ratings.gpu_log import gpu_log
 
@@ -217,7 +226,7 @@ class Recommender(RegressorMixin, BaseEstimator):
         return self
 
     def _settings(self, model: RatingsModel | None) -> LogSettings:
-        columns = {role: getattr(self, role) for role in ("user", "item", "value", "time")}
+        columns = {role: getattr(self, role) for role in ("user", "item", "value", "time", "day_first")}
         told = LogSettings(**columns, missing=as_told(self.missing), keep=as_told(self.keep))
         return told.after(model.settings) if model else told
 
@@ -267,5 +276,7 @@ def _warn_of_reading(log: Log) -> None:
     if log.repeats:
         which = f"latest by {log.summary.time_name}" if log.summary.time_name else "last"
         warnings.warn(f"{log.repeats:,} ratings repeat a (user, item) pair; the {which} of each counts.", stacklevel=4)
+    if log.summary.wild.total:
+        warnings.warn(log.summary.wild_note(), stacklevel=4)
     if unused := log.summary.unused:
         warnings.warn(f"These columns of X are not used: {listed(unused)}.", stacklevel=4)

@@ -15,7 +15,7 @@ from rankfold.ratings.log import Log, compressed
 from rankfold.schema.ids import Ids, distinct
 from rankfold.schema.log_frames import FrameLog
 from rankfold.schema.log_values import ValueCounts, narrowed
-from rankfold.schema.logs import LogSummary
+from rankfold.schema.logs import LogPiece, LogSummary
 
 
 def gpu_log(source: FrameLog, earlier: ValueCounts | None) -> Log:
@@ -23,11 +23,12 @@ def gpu_log(source: FrameLog, earlier: ValueCounts | None) -> Log:
     if "time" in source.roles.columns:
         return Log.read(source, earlier)
     given = source.values()
-    is_rated = ~np.isnan(given)
-    given = narrowed(given[is_rated])
-    (summary := LogSummary(source.roles, source.describe(), ValueCounts.of(given))).check(earlier)
-    rated, values = upload(np.flatnonzero(is_rated)), upload(given)
-    (user_ids, rows), (item_ids, cols) = (gpu_distinct(source.column(side)[rated], side) for side in ("user", "item"))
+    rated = np.flatnonzero(~np.isnan(given))
+    given = narrowed(given[rated])
+    summary = LogSummary(source.roles, source.describe(), ValueCounts.of(given)).checked(earlier)
+    tame = LogPiece(rated, rated, given).within(summary)
+    at, values = upload(tame.rows), upload(tame.values)
+    (user_ids, rows), (item_ids, cols) = (gpu_distinct(source.column(side)[at], side) for side in ("user", "item"))
     (user_ids, user_codes), (item_ids, item_codes) = user_ids.ordered(), item_ids.ordered()
     shape = len(user_ids), len(item_ids)
     keys, order = (upload(user_codes, np.int64)[rows] * shape[1] + upload(item_codes)[cols]).sort(stable=True)

@@ -45,13 +45,13 @@ class Log:
         users, items, entries, summary = read_whole(
             source, lambda n: check_memory(_BYTES_PER_RATING * n, what, way_out)
         )
-        summary.check(earlier)
+        entries = entries.within(summary := summary.checked(earlier))
         entries = entries._replace(values=entries.values.astype(summary.values.dtype(), copy=False))
         return cls.summarised(users, items, summary, *grouped(entries, (len(users), len(items))))
 
     @classmethod
     def summarised(cls, users: Ids, items: Ids, summary: LogSummary, ratings: Any, times: Array | None = None) -> "Log":
-        repeats = summary.values.total - ratings.nnz
+        summary.check_repeats(repeats := summary.values.total - ratings.nnz)
         return cls(users, items, ratings, times, summary.times.period, repeats, summary, summary.values)
 
     def value_counts(self) -> ValueCounts:
@@ -68,6 +68,8 @@ class Log:
         ratings, times = grouped(LogPiece.joined([old, new]), (len(users), len(items)))
         times = times if self._has_times and later._has_times else None
         repeats = later.repeats + len(old.values) + len(new.values) - ratings.nnz
+        if later.summary:
+            later.summary.check_repeats(repeats)
         return Log(users, items, ratings, times, spanning(self.period, later.period), repeats, later.summary)
 
     @property

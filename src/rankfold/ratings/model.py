@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import scipy
 
-from rankfold.base.archive import read_archive, write_archive
+from rankfold.base.archive import read_archive
 from rankfold.base.arrays import Array
 from rankfold.base.atomic import PathLike
 from rankfold.core.fit import Fit
@@ -17,6 +17,7 @@ from rankfold.errors import InputError, check_amount, check_count
 from rankfold.kernels.cpu.queries import queried_dots
 from rankfold.kernels.threads import slices, using_threads
 from rankfold.ratings import storage
+from rankfold.ratings.file_names import MODEL
 from rankfold.ratings.log import Log
 from rankfold.schema.ids import UNKNOWN, Ids
 from rankfold.schema.log_values import as_ratings
@@ -72,6 +73,8 @@ class RatingsModel:
     """The ends of the rating scale, to which predictions and intervals are clipped."""
     history: Log | None = None
     """What was fitted. Without it, lists cannot leave out rated items, and there is no refit."""
+    no_history: str = "This model was saved without its ratings"
+    """Why, if there is none."""
     settings: LogSettings = field(default_factory=LogSettings)
     caution: float = CAUTION
 
@@ -86,7 +89,7 @@ class RatingsModel:
     def log(self) -> Log:
         """The ratings that were fitted."""
         if self.history is None:
-            raise InputError("This model was saved without its ratings, so none can be added. Fit all of them afresh.")
+            raise InputError(f"{self.no_history}. So none can be added: fit all of them afresh.")
         return self.history
 
     def check_any_known(self, users: Ids, items: Ids) -> None:
@@ -130,9 +133,8 @@ class RatingsModel:
         n = self._list_length(n, caution)
         if self.ratings is None and not include_rated:
             raise InputError(
-                "This model was saved without its ratings, so it cannot leave out what users have rated. "
-                "Name their file with --exclude, allow them with --include-rated (include_rated=True), or save the "
-                "model with --store-ratings (ratings=True)."
+                f"{self.no_history}. So lists cannot leave out what users have rated. Name the ratings with --exclude "
+                "(exclude=), or allow rated items with --include-rated (include_rated=True)."
             )
         rows = np.arange(len(self.users), dtype=np.int32) if users is None else self.users.codes_of(users)
         labels = (self.users if users is None else users).labels
@@ -180,27 +182,24 @@ class RatingsModel:
         return Neighbours(self.items.labels[near], similarity)
 
     def save(self, path: PathLike) -> None:
-        """Write a `.npz` with no pickle (docs/ratings.md lists its members)."""
+        """Write the model, and beside it any history (docs/ratings.md lists their members)."""
         arrays = self.fit.to_arrays() | {"user_ids": self.users.to_array(), "item_ids": self.items.to_array()}
         arrays["bounds"] = np.array(self.bounds, float)
         arrays["settings"] = storage.settings_to_array(self.settings, self.caution)
-        write_archive(path, "recommender", arrays | (storage.history_to_arrays(self.history) if self.history else {}))
+        storage.write_model(path, arrays, self.history)
 
     @classmethod
     def load(cls, path: PathLike, *, ratings: bool = True) -> "RatingsModel":
-        """The ratings are most of the file, and predictions do not need them."""
-        with read_archive(path, "recommender", unwanted=() if ratings else storage.RATINGS_MEMBERS) as arrays:
+        """Predictions do not need the `ratings`, which are the larger part."""
+        with read_archive(path, MODEL, unwanted=() if ratings else storage.RATINGS_MEMBERS) as arrays:
             storage.check_fit(fit := Fit.from_arrays(arrays))
             users, items = Ids.from_array(arrays["user_ids"]), Ids.from_array(arrays["item_ids"])
-            bounds, history = (
-                storage.bounds_from_array(arrays["bounds"]),
-                storage.history_from_arrays(arrays, users, items),
-            )
-            model = cls(fit=fit, users=users, items=items, bounds=bounds, history=history)
-            if "settings" not in arrays:
-                return model
-            settings, caution = storage.settings_from_array(arrays["settings"])
-            return replace(model, settings=settings, caution=caution)
+            model = cls(fit=fit, users=users, items=items, bounds=storage.bounds_from_array(arrays["bounds"]))
+            if "settings" in arrays:
+                settings, caution = storage.settings_from_array(arrays["settings"])
+                model = replace(model, settings=settings, caution=caution)
+            found = storage.read_history(path, arrays, users, items) if ratings else model.no_history
+            return replace(model, history=found) if isinstance(found, Log) else replace(model, no_history=found)
 
     def _ask(self, question: Callable[[Fit, Array, Array], Array], rows: Array, cols: Array) -> Array:
         """The answers for pairs, along the last axis. Only a pair with an `UNKNOWN` needs the copy of the factors."""

@@ -1,27 +1,84 @@
-"""The members that a model file adds to a fit's, and the checks without which a damaged file could mislead a query."""
+"""A model's two files, and the checks without which a damaged one could mislead a query.
 
+Who rated what is in a history file beside the model, so that sharing the model shares none of it. The two hold the
+same key, which is a hash of the model alone.
+"""
+
+import hashlib
 import json
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 import scipy
+from numpy.typing import ArrayLike
 
-from rankfold.base.archive import Streamed
+from rankfold.base.archive import Streamed, read_archive, saved_kind, write_archive
 from rankfold.base.arrays import Array
+from rankfold.base.atomic import PathLike, check_writable, replacing
 from rankfold.core.fit import Fit
-from rankfold.errors import check_amount
+from rankfold.errors import InputError, check_amount
+from rankfold.ratings.file_names import HISTORY, MODEL, history_path
 from rankfold.ratings.log import Log, compressed
 from rankfold.schema.ids import Ids
 from rankfold.schema.log_values import LARGEST_RATING
 from rankfold.schema.rating_times import NEVER
 from rankfold.schema.roles import LogSettings
 
+_KEY = "history_key"
 _CSR_PARTS = ("data", "indices", "indptr")
 RATINGS_MEMBERS = tuple(f"ratings_{part}" for part in (*_CSR_PARTS, "times", "period"))
 _LARGEST_FACTOR = 1e60  # room above the root of the largest rating; a product's square is still finite
 
 
-def history_to_arrays(log: Log) -> dict[str, Array | Streamed]:
+def write_model(path: PathLike, arrays: Mapping[str, ArrayLike], history: Log | None) -> None:
+    """Both files are written before either replaces an old one."""
+    check_writable(path)
+    beside = history_path(path)
+    if history is None or (Path(path).exists() and not Path(path).is_file()):  # a pipe has nothing beside it
+        is_replaced = _key_in(beside, HISTORY) is not None and _key_in(beside, HISTORY) == _key_in(path, MODEL)
+        write_archive(path, MODEL, arrays)
+        if is_replaced:
+            beside.unlink()
+        return
+    if beside.is_file() and beside.stat().st_size and saved_kind(beside) != HISTORY:
+        raise InputError(
+            f"{beside} is where the model's history goes, and would be lost. Move it, or name another file."
+        )
+    digest = hashlib.sha256()
+    for name in ("user_ids", "item_ids", "right"):
+        digest.update(np.ascontiguousarray(arrays[name]).data)
+    key = {_KEY: digest.hexdigest()}
+    with replacing(beside) as scratch:
+        write_archive(scratch, HISTORY, {**key, **_history_to_arrays(history)})
+        write_archive(path, MODEL, {**arrays, **key})
+
+
+def read_history(path: PathLike, model: Mapping[str, Array], users: Ids, items: Ids) -> Log | str:
+    """The history of the model with these members, or else why there is none. Version 1 kept it among them."""
+    if any(name in model for name in RATINGS_MEMBERS):
+        return _history_from_arrays(model, users, items)
+    if _KEY not in model:
+        return "This model was saved without its ratings"
+    beside = history_path(path)
+    try:
+        with read_archive(beside, HISTORY) as arrays:
+            if str(arrays[_KEY]) == str(model[_KEY]):
+                return _history_from_arrays(arrays, users, items)
+        cause = "belongs to another model"
+    except (FileNotFoundError, PermissionError) as error:
+        cause = "is not there" if isinstance(error, FileNotFoundError) else "may not be read"
+    return f"This model is without its ratings: their file, {beside}, {cause}"
+
+
+def _key_in(path: PathLike, kind: str) -> str | None:
+    if not Path(path).is_file() or saved_kind(path) != kind:
+        return None
+    with np.load(path) as members:
+        return str(members[_KEY]) if _KEY in members else None
+
+
+def _history_to_arrays(log: Log) -> dict[str, Array | Streamed]:
     ratings, times = log.ratings, {"ratings_period": np.array(log.period)}
     if log.times is not None:
         times["ratings_times"] = log.times
@@ -37,10 +94,8 @@ def history_to_arrays(log: Log) -> dict[str, Array | Streamed]:
     return {f"ratings_{part}": getattr(ratings, part) for part in _CSR_PARTS} | times
 
 
-def history_from_arrays(arrays: Mapping[str, Array], users: Ids, items: Ids) -> Log | None:
+def _history_from_arrays(arrays: Mapping[str, Array], users: Ids, items: Ids) -> Log:
     """SciPy's own check passes some offsets that would send a kernel out of bounds."""
-    if not any(name.startswith("ratings_") for name in arrays):
-        return None
     (values, index, offsets), shape = (arrays[name] for name in RATINGS_MEMBERS[:3]), (len(users), len(items))
     _check("ratings_data", values, "f", -LARGEST_RATING, LARGEST_RATING)
     _check("ratings_indices", index, "i", 0, shape[1] - 1)

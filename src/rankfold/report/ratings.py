@@ -18,7 +18,7 @@ from rankfold.report.page import Shortfall, Verdict, block_shortfall, cautions, 
 _FEW_RATINGS = 5
 _GROUPS = (1, _FEW_RATINGS, 20, 100, 1000)
 _ITEMS_LISTED = 10
-_SAMPLES, _SHOWN = 4, 60
+_SAMPLES, _SHOWN = "ABCD", 60
 
 
 class Group(NamedTuple):
@@ -102,10 +102,10 @@ def _groups(model: RatingsModel, trial: TrialFit, user_counts: Array, item_count
 
 
 def _samples(model: RatingsModel, trial: TrialFit) -> list[tuple[str, Chart]]:
-    """The users with most ratings held out."""
+    """The users with most ratings held out. Neither they nor their items are named."""
     users, counts = np.unique(trial.rows, return_counts=True)
     predictions, samples = trial.predictions["model"], []
-    for user in users[np.argsort(-counts, kind="stable")[:_SAMPLES]]:
+    for letter, user in zip(_SAMPLES, users[np.argsort(-counts, kind="stable")], strict=False):
         at = np.flatnonzero(trial.rows == user)
         at = at[np.argsort(predictions[at], kind="stable")][bin_edges(len(at), _SHOWN)[:-1]]
         x = np.arange(1, len(at) + 1)
@@ -114,16 +114,16 @@ def _samples(model: RatingsModel, trial: TrialFit) -> list[tuple[str, Chart]]:
             Curve("line model", x, predictions[at]),
             Curve("dots observed", x, trial.truth[at]),
         ]
-        samples.append((f"User {model.users.labels[user]}", chart("held-out item, by prediction", traces)))
+        samples.append((f"User {letter}", chart("held-out item, by prediction", traces)))
     return samples
 
 
 def _shortfalls(model: RatingsModel, user_counts: Array, item_counts: Array) -> list[Shortfall]:
     few = f"with under {counted(_FEW_RATINGS, 'rating')}."
     users, items = np.flatnonzero(user_counts < _FEW_RATINGS), np.flatnonzero(item_counts < _FEW_RATINGS)
-    user, item = model.users.labels.__getitem__, model.items.labels.__getitem__
+    item = model.items.labels.__getitem__
     return [
-        shortfall(users, f"Users {few} Their predictions stay near an average user's.", user),
+        Shortfall(len(users), f"Users {few} Their predictions stay near an average user's.", []),
         shortfall(items, f"Items {few} They are predicted near the average, and held back in top-N lists.", item),
         block_shortfall(*stray_blocks(model.ratings), ("user", "item"), item),
     ]

@@ -8,7 +8,7 @@ import numpy as np
 from rankfold.base.arrays import Array
 from rankfold.errors import InputError
 from rankfold.schema.codes import as_codes, refuse_codes
-from rankfold.schema.limits import evident_bounds
+from rankfold.schema.limits import Fences, evident_bounds
 
 LARGEST_RATING = 1e100  # variances must stay finite
 _LONG_LOG = 2_000_000
@@ -39,6 +39,9 @@ class ValueCounts(NamedTuple):
         middle = np.linspace(_EXACT_ENDS, n - _EXACT_ENDS, _MIDDLE_LEVELS, endpoint=False, dtype=int)
         starts = np.r_[:_EXACT_ENDS, middle, n - _EXACT_ENDS : n]
         return ValueCounts(self.levels[starts], np.add.reduceat(self.counts, starts))
+
+    def where(self, chosen: Array) -> "ValueCounts":
+        return ValueCounts(self.levels[chosen], self.counts[chosen])
 
     @property
     def total(self) -> int:
@@ -105,6 +108,8 @@ def check_ratings(found: ValueCounts, earlier: ValueCounts, told: Sequence[str],
     keep = np.r_[as_codes(told), earlier.levels]
     ends = dict(zip(levels[[0, -1]].tolist(), counts[[0, -1]].tolist(), strict=True))
     refuse_codes(pooled.sample(), keep.tolist(), lambda *_: place, ends, flags=flags)
+    low, high = tame_range(pooled, ValueCounts(), ())
+    levels, counts = pooled.where((low <= levels) & (levels <= high))
     if (at := _not_rated(levels, counts)) is not None and levels[at] not in keep:
         code, spelled = f"{levels[at]:g}", "--" * flags
         raise InputError(
@@ -120,6 +125,30 @@ def check_ratings(found: ValueCounts, earlier: ValueCounts, told: Sequence[str],
                 f"{place} runs from {found.levels[0]:g} to {found.levels[-1]:g}, and the model's ratings from {low:g} "
                 f"to {high:g}. Put the new ones on that scale, or fit all of them afresh."
             )
+
+
+def tame_range(found: ValueCounts, earlier: ValueCounts, told: Sequence[str]) -> tuple[float, float]:
+    """Outside it a value is wild. A scale with few steps ends at the first gap that is wider than the scale so far."""
+    (levels, counts), kept = (pooled := earlier.joined(found)), np.r_[as_codes(told), earlier.levels]
+    if "all" in told:
+        return -np.inf, np.inf
+    first, last = np.searchsorted(counts.cumsum(), np.array([_PILE, 1 - _PILE]) * pooled.total)
+    if _FEWEST_STEPS <= last - first + 1 <= _MOST_STEPS and pooled.total >= 1 / _PILE:
+        for _ in levels:
+            span = levels[last] - levels[first]
+            ends = np.searchsorted(levels, levels[first] - span), np.searchsorted(levels, levels[last] + span, "right")
+            if ends == (first, last + 1):
+                break
+            first, last = ends[0], ends[1] - 1
+        low, high = levels[first], levels[last]
+    else:
+        fences = Fences.of(pooled.sample())
+        low, high = np.fmin(fences.low[0], levels[first]), np.fmax(fences.high[0], levels[last])
+        if np.isnan(fences.low[0]):
+            return -np.inf, np.inf
+    # Only the ends are counted exactly, and more wild values than that are a group.
+    low, high = min(low, levels[:_EXACT_ENDS][-1]), max(high, levels[-_EXACT_ENDS:][0])
+    return float(kept.min(initial=low)), float(kept.max(initial=high))
 
 
 def _not_rated(levels: Array, counts: Array) -> int | None:

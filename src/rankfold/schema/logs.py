@@ -1,7 +1,7 @@
 """The front door for a log: a file, a frame or a part of either goes in, and coded rows and a summary come out.
 
 Memory, disk and cluster differ only in where they keep the rows. The summaries of the parts add up to that of the
-whole, on which `LogSummary.check` then decides.
+whole, on which `LogSummary.checked` then decides.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from rankfold.base.arrays import Array
+from rankfold.base.phrases import counted, listed
 from rankfold.errors import InputError
 from rankfold.kernels.threads import map_blocks, slices
 from rankfold.schema.ids import Ids, Numbering
-from rankfold.schema.log_values import ValueCounts, check_ratings, narrowed
+from rankfold.schema.log_values import ValueCounts, check_ratings, narrowed, tame_range
 from rankfold.schema.rating_times import WAYS, Tally, TimeReader
 from rankfold.schema.roles import Roles
 
@@ -43,6 +44,13 @@ class LogPiece(NamedTuple):
     def joined(cls, pieces: Sequence["LogPiece"]) -> "LogPiece":
         return cls(*map(np.concatenate, zip(*pieces, strict=True)))
 
+    def within(self, summary: "LogSummary") -> "LogPiece":
+        """Less the rows whose values are wild."""
+        if not summary.wild.total:
+            return self
+        is_tame = (summary.values.levels[0] <= self.values) & (self.values <= summary.values.levels[-1])
+        return LogPiece(*(column[is_tame] if len(column) else column for column in self))
+
 
 class LogSummary(NamedTuple):
     roles: Roles
@@ -51,6 +59,8 @@ class LogSummary(NamedTuple):
     times: Tally = Tally()
     n_blank: int = 0
     """The rows that had no value, and were left out."""
+    wild: ValueCounts = ValueCounts()
+    """Once `checked`: the values that are not learned from, and are no longer among `values`."""
 
     def followed_by(self, later: "LogSummary") -> "LogSummary":
         values, times = self.values.joined(later.values), self.times.followed_by(later.times)
@@ -68,14 +78,36 @@ class LogSummary(NamedTuple):
         used = [at for role, at in self.roles.columns.items() if self.time_name or role not in ("time", "clock")]
         return [name for at, name in enumerate(self.roles.names) if at not in used]
 
-    def check(self, earlier: ValueCounts | None = None) -> None:
-        """`earlier` are the values of a log that this one continues."""
-        roles = self.roles
+    def checked(self, earlier: ValueCounts | None = None) -> "LogSummary":
+        """With wild values set apart. `earlier` are the values of a log that this one continues."""
+        roles, earlier = self.roles, earlier or ValueCounts()
         if not self.values.total:
             raise InputError(f"{roles.source} has no ratings to learn from. Check that it was exported in full.")
-        if roles.settings.time is not None and not self.time_name:
-            raise InputError(f"{roles.place('time')} holds no times, or dates that read in two orders. Use ISO dates.")
-        check_ratings(self.values, earlier or ValueCounts(), roles.settings.keep, roles.place("value"), roles.is_file)
+        if roles.settings.time is not None and not (self.time_name or self.times.is_ambiguous):
+            raise InputError(f"{roles.place('time')} holds no times. Name a column of dates or numbers.")
+        check_ratings(self.values, earlier, roles.settings.keep, roles.place("value"), roles.is_file)
+        low, high = tame_range(self.values, earlier, roles.settings.keep)
+        is_tame = (low <= self.values.levels) & (self.values.levels <= high)
+        checked = self._replace(values=self.values.where(is_tame), wild=self.values.where(~is_tame))
+        if not is_tame.any():
+            raise InputError(f"There is no rating to add. {checked.wild_note()}")
+        return checked
+
+    def check_repeats(self, n_repeats: int) -> None:
+        """Dates that read in two orders matter only where they must choose between two ratings."""
+        if n_repeats and self.times.is_ambiguous:
+            told = "--day-first or --month-first" if self.roles.is_file else "day_first=True or False"
+            raise InputError(
+                f"{self.roles.place('time')} has dates that may or may not start with the day, and they decide "
+                f"which of two ratings of one pair is the later. Add {told}."
+            )
+
+    def wild_note(self) -> str:
+        values = [f"{level:g} ({counted(count, 'row')})" for level, count in zip(*self.wild, strict=True)]
+        return (
+            f"Far from all other ratings, and not learned from: {listed(values)}. Correct such rows, or name a value "
+            f"that is real with {'--keep' if self.roles.is_file else 'keep='}."
+        )
 
 
 class Intake:
@@ -105,9 +137,9 @@ class Intake:
                 yield piece
         self.summary = self.summary._replace(description=source.describe())
 
-    def ids(self, *, ordered: bool = True) -> list[tuple[Ids, Array]]:
-        """For users and for items: the ids, and the final code of each provisional one."""
-        return [numbering.finish(ordered=ordered) for numbering in self._numberings]
+    def ids(self) -> list[tuple[Ids, Array]]:
+        """For users and for items: the ids, in a log's order, and the final code of each provisional one."""
+        return [numbering.finish(ordered=True) for numbering in self._numberings]
 
     def _coded(self, batch: Mapping[str, Any], given: Array | slice) -> list[Array]:
         return map_blocks(lambda side: self._numberings[side].add(batch[SIDES[side]], given), range(2))

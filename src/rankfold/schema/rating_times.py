@@ -42,10 +42,16 @@ class Tally(NamedTuple):
         return self.periods[WAYS.index(way)] if (way := self.way) else NEVER
 
     @property
+    def is_ambiguous(self) -> bool:
+        """Whether both ways suit the dates, and put them in different orders."""
+        return len(set(self.n_times)) == 1 and sorted(self.days) != sorted(self.days, key=lambda day: day[::-1])
+
+    @property
     def way(self) -> str | None:
-        """None if most cells are no times, or if both ways suit the dates and put them in different orders."""
-        is_open = len(set(self.n_times)) == 1 and sorted(self.days) != sorted(self.days, key=lambda day: day[::-1])
-        return None if is_open or 2 * max(self.n_times) <= self.n_cells else WAYS[int(np.argmax(self.n_times))]
+        """None also if most cells are no times."""
+        return (
+            None if self.is_ambiguous or 2 * max(self.n_times) <= self.n_cells else WAYS[int(np.argmax(self.n_times))]
+        )
 
 
 def spanning(one: tuple[float, float], other: tuple[float, float]) -> tuple[float, float]:
@@ -56,7 +62,7 @@ class TimeReader:
     """Dates are taken to be written as `pattern` is: by default, the first that it is given."""
 
     def __init__(self, roles: Roles, pattern: str | None = None) -> None:
-        self.pattern, self.tally = pattern, Tally()
+        self.pattern, self.tally, self._day_first = pattern, Tally(), roles.settings.day_first
         self._is_serial = "time" in roles.columns and _MOMENT.search(roles.name("time"))
         self._earliest = -np.inf if roles.settings.time is not None else _EARLIEST
 
@@ -74,6 +80,10 @@ class TimeReader:
             dates = [numbers := self._seconds(texts.cast(pl.Float64, strict=False).to_numpy())]
             if self.pattern and np.isnan(numbers).any():
                 written = read_dates(pl.concat([pl.Series([self.pattern]), texts.fill_null("")]))
+                if len(written) > 2:  # 24-01-31 cannot start with its month, so its other reading starts with the year
+                    written = [written[0], written[1 if np.isnan(written[2][0]) else 2]]
+                if self._day_first is not None:
+                    written = written[:1] if self._day_first else written[-1:]
                 dates = [np.where(np.isnan(numbers), found[1:].round(6), numbers) for found in written] or dates
                 if len(written) > 1:
                     both = pl.DataFrame([found[1:] // _DAY for found in written]).drop_nans()

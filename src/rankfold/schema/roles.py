@@ -64,6 +64,7 @@ class LogSettings:
     item: Column = None
     value: Column = None
     time: Column = None
+    day_first: bool | None = None
     missing: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()
     usual: Mapping[str, str] = field(default_factory=dict)

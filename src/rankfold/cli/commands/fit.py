@@ -12,10 +12,11 @@ from rankfold.base.atomic import replacing
 from rankfold.base.phrases import counted, listed
 from rankfold.cli import file_flags as flags
 from rankfold.cli import scale_flags
-from rankfold.cli.console import PAGE, Device, check_outputs, progress, reading, say
+from rankfold.cli.console import PAGE, Device, check_outputs, progress, reading, say, wrote
 from rankfold.cli.ratings_files import ItemColumn, Threads, UserColumn
 from rankfold.errors import ConvergenceWarning, InputError
 from rankfold.io.options import ReadOptions
+from rankfold.ratings.file_names import HISTORY, MODEL, history_path
 
 if TYPE_CHECKING:
     from rankfold.ratings.log import Log
@@ -35,12 +36,13 @@ def command(
     ] = None,
     store_ratings: Annotated[
         bool | None,
-        Option(help="Keep the ratings in the model file, for --add-to and lists. The default, except on a cluster."),
+        Option(help="Save the ratings beside the model, for --add-to and lists. The default, except on a cluster."),
     ] = None,
     user: UserColumn = None,
     item: ItemColumn = None,
     value: Annotated[str | None, Option(metavar="COLUMN", help="The column of ratings.")] = None,
     time: Annotated[str | None, Option(metavar="COLUMN", help="The column of times.")] = None,
+    day_first: Annotated[bool | None, Option("--day-first/--month-first", help="How to read 01/02/2024.")] = None,
     rank: Annotated[int | None, Option(min=1, metavar="N", help="By default it is learned.")] = None,
     max_rank: Annotated[int | None, Option(min=1, metavar="N", help="A limit on the learned rank.")] = None,
     max_iter: Annotated[int | None, Option(min=1, metavar="N", help="A limit on sweeps over the data.")] = None,
@@ -56,8 +58,9 @@ def command(
     """Learn a model from ratings, for `predict` and `recommend`."""
     if "-" in (str(output), str(report)):
         raise InputError("Cannot write -: the model and the report each need a file. Name one.")
-    check_outputs([(output, "recommender"), (report, PAGE)], ratings, *filter(None, [add_to]))
-    scale_flags.check_checkpoint(checkpoint, ratings, output, report, add_to)
+    history, inputs = history_path(output), [ratings, *([add_to, history_path(add_to)] if add_to else [])]
+    check_outputs([(output, MODEL), (history, HISTORY), (report, PAGE)], *inputs)
+    scale_flags.check_checkpoint(checkpoint, output, history, report, *inputs)
     in_memory_for = "--add-to" if add_to else "--device" if device != "cpu" else None
     placement = scale_flags.Placement(memory, scratch or output.resolve().parent, scheduler, workers, in_memory_for)
     stay = store_ratings is None and placement.on_cluster
@@ -80,7 +83,7 @@ def command(
         ExitStack() as cluster,
     ):
         start = RatingsModel.load(add_to) if add_to else None
-        columns: dict[str, Any] = {"user": user, "item": item, "value": value, "time": time}
+        columns: dict[str, Any] = {"user": user, "item": item, "value": value, "time": time, "day_first": day_first}
         fitted, earlier = (start.settings, start.log().value_counts()) if start else (None, None)
         with reading():
             log = placement.read(cluster, ratings, options, **columns) or Log.read(
@@ -112,7 +115,8 @@ def command(
             advice if fit.converged else f"Warning: {advice}",
             _judgement(trial, "new ratings, before the refit" if add_to else "held-out ratings"),
             *[scale_flags.RATINGS_STAY] * stay,
-            f"Wrote {output}{', which includes the ratings' * store_ratings}{f'; and {report}' if report else ''}.",
+            wrote(output, history if store_ratings else None, report)
+            + f" {history.name} says who rated what: share only the model." * store_ratings,
         )
 
 
@@ -132,6 +136,7 @@ def _notes(log: "Log") -> list[str]:
     notes = {
         f"Columns that are not used: {listed(summary.unused)}.": summary.unused,
         f"Rows with no rating, left out: {summary.n_blank:,}.": summary.n_blank,
+        summary.wild_note(): summary.wild.total,
         f"Where a user rated an item twice, {latest} counts.": log.repeats,
         f"Ratings replaced by a later one for the same user and item: {log.repeats:,}.": log.repeats,
     }

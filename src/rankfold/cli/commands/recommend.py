@@ -13,6 +13,7 @@ from rankfold.cli.console import Device, check_output, progress, say
 from rankfold.cli.ratings_files import Model, Output, Threads, frame_of, write_blocks
 from rankfold.errors import InputError
 from rankfold.io.options import ReadOptions
+from rankfold.ratings.file_names import history_path
 
 if TYPE_CHECKING:
     import polars as pl
@@ -50,7 +51,7 @@ def command(
     device: Device = "cpu",
 ) -> None:
     """List the best items that each user has not rated."""
-    check_output(output, model, *filter(None, [exclude]))
+    check_output(output, model, history_path(model), *filter(None, [exclude]))
     if sum(given is not None for given in (user, rated, similar_to)) > 1:
         raise InputError("--user, --rated and --similar-to ask for different lists. Give one of them.")
     if exclude and (rated or similar_to is not None or include_rated):
@@ -64,7 +65,10 @@ def command(
     from rankfold.ratings.model import RatingsModel
     from rankfold.schema.ids import Ids
 
-    fitted, asked = RatingsModel.load(model), Ids.of_text(user) if user else None
+    fitted, asked = (
+        RatingsModel.load(model, ratings=not (new_ratings or similar_to)),
+        Ids.of_text(user) if user else None,
+    )
     caution = fitted.caution if caution is None else caution
     with using_threads(threads), using_device(device):
         if similar_to is not None:

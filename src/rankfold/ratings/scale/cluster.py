@@ -3,6 +3,7 @@
 Every shard is the result of tasks that go back to the files, so Dask rebuilds whatever a lost worker held.
 """
 
+import hashlib
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from rankfold.data.entries.sharded import Grouping, Shard, ShardedMatrix
 from rankfold.errors import InputError
 from rankfold.io.options import ReadOptions
 from rankfold.io.streams import is_pipe
+from rankfold.kernels.cpu.digest import digest_entries
 from rankfold.ratings.log import Log
 from rankfold.ratings.scale import files, sharding
 from rankfold.ratings.scale.budget import BYTES_OF_TIMES, readable
@@ -23,7 +25,7 @@ from rankfold.ratings.scale.connection import Client, Future, check_installed, c
 from rankfold.ratings.scale.files import Parts, Request
 from rankfold.ratings.scale.sharding import SHARD_ENTRIES, ShardLayout
 from rankfold.ratings.scale.worker_pool import WorkerPool, shares
-from rankfold.schema.ids import UNKNOWN, Ids
+from rankfold.schema.ids import Ids
 from rankfold.schema.log_values import ValueCounts
 from rankfold.schema.logs import Intake, LogPiece, LogSource, LogSummary
 
@@ -42,6 +44,8 @@ class Reading(NamedTuple):
     piece: LogPiece | None
     ids: Sides
     summary: LogSummary
+    digest: str
+    """Of the ids and the rows, in any order."""
 
 
 @dataclass(frozen=True)
@@ -102,17 +106,23 @@ def read_partitions(client: Client, source: Callable[..., LogSource], earlier: V
     if len({getattr(frame, "npartitions", None) for frame in frames}) > 1:
         raise InputError("X and y must be partitioned alike. Take both from one Dask DataFrame.")
     check_installed(client)
-    partitions = enumerate(zip(*(frame.to_delayed() for frame in frames), strict=True))
+    # Simplifying reads only the columns that are wanted. A full optimisation would fuse X's partitions unlike y's.
+    cut = (frame.simplify().to_delayed(optimize_graph=False) for frame in frames)
+    partitions = enumerate(zip(*cut, strict=True))
     readings = [delayed(_read_partition, pure=False)(number, source, *parts) for number, parts in partitions]
     return _shuffled(client, client.compute(readings), earlier)
 
 
 def _shuffled(client: Client, readings: list[Future], earlier: ValueCounts | None = None) -> Log:
     """Empties `readings`, so that workers can drop each once it is dealt."""
-    summaries = gathered(client, client.map(operator.attrgetter("summary"), readings, pure=False))
-    (overall := reduce(LogSummary.followed_by, summaries)).check(earlier)
+    found = gathered(client, client.map(operator.attrgetter("summary", "digest"), readings, pure=False))
+    overall = reduce(LogSummary.followed_by, (summary for summary, _ in found)).checked(earlier)
     n_read = overall.values.total
-    readings[:] = [reading for reading, summary in zip(readings, summaries, strict=True) if summary.values.total]
+    readings[:] = [
+        client.submit(_unchanged, reading, digest, pure=False)
+        for reading, (summary, digest) in zip(readings, found, strict=True)
+        if summary.values.total
+    ]
     ids = _all_ids(client, readings)
     ((users, items),) = gathered(client, [ids])
     tables = client.map(_tables, readings, all_ids=ids, pure=False)
@@ -123,7 +133,7 @@ def _shuffled(client: Client, readings: list[Future], earlier: ValueCounts | Non
     cuts = sharding.cuts_between(gathered(client, samples), n_shards, shape[long])
     layout = ShardLayout(shape, overall.values.dtype(), long, cuts)
 
-    dealt, shards = client.map(_deal, readings, tables, layout=layout, way=overall.times.way, pure=False), []
+    dealt, shards = client.map(_deal, readings, tables, layout=layout, summary=overall, pure=False), []
     for address, share in shares(len(cuts) - 1, workers).items():
         hands = client.map(_hands, dealt, share=share, pure=False)  # one transfer for all of a worker's shards
         placement = {"workers": [address], "allow_other_workers": True, "pure": False}
@@ -170,9 +180,21 @@ def _read_partition(number: int, source: Callable[..., LogSource], *partitions: 
 
 
 def _reading(intake: Intake, pieces: list[LogPiece]) -> Reading:
-    (users, user_table), (items, item_table) = intake.ids(ordered=False)
-    final = (piece._replace(rows=user_table[piece.rows], cols=item_table[piece.cols]) for piece in pieces)
-    return Reading(next(final, None), (Ids(users.labels), Ids(items.labels)), intake.summary)
+    """The ids are put in order, so that a second reading has the same codes."""
+    (users, user_table), (items, item_table) = intake.ids()
+    digest, piece = hashlib.sha256(users.to_array().tobytes() + items.to_array().tobytes()), None
+    if pieces:
+        piece = pieces[0]._replace(rows=user_table[pieces[0].rows], cols=item_table[pieces[0].cols])
+        for column in (piece.values, *(piece.times[way].copy() for way in piece.times.dtype.names or ())):
+            digest.update(str(digest_entries(piece.rows, piece.cols, column, 0, 0)).encode())
+    return Reading(piece, (Ids(users.labels), Ids(items.labels)), intake.summary, digest.hexdigest())
+
+
+def _unchanged(reading: Reading, digest: str) -> Reading:
+    """All else is made from this, since Dask reads the input again to replace what a lost worker held."""
+    if reading.digest != digest:
+        raise InputError("The ratings changed while they were being fitted. Fit a copy that nothing writes to.")
+    return reading
 
 
 def _merged(*parts: Sides) -> Sides:
@@ -187,10 +209,7 @@ def _ordered(ids: Sides) -> Sides:
 
 
 def _tables(reading: Reading, all_ids: Sides) -> list[Array]:
-    tables = [whole.codes_of(own) for whole, own in zip(all_ids, reading.ids, strict=True)]
-    if any(UNKNOWN in table for table in tables):
-        raise InputError("The ratings changed while they were being fitted. Fit a copy that nothing writes to.")
-    return tables
+    return [whole.codes_of(own) for whole, own in zip(all_ids, reading.ids, strict=True)]
 
 
 def _sample(reading: Reading, tables: Sequence[Array], long: int, shard_entries: float) -> Array:
@@ -198,9 +217,9 @@ def _sample(reading: Reading, tables: Sequence[Array], long: int, shard_entries:
     return sharding.sample_codes(reading.piece, tables, long, shard_entries)
 
 
-def _deal(reading: Reading, tables: Sequence[Array], layout: ShardLayout, way: str | None) -> list[LogPiece]:
+def _deal(reading: Reading, tables: Sequence[Array], layout: ShardLayout, summary: LogSummary) -> list[LogPiece]:
     assert reading.piece
-    return sharding.deal(reading.piece, tables, layout, way)
+    return sharding.deal(reading.piece, tables, layout, summary)
 
 
 def _hands(dealt: Sequence[LogPiece], share: range) -> dict[int, LogPiece]:

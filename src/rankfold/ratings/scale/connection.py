@@ -3,9 +3,10 @@
 import logging
 import signal
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -50,8 +51,11 @@ def connected(address: str) -> Iterator[Client]:
 
 
 @contextmanager
-def local_cluster(n_workers: int) -> Iterator[Client]:
-    """Worker processes that share this process's threads, listen on loopback only and serve no dashboard."""
+def local_cluster(n_workers: int, *, private: bool = True) -> Iterator[Client]:
+    """Worker processes that share this process's threads, listen on loopback only and serve no dashboard.
+
+    If `private`, they accept only a key made for this run: anyone else on the machine could reach loopback too.
+    """
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rankfold-", ignore_cleanup_errors=True))
         stack.enter_context(dask.config.set({"temporary-directory": folder, **_NO_WEB_PAGES}))
@@ -59,12 +63,35 @@ def local_cluster(n_workers: int) -> Iterator[Client]:
             n_workers=n_workers,
             threads_per_worker=max(thread_count() // n_workers, 1),
             host=_LOOPBACK,
+            security=private or None,
             dashboard_address=None,
             scheduler_kwargs={"dashboard_address": f"{_LOOPBACK}:0"},  # its empty web server would take port 8787
             silence_logs=logging.CRITICAL,
             plugins=[_IgnoreInterrupts()],
         )
         yield stack.enter_context(Client(stack.enter_context(cluster), direct_to_workers=True))
+
+
+@contextmanager
+def kept_awake(client: Client) -> Iterator[Client]:
+    """Sweeps are no tasks, so without a few empty ones a scheduler with an `idle_timeout` would close mid-fit."""
+
+    def idle_timeout(dask_scheduler: Any) -> float | None:
+        return dask_scheduler.idle_timeout
+
+    def stir(interval: float) -> None:
+        with suppress(Exception):  # the fit itself reports a cluster that is gone
+            while not done.wait(interval):
+                distributed.fire_and_forget(client.submit(int, pure=False))
+
+    check_open(client)
+    done = threading.Event()
+    if timeout := client.run_on_scheduler(idle_timeout):
+        threading.Thread(target=stir, args=(timeout / 4,), daemon=True).start()
+    try:
+        yield client
+    finally:
+        done.set()
 
 
 def current_client() -> Client:
@@ -79,11 +106,12 @@ def current_client() -> Client:
 
 def workers_of(client: Client) -> dict[str, int]:
     """The threads of each worker, by address. With no worker, waits a while for one."""
-    deadline = time.monotonic() + WORKER_WAIT_SECONDS
+    deadline, demand = time.monotonic() + WORKER_WAIT_SECONDS, None
     while True:
         check_open(client)
         if workers := client.nthreads():
             return dict(sorted(workers.items()))
+        demand = demand or client.submit(int, pure=False)  # an adaptive cluster grows only for a task that waits
         if time.monotonic() > deadline:
             raise InputError(
                 f"The scheduler at {client.scheduler.address} has had no worker for {WORKER_WAIT_SECONDS} s. "

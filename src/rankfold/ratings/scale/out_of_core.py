@@ -108,7 +108,7 @@ def _read(request: Request, workshop: Workshop) -> Log:
     whole = files.parquet_parts(path)  # cut up, or polars would read far ahead on a machine with many cores
     parts: files.Parts = [part for task in files.packed(whole, size) for part in task] if whole else []
     pieces = [spool.write(piece) for piece in request.pieces(intake, parts or [None], size)]
-    (summary := intake.summary).check()
+    summary = intake.summary.checked()
     (users, user_table), (items, item_table) = intake.ids()
     del intake
     budget.check_floor(workshop.memory, len(users), len(items))
@@ -133,11 +133,11 @@ def _deal(
         return sharding.sample_codes(LogPiece(*spool.read(pieces[number])), tables, long, workshop.shard_entries)
 
     def deal(number: int) -> list[list[Extent]]:
-        return list(map(dealt.write, sharding.deal(LogPiece(*spool.read(pieces[number])), tables, layout, way)))
+        return list(map(dealt.write, sharding.deal(LogPiece(*spool.read(pieces[number])), tables, layout, summary)))
 
     n_shards = math.ceil(summary.values.total / workshop.shard_entries)
     cuts = sharding.cuts_between(workshop.run(sample, numbers, spool), n_shards, shape[long])
-    layout, way = ShardLayout(shape, summary.values.dtype(), long, cuts), summary.times.way
+    layout = ShardLayout(shape, summary.values.dtype(), long, cuts)
     return layout, dealt, workshop.run(deal, numbers, spool)
 
 

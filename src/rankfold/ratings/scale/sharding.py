@@ -11,7 +11,7 @@ from rankfold.data.entries.grouped import COLS, ROWS
 from rankfold.data.entries.sharded import Shard
 from rankfold.kernels.cpu.dealing import deal_entries
 from rankfold.ratings.log import grouped
-from rankfold.schema.logs import LogPiece
+from rankfold.schema.logs import LogPiece, LogSummary
 
 SHARD_ENTRIES = 1 << 23
 _SAMPLES_PER_SHARD = 2000  # shards then differ in size by about 2%
@@ -42,8 +42,9 @@ def cuts_between(samples: Sequence[Array], n_shards: int, length: int) -> Array:
     return np.unique(np.r_[0, codes[len(codes) * np.arange(1, n_shards) // n_shards], length])
 
 
-def deal(piece: LogPiece, tables: Sequence[Array], layout: ShardLayout, way: str | None) -> list[LogPiece]:
+def deal(piece: LogPiece, tables: Sequence[Array], layout: ShardLayout, summary: LogSummary) -> list[LogPiece]:
     """The ratings of a piece that belong to each shard, with their codes put through `tables`."""
+    piece, way = piece.within(summary), summary.times.way
     shard_of = (np.searchsorted(layout.cuts, tables[layout.long], "right") - 1).astype(np.int32)
     piece = (
         LogPiece(*piece[:3], np.ascontiguousarray(piece.times[way]))
