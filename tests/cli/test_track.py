@@ -14,6 +14,9 @@ import rankfold as rf
 from rankfold.io import pieces, streams
 from rankfold.io.options import ReadOptions
 from rankfold.io.tables import read_table
+from rankfold.schema.settings import DataSettings
+from rankfold.schema.table import find_schema
+from rankfold.streaming.table import OPENING_ROWS
 
 
 @pytest.fixture(autouse=True)
@@ -174,10 +177,12 @@ SPELLINGS = {
 def test_a_file_gives_the_measurements_that_fill_finds(name, block_bytes, tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "BLOCK_BYTES", block_bytes)
     SPELLINGS[name](tmp_path / name)
-    table, stream = read_table(name), pieces.TableStream(name, ReadOptions())
-    assert stream.labels((), ()) == table.left
-    assert table.values.shape == (300, 6 + name.endswith("npy"))
-    np.testing.assert_array_equal(np.vstack([values for _, values in stream.measured(table.columns, 1)]), table.values)
+    table, stream = read_table(name), pieces.TableStream(name, ReadOptions(), OPENING_ROWS)
+    schema = find_schema(stream.opening, DataSettings(), stream=True)
+    assert schema.left == table.left
+    assert table.values.shape == (300 - name.startswith("inner"), 6 + name.endswith("npy"))
+    found = [values for _, values in stream.measured(schema.values, schema.measured)]
+    np.testing.assert_array_equal(np.vstack(found), table.values)
 
 
 def test_percentages_are_filled_as_written_and_stay_within_100(cli, tmp_path):

@@ -82,7 +82,9 @@ def test_sound_tables_are_read_exactly_whole_or_streamed(tmp_path):
         text = rng.choice(["\n", "\r\n", "\r"]).join(lines)
         path.write_bytes(text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"])))
         assert_array_equal((table := read_table(path)).values, values)
-        streamed = [part for _, part in TableStream(path, ReadOptions()).measured(table.columns, 1)]
+        streamed = [
+            part for _, part in TableStream(path, ReadOptions(), 48).measured(table.schema.values, table.columns)
+        ]
         assert_array_equal(np.vstack(streamed), values)
         table.write(path, np.ones(values.shape))
         assert_array_equal(read_table(path).values, np.nan_to_num(values, nan=1))

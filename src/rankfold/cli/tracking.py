@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from types import FrameType
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from rankfold.base.archive import read_archive, write_archive
 from rankfold.base.arrays import Array
 from rankfold.base.phrases import listed
 from rankfold.cli.console import check_outputs, progress, say
@@ -26,8 +26,9 @@ from rankfold.io.scored_rows import ScoredRows
 from rankfold.io.streams import Format, format_named, holds_only_numbers, is_pipe, is_standard, writing
 from rankfold.kernels.threads import using_threads
 from rankfold.schema.kinds import Kind
-from rankfold.schema.table import names_a_percentage
-from rankfold.streaming.tracker import ARCHIVE_KIND, Oversized, Tracker
+from rankfold.schema.settings import DataSettings
+from rankfold.streaming.table import ARCHIVE_KIND, TrackedTable
+from rankfold.streaming.tracker import Oversized
 
 _SAVE_SECONDS = 60
 
@@ -52,55 +53,41 @@ def plan_outputs(source: Path, rows: Path, state: Path | None, components: Path 
 
 
 class Run:
-    def __init__(self, stream: TableStream, left: dict[int, str], settings: dict[str, Any], state: Path | None) -> None:
-        self.stream, self.names = stream, distinct(stream.names)
-        self.columns = np.setdiff1d(np.arange(len(self.names)), np.array(list(left), int))
+    def __init__(
+        self,
+        stream: TableStream,
+        settings: DataSettings,
+        state: Path | None,
+        *,
+        rank: int | None,
+        half_life: float | None,
+        standardize: bool | None,
+    ) -> None:
+        self.stream, self.names, opening, is_named = stream, distinct(stream.names), stream.opening, stream.has_header
         if state and state.exists():
-            self._resume(state, settings)
-        elif len(self.columns) < 2:
-            raise InputError(
-                f"{stream.name} has {len(self.columns)} of the two or more columns of measurements that are needed. "
-                "If it was misread, name its --separator or --decimal, or a column to --use."
-            )
+            self.tracked = TrackedTable.load(state)
+            if changed := self.tracked.tracker.differences(rank=rank, half_life=half_life, standardize=standardize):
+                flag, was = changed[0].replace("_", "-"), getattr(self.tracked.tracker.settings, changed[0])
+                raise InputError(f"{state} was begun with --{flag} {was}. Leave the flag out, or name a new --state.")
         else:
-            self.tracker = Tracker(
-                len(self.columns), **settings | {"standardize": settings["standardize"] is not False}
+            self.tracked = TrackedTable.begin(
+                opening,
+                settings,
+                is_named=is_named,
+                rank=rank,
+                half_life=half_life,
+                standardize=standardize is not False,
             )
-        others = np.setdiff1d(np.arange(len(self.names)), self.columns).tolist()
-        self.labels = {at: left.get(at, "not in the state") for at in others if left.get(at) != Kind.EMPTY}
+        self.columns = self.tracked.positions(opening, is_named)
+        self.tracked.add_codes(opening, self.columns, settings)
         self.n_rows = self.n_filled = self.last_line = self.top_line = 0
         self.top_score = 0.0
-        self._named_percentages = np.flatnonzero(list(map(names_a_percentage, self.names)))
-        self._highest = self.tracker.subspace().highest if self.tracker.n_rows else np.full(len(self.columns), np.nan)
-
-    def _resume(self, state: Path, settings: dict[str, Any]) -> None:
-        """The state names its columns, so that a later file is read as the first was."""
-        stream = self.stream
-        with read_archive(state, ARCHIVE_KIND) as arrays:
-            self.tracker = tracker = Tracker.from_arrays(arrays)
-            if "names" in arrays and stream.has_header:
-                places = {name: at for at, name in enumerate(self.names)}
-                if lacking := [name for name in arrays["names"].tolist() if name not in places]:
-                    raise InputError(
-                        f"{stream.name} has no column {lacking[0]!r}, which {state} tracks. Add it, even empty."
-                    )
-                self.columns = np.array([places[name] for name in arrays["names"].tolist()])
-            elif "columns" in arrays and arrays["columns"].shape == (len(self.names),):
-                self.columns = np.argsort(arrays["columns"])[-tracker.n_columns :]
-        if len(self.columns) != tracker.n_columns:
-            raise InputError(
-                f"{state} tracks {tracker.n_columns} columns, and {stream.name} has {len(self.columns)} of "
-                "measurements. Choose them with --use and --ignore, or name a new --state."
-            )
-        if changed := tracker.differences(**settings):
-            flag, was = changed[0].replace("_", "-"), getattr(tracker.settings, changed[0])
-            raise InputError(f"{state} was begun with --{flag} {was}. Leave the flag out, or name a new --state.")
 
     def follow(self, outputs: TrackOutputs, *, from_line: int, scores_only: bool) -> None:
-        stream, pieces = self.stream, self.stream.measured(self.columns, from_line)
+        stream, pieces = self.stream, self.stream.measured(self.tracked.schema.values, self.columns, from_line)
         if not (first := next(pieces, None)):  # before the output is opened, which may empty an older one
             raise InputError(f"{stream.name} has no row from {stream.unit} {from_line:,} on. Lower --from-line.")
-        writer = ScoredRows(stream, self.columns, self.labels, outputs.rows, scores_only=scores_only)
+        writer = ScoredRows(stream, self.columns, outputs.rows, scores_only=scores_only)
         say(*self._plan())
         stopped: BaseException | None = None
         try:
@@ -130,28 +117,21 @@ class Run:
         saved = time.monotonic()
         with progress("Rows") as advance, using_threads():
             for piece, values in pieces:
-                tracker = copy.copy(self.tracker)  # which takes over once its rows are written
+                tracked = copy.copy(self.tracked)  # which takes over once its rows are written
+                tracked.tracker = copy.copy(tracked.tracker)
                 try:
-                    scores, filled = tracker.follow(values)
+                    scores, filled = tracked.follow(values)
                 except Oversized as cell:
                     place = self.stream.place(piece.lines[cell.row], self.columns[cell.column])
                     raise InputError(f"{place} {cell.complaint}") from None
-                self._cap_percentages(values, filled)
                 with _uninterrupted():
                     writer.write(file, piece, values, filled, scores)
-                    self.tracker = tracker
+                    self.tracked = tracked
                     self._count(piece.lines, scores, int(np.isnan(values).sum() - np.isnan(filled).sum()))
                 advance(by=len(values))
                 if time.monotonic() > saved + _SAVE_SECONDS:
                     self._save(checkpoint)
                     saved = time.monotonic()
-
-    def _cap_percentages(self, values: Array, filled: Array) -> None:
-        """Their fills stay within 100 for as long as their values have."""
-        said = np.isin(self.columns, [*self._named_percentages, *self.stream.percent_signs])
-        highest = np.fmax.accumulate(np.vstack([self._highest[said], values[:, said]]))[1:]
-        capped = np.isnan(values[:, said]) & (highest < 100.001)  # a state knows its extremes to float32
-        filled[:, said], self._highest[said] = np.minimum(filled[:, said], np.where(capped, 100, np.inf)), highest[-1]
 
     def _count(self, lines: Array, scores: Array, n_filled: int) -> None:
         self.n_rows, self.n_filled, self.last_line = self.n_rows + len(lines), self.n_filled + n_filled, int(lines[-1])
@@ -160,13 +140,10 @@ class Run:
 
     def _save(self, path: Path | None) -> None:
         if path:
-            places = np.full(len(self.names), -1)
-            places[self.columns] = np.arange(len(self.columns))
-            names = {"names": [self.names[at] for at in self.columns]} if self.stream.has_header else {}
-            write_archive(path, ARCHIVE_KIND, self.tracker.to_arrays() | names | {"columns": places})
+            self.tracked.save(path)
 
     def _write_components(self, path: Path) -> None:
-        found = self.tracker.subspace()
+        found = self.tracked.tracker.subspace()
         columns = {} if holds_only_numbers(path) else {"column": [self.names[at] for at in self.columns]}
         axes = {f"component_{number}": axis for number, axis in enumerate(found.components, 1)}
         write_frame(
@@ -174,13 +151,15 @@ class Run:
         )
 
     def _plan(self) -> list[str]:
-        tracker, left = self.tracker, [f"{self.names[at]} ({why})" for at, why in self.labels.items()]
+        tracker, kinds = self.tracked.tracker, {column.name: column.kind for column in self.tracked.schema.columns}
+        others = (self.stream.names[at] for at in np.setdiff1d(np.arange(len(self.names)), self.columns))
+        left = [f"{name} ({kinds.get(name, 'not in the state')})" for name in others if kinds.get(name) != Kind.EMPTY]
         after = f", after {tracker.n_rows:,} earlier rows" * bool(tracker.n_rows)
         lines = [f"Tracking {tracker.n_columns:,} columns at rank {tracker.settings.rank}{after}."]
         return lines + [f"Left as they are: {listed(left)}."] * bool(left)
 
     def _summary(self) -> list[str]:
-        found = self.tracker.subspace()
+        found = self.tracked.tracker.subspace()
         lines = [
             f"Rows: {self.n_rows:,}. Gaps filled: {self.n_filled:,}. "
             f"The components hold {found.variance_shares.sum():.1%} of the variance."
@@ -202,7 +181,7 @@ def _opened(outputs: TrackOutputs) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def _on_stop(handler: Callable[..., Any]) -> Iterator[None]:
+def _on_stop(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
     """For Ctrl-C, and for the SIGTERM with which a service is stopped."""
     before = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
     try:

@@ -1,6 +1,5 @@
 """The pieces of a table as text again, each row with its gaps filled and a score at its end."""
 
-from collections.abc import Collection
 from typing import BinaryIO
 
 import numpy as np
@@ -15,14 +14,12 @@ _FILL_DIGITS, _SCORE_DIGITS = 9, 4
 
 
 class ScoredRows:
-    """Writes the `labels` and the measured `columns` of a stream, or with `scores_only` its line numbers and labels."""
+    """Writes every column of a stream, or with `scores_only` its line numbers and all but the measured `columns`."""
 
-    def __init__(
-        self, stream: TableStream, columns: Array, labels: Collection[int], path: PathLike, *, scores_only: bool
-    ) -> None:
-        self.stream, self.columns, self.labels, self.scores_only = stream, columns, labels, scores_only
+    def __init__(self, stream: TableStream, columns: Array, path: PathLike, *, scores_only: bool) -> None:
+        self.stream, self.columns, self.scores_only = stream, columns, scores_only
         *self.names, self.line_name, self.score_name = distinct([*stream.names, stream.unit, "score"])
-        self.kept = np.union1d(columns, np.array(list(labels), int))
+        self.labels = np.setdiff1d(np.arange(len(self.names)), columns).tolist()
         self.dialect, self.started = dialect_for(path, stream.dialect), False
         same_separator = stream.dialect and stream.dialect.separator == self.dialect.separator != self.dialect.decimal
         self.as_typed = bool(same_separator) and not scores_only
@@ -33,7 +30,7 @@ class ScoredRows:
         last = pl.Series(self.score_name, scores, nan_to_null=True).round_sig_figs(_SCORE_DIGITS)
         header = not self.started and (self.stream.has_header or self.scores_only)
         if self.as_typed:
-            names = pl.DataFrame(schema=[*(self.names[at] for at in self.kept), self.score_name] if header else None)
+            names = pl.DataFrame(schema=[*self.names, self.score_name] if header else None)
             start = frame_bytes(names, self.dialect, first=True) if header else b""
             text = self._typed(piece, changed, fills, last)
             file.write(start + self.dialect.encode(text, first=not (self.started or header)))
@@ -53,8 +50,6 @@ class ScoredRows:
         if signs := self.stream.percent_signs:
             texts += pl.Series(places).replace_strict(signs, default="", return_dtype=pl.String)
         fields = piece.fields.clone().scatter(rows * width + places, texts)
-        if len(self.kept) < width:
-            fields = fields.gather((np.arange(count)[:, None] * width + self.kept).ravel())
         lines = fields.reshape((count, -1)).arr.join(dialect.separator) + dialect.separator + self._spelled(scores)
         return lines.str.join(dialect.newline).item() + dialect.newline
 
@@ -70,6 +65,6 @@ class ScoredRows:
             places = self.columns[order]
             frame = pl.from_numpy(filled[:, order], [self.names[at] for at in places], orient="row")
             frame = frame.fill_nan(None) if np.isnan(filled).any() else frame
-        for earlier, at in enumerate(sorted(self.labels)):
+        for earlier, at in enumerate(self.labels):
             frame.insert_column(earlier + int(np.searchsorted(places, at)), piece.column(at).alias(self.names[at]))
         return frame.insert_column(frame.width, scores)

@@ -108,7 +108,7 @@ class Schema:
 def find_schema(table: Container, settings: DataSettings, *, stream: bool = False) -> Schema:
     """Decide what each column is, and refuse a cell that is neither a measurement nor a gap.
 
-    In a `stream`, a column that is empty so far may yet start.
+    In a `stream`, a column that is empty so far may yet start, and a bad cell is refused when its row is reached.
     """
     codes, everything = settings.codes(table), np.arange(len(table.names))
     values, is_text = _without_codes(table, everything, _by_codes(codes))
@@ -126,7 +126,8 @@ def find_schema(table: Container, settings: DataSettings, *, stream: bool = Fals
     measured = np.setdiff1d(everything, np.array(list(kinds), int))
     if len(measured) < len(everything):
         values, is_text = values.take(measured, 1), is_text[:, measured]
-    _refuse_others(table, measured, values, is_text)
+    if not stream:
+        _refuse_others(table, measured, values, is_text)
     called = (measured + 1).tolist() if table.uses_flags else [table.names[at] for at in measured]
     refuse_codes(
         values, settings.kept, lambda row, at: table.place(row, measured[at]), flags=table.uses_flags, columns=called
@@ -187,8 +188,9 @@ def _refuse_others(table: Container, positions: Array, values: Array, is_text: A
                 f"{place} holds {text!r}, a limit, which would not be respected. Put a number in its place, or add "
                 f"{ignore} to leave the column as it is, or {missing} to treat it as a gap."
             )
+        fault = ", which is not a percentage as the others are" if at in table.percentages else " among numbers"
         raise InputError(
-            f"{place} holds {text!r} among numbers. Correct it; or add {missing} if it marks a gap, or {ignore} to "
+            f"{place} holds {text!r}{fault}. Correct it; or add {missing} if it marks a gap, or {ignore} to "
             "leave the column as it is."
         )
     if np.isinf(np.fmin.reduce(values, axis=None)) or np.isinf(np.fmax.reduce(values, axis=None)):

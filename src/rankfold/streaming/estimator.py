@@ -1,21 +1,30 @@
 """`StreamingPCA`: scikit-learn's face on the tracker."""
 
-from typing import Any, Self
+import warnings
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
+from typing import Self, TypeAlias
 
 import numpy as np
 import scipy.sparse
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from rankfold.base.archive import read_archive, write_archive
 from rankfold.base.arrays import Array
 from rankfold.base.atomic import PathLike
-from rankfold.data.entries.triplets import as_dense
 from rankfold.errors import InputError
 from rankfold.kernels.threads import using_threads
+from rankfold.schema.containers import Container, as_frame
+from rankfold.schema.estimators import checked_table
+from rankfold.schema.kinds import Kind
+from rankfold.schema.settings import Codes, DataSettings, Names, as_list
 from rankfold.streaming.subspace import PrincipalSubspace
-from rankfold.streaming.tracker import ARCHIVE_KIND, Rows, Tracker, dense_blocks
+from rankfold.streaming.table import OPENING_ROWS, TrackedTable
+from rankfold.streaming.tracker import Rows, dense, dense_blocks
 
+Batch: TypeAlias = ArrayLike | scipy.sparse.sparray
 _FLOATS = (np.float64, np.float32)
 
 
@@ -29,6 +38,9 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         n_components: By default a third of the columns, and at most 10.
         half_life: The number of later rows after which a row counts half. By default nothing is forgotten.
         standardize: Divide each column by its running standard deviation, for columns in different units.
+        missing: A number or word that marks a gap, a list of them, or a dict of those by column.
+        keep: Numbers that look like such a mark but are data, or "all".
+        use, ignore: Measurements that were taken for counters, ids or times; and columns to leave out.
 
     Attributes:
         components_: Orthonormal rows, the one with most variance first.
@@ -36,76 +48,92 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         mean_: The running mean; NaN for a column that has never had a value.
         scale_: What each column is divided by: ones, unless `standardize`.
         n_samples_seen_: The rows so far.
+        schema_: What each column was taken for. Print it.
+        measured_columns_: The positions of the columns that the attributes above, and the fills, are of.
     """
 
     def __init__(
-        self, n_components: int | None = None, *, half_life: float | None = None, standardize: bool = False
+        self,
+        n_components: int | None = None,
+        *,
+        half_life: float | None = None,
+        standardize: bool = False,
+        missing: Codes | Mapping[Hashable, Codes] = None,
+        keep: Codes = None,
+        use: Names = None,
+        ignore: Names = None,
     ) -> None:
         self.n_components = n_components
         self.half_life = half_life
         self.standardize = standardize
+        self.missing = missing
+        self.keep = keep
+        self.use = use
+        self.ignore = ignore
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Batch, y: object = None) -> Self:
         """Start afresh from these rows."""
-        self.__dict__.pop("tracker_", None)
+        self.__dict__.pop("stream_", None)
         return self.partial_fit(X)
 
-    def partial_fit(self, X: Any, y: Any = None) -> Self:
+    def partial_fit(self, X: Batch, y: object = None) -> Self:
         """Take in one or more rows. If one is refused, none is taken."""
-        tracker, rows = self._ready_for(X)
-        tracker.update(rows)
-        self.tracker_ = tracker
+        stream, rows = self._ready_for(X)
+        stream.update(rows)
+        self.stream_ = stream
         return self
 
-    def follow(self, X: Any) -> tuple[Array, Array]:
+    def follow(self, X: Batch) -> tuple[Array, Array]:
         """As `partial_fit`, and return each row's `residual_scores` and `fill`, judged by the rows before it."""
-        tracker, rows = self._ready_for(X)
-        results = tracker.follow(rows)
-        self.tracker_ = tracker
+        stream, rows = self._ready_for(X)
+        results = stream.follow(rows)
+        self.stream_ = stream
         return results
 
-    def transform(self, X: Any) -> Array:
+    def transform(self, X: Batch) -> Array:
         """The coordinates of each row along the components, with its gaps inferred."""
-        subspace, rows = self._subspace, self._rows(X)
-        with using_threads():
-            return np.concatenate([subspace.project(part) for part in dense_blocks(rows)], dtype=rows.dtype)
+        return np.concatenate([self._subspace.project(part).astype(part.dtype) for part in self._blocks(X)])
 
-    def inverse_transform(self, X: Any) -> Array:
+    def inverse_transform(self, X: ArrayLike) -> Array:
         """The rows that have these coordinates."""
         subspace, coordinates = self._subspace, check_array(X, dtype=_FLOATS)
         if coordinates.shape[1] != self.n_components_:
             raise InputError(f"X must have a column per component, {self.n_components_}; got {coordinates.shape[1]}.")
         return subspace.rebuild(coordinates).astype(coordinates.dtype, copy=False)
 
-    def fill(self, X: Any) -> Array:
-        """The rows with their gaps filled. A column that has never had a value stays NaN."""
-        subspace, rows = self._subspace, self._rows(X)
-        with using_threads():
-            return np.concatenate([subspace.assess(part)[1] for part in dense_blocks(rows)], dtype=rows.dtype)
+    def fill(self, X: Batch) -> Array:
+        """The measured columns with their gaps filled. A column that has never had a value stays NaN."""
+        return np.concatenate([self.stream_.assess(part)[1].astype(part.dtype) for part in self._blocks(X)])
 
-    def residual_scores(self, X: Any) -> Array:
+    def residual_scores(self, X: Batch) -> Array:
         """Each row's distance from the subspace over its observed cells: about 1 if usual, NaN if it has none."""
-        subspace, rows = self._subspace, self._rows(X)
-        with using_threads():
-            return np.concatenate([subspace.assess(part)[0] for part in dense_blocks(rows)])
+        return np.concatenate([self._subspace.assess(part)[0] for part in self._blocks(X)])
 
     def save(self, path: PathLike) -> None:
         """Write the whole state, with no pickle, for `StreamingPCA.load` or `rankfold track --state`."""
         check_is_fitted(self)
-        names = {"names": self.feature_names_in_.astype(str)} if hasattr(self, "feature_names_in_") else {}
-        write_archive(path, ARCHIVE_KIND, self.tracker_.to_arrays() | names)
+        self.stream_.save(path)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
         """A model that continues exactly as the saved one would have."""
-        with read_archive(path, ARCHIVE_KIND) as arrays:
-            tracker = Tracker.from_arrays(arrays)
-            rank, half_life, standardize = tracker.settings
-            self = cls(rank, half_life=None if half_life == np.inf else half_life, standardize=standardize)
-            self.tracker_, self.n_features_in_ = tracker, tracker.n_columns
-            if "names" in arrays:
-                self.feature_names_in_ = arrays["names"].reshape(tracker.n_columns).astype(object)
+        stream = TrackedTable.load(path)
+        rank, half_life, standardize = stream.tracker.settings
+        self = cls(rank, half_life=None if half_life == np.inf else half_life, standardize=standardize)
+        self.stream_, self._missing = stream, None
+        self.n_features_in_ = len(stream.decided.columns) if stream.decided else stream.tracker.n_columns
+        if stream.is_named:
+            self._frame_names = [column.name for column in stream.schema.columns]
+            self.feature_names_in_ = np.array(self._frame_names, object)
         return self
+
+    @property
+    def schema_(self) -> object:
+        return self.stream_.schema
+
+    @property
+    def measured_columns_(self) -> Array:
+        return self.stream_.schema.measured
 
     @property
     def components_(self) -> Array:
@@ -129,41 +157,83 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     @property
     def n_components_(self) -> int:
-        return self.tracker_.settings.rank
+        return self.stream_.tracker.settings.rank
 
     @property
     def n_samples_seen_(self) -> int:
-        return self.tracker_.n_rows
+        return self.stream_.tracker.n_rows
 
     _n_features_out = n_components_
 
     @property
     def _subspace(self) -> PrincipalSubspace:
         check_is_fitted(self)
-        return self.tracker_.subspace()
+        return self.stream_.tracker.subspace()
 
-    def _ready_for(self, X: Any) -> tuple[Tracker, Rows]:
-        rows = self._rows(X, reset=not hasattr(self, "tracker_"))
-        settings = {"rank": self.n_components, "half_life": self.half_life, "standardize": self.standardize}
-        if not hasattr(self, "tracker_"):
-            return Tracker(rows.shape[1], **settings), rows  # type: ignore[arg-type]
-        if self.tracker_.differences(**settings | {"half_life": self.half_life or np.inf}):
-            raise InputError("The parameters have changed since the stream began. Restore them, or call fit.")
-        return self.tracker_, rows
+    def _blocks(self, X: Batch) -> Iterator[Array]:
+        check_is_fitted(self)
+        with using_threads():
+            yield from dense_blocks(self._rows(self.stream_, self._table(X)))
 
-    def _rows(self, X: Any, reset: bool = False) -> Rows:
+    def _ready_for(self, X: Batch) -> tuple[TrackedTable, Rows]:
+        rank, half_life, standardize = self.n_components, self.half_life, self.standardize
+        if hasattr(self, "stream_"):
+            if self.stream_.tracker.differences(rank=rank, half_life=half_life or np.inf, standardize=standardize):
+                raise InputError("The parameters have changed since the stream began. Restore them, or call fit.")
+            return self.stream_, self._rows(self.stream_, self._table(X))
+        table, self._missing = self._table(X, reset=True), self.missing
+        opening, settings = _opening(table, DataSettings.of(self))
+        is_named = type(table) is not Container and table.has_labels
+        stream = TrackedTable.begin(
+            opening, settings, is_named=is_named, rank=rank, half_life=half_life, standardize=standardize
+        )
+        if stream.decided and set(stream.decided.left.values()) - {Kind.IGNORED}:
+            warnings.warn(
+                f"{''.join(stream.decided.describe())} Name such a column in `use` or `ignore`.", stacklevel=3
+            )
+        return stream, self._rows(stream, table)
+
+    def _table(self, X: Batch, reset: bool = False) -> Container:
         plain = type(X) is np.ndarray and X.ndim == 2 and X.dtype in _FLOATS and len(X)
-        if plain and not reset and X.shape[1] == self.n_features_in_ and not hasattr(self, "feature_names_in_"):
-            return X  # scikit-learn's checks take several times as long as a row does
-        given = as_dense(X) if np.ma.isMaskedArray(X) else X
-        rows = validate_data(self, given, reset=reset, accept_sparse="csr", dtype=_FLOATS, ensure_all_finite=False)
-        return scipy.sparse.csr_array(rows) if scipy.sparse.issparse(rows) else rows
+        if plain and not reset and np.shape(X)[1] == self.n_features_in_ and not self.stream_.is_named:
+            return Container(X)  # scikit-learn's checks take several times as long as a row does
+        if scipy.sparse.issparse(X):
+            if self.missing is not None or self.ignore is not None:
+                raise InputError("`missing` and `ignore` need dense rows. Store NaN in a sparse matrix's gaps.")
+            rows = validate_data(self, X, reset=reset, accept_sparse="csr", dtype=_FLOATS, ensure_all_finite=False)
+            return Container(scipy.sparse.csr_array(rows))
+        if not reset and (schema := self.stream_.decided) and schema.left:  # the labels may be left out
+            table = as_frame(X) or Container(check_array(X, dtype=None, ensure_all_finite=False))
+            if table.names in ([schema.columns[at].name for at in schema.measured], list(range(len(schema.measured)))):
+                return table
+        return checked_table(self, X, reset)
+
+    def _rows(self, stream: TrackedTable, table: Container) -> Rows:
+        if self.missing is not self._missing:
+            stream.add_codes(table, stream.positions(table, False), DataSettings.of(self))
+            self._missing = self.missing
+        if scipy.sparse.issparse(table.table):
+            return table.table[:, stream.positions(table, False)] if stream.decided else table.table
+        if stream.decided:
+            return stream.decided.values(table, stream.positions(table, False))
+        return table.table if type(table) is Container else table.values(np.arange(self.n_features_in_))
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "tracker_")
+        return hasattr(self, "stream_")
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+def _opening(table: Container, settings: DataSettings) -> tuple[Container, DataSettings]:
+    """One late word makes a frame's whole column text. It opens with numbers all the same, as it would in a file."""
+    if type(table) is Container:
+        return Container(dense(table.table[:OPENING_ROWS])), settings
+    opening = type(table)(table.table.head(OPENING_ROWS))
+    text = np.array([at for at, kind in table.stored.items() if kind is Kind.TEXT], int)
+    text = text[~opening.parsed(text)[1].any(0)] if len(text) else text
+    numeric = [table.names[at] for at in text if table.parsed(np.array([at]))[1].any()]
+    return opening, replace(settings, use=as_list(settings.use) + numeric)

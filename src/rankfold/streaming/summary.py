@@ -37,7 +37,7 @@ class Settings(NamedTuple):
 
 class Filling(NamedTuple):
     rows: Array
-    surprise: float
+    misfit: float
     """The squared misfit per observed cell; about 1 for rows that follow the model."""
     deviance: float
     """−2 log likelihood per observed cell, up to a constant."""
@@ -156,7 +156,7 @@ class Summary:
             rows[gappy] = filling.rows
             sums = survey_columns(rows, weights, self.extremes.astype(np.float32))
             model = past._with_rows(rows, weights, sums, known, unseen_weight * model.left_out)
-            foreseen = not round_ and filling.surprise < 1.5 and 4 * weights.sum() < past.weight
+            foreseen = not round_ and filling.misfit < 1.5 and 4 * weights.sum() < past.weight
             if foreseen or filling.deviance > deviance - _LEAST_GAIN:
                 break
             deviance = filling.deviance

@@ -1,4 +1,4 @@
-"""PCA of a stream of rows in one pass and constant memory: what `StreamingPCA` and `rankfold track` both run.
+"""PCA of a stream of rows in one pass and constant memory.
 
 Rows wait in a block of fixed length and join the summary when it is full, so the result depends on the rows alone, not
 on how they were batched, saved or looked at. Waiting rows are float32, as differences from the mean so far.
@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -26,7 +26,6 @@ from rankfold.streaming.summary import Settings, Summary
 Rows: TypeAlias = Array | scipy.sparse.csr_array
 """float32 or float64, with NaN in the gaps. A cell absent from a sparse matrix is zero."""
 
-ARCHIVE_KIND = "stream"
 WARM_UP = 32
 MAX_BLOCK = 2048
 _BLOCK_CELLS = 1 << 22
@@ -165,7 +164,7 @@ class Tracker:
 
     def to_arrays(self) -> dict[str, ArrayLike]:
         """The members of the saved state (docs/streaming.md)."""
-        own: dict[str, Any] = {
+        own: dict[str, ArrayLike] = {
             "origin": self.origin,
             "unit": self.unit,
             "n_rows": self.n_rows,

@@ -45,9 +45,11 @@ def command(
     """
     from rankfold.cli import tracking
     from rankfold.io.pieces import TableStream
+    from rankfold.schema.settings import DataSettings
+    from rankfold.streaming.table import OPENING_ROWS
 
     outputs = tracking.plan_outputs(table, output, state, components)
-    stream = TableStream(table, options)
-    settings = {"rank": rank, "half_life": half_life, "standardize": standardize}
-    run = tracking.Run(stream, stream.labels(use or (), ignore or ()), settings, state)
+    settings = DataSettings(missing=options.missing, keep=options.keep, use=use, ignore=ignore)
+    stream = TableStream(table, options, OPENING_ROWS)
+    run = tracking.Run(stream, settings, state, rank=rank, half_life=half_life, standardize=standardize)
     run.follow(outputs, from_line=from_line, scores_only=scores_only)
