@@ -56,7 +56,8 @@ def test_intervals_are_wider_where_less_is_known(fit):
 def test_a_rows_variance_matches_the_exact_posterior(n_entries):
     rng = np.random.default_rng(0)
     other, noise = rng.standard_normal((4000, 20)) / np.arange(1, 21) ** 0.5, 0.3
-    side = SidePosterior(Prior(np.zeros(20), np.eye(20)), np.array([n_entries]), other, np.ones(4000), noise)
+    counts = np.array([n_entries])
+    side = SidePosterior(Prior(np.zeros(20), np.eye(20)), counts, (counts, np.ones(4000)), other, noise)
     samples = [other[rng.choice(4000, n_entries, replace=False)] for _ in range(100)]
     exact = np.mean([np.linalg.inv(np.eye(20) + F.T @ F / noise**2) for F in samples], 0)
     assert side.typical_variance()[0] == pytest.approx(np.mean(np.sum(other @ exact * other, 1)), rel=0.1)
@@ -128,3 +129,12 @@ def test_the_variance_of_a_cell_of_an_unseen_row_and_column_is_that_of_a_product
     X[0] = X[:, 0] = np.nan
     low, high = rf.complete(X).interval(0, 0, level=0.6827)
     assert (high - low) / 2 == pytest.approx(spread, rel=0.05)
+
+
+def test_a_gap_in_a_column_that_no_other_predicts_gets_a_wide_interval():
+    rng = np.random.default_rng(0)
+    table = rng.standard_normal((1000, 2)) @ rng.standard_normal((2, 12)) + 0.3 * rng.standard_normal((1000, 12))
+    table[:, 0] = 2 * rng.standard_normal(1000)
+    fit = rf.complete(np.where(rng.random(table.shape) < 0.1, np.nan, table))
+    low, high = fit.interval(np.arange(1000), 0, level=0.6827)
+    assert np.mean(high - low) / 2 == pytest.approx(2, rel=0.2)

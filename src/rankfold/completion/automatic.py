@@ -13,11 +13,11 @@ from typing import cast
 
 import numpy as np
 
-from rankfold.completion.learned_damping import CERTAIN, LearnedDamping
+from rankfold.completion.learned_damping import CERTAIN, NO_ASSUMPTIONS, Assumptions, LearnedDamping
 from rankfold.completion.left_out import LeftOut
 from rankfold.core.loop import Estimate, Step, StopReason
 from rankfold.core.starts import Factors
-from rankfold.data.entries.grouped import COLS, ROWS
+from rankfold.data.entries.grouped import COLS, RAW, ROWS
 from rankfold.data.entries.observed import ObservedEntries, ResidentEntries
 from rankfold.data.problem import degrees_of_freedom, occupied_shape
 from rankfold.methods.rank_growth import RankGrowth
@@ -46,9 +46,11 @@ class Automatic:
         tol: float,
         rng: np.random.Generator,
         start: Estimate | None = None,
+        assumptions: Assumptions = NO_ASSUMPTIONS,
     ) -> None:
         self._entries, self._tol, self.rng = entries, tol, rng
-        self._exact = entries.least_squares if isinstance(entries, ResidentEntries) else None
+        self._assumptions, may_be_exact = assumptions, assumptions.likelihood is None and assumptions.noise is None
+        self._exact = entries.least_squares if isinstance(entries, ResidentEntries) and may_be_exact else None
         self._max_rank, self._rank_known = rank or max_rank or min(entries.shape), rank is not None
         self.stage: LearnedDamping | RankGrowth | None = None
         self._incumbent: Estimate | None = None
@@ -101,8 +103,9 @@ class Automatic:
     def _start_damping(self, start: Estimate | None, max_rank: int | None = None) -> LearnedDamping:
         self.stage = None
         seed = int(self.rng.integers(2**31))
+        backend = self._entries.backend(RAW if self._assumptions.likelihood else None)
         self.stage = LearnedDamping(
-            self._entries.backend(), max_rank=max_rank or self._max_rank, seed=seed, start=start
+            backend, max_rank=max_rank or self._max_rank, seed=seed, start=start, assumptions=self._assumptions
         )
         return self.stage
 

@@ -9,6 +9,8 @@ from rankfold.base.atomic import PathLike
 from rankfold.completion import identifiability
 from rankfold.completion.checkpoint import Checkpoint, as_checkpoint
 from rankfold.completion.default import DefaultMethod
+from rankfold.completion.learned_damping import Assumptions
+from rankfold.completion.weighted import LOSSES, weighted
 from rankfold.core.fit import Fit, delivered, solve
 from rankfold.core.loop import Callback, Limits, StopReason
 from rankfold.data.devices import on_gpu, using_device
@@ -29,6 +31,8 @@ def complete(
     *,
     rank: int | None = None,
     max_rank: int | None = None,
+    weights: Any = None,
+    loss: str = "squared",
     method: str = "auto",
     max_iter: int | None = None,
     tol: float | None = None,
@@ -50,6 +54,9 @@ def complete(
             matrix, in which a stored zero is observed and an absent cell is missing.
         rank: The rank, offsets included. "auto" learns it, and returns less than this if the data show less.
         max_rank: A limit on the rank that is learned.
+        weights: With X's shape, or its pattern if sparse. An entry's noise variance is proportional to 1 / weight,
+            and a weight of 0 leaves it out. Under the other losses, a weight is a number of trials or an exposure.
+        loss: "squared"; "logistic" for entries of 0 and 1, whose chances are predicted; or "poisson" for counts.
         method: "auto", or a published method: "scaled_gd", "scaled_gd_lambda", "prec_gd", "scaled_sgd" or "gd".
         max_iter: The most sweeps over the data, all stages included; 5000 by default.
         tol: Stop when the residual is this share of the data's norm: by default 1e-12, or 1e-7 for float32 data.
@@ -66,6 +73,7 @@ def complete(
         checkpoint: A file in which "auto" keeps its state until it ends, and from which it resumes (docs/scale.md).
     """
     check_choice("method", method, ("auto", *NAMED_METHODS, "scaled_sgd"))
+    check_choice("loss", loss, LOSSES)
     check_ranks(rank, max_rank)
     rng = np.random.default_rng(random_state)
     published: dict[str, Any] = {"step": step, "damping": damping, "init_scale": init_scale, "psd": psd}
@@ -75,6 +83,8 @@ def complete(
             raise InputError(f"{given[0]} belongs to the published methods. Name one with method=, or leave it out.")
     elif checkpoint is not None or isinstance(X, ShardedMatrix):
         raise InputError(f"method={method!r} runs in memory, with no checkpoint. Use method='auto'.")
+    elif weights is not None or loss != "squared":
+        raise InputError(f"method={method!r} is plain least squares. For weights or a loss, use method='auto'.")
     with using_threads(n_threads), using_device(device, X):
         if method == "scaled_sgd" and on_gpu():
             raise InputError("method='scaled_sgd' takes one entry at a time, so it needs device='cpu'. Or use 'auto'.")
@@ -83,7 +93,9 @@ def complete(
             tol = 1e-7 if entries.itemsize == 4 else 1e-12
         limits = Limits(max_iter=MAX_ITER if max_iter is None else max_iter, tol=tol, callback=callback)
         if method == "auto":
-            fit = DefaultMethod(rank, max_rank, rng).fit(entries, limits, init, as_checkpoint(checkpoint, random_state))
+            data = weighted(entries, weights, loss)
+            default = DefaultMethod(rank, max_rank, rng, Assumptions(data.likelihood))
+            fit = data.restated(default.fit(data.entries, limits, init, as_checkpoint(checkpoint, random_state)))
         else:
             assert isinstance(entries, ResidentEntries)
             fit = _published(method, entries, limits, rank=rank or max_rank, rng=rng, init=init, **published)

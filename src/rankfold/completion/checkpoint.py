@@ -125,7 +125,7 @@ def _migrated(arrays: Mapping[str, Array]) -> dict[str, Array]:
 
 def _check_origin(path: Path, arrays: Mapping[str, Array], origin: Mapping[str, str]) -> None:
     way_out = "To start afresh, delete it or name another file."
-    saved = json.loads(str(arrays["settings"]))
+    saved = {"loss": "squared"} | json.loads(str(arrays["settings"]))
     for name, value in json.loads(origin["settings"]).items():
         if saved[name] != value:
             raise InputError(f"The checkpoint {path} was made with {name}={saved[name]}, not {value}. {way_out}")
@@ -145,6 +145,8 @@ def _state(solver: Automatic) -> dict[str, Any]:
     for side, name in enumerate(_SIDES):
         state.update(_flattened(f"{name}_posterior", stage.posteriors[side]))
         state[f"{name}_factor"] = stage.entries.export(side, np.eye(stage.width)).astype(np.float32)
+        if stage.likelihood:
+            state[f"{name}_totals"] = stage.entries.totals[side]
     return state
 
 
@@ -156,6 +158,8 @@ def _restored(solver: Automatic, arrays: Mapping[str, Array]) -> Automatic:
         stage.posteriors[side] = _rebuilt(f"{name}_posterior", stage.posteriors[side], arrays)
         if arrays[f"{name}_factor"].shape != (stage.entries.shape[side], stage.width):  # kernels index without checks
             raise ValueError(f"{name}_factor has the wrong shape")
+        if stage.likelihood:
+            stage.entries.totals[side][:] = arrays[f"{name}_totals"]
         stage.entries.assign(side, arrays[f"{name}_factor"])
     return solver
 

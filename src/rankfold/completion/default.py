@@ -8,6 +8,7 @@ import numpy as np
 
 from rankfold.completion.automatic import Automatic
 from rankfold.completion.checkpoint import Checkpoint, solve_resumably
+from rankfold.completion.learned_damping import NO_ASSUMPTIONS, Assumptions
 from rankfold.completion.multistart import Restarts
 from rankfold.core.fit import Fit, solve
 from rankfold.core.loop import Estimate, Limits
@@ -21,11 +22,12 @@ class DefaultMethod(NamedTuple):
     rank: int | None
     max_rank: int | None
     rng: np.random.Generator
+    assumptions: Assumptions = NO_ASSUMPTIONS
 
     def fit(
         self, entries: ObservedEntries, limits: Limits, init: Any = None, checkpoint: Checkpoint | None = None
     ) -> Fit:
-        if not isinstance(entries, ResidentEntries):
+        if not isinstance(entries, ResidentEntries) or self.assumptions.likelihood:
             return self.run(entries, limits, init, checkpoint)
         restarts = Restarts(self.run, entries, limits, self.rng)
         first_limits = limits if checkpoint else restarts.first_limits  # a checkpoint ends with its fit
@@ -39,9 +41,12 @@ class DefaultMethod(NamedTuple):
         if init is not None:
             factors = given_start(entries.shape, np.dtype(float), init, copy=False)
             start = Estimate(*factors, noise=getattr(init, "noise", np.inf))
-        ranks = {"rank": self.rank, "max_rank": self.max_rank}
-        build = partial(Automatic, entries, **ranks, tol=limits.tol, rng=self.rng, start=start)
+        ranks: dict[str, Any] = {"rank": self.rank, "max_rank": self.max_rank}
+        build = partial(
+            Automatic, entries, **ranks, tol=limits.tol, rng=self.rng, start=start, assumptions=self.assumptions
+        )
         if checkpoint:
-            return solve_resumably(build, limits, checkpoint, entries, self.rng, ranks)
+            loss = getattr(self.assumptions.likelihood, "name", "squared")
+            return solve_resumably(build, limits, checkpoint, entries, self.rng, ranks | {"loss": loss})
         with closing(build()) as solver:
             return solve(solver, limits, "auto", solver.counts)

@@ -102,6 +102,7 @@ class LearnedDamping:
         self._fixed_noise = None if assumptions.noise is None else (assumptions.noise / self._unit) ** 2
         self._histograms = [total_histogram(totals) for totals in entries.totals]
         self._given_weight = float(entries.totals[ROWS].sum(dtype=float) / self._n_entries)
+        self._is_weighted = bool(likelihood) or not all(map(np.array_equal, entries.totals, entries.counts))
         self._regressors = [
             None if features is None else orthogonal_regressors(features, counts)
             for features, counts in zip(assumptions.features, entries.counts, strict=True)
@@ -175,6 +176,7 @@ class LearnedDamping:
         to_left, sizes, to_right = self._axes(centre)
         strengths = sizes**2 / self._absorbed_noise()
         rank = min(int(np.sum(strengths > CERTAIN)) if certain_only else _worthwhile_rank(strengths), self.max_rank)
+        rank = max(rank, bool(self._likelihood))  # the level of rare events, however little weight shows it
         sides = self._bases(centre)[ROWS].T @ to_left, self._bases(centre)[COLS].T @ to_right
         factors, priors = [], []
         for side, transform in enumerate(np.sqrt(self._unit) * transform[:, :rank] for transform in sides):
@@ -188,7 +190,10 @@ class LearnedDamping:
                 root = np.vstack([root, np.sqrt(regressors[1] / self._lengths[side])[:, None] * slopes @ transform])
             priors.append(Prior(mean, root.T @ root))
         noise = float(np.sqrt(min(self.schedule.noise, self._noise_target()) + self._cut_energy()) * self._unit)
-        return Estimate(factors[ROWS], factors[COLS], noise, (priors[ROWS], priors[COLS]))
+        by_row, by_col = (totals / totals.sum(dtype=float) * self._n_entries for totals in self.entries.totals)
+        totals = (by_row, by_col) if self._is_weighted else None
+        likelihood = self.likelihood and replace(self.likelihood, centre=0.0)
+        return Estimate(factors[ROWS], factors[COLS], noise, (priors[ROWS], priors[COLS]), totals, likelihood)
 
     @property
     def _unit(self) -> float:

@@ -15,6 +15,7 @@ from rankfold.base.archive import read_archive, write_archive
 from rankfold.base.arrays import Array, check_memory
 from rankfold.base.atomic import PathLike
 from rankfold.core.factors import thin_svd
+from rankfold.core.likelihoods import LIKELIHOODS, Likelihood
 from rankfold.core.loop import HISTORY, Limits, Prior, Solver, StopReason, iterate
 from rankfold.core.posterior import Posterior
 from rankfold.data.devices import on_gpu, using_device
@@ -38,6 +39,15 @@ class Fit:
     """The observed entries in each row and in each column, when the data were entries."""
     priors: tuple[Prior, Prior] | None = None
     """The distributions of the rows of `left` and of `right`, when the method learned them."""
+    likelihood: Likelihood | None = None
+    """With one, the factors, `noise`, `rank` and `svd` are of the logit or log of the entries' mean."""
+    weight: float = 1.0
+    """That of an observation whose standard deviation is `noise`."""
+    totals: tuple[Array, Array] | None = None
+    """If entries had weights or a likelihood: how many such observations each row's and each column's are worth."""
+    scales: tuple[Array, Array] | None = None
+    """If noise levels differ: an entry's is `noise` times its row's and its column's scale. `priors` are then of the
+    factors divided by the scales."""
     outliers: "scipy.sparse.csr_array | None" = None
     """From `robust_pca`: the gross errors, as data minus fit."""
 
@@ -53,6 +63,10 @@ class Fit:
     def converged(self) -> bool:
         return self.stop_reason.converged
 
+    @property
+    def loss(self) -> str:
+        return self.likelihood.name if self.likelihood else "squared"
+
     @cached_property
     def rank(self) -> int:
         """The numerical rank of the whole estimate, offsets included."""
@@ -62,7 +76,7 @@ class Fit:
     @cached_property
     def posterior(self) -> Posterior:
         """The uncertainty of the factors, and the factor of a new row."""
-        return Posterior(self.left, self.right, self.noise, self.counts, self.priors)
+        return Posterior(self.left, self.right, self.noise, self.counts, self.priors, self.totals, self.scales)
 
     def predict(self, rows: ArrayLike, cols: ArrayLike, *, device: Any = None) -> Array:
         """The entries at these positions, which broadcast against each other. Positions on a GPU give a tensor."""
@@ -72,21 +86,34 @@ class Fit:
 
                 return predict(self, rows, cols)
         i, j = self._positions(rows, cols)
-        return queried_dots(self.left, self.right, i, j)
+        return self._mean(queried_dots(self.left, self.right, i, j))
 
-    def interval(self, rows: ArrayLike, cols: ArrayLike, *, level: float = 0.9) -> tuple[Array, Array]:
-        """(low, high) for a new observation at each position: noise, and what is not known of its row and column."""
+    def interval(
+        self, rows: ArrayLike, cols: ArrayLike, *, level: float = 0.9, weights: ArrayLike | None = None
+    ) -> tuple[Array, Array]:
+        """(low, high) for a new observation at each position: noise, and what is not known of its row and column.
+
+        `weights` are those of the observations, which by default are as noisy as the average one that was fitted.
+        With the logistic loss, the interval is of the chance of a 1.
+        """
         check_level(level)
         if np.iscomplexobj(self.left):
             raise InputError("Intervals need a real matrix, and this fit is complex. Its `noise` gives their scale.")
-        margin = NormalDist().inv_cdf((1 + level) / 2) * self.posterior.deviation(*self._positions(rows, cols))
+        i, j = self._positions(rows, cols)
+        weights = np.asarray(self.weight if weights is None else weights, float)
+        if weights.shape not in ((), i.shape) or not np.all((weights > 0) & (weights < np.inf)):
+            raise InputError(f"weights must be finite and above 0: one number, or one for each position, {i.shape}.")
+        if self.likelihood:
+            products = queried_dots(self.left, self.right, i, j)
+            return self.likelihood.interval(products, self.posterior.deviation(i, j, np.inf), level, weights)
+        margin = NormalDist().inv_cdf((1 + level) / 2) * self.posterior.deviation(i, j, weights / self.weight)
         centre = self.predict(rows, cols)
         return centre - margin, centre + margin
 
     def to_dense(self) -> Array:
         n1, n2 = self.shape
         check_memory(n1 * n2 * self.left.itemsize, f"A dense {n1:,} × {n2:,} matrix", "Use predict() or svd().")
-        return self.left @ self.right.conj().T
+        return self._mean(self.left @ self.right.conj().T)
 
     def svd(self) -> tuple[Array, Array, Array]:
         """(U, s, Vt), with `rank` singular values."""
@@ -100,8 +127,12 @@ class Fit:
         """The members of the saved file. Models that contain a fit add their own to these."""
         arrays: dict[str, ArrayLike] = {name: getattr(self, name) for name in ("left", "right", "history", "noise")}
         arrays |= {"method": self.method, "stop_reason": self.stop_reason.value}
-        for side, count in zip(_SIDES, self.counts or (), strict=False):
-            arrays[f"{side}_counts"] = count
+        for name in _PAIRS:
+            arrays |= {f"{side}_{name}": part for side, part in zip(_SIDES, getattr(self, name) or (), strict=False)}
+        if self.likelihood:
+            arrays |= {"loss": self.loss, "dispersion": self.likelihood.dispersion}
+        if self.weight != 1:
+            arrays["weight"] = self.weight
         for side, prior in zip(_SIDES, self.priors or (), strict=False):
             arrays |= {f"{side}_prior_mean": prior.mean, f"{side}_prior_covariance": prior.covariance}
         if self.outliers is not None:
@@ -122,8 +153,13 @@ class Fit:
             return Prior(member(f"{side}_prior_mean", (width,)), member(f"{side}_prior_covariance", (width, width)))
 
         extras: dict[str, Any] = {}
-        if "row_counts" in arrays:
-            extras["counts"] = member("row_counts", (n1,), "iu"), member("col_counts", (n2,), "iu")
+        for name, kinds in _PAIRS.items():
+            if f"row_{name}" in arrays or f"col_{name}" in arrays:
+                extras[name] = member(f"row_{name}", (n1,), kinds), member(f"col_{name}", (n2,), kinds)
+        if "loss" in arrays:
+            extras["likelihood"] = LIKELIHOODS[str(arrays["loss"])](dispersion=float(member("dispersion", ())))
+        if "weight" in arrays:
+            extras["weight"] = float(member("weight", ()))
         if "row_prior_mean" in arrays:
             extras["priors"] = prior("row"), prior("col")
         if "outliers_data" in arrays:
@@ -139,6 +175,9 @@ class Fit:
             noise=float(member("noise", ())),
             **extras,
         )
+
+    def _mean(self, products: Array) -> Array:
+        return self.likelihood.mean(products) if self.likelihood else products
 
     def _positions(self, rows: ArrayLike, cols: ArrayLike) -> tuple[Array, Array]:
         checked = []
@@ -162,6 +201,7 @@ class Fit:
 
 
 _SIDES = ("row", "col")
+_PAIRS = {"counts": "iu", "totals": "f", "scales": "f"}  # and the kinds of their values
 _CSR_PARTS = ("data", "indices", "indptr")
 
 

@@ -22,8 +22,10 @@ class Logistic:
 
     name: ClassVar[str] = "logistic"
     limits: ClassVar[tuple[float, float]] = 0.0, 1.0
+    takes: ClassVar[str] = "0 and 1, or shares between them"
     centre: float = 0.0
-    dispersion: ClassVar[float] = 0.0
+    dispersion: float = 0.0
+    """Always zero."""
 
     def __call__(self, values: DeviceArray, predictions: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
         odds = np.exp((predictions + self.centre).clip(-_LARGEST, _LARGEST))
@@ -34,11 +36,11 @@ class Logistic:
         return predictions + scores / weights, weights
 
     @classmethod
-    def around(cls, sample: Array) -> "Logistic":
-        return cls(float(np.log((sample.sum(dtype=float) + 0.5) / ((1 - sample).sum(dtype=float) + 0.5))))
+    def around(cls, values: Array) -> "Logistic":
+        return cls(float(np.log((values.sum(dtype=float) + 0.5) / ((1 - values).sum(dtype=float) + 0.5))))
 
-    def mean(self, logits: Array) -> Array:
-        return np.exp(-np.logaddexp(0, -logits))
+    def mean(self, logits: DeviceArray) -> DeviceArray:
+        return 1 / (1 + np.exp(-logits.clip(-_LARGEST, _LARGEST)))
 
     def interval(self, logits: Array, deviations: Array, level: float, weights: Array) -> tuple[Array, Array]:
         """Of the chance, since one of a new entry would nearly always run from 0 to 1."""
@@ -55,27 +57,28 @@ class Poisson:
 
     name: ClassVar[str] = "poisson"
     limits: ClassVar[tuple[float, float]] = 0.0, 1e15
+    takes: ClassVar[str] = "counts from 0 to 1e15"
     centre: float = 0.0
     dispersion: float = 0.0
 
     def __call__(self, values: DeviceArray, predictions: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
         # The working value is the count's own log, which Newton's would overshoot without bound. A zero has no log,
         # and stands for half a count, or for Newton's step if that goes further.
-        means = np.exp((predictions + self.centre).clip(-_LARGEST, _LARGEST))
+        means = self.mean(predictions + self.centre)
         steps = np.log(np.maximum(values, np.minimum(means / np.e, 0.5)) / means)
         is_close = abs(steps) < 0.01
         weights = np.where(is_close, (values + means) / 2, (values - means) / np.where(is_close, 1.0, steps))
         return predictions + steps, weights / (1 + self.dispersion * means)
 
     @classmethod
-    def around(cls, sample: Array) -> "Poisson":
-        """With all the sample's spread put down to dispersion, which falls as the fit explains it."""
-        logs = np.log(sample + 0.5, dtype=float)
-        mean = (sample.sum(dtype=float) + 0.5) / len(sample)
+    def around(cls, values: Array) -> "Poisson":
+        """With all the values's spread put down to dispersion, which falls as the fit explains it."""
+        logs = np.log(values + 0.5, dtype=float)
+        mean = (values.sum(dtype=float) + 0.5) / len(values)
         return cls(float(min(np.log(mean), logs.mean())), float(logs.var() / 2))
 
-    def mean(self, logs: Array) -> Array:
-        return np.exp(logs)
+    def mean(self, logs: DeviceArray) -> DeviceArray:
+        return np.exp(logs.clip(-_LARGEST, _LARGEST))
 
     def interval(self, logs: Array, deviations: Array, level: float, weights: Array) -> tuple[Array, Array]:
         """Of a new count: the negative binomial whose dispersion includes what is not known of the mean."""

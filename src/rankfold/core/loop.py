@@ -15,6 +15,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from rankfold.base.arrays import Array
+from rankfold.core.likelihoods import Likelihood
 from rankfold.errors import check_amount, check_count
 
 DIVERGED_RESIDUAL = 1e6  # in units of the data's norm
@@ -86,6 +87,9 @@ class Estimate(NamedTuple):
     """The standard deviation of an observation around the low-rank matrix."""
     priors: tuple[Prior, Prior] | None = None
     """For the rows of `left` and of `right`, from a method that learns them."""
+    totals: tuple[Array, Array] | None = None
+    likelihood: Likelihood | None = None
+    """These two are as in `Fit`."""
 
 
 class Solver(Protocol):

@@ -295,9 +295,13 @@ class RatingsModel:
 def rearranged(fit: Fit, rows: Array, cols: Array) -> Fit:
     """These rows and columns of a fit. One that is `UNKNOWN` gets the prior's mean, and no entries."""
     counts = fit.counts or (fit.posterior.rows.counts, fit.posterior.cols.counts)
-    row_counts, col_counts = (np.where(at == UNKNOWN, 0, n[at]) for n, at in zip(counts, (rows, cols), strict=True))
+
+    def taken(pair: tuple[Array, Array], unseen: int) -> tuple[Array, Array]:
+        return np.where(rows == UNKNOWN, unseen, pair[0][rows]), np.where(cols == UNKNOWN, unseen, pair[1][cols])
+
     left, right = _factor_rows(fit, _USERS, rows), _factor_rows(fit, _ITEMS, cols)
-    return replace(fit, left=left, right=right, counts=(row_counts, col_counts))
+    totals, scales = fit.totals and taken(fit.totals, 0), fit.scales and taken(fit.scales, 1)
+    return replace(fit, left=left, right=right, counts=taken(counts, 0), totals=totals, scales=scales)
 
 
 def _new_ranker(users: Array, items: Array, bonus: Array) -> "Ranker":

@@ -132,7 +132,7 @@ class FactorTrial:
 
     def widened(self, scores: Array) -> Factors:
         """The model of a table with the same rows, of which the trial saw some columns: each is regressed on z."""
-        left, right, noise, priors = self._estimate()
+        left, right, noise, priors, *_ = self._estimate()
         assert priors is not None
         (n, p), common = scores.shape, max(noise, _LEAST_NOISE) ** 2
         right = right * self._weights[:, None]

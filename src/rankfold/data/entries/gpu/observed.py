@@ -17,9 +17,9 @@ _DIGEST_CHUNK = 1 << 22
 
 
 class GpuEntries:
-    def __init__(self, X: object, weights: Array | None = None) -> None:
+    def __init__(self, X: object, weights: Array | None = None, name: str = "X") -> None:
         self.weights = weights
-        self._read = read = as_gpu_triplets(X)
+        self._read = read = as_gpu_triplets(X, name)
         self.shape, self.itemsize, self.n_entries = read.shape, read.values.itemsize, len(read.values)
         self.sample = download(read.values[:: 1 + self.n_entries // SAMPLE_SIZE]).copy()
 

@@ -29,6 +29,8 @@ def predict(fit: Any, rows: Any, cols: Any) -> Any:
     pairs = i.contiguous().view(-1), j.contiguous().view(-1)
     parts = [paired_dots(left, right, *pairs).view(i.shape) for left in lefts]
     entries = torch.complex(*parts) if len(parts) == 2 else parts[0]
+    if fit.likelihood:
+        entries = unwrapped(fit.likelihood.mean(GpuArray(entries.view(-1)))).view(i.shape)
     return entries if is_tensor_like(rows) or is_tensor_like(cols) else download(entries)
 
 

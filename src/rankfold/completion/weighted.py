@@ -1,0 +1,94 @@
+"""The `weights` and `loss` of `complete`: the checks on the way in, and the fit's noise in the user's terms."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from rankfold.base.arrays import Array, is_gpu_array
+from rankfold.core.fit import Fit
+from rankfold.core.likelihoods import LIKELIHOODS, Likelihood
+from rankfold.data.entries.observed import ObservedEntries, ResidentEntries, as_entries
+from rankfold.data.entries.triplets import SAMPLE_SIZE, Triplets, as_dense, as_triplets
+from rankfold.errors import InputError
+from rankfold.schema.containers import frame_values
+
+LOSSES = "squared", *LIKELIHOODS
+_LEAST_WEIGHT = 1e-20  # as a share of the greatest, so that sums of weights fit in float32
+_MOST_TRIALS = 1e12
+_FAINTEST = 0.05  # of the entries; they may have been meant to count for nothing, and do not set the typical noise
+
+
+class Weighted(NamedTuple):
+    entries: ObservedEntries
+    likelihood: Likelihood | None = None
+    unit: float = 1.0
+    """The user's weights are those of `entries` times this."""
+
+    def restated(self, fit: Fit) -> Fit:
+        """The solver states the noise of an entry of average weight, and users want that of an average entry."""
+        if not isinstance(self.entries, ResidentEntries) or (weights := self.entries.weights) is None:
+            return fit
+        sample = weights[:: 1 + len(weights) // SAMPLE_SIZE]
+        typical = float(1 / np.mean(1 / sample.clip(np.quantile(sample, _FAINTEST))))
+        gain = float(weights.mean() / typical)
+        totals = fit.totals and (gain * fit.totals[0], gain * fit.totals[1])
+        return replace(fit, noise=fit.noise * gain**0.5, totals=totals, weight=typical * self.unit)
+
+
+def weighted(entries: ObservedEntries, weights: Any, loss: str) -> Weighted:
+    """An entry of weight zero is missing, whatever its value."""
+    if weights is None and loss == "squared":
+        return Weighted(entries)
+    if not isinstance(entries, ResidentEntries):
+        raise InputError("weights and loss need X in memory. Read the entries into a sparse matrix.")
+    triplets, unit, likelihood = entries.triplets(), 1.0, None
+    if weights is not None:
+        weights = _weights_at(triplets, weights)
+        triplets, weights = triplets.take(weights > 0), weights[weights > 0]
+        unit = float(weights.max()) if loss == "squared" else 1.0  # a likelihood's weights count trials
+        if weights.max() > _MOST_TRIALS * unit:
+            raise InputError(f"With loss={loss!r} weights count trials, up to {_MOST_TRIALS:g}; got {weights.max():g}.")
+        entries = as_entries(triplets, (weights / unit).clip(_LEAST_WEIGHT))
+    if kind := LIKELIHOODS.get(loss):
+        low, high = kind.limits
+        if (outside := np.flatnonzero((triplets.values < low) | (triplets.values > high))).size:
+            cell = f"X[{triplets.rows[outside[0]]}, {triplets.cols[outside[0]]}] is {triplets.values[outside[0]]:g}"
+            raise InputError(f"{cell}, but loss={loss!r} takes {kind.takes}. Recode it, or make it NaN.")
+        likelihood = kind.around(triplets.values)
+    return Weighted(entries, likelihood, unit)
+
+
+def _weights_at(triplets: Triplets, given: Any) -> Array:
+    rows, cols, _, shape = triplets
+    if is_gpu_array(given):
+        from rankfold.data.entries.gpu.observed import GpuEntries
+
+        given = GpuEntries(given, name="weights").triplets()
+    if scipy.sparse.issparse(given):
+        given = as_triplets(given, "weights")
+    if not isinstance(given, Triplets):
+        given = as_dense(frame_values(given), "weights")
+    if given.shape != shape:
+        raise InputError(f"weights must have the shape of X, {shape}; got {given.shape}.")
+    weights = _stored_at(given, triplets) if isinstance(given, Triplets) else given[rows, cols].astype(float)
+    if (bad := np.flatnonzero(~((weights >= 0) & (weights < np.inf)))).size:
+        found = "missing" if np.isnan(weights[bad[0]]) else f"{weights[bad[0]]:g}"
+        raise InputError(
+            f"weights[{rows[bad[0]]}, {cols[bad[0]]}] is {found}, and X has an entry there. "
+            "Give it a finite weight of 0 or more; 0 leaves the entry out."
+        )
+    if not weights.any():
+        raise InputError("weights is 0 at every entry of X, so there is nothing to fit.")
+    return weights
+
+
+def _stored_at(stored: Triplets, wanted: Triplets) -> Array:
+    """NaN where nothing is stored."""
+    keys, asked = (cells.rows.astype(np.int64) * cells.shape[1] + cells.cols for cells in (stored, wanted))
+    order = np.argsort(keys, kind="stable")
+    if (repeats := order[1:][np.diff(keys[order]) == 0]).size:
+        raise InputError(f"weights[{stored.rows[repeats[0]]}, {stored.cols[repeats[0]]}] is stored twice. Keep one.")
+    places = order.take(np.searchsorted(keys, asked, sorter=order), mode="clip")
+    return np.where(keys[places] == asked, stored.values[places].astype(float), np.nan)
