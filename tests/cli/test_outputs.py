@@ -121,6 +121,12 @@ def test_the_file_behind_standard_input_is_an_input(cli, monkeypatch, command):
     assert Path("table.csv").read_bytes() == before
 
 
+def test_standard_output_is_not_appended_to_the_input(cli, monkeypatch):
+    with Path("table.csv").open("a") as file:
+        monkeypatch.setattr(sys, "stdout", file)
+        assert "goes to an input" in cli("track", "table.csv").err
+
+
 @posix_only
 def test_sigterm_in_the_middle_of_writing_leaves_no_file():
     os.mkfifo("out.csv")  # nobody reads it, so the command waits there with the mask written

@@ -1,11 +1,12 @@
 """What commands share: messages and progress on standard error, and the guard on output paths."""
 
 import os
+import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 
@@ -68,6 +69,8 @@ def check_outputs(outputs: Iterable[Planned], *inputs: Path) -> None:
     planned = [(path, kind) for path, kind in pairs if path]
     for path, kind in planned:
         if str(path) == "-":
+            if any(_is_among(shown, statuses) for shown in _status_of(sys.stdout) if stat.S_ISREG(shown.st_mode)):
+                raise InputError("Standard output goes to an input, which would be garbled. Send it to another file.")
             continue
         check_writable(path)
         if path.suffix.lower() in _OTHER_FORMATS - {source.suffix.lower() for source in inputs}:  # text named .xls
@@ -87,15 +90,22 @@ def _statuses(source: Path) -> list[os.stat_result]:
         from rankfold.io.formats.parquet_folder import parquet_files
 
         return [path.stat() for path in (source, *parquet_files(source))]
+    return _status_of(sys.stdin if str(source) == "-" else source)
+
+
+def _status_of(file: Path | TextIO) -> list[os.stat_result]:
     with suppress(OSError):
-        return [os.fstat(sys.stdin.fileno()) if str(source) == "-" else source.stat()]
+        return [file.stat() if isinstance(file, Path) else os.fstat(file.fileno())]
     return []
+
+
+def _is_among(status: os.stat_result, others: list[os.stat_result]) -> bool:
+    return any(os.path.samestat(status, other) for other in others)
 
 
 def _check_replaceable(path: Path, kind: str, inputs: list[os.stat_result]) -> None:
     """An output replaces only an earlier output: never an input, nor a file of another kind."""
-    old = path.stat()
-    if any(os.path.samestat(old, status) for status in inputs):
+    if _is_among(old := path.stat(), inputs):
         raise InputError(f"{path} is also an input, and would be lost. Name another output.")
     if old.st_size and not _is_of_kind(path, kind):
         raise InputError(f"{path} was not saved by rankfold as a {kind}, and would be lost. Name another file.")

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from rankfold.cli.console import check_output, say
+from rankfold.cli.console import check_outputs, say
 from rankfold.errors import InputError, check_choice
 
 
@@ -33,9 +33,9 @@ def command(
         return
     if output.exists() and not output.is_dir():
         raise InputError(f"Cannot write into {output}: it is a file. Name a folder.")
-    if chlorine and output.is_dir():
-        for target in (output / f"{name}{suffix}" for name in names for suffix in catalog.SUFFIXES):
-            check_output(target, chlorine)
+    if chlorine:
+        targets = [output / f"{name}{suffix}" for name in names for suffix in catalog.SUFFIXES]
+        check_outputs(targets if output.is_dir() else [], chlorine)
 
     verdicts = []
     for name in names:
