@@ -54,3 +54,20 @@ def test_a_total_is_found_although_cells_were_blanked_or_rows_left_out_after_it_
 def test_a_firm_named_total_does_not_hide_the_total():
     values = readings(100).to_numpy()
     assert found(values[1:], {40: ("Total", values[0]), 100: ("Total", values.sum(0))}) == [100]
+
+
+def test_a_sorted_group_of_average_rows_is_data_although_one_is_the_mean():
+    values = readings(200).to_numpy()
+    near = values.mean(0) + np.random.default_rng(0).normal(0, 0.1, (20, 8)) * np.arange(20)[:, None] / 20
+    assert found(values, {200 + at: ("Average", row) for at, row in enumerate(near)}) == []
+
+
+def test_unlabelled_sums_include_the_firm_named_total():
+    values = readings(30).to_numpy()
+    assert found(values[1:], {9: ("Total", values[0]), 30: ("", values.sum(0))}) == [30]
+
+
+def test_a_total_above_the_table_is_found_among_subtotals():
+    values = readings(40).to_numpy()
+    parts = {21: ("Subtotal", values[:20].sum(0)), 42: ("Subtotal", values[20:].sum(0))}
+    assert found(values, parts | {0: ("Total", values.sum(0))}) == [0, 21, 42]

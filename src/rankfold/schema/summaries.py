@@ -91,7 +91,7 @@ class Summaries:
                     self._misses[label] = count * (4 * count > len(labels) > _ROWS_TO_SHOW_SPREAD)
                 below = Summaries()
                 below._misses = self._misses.copy()
-                found = below._scan(labels.reverse(), values[::-1], found)[::-1]
+                found = below._scan(labels.reverse(), values[::-1], found, learns_misses=False)[::-1]
             elif self._is_first and is_last and not _may_end_with_sums(values):
                 return found
             self._is_first = False
@@ -100,16 +100,22 @@ class Summaries:
     def _categories(self) -> list[str]:
         return [label for label, count in self._misses.items() if count > 1]
 
-    def _scan(self, labels: pl.Series, values: Array, known: Array) -> Array:
+    def _scan(self, labels: pl.Series, values: Array, known: Array, *, learns_misses: bool = True) -> Array:
+        """`learns_misses` counts a labelled row that is no summary as data. Read upwards, it may yet be a subtotal."""
         found, start, at = known.copy(), 0, np.flatnonzero(self.may_be(labels))
         names = dict(zip(at.tolist(), labels.gather(at), strict=True))
         for adjacent in np.split(at, np.flatnonzero(np.diff(at) > 1) + 1):
+            # A subtotal and a total may share a label, but more rows in a row are a group of a sorted table.
+            repeats = Counter(names[row] for row in adjacent.tolist())
+            self._misses.update({label: count for label, count in repeats.items() if count > 2})
             if run := [row for row in adjacent.tolist() if self._misses[names[row]] < 2]:
                 self._take(values[start : run[0]])
                 found[run] |= self._judge(labels.gather(run), values[run])
                 for row in run:
                     self._misses[names[row]] += -1 if found[row] else 1
-                self.ends_with_sums &= bool(found[run].all())
+                if learns_misses and not found[run].all():
+                    self._add(values[run][~found[run]])
+                    self.ends_with_sums = False
                 self._section, start = _ColumnMoments(), run[-1] + 1
         self._take(values[start:])
         return found & self.may_be(labels) if found.any() else found  # a label may have proved a category since
