@@ -18,7 +18,7 @@ from support.tables import rms
 from rankfold import InputError, LowRankImputer
 from rankfold.schema.containers import as_frame, frame_values
 from rankfold.schema.settings import DataSettings
-from rankfold.schema.table import Schema, find_schema
+from rankfold.schema.table import Schema, find_schema, frame_matrix
 
 TRUTH = readings()
 GIVEN = with_gaps(TRUTH)
@@ -40,6 +40,15 @@ def test_a_code_is_refused_until_a_setting_settles_it(form):
         LowRankImputer().fit(coded)
     assert_allclose(LowRankImputer(missing=-999).fit_transform(coded), LowRankImputer().fit_transform(GIVEN))
     assert_array_equal(LowRankImputer(keep=[-999]).fit_transform(coded), coded)
+
+
+def test_the_calls_settle_a_frames_codes_and_leave_a_bare_matrix_alone():
+    coded = GIVEN.fillna(-999)
+    with pytest.raises(InputError, match=r"missing=\[-999\]"):
+        frame_matrix(coded)
+    for table in (coded, coded.to_numpy()):
+        assert_array_equal(frame_matrix(table, missing=-999), GIVEN)
+    assert_array_equal(frame_matrix(coded, keep=-999), frame_matrix(coded.to_numpy()))
 
 
 def test_a_code_may_hold_in_one_column_only():

@@ -7,19 +7,20 @@ values = schema.values(later_table)
 import json
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from rankfold.base.arrays import Array
 from rankfold.errors import InputError
 from rankfold.schema.codes import Code, as_codes, is_code, refuse_codes
-from rankfold.schema.containers import Container
+from rankfold.schema.containers import Container, as_frame
 from rankfold.schema.kinds import Column, Kind
 from rankfold.schema.labels import find_labels
-from rankfold.schema.settings import DataSettings
+from rankfold.schema.settings import Codes, DataSettings
 
 _PERCENTAGE_NAME = re.compile(r"(?i)%|percent|(?<![a-z])pct(?![a-z])")
 _MOST_LISTED = 8
@@ -142,6 +143,24 @@ def find_schema(table: Container, settings: DataSettings, *, stream: bool = Fals
     for at in np.flatnonzero(~np.isnan(ends).all(0)).tolist():
         columns[at] = replace(columns[at], bounds=tuple(ends[:, at].tolist()))
     return Schema(tuple(columns))
+
+
+def frame_matrix(X: Any, missing: Codes | Mapping[Hashable, Codes] = None, keep: Codes = None) -> Any:
+    """A frame as floats, with every column in place and its codes settled as the estimators settle them.
+
+    Anything else is a bare matrix, which may hold any value: it comes back as it is, unless `missing` is given.
+    """
+    if not (frame := as_frame(X)) and missing is None:
+        return X
+    if not (frame or (type(X) is np.ndarray and X.ndim == 2)):
+        raise InputError("missing is for a frame or a dense matrix. Make the gaps NaN, or leave them out, instead.")
+    table, settings = frame or Container(X), DataSettings(missing=missing, keep=keep)
+    values = table.values(np.arange(len(table.names)))
+    for codes, places in _by_codes(settings.codes(table)).items():
+        values = np.where(is_code(values, as_codes(codes)) & np.isin(range(values.shape[1]), places), np.nan, values)
+    if frame and values.dtype.kind == "f":
+        refuse_codes(values, settings.kept, table.place, flags=False, columns=table.names)
+    return values
 
 
 def names_a_percentage(name: str) -> bool:
