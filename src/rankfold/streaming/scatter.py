@@ -44,7 +44,8 @@ class WholeScatter(NamedTuple):
     def added(self, rows: Centred, rank: int) -> "WholeScatter":
         with np.errstate(over="ignore", invalid="ignore"):
             total = self.matrix + rows.gram(np.float32)
-        return WholeScatter(total if _survives_float32(total, rank) else self.matrix + rows.gram(np.float64))
+        is_precise = _survives_float32(total, rows.gains, rank)
+        return WholeScatter(total if is_precise else self.matrix + rows.gram(np.float64))
 
     def exchanged(self, old_axes: Array, new_axes: Array) -> "WholeScatter":
         return WholeScatter(self.matrix - old_axes.T @ old_axes + new_axes.T @ new_axes)
@@ -69,14 +70,16 @@ class SketchedScatter(NamedTuple):
 Scatter = WholeScatter | SketchedScatter
 
 
-def _survives_float32(scatter: Array, rank: int) -> bool:
-    """Whether its leading eigenvalues stand clear of rounding. Those of some of its columns bound them from below."""
+def _survives_float32(scatter: Array, gains: Array, rank: int) -> bool:
+    """Whether its leading eigenvalues stand clear of the rounding in its largest column, which a column of totals
+    would pass off as a component. Those of some of its columns bound them from below.
+    """
     squares = scatter.diagonal()
     if not (squares.min(initial=1, where=squares > 0) > 1e-20 and squares.max() < 1e36):
         return False
     some = slice(None, None, max(1, len(scatter) // axis_count(rank)))
-    gains = inverse(np.sqrt(squares[some]))
-    return bool(np.linalg.eigvalsh(scatter[some, some] * gains * gains[:, None])[-rank] > 1e-5 * len(gains))
+    least = np.linalg.eigvalsh(scatter[some, some] * gains[some] * gains[some, None])[-rank]
+    return bool(least > 3e-4 * (squares * gains * gains).max())
 
 
 def _updated_axes(axes: Array, rows: Centred, rank: int) -> Array:
