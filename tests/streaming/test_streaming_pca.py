@@ -132,6 +132,18 @@ def test_weak_components_survive_a_huge_mean_and_a_huge_first_one(width):
     assert StreamingPCA(3).fit(rows).explained_variance_ == pytest.approx(exact.explained_variance_, rel=1e-3)
 
 
+@pytest.mark.parametrize(("width", "half_life"), [(6, None), (6, 1e6), (300, None)])
+def test_a_column_of_totals_adds_no_component(width, half_life):
+    for seed in range(4):
+        rows = rng(seed).standard_normal((3000, width)) * np.r_[6e4, 2e4, 0, 12, 2, np.full(width - 5, 0.1)] + 1e5
+        rows[:, 2] = rows[:, 0] + rows[:, 1]
+        cosines = (
+            StreamingPCA(4, half_life=half_life).fit(rows).components_
+            @ PCA(4, svd_solver="full").fit(rows).components_.T
+        )
+        assert np.abs(cosines.diagonal()).min() > 0.999
+
+
 @given(
     cuts=st.lists(st.integers(1, 2099), max_size=6, unique=True),
     width=st.sampled_from([8, 260]),
@@ -187,11 +199,12 @@ def test_sorted_rows_do_not_bias_it(width, rank, n_early):
 
 
 def test_a_wild_first_row_does_not_spoil_the_weak_components():
-    """It is the origin of the first block."""
     rows = stream(2500, 300)[0]
     rows[0] += 1000 * rng(1).standard_normal(300)
     exact = PCA(4, svd_solver="full").fit(rows)
-    assert StreamingPCA(4).fit(rows).explained_variance_ == pytest.approx(exact.explained_variance_, rel=1e-3)
+    assert StreamingPCA(4, keep="all").fit(rows).explained_variance_ == pytest.approx(
+        exact.explained_variance_, rel=1e-3
+    )
 
 
 def test_real_data_in_its_natural_order(data):
@@ -226,6 +239,7 @@ def test_scarce_cells_give_no_wild_fill():
     assert np.nanmax(np.abs(filled - 7)) < 2 * np.abs(rows - 7).max()
 
 
+@pytest.mark.filterwarnings("ignore:Kept")
 @pytest.mark.parametrize("half_life", [None, 16])
 @pytest.mark.parametrize("standardize", [False, True])
 def test_columns_that_wake_one_after_another_give_no_wild_fill(half_life, standardize):

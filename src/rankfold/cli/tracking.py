@@ -4,6 +4,7 @@ The saved state always matches the output: both hold the same rows, however the 
 """
 
 import copy
+import math
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -11,45 +12,29 @@ from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from types import FrameType
-from typing import BinaryIO, NamedTuple
+from typing import IO
 
 import numpy as np
 import polars as pl
 
 from rankfold.base.arrays import Array
 from rankfold.base.phrases import listed
-from rankfold.cli.console import check_outputs, progress, say
+from rankfold.cli.console import progress, say
+from rankfold.cli.track_outputs import TrackOutputs
 from rankfold.errors import InputError
 from rankfold.io.frames import distinct, write_frame
 from rankfold.io.pieces import Piece, TableStream
 from rankfold.io.scored_rows import ScoredRows
-from rankfold.io.streams import Format, format_named, holds_only_numbers, is_pipe, is_standard, writing
+from rankfold.io.streams import holds_only_numbers
 from rankfold.kernels.threads import using_threads
 from rankfold.schema.kinds import Kind
 from rankfold.schema.settings import DataSettings
-from rankfold.streaming.table import ARCHIVE_KIND, TrackedTable
+from rankfold.streaming.table import TrackedTable
 from rankfold.streaming.tracker import Oversized
+from rankfold.streaming.wild import WildCells
 
 _SAVE_SECONDS = 60
-
-
-class TrackOutputs(NamedTuple):
-    rows: Path
-    state: Path | None
-    components: Path | None
-    live: bool
-    """Whether rows appear as they are written. Otherwise their file takes its name when the run ends."""
-
-
-def plan_outputs(source: Path, rows: Path, state: Path | None, components: Path | None) -> TrackOutputs:
-    check_outputs((rows, (state, ARCHIVE_KIND), components), source)
-    if state and is_standard(state):
-        raise InputError("--state is read as well as written, so it cannot be -. Name a file.")
-    if format_named(rows) != Format.TEXT:
-        raise InputError(f"Cannot write {rows} row by row. Name a text file: .csv, .tsv or .csv.gz.")
-    return TrackOutputs(
-        rows, state, components, is_standard(rows) or (is_pipe(source) and rows.suffix.lower() != ".gz")
-    )
+_MOST_NOTES = 10
 
 
 class Run:
@@ -81,7 +66,9 @@ class Run:
         self.columns = self.tracked.positions(opening, is_named)
         self.tracked.add_codes(opening, self.columns, settings)
         self.n_rows = self.n_filled = self.last_line = self.top_line = 0
-        self.top_score = 0.0
+        self.top_score, self.n_notes = 0.0, 0
+        self._lines = np.zeros(0, int)
+        """Of the latest rows: those among which wild cells are yet to be named."""
 
     def follow(self, outputs: TrackOutputs, *, from_line: int, scores_only: bool) -> None:
         stream, pieces = self.stream, self.stream.measured(self.tracked.schema.values, self.columns, from_line)
@@ -91,7 +78,7 @@ class Run:
         say(*self._plan())
         stopped: BaseException | None = None
         try:
-            with _opened(outputs) as file, _on_stop(signal.default_int_handler):
+            with outputs.opened(writer) as file, _on_stop(signal.default_int_handler):
                 try:
                     self._write_all(chain([first], pieces), writer, file, outputs.state if outputs.live else None)
                 except (InputError, KeyboardInterrupt) as reason:
@@ -105,16 +92,18 @@ class Run:
         self._save(outputs.state)
         if outputs.components:
             self._write_components(outputs.components)
+        self.n_notes = 0
+        self._name_wild(self.tracked.tracker.all_wild())
         say(*self._summary())
         if stopped:
-            kept = f", and {outputs.state} holds them. Go on with --from-line {self.last_line + 1} and another -o"
+            kept = f", and {outputs.state} holds them. Go on with --from-line {self.last_line + 1} and the same -o"
             say(f"The rows up to {stream.unit} {self.last_line} are written{kept if outputs.state else ''}.")
             raise stopped
 
     def _write_all(
-        self, pieces: Iterator[tuple[Piece, Array]], writer: ScoredRows, file: BinaryIO, checkpoint: Path | None
+        self, pieces: Iterator[tuple[Piece, Array]], writer: ScoredRows, file: IO[bytes], checkpoint: Path | None
     ) -> None:
-        saved = time.monotonic()
+        saved = -math.inf  # the first rows are saved at once, so that even a killed run is gone on from
         with progress("Rows") as advance, using_threads():
             for piece, values in pieces:
                 tracked = copy.copy(self.tracked)  # which takes over once its rows are written
@@ -129,14 +118,23 @@ class Run:
                     self.tracked = tracked
                     self._count(piece.lines, scores, int(np.isnan(values).sum() - np.isnan(filled).sum()))
                 advance(by=len(values))
+                self._name_wild(tracked.tracker.wild)
+                self._lines = self._lines[max(len(self._lines) - tracked.tracker.waiting, 0) :]
                 if time.monotonic() > saved + _SAVE_SECONDS:
                     self._save(checkpoint)
                     saved = time.monotonic()
 
     def _count(self, lines: Array, scores: Array, n_filled: int) -> None:
         self.n_rows, self.n_filled, self.last_line = self.n_rows + len(lines), self.n_filled + n_filled, int(lines[-1])
+        self._lines = np.append(self._lines, lines)
         if scores[top := np.nan_to_num(scores).argmax()] > self.top_score:
             self.top_score, self.top_line = float(scores[top]), int(lines[top])
+
+    def _name_wild(self, cells: WildCells) -> None:
+        first = self.tracked.tracker.n_rows - len(self._lines)
+        if len((cells := cells.since(first)).rows) and self.n_notes < _MOST_NOTES:
+            self.n_notes += 1
+            say(cells.described(lambda row, at: self.stream.place(self._lines[row - first], self.columns[at]), "--"))
 
     def _save(self, path: Path | None) -> None:
         if path:
@@ -171,13 +169,6 @@ class Run:
         if empty := [self.names[at] for at in self.columns[np.isnan(found.mean)]]:
             lines.append(f"Left empty, having had no value: {listed(empty)}.")
         return lines
-
-
-@contextmanager
-def _opened(outputs: TrackOutputs) -> Iterator[BinaryIO]:
-    direct = outputs.live and not is_standard(outputs.rows)
-    with outputs.rows.open("wb") if direct else writing(outputs.rows) as file:
-        yield file
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """The pieces of a table as text again, each row with its gaps filled and a score at its end."""
 
-from typing import BinaryIO
+import csv
+import io
+from typing import IO
 
 import numpy as np
 import polars as pl
@@ -24,7 +26,15 @@ class ScoredRows:
         same_separator = stream.dialect and stream.dialect.separator == self.dialect.separator != self.dialect.decimal
         self.as_typed = bool(same_separator) and not scores_only
 
-    def write(self, file: BinaryIO, piece: Piece, values: Array, filled: Array, scores: Array) -> None:
+    def continues(self, start: bytes) -> bool:
+        """Whether a file that starts so has the columns that would be written. If it has, no header is."""
+        text = io.StringIO(start.decode(self.dialect.encoding, "replace").removeprefix("\ufeff"), newline="")
+        first, labels = next(csv.reader(text, delimiter=self.dialect.separator)), [self.names[at] for at in self.labels]
+        names = [*([self.line_name, *labels] if self.scores_only else self.names), self.score_name]
+        self.started = first == names if self.stream.has_header else len(first) == len(names)
+        return self.started
+
+    def write(self, file: IO[bytes], piece: Piece, values: Array, filled: Array, scores: Array) -> None:
         changed = np.isnan(values) & ~np.isnan(filled)
         fills = pl.Series(filled[changed]).round_sig_figs(_FILL_DIGITS)
         last = pl.Series(self.score_name, scores, nan_to_null=True).round_sig_figs(_SCORE_DIGITS)

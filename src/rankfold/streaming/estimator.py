@@ -23,6 +23,7 @@ from rankfold.schema.settings import Codes, DataSettings, Names, as_list
 from rankfold.streaming.subspace import PrincipalSubspace
 from rankfold.streaming.table import OPENING_ROWS, TrackedTable
 from rankfold.streaming.tracker import Rows, dense, dense_blocks
+from rankfold.streaming.wild import WildCells
 
 Batch: TypeAlias = ArrayLike | scipy.sparse.sparray
 _FLOATS = (np.float64, np.float32)
@@ -39,7 +40,7 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         half_life: The number of later rows after which a row counts half. By default nothing is forgotten.
         standardize: Divide each column by its running standard deviation, for columns in different units.
         missing: A number or word that marks a gap, a list of them, or a dict of those by column.
-        keep: Numbers that look like such a mark but are data, or "all".
+        keep: Numbers that look like such a mark or like spikes, but are data. "all" learns from every value.
         use, ignore: Measurements that were taken for counters, ids or times; and columns to leave out.
 
     Attributes:
@@ -48,9 +49,13 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         mean_: The running mean; NaN for a column that has never had a value.
         scale_: What each column is divided by: ones, unless `standardize`.
         n_samples_seen_: The rows so far.
+        wild_cells_: The `rows`, `columns` and `values` of the latest spikes and codes, which were not learned from.
         schema_: What each column was taken for. Print it.
         measured_columns_: The positions of the columns that the attributes above, and the fills, are of.
     """
+
+    _unnamed_from: int
+    """The row of the stream from which wild cells have yet to be warned of."""
 
     def __init__(
         self,
@@ -74,21 +79,25 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     def fit(self, X: Batch, y: object = None) -> Self:
         """Start afresh from these rows."""
         self.__dict__.pop("stream_", None)
-        return self.partial_fit(X)
+        stream, rows = self._ready_for(X)
+        stream.update(rows)
+        self._adopt(stream, stream.tracker.all_wild())
+        return self
 
     def partial_fit(self, X: Batch, y: object = None) -> Self:
         """Take in one or more rows. If one is refused, none is taken."""
         stream, rows = self._ready_for(X)
         stream.update(rows)
-        self.stream_ = stream
+        self._adopt(stream, stream.tracker.wild)
         return self
 
     def follow(self, X: Batch) -> tuple[Array, Array]:
         """As `partial_fit`, and return each row's `residual_scores` and `fill`, judged by the rows before it."""
         stream, rows = self._ready_for(X)
-        results = stream.follow(rows)
-        self.stream_ = stream
-        return results
+        scores, filled = stream.follow(rows)
+        may_be_wild = len(scores) > OPENING_ROWS or (scores > 3).any()  # a look at the waiting rows costs a pass
+        self._adopt(stream, stream.tracker.all_wild() if may_be_wild else stream.tracker.wild)
+        return scores, filled
 
     def transform(self, X: Batch) -> Array:
         """The coordinates of each row along the components, with its gaps inferred."""
@@ -120,7 +129,8 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         stream = TrackedTable.load(path)
         rank, half_life, standardize = stream.tracker.settings
         self = cls(rank, half_life=None if half_life == np.inf else half_life, standardize=standardize)
-        self.stream_, self._missing = stream, None
+        self.stream_, self._codes = stream, (None, None)
+        self._unnamed_from = stream.tracker.n_rows
         self.n_features_in_ = len(stream.decided.columns) if stream.decided else stream.tracker.n_columns
         if stream.is_named:
             self._frame_names = [column.name for column in stream.schema.columns]
@@ -130,6 +140,10 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     @property
     def schema_(self) -> object:
         return self.stream_.schema
+
+    @property
+    def wild_cells_(self) -> WildCells:
+        return self.stream_.tracker.all_wild()
 
     @property
     def measured_columns_(self) -> Array:
@@ -170,6 +184,12 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         check_is_fitted(self)
         return self.stream_.tracker.subspace()
 
+    def _adopt(self, stream: TrackedTable, wild: WildCells) -> None:
+        self.stream_ = stream
+        if len(wild.rows) and wild.rows[-1] >= self._unnamed_from:
+            new, self._unnamed_from = wild.since(self._unnamed_from), wild.rows[-1] + 1
+            warnings.warn(new.described(lambda row, at: f"row {row}, column {stream.name_of(at)!r}"), stacklevel=3)
+
     def _blocks(self, X: Batch) -> Iterator[Array]:
         check_is_fitted(self)
         with using_threads():
@@ -181,7 +201,8 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             if self.stream_.tracker.differences(rank=rank, half_life=half_life or np.inf, standardize=standardize):
                 raise InputError("The parameters have changed since the stream began. Restore them, or call fit.")
             return self.stream_, self._rows(self.stream_, self._table(X))
-        table, self._missing = self._table(X, reset=True), self.missing
+        table, self._codes = self._table(X, reset=True), (self.missing, self.keep)
+        self._unnamed_from = 0
         opening, settings = _opening(table, DataSettings.of(self))
         is_named = type(table) is not Container and table.has_labels
         stream = TrackedTable.begin(
@@ -209,9 +230,9 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         return checked_table(self, X, reset)
 
     def _rows(self, stream: TrackedTable, table: Container) -> Rows:
-        if self.missing is not self._missing:
+        if self.missing is not self._codes[0] or self.keep is not self._codes[1]:
             stream.add_codes(table, stream.positions(table, False), DataSettings.of(self))
-            self._missing = self.missing
+            self._codes = self.missing, self.keep
         if scipy.sparse.issparse(table.table):
             return table.table[:, stream.positions(table, False)] if stream.decided else table.table
         if stream.decided:

@@ -35,6 +35,14 @@ class Settings(NamedTuple):
     standardize: bool
 
 
+class Survey(NamedTuple):
+    """Of a block: its rows' weights, and what `survey_columns` finds."""
+
+    weights: Array
+    sums: Array
+    ends: Array
+
+
 class Filling(NamedTuple):
     rows: Array
     misfit: float
@@ -123,14 +131,18 @@ class Summary:
         cells, quadratic, rest = misfits.sum(0)
         return Filling(filled, quadratic / max(cells, 1), (quadratic + rest) / max(cells, 1))
 
-    def absorb(self, block: Array, gaps: Array, seed: int) -> "Summary":
+    def survey(self, block: Array) -> Survey:
+        weights = (0.5 ** (1 / self.settings.half_life)) ** np.arange(len(block) - 1.0, -1, -1)
+        ends = np.outer([np.inf, -np.inf], np.ones(block.shape[1])).astype(np.float32)
+        return Survey(weights, survey_columns(block, weights, ends), ends)
+
+    def absorb(self, block: Array, gaps: Array, survey: Survey, seed: int) -> "Summary":
         """The summary with these float32 rows added, of which row i has `gaps[i]` NaN. `self` is not changed."""
         if not (some := gaps < block.shape[1]).any():
             return self
-        fading = 0.5 ** (1 / self.settings.half_life)
-        weights, kept = fading ** np.arange(len(block) - 1.0, -1, -1), fading ** len(block)
-        sums = survey_columns(block, weights, extremes := self.extremes.astype(np.float32))
-        past = replace(self if kept == 1 else self._faded(kept), extremes=extremes.astype(float))
+        (weights, sums, ends), kept = survey, 0.5 ** (len(block) / self.settings.half_life)
+        extremes = np.array([np.minimum(self.extremes[0], ends[0]), np.maximum(self.extremes[1], ends[1])])
+        past = replace(self if kept == 1 else self._faded(kept), extremes=extremes)
         if not gaps.any() and (self.known.all() or not self.weight):
             return past._with_rows(block, weights, sums, np.ones_like(self.known), 0.0)
         return past._with_gaps(block[some], weights[some], np.random.default_rng(seed))

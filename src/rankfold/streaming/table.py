@@ -19,13 +19,13 @@ from rankfold.schema.containers import Container
 from rankfold.schema.kinds import Column, Kind
 from rankfold.schema.settings import DataSettings
 from rankfold.streaming.tracker import Rows, Tracker
+from rankfold.streaming.wild import WIDEST_TABLE
 
 if TYPE_CHECKING:  # it loads polars, which a bare array can do without
     from rankfold.schema.table import Schema
 
 ARCHIVE_KIND = "stream"
 OPENING_ROWS = 48  # by which columns are judged: a fixed number, so that a pipe is read as a file is
-_WIDEST_TABLE = 256  # a bare matrix with more columns holds pixels or spectra, where a saturated value is no code
 
 
 @dataclass
@@ -48,7 +48,7 @@ class TrackedTable:
         standardize: bool,
     ) -> "TrackedTable":
         schema, width = None, opening.table.shape[1]
-        kept = ["all"] if width > _WIDEST_TABLE and not opening.has_labels else settings.kept
+        kept = ["all"] if width > WIDEST_TABLE and not opening.has_labels else settings.kept
         if type(opening) is Container and settings.missing is None and settings.ignore is None:
             refuse_codes(opening.table, kept, opening.place, flags=False)
         else:
@@ -61,11 +61,16 @@ class TrackedTable:
                     f"{opening.source} has {width} of the two or more columns of measurements that are needed. "
                     f"{''.join(schema.describe())} Check how it was read, or name a measurement, as with {use}."
                 )
-        return cls(Tracker(width, rank=rank, half_life=half_life, standardize=standardize), schema, is_named)
+        tracker = Tracker(width, rank=rank, half_life=half_life, standardize=standardize)
+        tracker.keep = tuple(map(str, settings.kept))
+        return cls(tracker, schema, is_named)
 
     @property
     def schema(self) -> "Schema":
         return self.decided or _plain_schema(np.arange(self.tracker.n_columns))
+
+    def name_of(self, column: int) -> str | int:
+        return self.decided.columns[self.decided.measured[column]].name if self.decided else int(column)
 
     def positions(self, table: Container, is_named: bool) -> Array:
         """Of the tracked columns in this table: by name, or else by place, with or without the labels."""
@@ -80,7 +85,8 @@ class TrackedTable:
         return schema.measured if width == len(schema.columns) else np.arange(width)
 
     def add_codes(self, table: Container, positions: Array, settings: DataSettings) -> None:
-        """A code for a gap may be named late, once it has turned up. It is remembered with the earlier ones."""
+        """A value may be named as a gap, or as data, once it has turned up. It joins those named before."""
+        self.tracker.keep = tuple(dict.fromkeys([*self.tracker.keep, *map(str, settings.kept)]))
         columns, codes = list((schema := self.schema).columns), settings.codes(table)
         for at, position in zip(schema.measured, positions, strict=True):
             if new := tuple(code for code in codes[position] if code not in columns[at].missing):

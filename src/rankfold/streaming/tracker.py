@@ -1,7 +1,8 @@
 """PCA of a stream of rows in one pass and constant memory.
 
 Rows wait in a block of fixed length and join the summary when it is full, so the result depends on the rows alone, not
-on how they were batched, saved or looked at. Waiting rows are float32, as differences from the mean so far.
+on how they were batched, saved or looked at. Waiting rows are float32, as differences from the mean so far. Their wild
+cells are left out as they join.
 """
 
 import math
@@ -19,9 +20,11 @@ from rankfold.data.entries.triplets import infinity_error
 from rankfold.errors import InputError, check_amount, check_count
 from rankfold.kernels.cpu.rows import LARGEST, take_rows
 from rankfold.kernels.threads import slices, using_threads
+from rankfold.schema.codes import Code
 from rankfold.streaming.scatter import axis_count
 from rankfold.streaming.subspace import PrincipalSubspace
-from rankfold.streaming.summary import Settings, Summary
+from rankfold.streaming.summary import Settings, Summary, Survey
+from rankfold.streaming.wild import WildCells, find_wild
 
 Rows: TypeAlias = Array | scipy.sparse.csr_array
 """float32 or float64, with NaN in the gaps. A cell absent from a sparse matrix is zero."""
@@ -71,6 +74,11 @@ class Tracker:
         self.unit = 0.0
         """A power of two near the first values, by which rows are divided to fit float32; 0 until one is not zero."""
         self.n_rows, self.n_columns = 0, n_columns
+        self.keep: tuple[Code, ...] = ()
+        """Values that are data however wild they look, or "all"."""
+        self.wild = WildCells()
+        """The latest cells that were left out of the summary."""
+        self._first_rows = np.zeros((0, n_columns))
         self._views: dict[int, PrincipalSubspace] = {}
 
     @property
@@ -127,12 +135,33 @@ class Tracker:
     def _view(self, count: int) -> PrincipalSubspace:
         if count not in self._views:
             with using_threads():
-                summary = self.summary.absorb(self.block[:count], self.gaps[:count], self.n_rows - self.waiting + count)
+                summary = self._absorbed(count, self.n_rows - self.waiting)[0]
                 view = PrincipalSubspace(summary, self.origin, self.unit or 1.0)
             self._views = dict(list(self._views.items())[-1:]) | {count: view}
         return self._views[count]
 
+    def all_wild(self) -> WildCells:
+        """With those among the waiting rows, which later rows may yet show to be a new level."""
+        block = self.block[: self.waiting]
+        return self.wild.joined(self._wild(block, self.summary.survey(block), self.n_rows - self.waiting))
+
+    def _wild(self, block: Array, survey: Survey, first: int) -> WildCells:
+        unit = self.unit or 1.0
+        return find_wild(block, survey.ends, self.summary, first, self.origin, unit, self.keep, self.wild.values)
+
+    def _absorbed(self, count: int, first: int) -> tuple[Summary, WildCells]:
+        """With the block's first `count` rows, which begin at this row of the stream."""
+        block, gaps = self.block[:count], self.gaps[:count]
+        if len((wild := self._wild(block, survey := self.summary.survey(block), first)).rows):
+            block, gaps = block.copy(), gaps + np.bincount(wild.rows - first, minlength=count)
+            block[wild.rows - first, wild.columns] = np.nan
+            survey = self.summary.survey(block)
+        return self.summary.absorb(block, gaps, survey, first + count), wild
+
     def _take(self, rows: Array, start: int) -> None:
+        if len(self._first_rows) == self.n_rows < 3:
+            rows, start = self._begin_again(rows), start - len(self._first_rows)
+            self._first_rows = rows[:2].astype(float)
         if not self.unit or np.isnan(self.origin).any():
             self._find_origin(rows)
         room = slice(self.waiting, self.waiting + len(rows))
@@ -145,6 +174,19 @@ class Tracker:
         if not self.waiting:
             self._commit()
 
+    def _begin_again(self, rows: Array) -> Array:
+        """The origin is the median of the first three rows: measured from a spike, float32 would lose the others."""
+        if self.n_rows:
+            rows, self.block = np.vstack([self._first_rows, rows]), np.empty_like(self.block)
+        self.origin, self.unit, self.n_rows = np.full(self.n_columns, np.nan), 0.0, 0
+        if len(rows) >= 3:
+            a, b, c = rows[:3]
+            middle = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+            if (lacking := np.flatnonzero(np.isnan(middle))).size:  # of two values, the larger is the likelier spike
+                middle[lacking] = rows[np.argsort(np.abs(rows[:3, lacking]), 0)[0], lacking]
+            self._find_origin(middle[None])
+        return rows
+
     def _find_origin(self, rows: Array) -> None:
         for row in rows:
             unset = np.isnan(self.origin)
@@ -156,7 +198,8 @@ class Tracker:
 
     def _commit(self) -> None:
         with using_threads():
-            summary = self.summary.absorb(self.block, self.gaps, self.n_rows)
+            summary, wild = self._absorbed(len(self.block), self.n_rows - len(self.block))
+        self.wild = self.wild.joined(wild) if len(wild.rows) else self.wild
         self.origin = self.origin + self.unit * summary.mean
         self.summary = replace(summary, mean=np.zeros(self.n_columns), extremes=summary.extremes - summary.mean)
         self.block, self.gaps = np.empty_like(self.block), np.empty_like(self.gaps)
@@ -169,6 +212,9 @@ class Tracker:
             "unit": self.unit,
             "n_rows": self.n_rows,
             "waiting": self.block[: self.waiting],
+            "first_rows": self._first_rows[: 2 * (self.n_rows < 3)],
+            "wild": np.array(self.wild, float),
+            "keep": np.array(self.keep, str),
         }
         saved = "squares", "known", "extremes", "weight", "squared_weight"
         summary = {name: getattr(self.summary, name) for name in saved}
@@ -190,6 +236,10 @@ class Tracker:
         )
         self.block[: self.waiting] = arrays["waiting"].reshape(self.waiting, n_columns)
         self.gaps[: self.waiting] = np.isnan(self.block[: self.waiting]).sum(1)
+        self._first_rows = arrays.get("first_rows", self._first_rows).astype(float).reshape(-1, n_columns)
+        self.keep = tuple(map(str, arrays.get("keep", ())))
+        rows, columns, values = arrays.get("wild", np.zeros((3, 0)))
+        self.wild = WildCells(rows.astype(int), columns.astype(int), values)
         blank = self.summary.scatter
         self.summary = Summary(
             self.settings,

@@ -30,7 +30,7 @@ def command(
         bool | None, Option("--standardize/--no-standardize", help="Give each column equal weight, as by default.")
     ] = None,
     state: Annotated[
-        Path | None, Option(metavar="FILE", help="Go on from this file if it exists, and save to it.")
+        Path | None, Option(metavar="FILE", help="Go on from this file if it exists, adding to OUT; save to it.")
     ] = None,
     components: Annotated[
         Path | None, Option(metavar="FILE", help="Write each column's final mean, scale and components.")
@@ -44,12 +44,13 @@ def command(
     A usual row scores about 1; an anomaly or a change scores higher.
     """
     from rankfold.cli import tracking
+    from rankfold.cli.track_outputs import claimed
     from rankfold.io.pieces import TableStream
     from rankfold.schema.settings import DataSettings
     from rankfold.streaming.table import OPENING_ROWS
 
-    outputs = tracking.plan_outputs(table, output, state, components)
     settings = DataSettings(missing=options.missing, keep=options.keep, use=use, ignore=ignore)
-    stream = TableStream(table, options, OPENING_ROWS)
-    run = tracking.Run(stream, settings, state, rank=rank, half_life=half_life, standardize=standardize)
-    run.follow(outputs, from_line=from_line, scores_only=scores_only)
+    with claimed(table, output, state, components) as outputs:
+        stream = TableStream(table, options, OPENING_ROWS)
+        run = tracking.Run(stream, settings, state, rank=rank, half_life=half_life, standardize=standardize)
+        run.follow(outputs, from_line=from_line, scores_only=scores_only)
