@@ -94,15 +94,18 @@ class RankGrowth:
         chance = min(2.5 * (after - before) / max(self.problem.n_observed - before, 1), 0.9)
         left_over = self.stage.gradient.residual**2 / self._last.gradient.residual**2
         gained = left_over < 1 - max(chance, self.least_gain)
-        if not self._best.left.size or (
-            gained and (self._is_ample() or self._confirms(self.estimate(), self._best.estimate()))
+        if (
+            gained
+            and self._best.left.size
+            and not (self._is_ample() or self._confirms(self.estimate(), self._best.estimate()))
         ):
+            return self._settle()
+        if gained or not self._best.left.size:
             self._best = self.stage
         self._last = self.stage
         if self.rank < self.max_rank and self.rank - self._best.left.shape[1] <= self.patience:
-            self._grow()
-        else:
-            self._settle()
+            return self._grow()
+        return self._settle()
 
     def _settle(self) -> None:
         self.growing, self.stage, self._residuals = False, self._best, []
