@@ -6,7 +6,18 @@ from pathlib import Path
 
 from harness import options
 
-PARTS = ["startup", "completion", "tables", "files", "recommender", "robust", "sensing", "streaming"]
+PARTS = [
+    "startup",
+    "completion",
+    "arrays",
+    "varpro",
+    "tables",
+    "files",
+    "recommender",
+    "robust",
+    "sensing",
+    "streaming",
+]
 
 options(__doc__)
 failed = []

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rankfold.completion.call import complete
-    from rankfold.core.fit import Fit, Interrupted, load
+    from rankfold.core.array_fit import ArrayFit
+    from rankfold.core.fit import Fit, Interrupted
     from rankfold.core.loop import Progress, StopReason
+    from rankfold.core.saved import load
     from rankfold.data import operators, samplers
     from rankfold.errors import ConvergenceWarning, InputError
     from rankfold.methods.alecton.call import alecton, alecton_horizon, alecton_step_size, rho
@@ -27,7 +29,8 @@ _HOMES = {
     "alecton_horizon": "methods.alecton.call",
     "rho": "methods.alecton.call",
     "Fit": "core.fit",
-    "load": "core.fit",
+    "ArrayFit": "core.array_fit",
+    "load": "core.saved",
     "Interrupted": "core.fit",
     "Progress": "core.loop",
     "StopReason": "core.loop",

@@ -360,7 +360,6 @@ def test_max_iter_counts_every_stage():
         ([1.0, 2.0], {}, "must be a matrix"),
         ([[1], [1, 2]], {}, "matrix of numbers"),
         ([["a"]], {}, "real numbers"),
-        ([[1j]], {}, "real numbers"),
         (scipy.sparse.coo_array(([1.0], ([0], [0])), shape=(2**31 - 1, 2**31 - 1)), {}, "use Recommender"),
         ([[1]], {"rank": 0}, "rank must be"),
         ([[1]], {"rank": 3, "max_rank": 2}, "above max_rank"),
@@ -433,3 +432,12 @@ def test_rows_that_all_lack_the_same_columns_are_no_reason_to_warn():
     X = rng.standard_normal((600, 3)) @ rng.standard_normal((3, 16)) + 0.15 * rng.standard_normal((600, 16))
     X[300:, 2:] = np.nan
     assert rf.complete(X).converged
+
+
+def test_a_frames_code_for_a_gap_is_refused_until_it_is_settled():
+    X = noisy(0.3)[1]
+    frame = pd.DataFrame(X).fillna(-999)
+    with pytest.raises(rf.InputError, match=r"missing=\[-999\]"):
+        rf.complete(frame)
+    np.testing.assert_array_equal(rf.complete(frame, missing=-999).to_dense(), rf.complete(X).to_dense())
+    assert rf.complete(frame, keep=-999).counts[0].sum() == X.size

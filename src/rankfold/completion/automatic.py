@@ -47,9 +47,13 @@ class Automatic:
         rng: np.random.Generator,
         start: Estimate | None = None,
         assumptions: Assumptions = NO_ASSUMPTIONS,
+        trials: bool = True,
     ) -> None:
         self._entries, self._tol, self.rng = entries, tol, rng
-        self._assumptions, may_be_exact = assumptions, assumptions.likelihood is None and assumptions.noise is None
+        self._assumptions, may_be_exact = (
+            assumptions,
+            trials and assumptions.likelihood is None and assumptions.noise is None,
+        )
         self._exact = entries.least_squares if isinstance(entries, ResidentEntries) and may_be_exact else None
         self._max_rank, self._rank_known = rank or max_rank or min(entries.shape), rank is not None
         self.stage: LearnedDamping | RankGrowth | None = None
@@ -75,7 +79,7 @@ class Automatic:
         if not isinstance(self.stage, RankGrowth):
             return self._incumbent or cast(LearnedDamping, self.stage).estimate()
         grown = self._unscaled(self.stage.estimate())
-        return grown if not self._incumbent or self._judge.prefers(grown, self._incumbent, _CLOSER) else self._incumbent
+        return grown if not self._incumbent or self._judge.prefers(grown, self._incumbent, 1.0) else self._incumbent
 
     @cached_property
     def _judge(self) -> LeftOut:
@@ -182,13 +186,13 @@ class Automatic:
             elif not (stage.growing or faint):
                 break
             yield step
-        best, noise = self.estimate(), stage.noise * self._scale
+        grown = self._unscaled(stage.estimate())
         self.stage = None
         del stage
-        if won := best is not self._incumbent:
+        if won := not self._incumbent or self._judge.prefers(grown, self._incumbent, _CLOSER):
             self._incumbent = None
-            self._start_damping(best)
-        return won, noise
+            self._start_damping(grown)
+        return won, grown.noise
 
     def _highest_rank(self, oversampling: float) -> int:
         """The highest rank, within the user's limit, that has more than this many samples per degree of freedom."""

@@ -50,3 +50,10 @@ class DefaultMethod(NamedTuple):
             return solve_resumably(build, limits, checkpoint, entries, self.rng, ranks | {"loss": loss})
         with closing(build()) as solver:
             return solve(solver, limits, "auto", solver.counts)
+
+    def first_look(self, entries: ObservedEntries, limits: Limits, earlier: Fit | None) -> Fit:
+        """Learned damping alone, for a caller that judges the result on hidden cells."""
+        start = earlier and Estimate(earlier.left, earlier.right, earlier.noise)
+        settings: dict[str, Any] = self._asdict() | {"tol": limits.tol, "start": start, "trials": False}
+        with closing(Automatic(entries, **settings)) as solver:
+            return solve(solver, limits, "auto", solver.counts)

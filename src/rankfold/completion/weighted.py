@@ -45,7 +45,7 @@ def weighted(entries: ObservedEntries, weights: Any, loss: str) -> Weighted:
         raise InputError("weights and loss need X in memory. Read the entries into a sparse matrix.")
     triplets, unit, likelihood = entries.triplets(), 1.0, None
     if weights is not None:
-        weights = _weights_at(triplets, weights)
+        weights = weights_at(triplets, weights)
         triplets, weights = triplets.take(weights > 0), weights[weights > 0]
         unit = float(weights.max()) if loss == "squared" else 1.0  # a likelihood's weights count trials
         if weights.max() > _MOST_TRIALS * unit:
@@ -60,7 +60,7 @@ def weighted(entries: ObservedEntries, weights: Any, loss: str) -> Weighted:
     return Weighted(entries, likelihood, unit)
 
 
-def _weights_at(triplets: Triplets, given: Any) -> Array:
+def weights_at(triplets: Triplets, given: Any) -> Array:
     rows, cols, _, shape = triplets
     if is_gpu_array(given):
         from rankfold.data.entries.gpu.observed import GpuEntries

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import NormalDist
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import scipy  # loads `sparse` on first use: a short prediction never needs it
 from numpy.typing import ArrayLike
 
-from rankfold.base.archive import read_archive, write_archive
+from rankfold.base.archive import write_archive
 from rankfold.base.arrays import Array, check_memory
 from rankfold.base.atomic import PathLike
 from rankfold.core.factors import thin_svd
@@ -21,6 +21,11 @@ from rankfold.core.posterior import Posterior
 from rankfold.data.devices import on_gpu, using_device
 from rankfold.errors import ConvergenceWarning, InputError, check_level, check_within
 from rankfold.kernels.cpu.queries import queried_dots
+
+if TYPE_CHECKING:
+    from rankfold.core.array_fit import ArrayFit
+
+Result = TypeVar("Result", "Fit", "ArrayFit")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -208,15 +213,9 @@ _CSR_PARTS = ("data", "indices", "indptr")
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C during a solve. `fit` is the estimate after the last whole sweep."""
 
-    def __init__(self, fit: Fit) -> None:
+    def __init__(self, fit: "Fit | ArrayFit") -> None:
         super().__init__(StopReason.INTERRUPTED.advice)
         self.fit = fit
-
-
-def load(path: PathLike) -> Fit:
-    """Read the fit in a file written by `Fit.save`, `Recommender.save` or `rankfold fit`."""
-    with read_archive(path, "fit", "recommender") as arrays:
-        return Fit.from_arrays(arrays)
 
 
 def solve(solver: Solver, limits: Limits, method: str, counts: tuple[Array, Array] | None = None) -> Fit:
@@ -225,7 +224,7 @@ def solve(solver: Solver, limits: Limits, method: str, counts: tuple[Array, Arra
     return Fit(**solver.estimate()._asdict(), method=method, stop_reason=reason, history=history, counts=counts)
 
 
-def delivered(fit: Fit) -> Fit:
+def delivered(fit: Result) -> Result:
     """The last step of every public call, so that no unconverged answer passes in silence."""
     if fit.stop_reason is StopReason.INTERRUPTED:
         raise Interrupted(fit)

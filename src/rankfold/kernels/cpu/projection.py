@@ -53,36 +53,34 @@ def reduced_hessian(
     row_starts: Array,
     places: Array,
     lines: Array,
-    starts: Array,
+    ends: Array,
     index: Array,
     basis: Array,
-    own: Array,
+    outers: Array,
     out: Array,
 ) -> None:
-    """out[i, :, h, :] = Σ over lines j of (I − Q Qᵀ)[i, h] · own[j] own[j]ᵀ, for i in `rows` and h ≥ i.
+    """out[i, :, h, :] = Σ over lines j of (I − Q Qᵀ)[i, h] · outers[j], for i in `rows` and h ≥ i.
 
     Row i of the other factor meets the `lines`, at the entries `places`, from `row_starts[i]` on. `index` rises within
-    a line. Only half of each symmetric k × k block is summed.
+    a line, up to its entry in `ends`. `outers` has the lower half of a symmetric k × k matrix for each line.
     """
-    k = own.shape[1]
-    outer = np.empty(k * (k + 1) // 2)
+    k = basis.shape[1]
     for i in rows:
-        sums = np.zeros((len(out), len(outer)))
-        for at in range(row_starts[i], row_starts[i + 1]):
-            place, line, pair = places[at], lines[at], 0
-            for a in range(k):
-                for b in range(a + 1):
-                    outer[pair] = own[line, a] * own[line, b]
-                    pair += 1
-            for entry in range(place, starts[line + 1]):
-                weight, partner = 1.0 if entry == place else 0.0, np.uint64(index[entry])
+        met = range(row_starts[i], row_starts[i + 1])
+        projections, met_outers = np.zeros((len(met), len(out) - i)), np.empty((len(met), outers.shape[1]))
+        for number, at in enumerate(met):
+            place, line = places[at], lines[at]
+            for entry in range(place, ends[line]):
+                weight = 1.0 if entry == place else 0.0
                 for a in range(k):
                     weight -= basis[np.uint64(place), a] * basis[np.uint64(entry), a]
-                for pair in range(len(outer)):
-                    sums[partner, pair] += weight * outer[pair]
+                projections[number, np.uint64(index[entry] - i)] = weight
+            for pair in range(outers.shape[1]):
+                met_outers[number, pair] = outers[line, pair]
+        sums = np.dot(projections.T, met_outers)
         for h in range(i, len(out)):
             pair = 0
             for a in range(k):
                 for b in range(a + 1):
-                    out[i, a, h, b] = out[i, b, h, a] = sums[h, pair]
+                    out[i, a, h, b] = out[i, b, h, a] = sums[h - i, pair]
                     pair += 1
