@@ -4,11 +4,19 @@ Where lines lie end to end in `values`, line i is at `starts[i]:starts[i + 1]`, 
 place along its line. It is empty for dense lines, which hold every place and NaN in their gaps.
 """
 
+from typing import Any
+
 import numpy as np
+from numba.types import boolean
 
 from rankfold.base.arrays import Array
-from rankfold.kernels.cpu.jit import helper, kernel
+from rankfold.kernels.cpu.jit import helper, intrinsic, kernel
 from rankfold.kernels.cpu.reweighting import FAR
+
+
+@intrinsic
+def _trailing_zeros(_: Any, word: Any) -> Any:
+    return word(word), lambda context, builder, _, args: builder.cttz(args[0], context.get_constant(boolean, False))
 
 
 @helper
@@ -122,10 +130,15 @@ def exceeding(
             else:
                 for cell in range(len(cells)):
                     residual[cell] -= coefficient * loadings[cell]
+        limits, scale = place_limit[places] if len(places) else place_limit, line_limit[line]
         before = n_found
-        for cell in range(len(cells)):
-            place = places[cell] if len(places) else cell
-            found[n_found], errors[n_found] = place, residual[cell]  # kept only if the count moves on: no branch
-            n_found += abs(residual[cell]) > line_limit[line] * place_limit[place]
+        for first in range(0, len(cells), 64):  # a bit for each cell, so that the comparisons vectorise
+            sizes, bounds, marks = residual[first:], limits[first:], np.uint64(0)
+            for cell in range(min(64, len(cells) - first)):
+                marks |= np.uint64(abs(sizes[cell]) > scale * bounds[cell]) << np.uint64(cell)
+            while marks:
+                cell = first + np.int64(_trailing_zeros(marks))
+                found[n_found], errors[n_found] = places[cell] if len(places) else cell, residual[cell]
+                marks, n_found = marks & (marks - np.uint64(1)), n_found + 1
         counts[line] = n_found - before
     return n_found
