@@ -10,11 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import rankfold as rf
-from rankfold.core.loop import Step
 from rankfold.experiments.corruption import corrupted as sign_problem
 from rankfold.planted import low_rank, relative_error
 from rankfold.robust.line_model import quantile
-from rankfold.robust.sampled_start import started
 from rankfold.robust.trimmed import largest
 
 
@@ -24,6 +22,10 @@ def corrupted(shape=(120, 90), rank=3, kappa=10, share=0.1, noise=0.0, seed=0, s
     M = low_rank(shape, rank, kappa, rng)
     M, wrong = M / M.std(), rng.random(shape) < share
     return M, M + wrong * rng.uniform(*sizes, shape) + noise * rng.standard_normal(shape), wrong
+
+
+def nullable(Y):
+    return pd.DataFrame(Y).convert_dtypes()
 
 
 def stored(Y):
@@ -55,7 +57,7 @@ def test_exact_recovery_untold(setting):
     assert not fit.outliers.toarray()[~wrong].any()
 
 
-@pytest.mark.parametrize("form", [np.asarray, np.ma.masked_invalid, stored, pd.DataFrame])
+@pytest.mark.parametrize("form", [np.asarray, np.ma.masked_invalid, stored, pd.DataFrame, nullable])
 def test_missing_cells(form):
     M, Y, _ = corrupted((200, 150))
     Y[np.random.default_rng(1).random(Y.shape) < 0.5] = np.nan
@@ -106,6 +108,48 @@ def test_a_twentieth_of_the_rows_can_be_of_another_kind(seed, noise):
     assert np.abs(rf.robust_pca(Y).to_dense() - M).max() < max(5 * noise, 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("shape", "n_rare", "turn"),
+    [
+        ((4400, 60), 88, np.asarray),
+        ((6500, 90), 130, np.asarray),
+        ((30_000, 40), 100, np.asarray),
+        ((1500, 60), 30, np.transpose),
+    ],
+)
+def test_a_rare_kind_of_line_is_found_at_any_size(shape, n_rare, turn):
+    M, rng = two_kinds(n_rare, 1, shape)
+    Y = M + rng.normal(0, 0.01, shape) + (rng.random(shape) < 0.05) * rng.uniform(-10, 10, shape)
+    fit = rf.robust_pca(turn(Y))
+    assert fit.rank == 2
+    assert np.abs(fit.to_dense() - turn(M)).max() < 0.05
+
+
+def test_a_few_rows_can_have_a_subspace_of_their_own():
+    rng = np.random.default_rng(0)
+    M = np.vstack([rng.normal(size=(n, rank)) @ rng.normal(size=(rank, 40)) for n, rank in ((60, 2), (2000, 3))])
+    fit = rf.robust_pca(M + rng.normal(0, 0.01, M.shape) + (rng.random(M.shape) < 0.05) * rng.uniform(-10, 10, M.shape))
+    assert fit.rank == 5
+    assert np.abs(fit.to_dense() - M).max() < 0.08
+
+
+def test_a_huge_offset_changes_nothing():
+    M, Y, wrong = corrupted((300, 20), 2, 2, share=0.03, noise=0.1, sizes=(5, 6))
+    fit = rf.robust_pca(Y + 1e9)
+    assert_array_equal(fit.outliers.toarray() != 0, wrong)
+    assert np.abs(fit.to_dense() - 1e9 - M).max() < 0.3
+    model = rf.RobustPCA().fit(Y + 1e9)
+    assert np.abs(model.inverse_transform(model.transform(Y + 1e9)) - 1e9 - M).max() < 0.3
+
+
+def test_a_rank_of_two_fifths_of_the_columns_is_found():
+    rng = np.random.default_rng(0)
+    M = rng.normal(size=(200, 48)) @ rng.normal(size=(48, 120)) / 48**0.5
+    fit = rf.robust_pca(M + rng.normal(0, 0.05, M.shape) + 6 * (rng.random(M.shape) < 0.03))
+    assert fit.rank == 48
+    assert relative_error(fit.to_dense(), M) < 0.05
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_columns_that_are_tiny_in_common_rows_are_freed_in_a_large_matrix(seed):
     M, rng = two_kinds(300, seed, (6000, 200))
@@ -122,30 +166,18 @@ def test_errors_that_do_crowd_into_some_columns_of_a_large_matrix_stay_errors():
     assert relative_error(fit.to_dense(), M) < 1e-7
 
 
-@pytest.mark.filterwarnings("ignore::rankfold.errors.ConvergenceWarning")  # the readings crowd into one column
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("form", [np.asarray, lambda X: scipy.sparse.coo_array((X.ravel(), np.nonzero(X == X)))])
 def test_readings_beside_a_floor_or_ceiling_are_not_cleaned_away(sign, form):
     rng = np.random.default_rng(0)
     rain = np.where(rng.random(600) < 0.2, rng.exponential(3, 600), 0)
     X = np.c_[rng.normal(size=(600, 2)) @ rng.normal(size=(2, 5)) + rng.normal(0, 0.1, (600, 5)), sign * rain]
-    X[7, 5] = sign * 999
+    X[7, 5] = sign * 987
     assert rf.RobustPCA().fit(form(X)).outliers(form(X))[:, [5]].nonzero()[0].tolist() == [7]
 
 
-def test_a_fit_that_breaks_down_is_started_afresh(monkeypatch):
-    def wrecked(*arguments, **settings):
-        solver = started(*arguments, **settings)
-        solver.step = lambda: Step(1e7, solver.rank)
-        return solver
-
-    monkeypatch.setattr("rankfold.robust.call.started", wrecked)
-    M, Y, _ = corrupted()
-    assert relative_error(rf.robust_pca(Y).to_dense(), M) < 1e-7
-
-
 @pytest.mark.parametrize("scale", [1e-200, 1e200])
-def test_other_starts_take_any_scale(scale):
+def test_a_rare_kind_is_found_at_any_scale(scale):
     M, _ = two_kinds(15, 0)
     M[:, 3] = 0
     Y = M * scale

@@ -18,6 +18,7 @@ from rankfold.io.streams import holds_only_numbers, is_pipe, suffixes, writing
 from rankfold.io.tables import Table
 from rankfold.kernels.threads import using_threads
 from rankfold.robust.call import auto_limits, split
+from rankfold.robust.reweighted import Search
 from rankfold.robust.cleaning import Cleaner, Suspects, find_piles
 
 _LEAST_ROWS = 5
@@ -51,7 +52,7 @@ def separate_table(
     values, unchecked = _without_piles(table)
     with using_threads(), progress("Fitting") as advance:
         rng, cells = np.random.default_rng(seed), as_cells(values)
-        result = split(as_cells(_dithered(values, rng)), rng, auto_limits(callback=advance), rank=rank)
+        result = split(as_cells(_dithered(values, rng)), rng, auto_limits(callback=advance), Search(rank=rank))
         fit = delivered(result.fit)
         cleaner = Cleaner.learn(values, cells, result, threshold)
         found = cleaner.suspects(cells, result.rows)

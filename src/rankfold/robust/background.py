@@ -19,6 +19,7 @@ from rankfold.errors import InputError
 from rankfold.kernels.cpu.frames import draw
 from rankfold.kernels.threads import slices, using_threads
 from rankfold.robust.call import auto_limits, split
+from rankfold.robust.reweighted import Search
 
 SEGMENT_FRAMES = 2048
 LEAST_FRAMES = 5
@@ -97,7 +98,7 @@ def segments(
 def _fit(traces: Array, stills: dict[int, Array], n_new: int, rank: int | None, rng: np.random.Generator) -> Segment:
     """`traces` is (values, frames), and `stills` are by their column of it. Only the last `n_new` frames are kept."""
     max_rank = None if rank else max(len(stills) // _STILLS_PER_RANK, 2)
-    fit, model, _ = split(as_cells(traces), rng, auto_limits(), rank=rank, max_rank=max_rank)
+    fit, model, _ = split(as_cells(traces), rng, auto_limits(), Search(rank=rank, max_rank=max_rank, scattered=False))
     delivered(fit)
     of_stills, size = model.of_columns(np.array(list(stills))), len(next(iter(stills.values())))
     images, value_limits = np.empty((fit.right.shape[1], size), np.float32), np.empty(size, np.float32)

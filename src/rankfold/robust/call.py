@@ -9,14 +9,14 @@ import scipy.sparse
 from rankfold.base.arrays import check_memory
 from rankfold.core.fit import Fit, delivered, solve
 from rankfold.core.loop import Callback, Estimate, Limits, StopReason
+from rankfold.core.multistart import SweepBudget
 from rankfold.data.cells.protocol import Cells
 from rankfold.data.cells.reading import as_cells
 from rankfold.data.devices import using_device
 from rankfold.errors import InputError, check_amount, check_choice, check_count, check_ranks
 from rankfold.kernels.threads import using_threads
 from rankfold.robust.line_model import Folded, RobustRowModel
-from rankfold.robust.multistart import cross_checked
-from rankfold.robust.reweighted import Reweighted
+from rankfold.robust.reweighted import Reweighted, Search
 from rankfold.robust.sampled_start import started
 from rankfold.schema.containers import frame_values
 
@@ -61,12 +61,13 @@ def robust_pca(
     check_choice("method", method, METHODS)
     with using_threads(n_threads), using_device(device, Y):
         cells, rng = as_cells(frame_values(Y)), np.random.default_rng(random_state)
+        search = Search(rank=rank, max_rank=max_rank)
         if method == "auto":
             for name, value in {"outlier_share": outlier_share, "step": step}.items():
                 if value is not None:
                     raise InputError(f"{name} belongs to method='scaled_gd' and 'gd'; 'auto' learns it. Leave it out.")
             limits = auto_limits(max_iter, tol, callback)
-            return delivered(with_outliers(split(cells, rng, limits, rank=rank, max_rank=max_rank, init=init), cells))
+            return delivered(with_outliers(split(cells, rng, limits, search, init), cells))
 
         from rankfold.methods.named import NAMED_MAX_ITER, named_solver
         from rankfold.robust.trimmed import TrimmedProblem
@@ -74,7 +75,7 @@ def robust_pca(
         limits = auto_limits(NAMED_MAX_ITER if max_iter is None else max_iter, tol, callback)
         _check_published(cells, method, outlier_share)
         if outlier_share is None or (rank is None and init is None):
-            pilot = with_outliers(split(cells, rng, auto_limits(), rank=rank, max_rank=max_rank), cells)
+            pilot = with_outliers(split(cells, rng, auto_limits(), search), cells)
             rank = rank or (max(pilot.rank, 1) if init is None else None)
             outlier_share = _worst_share(pilot) if outlier_share is None else outlier_share
         problem = TrimmedProblem(cells.dense(), outlier_share)
@@ -87,7 +88,7 @@ def robust_pca(
 
 
 class Split(NamedTuple):
-    """A fit by "auto", before its outliers are listed, with what it takes to split further rows."""
+    """A fit by "auto", with what it takes to split further rows. Its outliers may be unlisted yet."""
 
     fit: Fit
     model: RobustRowModel
@@ -100,25 +101,27 @@ def auto_limits(max_iter: int | None = None, tol: float | None = None, callback:
     )
 
 
-def split(
-    cells: Cells,
-    rng: np.random.Generator,
-    limits: Limits,
-    *,
-    rank: int | None = None,
-    max_rank: int | None = None,
-    init: Fit | None = None,
-) -> Split:
+def split(cells: Cells, rng: np.random.Generator, limits: Limits, search: Search, init: Fit | None = None) -> Split:
     """Run "auto". Call it inside `using_threads`, and pass its fit through `delivered`."""
-    check_count("rank", rank)
-    check_ranks(rank, max_rank)
+    check_count("rank", search.rank)
+    check_ranks(search.rank, search.max_rank)
     if not cells.counts[0].any():
         raise InputError("The matrix has no observed cell. Missing cells are NaN, masked, or absent if it is sparse.")
     if init is None:
-        solver = started(cells, rng, rank=rank, max_rank=max_rank)
+        solver = started(cells, rng, search)
     else:
-        solver = Reweighted(cells, rng, rank=rank, max_rank=max_rank, start=_start(init, cells, rank or max_rank))
-    solver, fit = cross_checked(solver, solve(solver, limits, "auto", cells.counts), limits)
+        solver = Reweighted(cells, rng, search, _start(init, cells, search.rank or search.max_rank))
+    fit = solve(solver, limits, "auto", cells.counts)
+    with SweepBudget(fit, limits) as budget:
+
+        def go_on(rest: Limits) -> Fit:
+            done, show = limits.max_iter - rest.max_iter, limits.callback
+            shown = replace(rest, callback=show and (lambda now: show(replace(now, n_iter=done + now.n_iter))))
+            return solve(solver, shown, "auto", cells.counts)
+
+        while fit.converged and search.scattered and solver.escape(exact=fit.stop_reason is StopReason.CONVERGED):
+            fit = budget.run(go_on)
+    fit = replace(budget.result(fit), **solver.estimate()._asdict(), outliers=solver.rejected)
     model, rows = solver.row_model(exact=fit.stop_reason is StopReason.CONVERGED)
     if fit.converged and solver.underdetermined():
         fit = replace(fit, stop_reason=StopReason.UNDERDETERMINED)
@@ -126,6 +129,8 @@ def split(
 
 
 def with_outliers(result: Split, cells: Cells) -> Fit:
+    if result.fit.outliers is not None:
+        return result.fit
     return replace(result.fit, outliers=result.model.outliers(cells, result.rows))
 
 

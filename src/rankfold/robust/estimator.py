@@ -19,6 +19,7 @@ from rankfold.data.entries.triplets import as_dense
 from rankfold.errors import InputError, check_amount, check_count
 from rankfold.kernels.threads import using_threads
 from rankfold.robust.call import auto_limits, split
+from rankfold.robust.reweighted import Search
 from rankfold.robust.cleaning import Cleaner
 from rankfold.robust.line_model import Folded
 from rankfold.schema.containers import as_frame
@@ -67,7 +68,7 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         rng = np.random.default_rng(self.random_state)
         with using_threads(self.n_threads), using_device(self.device, X):
             values, cells = self._read(X, reset=True)
-            result = split(cells, rng, auto_limits(self.max_iter, self.tol), rank=self.n_components)
+            result = split(cells, rng, auto_limits(self.max_iter, self.tol), Search(rank=self.n_components))
             fit = delivered(result.fit)
             self.cleaner_ = Cleaner.learn(values(), cells, result, self.threshold)
             _, self.singular_values_, self.components_ = fit.svd()

@@ -21,8 +21,9 @@ SEARCH_CUTOFF, FINAL_CUTOFF = 3.0, 4.685
 MEDIAN_SIZE = 0.6745  # of a standard normal
 _WIDEST = 1e12  # in units: sums of squares within any cutoff must fit float32
 EXCUSED_SPREAD = 4.0  # a row noisier than this is itself in error, and its cells count as outliers
-# How far each pass has gone from the data's spread to the noise, and its cutoff.
-_FOLD_STAGES = [(stage / 4, SEARCH_CUTOFF) for stage in (0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 4)] + [(1.0, FINAL_CUTOFF)] * 3
+# How far each pass has gone from the data's spread to the noise, and its cutoff. A wide one lets in a far-out row.
+_FOLD_STAGES = [(0, 6.0), (0, 6.0), (0.25, 5.0), (0.25, 4.0), (0.5, 4.0)]
+_FOLD_STAGES += [(stage / 4, SEARCH_CUTOFF) for stage in (2, 3, 3, 4, 4, 4)] + [(1.0, FINAL_CUTOFF)] * 3
 _EXTRA_PASSES = 20
 
 

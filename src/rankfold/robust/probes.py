@@ -33,8 +33,9 @@ class Side:
         self.inliers = self.counts
         self.freedom = 0.0  # the parameters that a typical line spends, net of its prior
 
-    def prior(self) -> Prior:
-        weight = self.counts / np.maximum(self.spread, 1) ** 2
+    def prior(self, signal: float) -> Prior:
+        """A line counts for less once its spread exceeds `signal`. Any sooner, and a rare kind would be shrunk away."""
+        weight = self.counts / np.maximum(self.spread, max(signal, 1)) ** 2
         weight /= weight.sum()
         mean = weight @ self.factor
         centred = self.factor - mean
@@ -62,7 +63,8 @@ class Directions(NamedTuple):
     def stand_out(self, least: float) -> Array:
         """Which beat chance and the share `least`. One counts for less the fewer cells it covers."""
         # In a tiny matrix nothing could beat chance, hence its cap.
-        return (self.share > max(min(self.chance, 0.8), least)) & (self.share * self.cover.clip(max=0.1) > 1e-3)
+        is_broad = (self.share * self.cover > 1e-3) | (self.cover > 0.05)
+        return is_broad & (self.share > max(min(self.chance, 0.8), least))
 
     def factors(self, rows: Side, cols: Side, level: float, chosen: Array | slice) -> tuple[Array, Array]:
         """The chosen ones as further columns of the two factors."""

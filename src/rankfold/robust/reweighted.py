@@ -8,15 +8,17 @@ The rank starts at 0 and grows as `probes` describes. Units, level and spreads a
 Every array with a value for each line is held on the device of the cells, and leaves it only between stages.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
+import scipy.sparse
 from scipy.special import stdtrit
 
 from rankfold.base.arrays import Array, on_host
 from rankfold.core.loop import Estimate, Prior, Step, StopReason
-from rankfold.data.cells.protocol import Cells, ColumnMedians, Regression
+from rankfold.data.cells.protocol import Cells, Regression
 from rankfold.data.problem import degrees_of_freedom
 from rankfold.robust.line_model import (
-    EXCUSED_SPREAD,
     FINAL_CUTOFF,
     MEDIAN_SIZE,
     SEARCH_CUTOFF,
@@ -29,8 +31,8 @@ from rankfold.robust.line_model import (
     row_noise,
     turned,
 )
+from rankfold.robust.optimality import Residuals
 from rankfold.robust.probes import Side, parameters, probed_directions
-from rankfold.robust.reinitialisation import has_lone_line, look_again, n_crowded, rejected_block, suspects
 
 _FLOAT32_NOISE = 1e-5  # noise below this share of a column's values needs float64
 _ROUNDING = 0.4  # just above the deviation that a median finds in rounding to whole numbers
@@ -43,47 +45,60 @@ _MOST_PROBES = 16
 # How far cutoffs may close ahead of the slowest lines: while those may yet catch up, and before their weights would
 # be lost in rounding.
 _LEAD, _MOST_LEAD = 10.0, 1e5
-_CAUTIOUS_PACE = 0.6  # how far cutoffs may close in a sweep, once they have been found to shut out a block
-_MOST_LOOKS = 10
+_MOST_OFFSET = 100.0  # in units: beyond this a column's mean does not make its residual look smaller
+# After a step off a local minimum: the noise that the cutoffs reopen to, in units, and how far they may close a sweep.
+_REOPENED, _PACE = 0.03, 0.5
+_FEW_LINES = 0.003  # so small a share of an axis hardly bears on the other factor
+_MOST_FAILURES = 2  # steps after which no fewer cells are rejected
+_EXACT_LIMIT, _FINEST = 100.0, 1e-7  # an exact fit's own error has long tails: its limit in deviations, and in units
+_FAINT = 0.3  # of the strongest direction of pure noise
 _BLOATED_RANK = 8  # narrow tables rightly spend half their cells on fewer directions
 _MOST_CATCH_UP_PASSES = 16
 _CATCH_UP_NOISE = 0.01  # in units: as far as a few passes over one side can close its cutoffs
 
 
-class Reweighted:
-    """A `Solver` on `Cells`. It goes up to `rank` if the data allow, or else chooses a rank of at most `max_rank`."""
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    """What a robust fit is told beside the data."""
 
-    def __init__(
-        self,
-        cells: Cells,
-        rng: np.random.Generator,
-        *,
-        rank: int | None = None,
-        max_rank: int | None = None,
-        start: Estimate | None = None,
-        columns: ColumnMedians | None = None,
-    ) -> None:
-        self.cells, self.rng, self.rank_given = cells, rng, rank is not None
+    rank: int | None = None
+    """Reached if the data allow. Otherwise a rank of at most `max_rank` is chosen."""
+    max_rank: int | None = None
+    steps: Array | None = None
+    """To which each column was rounded, or 0. Most cells of a coarse column could otherwise be fitted exactly."""
+    scattered: bool = True
+    """Whether the errors have no pattern of their own, as what moves in a video has."""
+
+
+class Reweighted:
+    """A `Solver` on `Cells`."""
+
+    def __init__(self, cells: Cells, rng: np.random.Generator, search: Search, start: Estimate | None = None) -> None:
+        self.cells, self.rng, self.search = cells, rng, search
         self.n_observed = int(cells.counts[0].sum())
-        deviation, magnitude = columns or cells.columns()
+        deviation, magnitude = cells.columns()
+        steps = np.maximum(0.0 if search.steps is None else search.steps, cells.dtype == np.uint8)
         magnitude = np.where(magnitude > 0, magnitude, quantile(magnitude[magnitude > 0]) if magnitude.any() else 1)
-        varies = deviation > 1e-9 * magnitude
-        unit = np.where(varies, deviation, magnitude) / MEDIAN_SIZE
+        varies = deviation > 1e-13 * magnitude
+        unit = np.where(varies, deviation, np.where(steps > 0, np.minimum(steps, magnitude), magnitude)) / MEDIAN_SIZE
         typical = varies if varies.any() else cells.counts[1] > 0  # constant columns say nothing of the noise
         of_columns = unit, typical, magnitude / MEDIAN_SIZE / unit, deviation < magnitude / 4, np.zeros(len(unit), bool)
         unit, self.typical, self.magnitude, self.steady, self.offset = map(cells.on_device, of_columns)
+        self.typical_magnitude = quantile(self.magnitude[self.typical])
         precision = max(float(np.finfo(cells.dtype).eps) if cells.dtype.kind == "f" else 0, 1e-14)
         self.resolution = precision * self.magnitude
-        self.floor = np.maximum(self.resolution, _ROUNDING / unit if cells.dtype == np.uint8 else 0)
+        self.floor = self.least_noise = np.maximum(self.resolution, _ROUNDING * steps / unit)
 
         left, right = (np.zeros((length, 0)) for length in cells.shape) if start is None else start[:2]
         self.rows = Side(*map(cells.on_device, (cells.counts[0], np.ones(len(left)), np.ones(len(left)), left)))
         self.cols = Side(*map(cells.on_device, (cells.counts[1], unit, np.ones(len(right)), right / unit[:, None])))
-        self.ceiling = min(rank or max_rank or len(left), self.rows.n_lines, self.cols.n_lines)
+        self.ceiling = min(search.rank or search.max_rank or len(left), self.rows.n_lines, self.cols.n_lines)
         self.lag, self.lead, self.waiting = np.zeros(len(left), like=unit), _LEAD, False
         self.pace, self.tail = 0.0, np.zeros(len(right), like=unit)
         self._set_noise(start.noise / unit if start and start.noise else self.magnitude)
-        self.finishing, self.looked_at, self.looks_left = False, 1.0, _MOST_LOOKS
+        self.finishing = self.ambiguous = self.starved = False
+        self.promised, self.n_failures = np.inf, 0
+        self.rejected: scipy.sparse.csr_array | None = None  # the outliers, while the factors stay as they were tested
         self.energy = self.tail_mass = self.long_tail = self.movement = 0.0
         self._begin_stage(self.cols.probes)
 
@@ -97,25 +112,26 @@ class Reweighted:
         return self.level * self.cols.spread
 
     @property
+    def signal(self) -> float:
+        """How many times the noise a typical value is."""
+        return self.typical_magnitude / self.level
+
+    @property
     def residual(self) -> float:
-        relative = (self.noise / self.magnitude)[self.cols.seen]
-        return float(np.sqrt(np.mean(relative**2) * np.mean(self.rows.spread[self.rows.seen] ** 2)))
+        relative = (self.noise / self.magnitude.clip(max=_MOST_OFFSET))[self.cols.seen]
+        squared = np.mean(relative**2) * np.mean(self.rows.spread[self.rows.seen] ** 2)
+        return float(np.minimum(np.sqrt(squared), _MOST_OFFSET))  # far more is usual at the start, and no divergence
 
     def step(self) -> Step:
         gain = self._refit(0)[0] + self._refit(1)[0]
         before, self.movement = self.movement, gain / (self.energy or 1)
-        if self.residual < 1e-3 * self.looked_at and not self.finishing:  # exact data never settles
-            if not self._free_lines() and self.looks_left > 0:
-                self._free_block()
-            self.looked_at = self.residual
-        residual = self.residual
+        residual, self.rejected = self.residual, None
         self.trail.append(np.array([np.log(residual), np.log(self.noise[self.cols.seen]).mean()]))
+        # Shrinking one factor and regrowing the other gains a little for ever, so steady movement also ends it.
+        settled = self.finishing and len(self.trail) > 2 and (self.movement < 3e-3 or self.movement > 0.9 * before)
         if not self.finishing:
             self._steer()
-        elif len(self.trail) > 2 and (self.movement < 3e-3 or self.movement > 0.9 * before):
-            # Shrinking one factor and regrowing the other gains a little for ever, so steady movement also ends it.
-            return Step(residual, self.rank, StopReason.NOISE_FLOOR)
-        return Step(residual, self.rank)
+        return Step(residual, self.rank, StopReason.NOISE_FLOOR if settled else None)
 
     def estimate(self) -> Estimate:
         noise = quantile((self.noise * self.cols.unit)[self.typical])
@@ -123,54 +139,32 @@ class Reweighted:
 
     def underdetermined(self) -> bool:
         """Whether errors cannot show for all the parameters, or an inexact fit rests on a minority of the cells."""
-        outvoted = self.finishing and self.cols.inliers.sum() < 0.45 * self.n_observed
-        return outvoted or parameters(self.rows, self.cols) > 0.9 * self.n_observed or self._spends(0.9)
-
-    def n_crowded(self) -> int:
-        """The lines that errors crowd into. A row far noisier than the rest is one, though its cutoff lets them in."""
-        n_noisy = int(np.sum(self.rows.spread > EXCUSED_SPREAD)) if self.finishing else 0  # or they only lag
-        return n_noisy * (n_noisy > max(2, self.rows.n_lines / 100)) + sum(
-            n_crowded(on_host(side.counts), on_host(side.inliers)) for side in (self.rows, self.cols)
+        cols = self.cols
+        outvoted = self.finishing and quantile(cols.inliers[cols.seen] / cols.counts[cols.seen]) < 0.45
+        shape = self.rows.n_lines, self.cols.n_lines
+        bloated = self.rank > _BLOATED_RANK and degrees_of_freedom(shape, self.rank) > 0.9 * self.n_observed
+        return (
+            self.ambiguous
+            or self.starved
+            or outvoted
+            or bloated
+            or parameters(self.rows, self.cols) > 0.9 * self.n_observed
         )
-
-    def looks_locked(self) -> bool:
-        """Whether errors crowd into some lines, where no long tail explains them, or have got into the factors."""
-        if self._spends(0.5):
-            return True
-        rejected = 1 - self.cols.inliers.sum() / self.n_observed
-        if self.long_tail > max(rejected / 10, _SHORT_TAIL):
-            return False
-        factors = on_host(self.rows.factor), on_host(self.cols.factor)
-        return bool(self.n_crowded() or (rejected > 0.01 and has_lone_line(*factors)))
-
-    def was_locked(self, final_rank: int) -> bool:
-        """Whether lines had to be freed on the way, or most directions came to nothing."""
-        strayed = self.looks_left < _MOST_LOOKS or self.rank > 2 * final_rank + 1
-        return strayed and self.long_tail < _SHORT_TAIL
-
-    def restarted(self, start: Estimate, sizes: Array, error: Array) -> "Reweighted":
-        """A cautious solver of the same problem, from a start whose columns have these sizes and relative errors."""
-        rank, columns = (
-            self.ceiling if self.rank_given else None,
-            ColumnMedians(MEDIAN_SIZE * sizes, MEDIAN_SIZE * sizes),
-        )
-        fresh = Reweighted(self.cells, self.rng, rank=rank, max_rank=self.ceiling, start=start, columns=columns)
-        fresh._set_noise(error)
-        fresh.pace, fresh.steady = _CAUTIOUS_PACE, self.steady
-        return fresh
 
     def row_model(self, exact: bool) -> tuple[RobustRowModel, Folded]:
         """The model of a row, and the fitted rows. An `exact` fit leaves its own error, which has long tails."""
-        limit = np.maximum((100 if exact else self._normal_limit()) * self.noise, 100 * self.resolution)
+        limit = np.maximum((_EXACT_LIMIT if exact else self._normal_limit()) * self.noise, 100 * self.resolution)
         cols, per_row = self.cols, self.n_observed / self.rows.n_lines
         limit[~cols.seen] = np.inf
         right, unit, noise, limit, tail = map(on_host, (cols.factor, cols.unit, self.noise, limit, self.tail))
-        model = RobustRowModel(right, unit, noise, limit, self.rows.prior(), self.cells.counts[1], per_row, tail)
+        model = RobustRowModel(
+            right, unit, noise, limit, self.rows.prior(self.signal), self.cells.counts[1], per_row, tail
+        )
         return model, Folded(self.rows.factor, self.rows.spread)
 
     def catch_up(self, pilot: "Reweighted", axis: int) -> None:
         """Take over from a fit to a sample of this axis's lines, and regress all of them on its other factor."""
-        prior = (pilot.cols if axis else pilot.rows).prior()
+        prior = (pilot.cols if axis else pilot.rows).prior(pilot.signal)
         (self.cols if axis else self.rows).factor = np.tile(
             self.cells.on_device(prior.mean), (self.cells.shape[axis], 1)
         )
@@ -193,11 +187,6 @@ class Reweighted:
             self._finish()
         else:
             self._begin_stage(self.cols.probes[:, :0])
-
-    def _spends(self, share: float) -> bool:
-        """Whether a high rank has more degrees of freedom than this share of the cells."""
-        shape = self.rows.n_lines, self.cols.n_lines
-        return self.rank > _BLOATED_RANK and degrees_of_freedom(shape, self.rank) > share * self.n_observed
 
     def _pose(self, axis: int, prior: Prior, cutoffs: Array, probes: Array) -> tuple[Regression, Frame]:
         """The regression of one axis's lines. Both factors are turned to its frame."""
@@ -222,7 +211,7 @@ class Reweighted:
         per_line, scale = self.n_observed / own.n_lines, self.level * own.spread
         other.probes = orthonormal(other.probes) if other.probes.size else other.probes
         cutoff = FINAL_CUTOFF if self.finishing else SEARCH_CUTOFF
-        regression, frame = self._pose(axis, prior or own.prior(), cutoff * scale, other.probes)
+        regression, frame = self._pose(axis, prior or own.prior(self.signal), cutoff * scale, other.probes)
         refit = self.cells.refit(axis, own.factor, regression)
         own.factor, own.probes = refit.factor, refit.probed * (own.balance / scale)[:, None]
         own.inliers, own.freedom = refit.inliers, float(np.sum(per_line / (per_line + frame.ridge)))
@@ -239,7 +228,8 @@ class Reweighted:
 
     def _column_noise(self, medians: Array) -> Array:
         """The error of predicting a cell from the rest of its row, which a column cannot lower by capturing the fit."""
-        measured = medians / MEDIAN_SIZE / (1 - self.leverage.clip(max=0.8))
+        leverage = self.leverage + self.cols.freedom / self.cols.counts.clip(1) / 2  # the median allows for the rest
+        measured = medians / MEDIAN_SIZE / (1 - leverage.clip(max=0.8))
         # The fewer cells a column has, the less it is believed to be quieter than the others.
         least = np.maximum(0.2, 1 - (self.cols.counts - self.cols.freedom).clip(0) / 100)
         return np.maximum(measured, least * quantile(measured[self.typical]))
@@ -278,7 +268,7 @@ class Reweighted:
 
     def _finish(self) -> None:
         waited, self.lead = self.waiting and self.lead < _MOST_LEAD, _MOST_LEAD
-        if self._add_offset() or self._free_lines() or waited:
+        if self._add_offset() or waited:
             self._begin_stage(self.cols.probes)
             return
         # Real noise has long tails. The limit that Student's t with this tail mass passes once in 10,000 cells is
@@ -303,49 +293,70 @@ class Reweighted:
         self.offset |= missed
         return True
 
-    def suspects(self, side: Side) -> Array:
-        return suspects(on_host(side.counts), on_host(side.inliers), self.rank)
+    def escape(self, exact: bool) -> bool:
+        """Test the fit, and step off a local minimum as `optimality` describes. Returns whether to go on."""
+        self._prune(_EXACT_LIMIT if exact else _FAINT)
+        model, folded = self.row_model(exact)
+        rejected = self.rejected = model.outliers(self.cells, folded)
+        factors, spreads = (
+            (on_host(self.rows.factor), model.right),
+            (on_host(self.rows.spread), model.noise / self.level),
+        )
+        level = max(self.level * (_EXACT_LIMIT if exact else 1), _FINEST)
+        residuals = Residuals(self.cells, factors, (np.ones(len(factors[0])), model.unit), spreads, level)
+        noise, n_cells, has_moved, self.ambiguous = self.noise, 0.0, False, False
+        has_gap = self.long_tail < _SHORT_TAIL  # between the noise and the errors
+        for axis, own in ((1, self.cols), (0, self.rows)) if self.rank and rejected.nnz else ():
+            moves = residuals.better_lines(axis, rejected)
+            if len(moves.lines):
+                own.factor[moves.lines] = factors[axis][moves.lines] = factors[axis][moves.lines] + moves.changes
+                (noise if axis else self.lag)[moves.lines], self.rejected = moves.noise, None
+            n_cells, has_moved = n_cells + moves.n_cells, has_moved or len(moves.lines) > _FEW_LINES * own.n_lines
+            self.ambiguous |= has_gap and moves.n_ambiguous > _FEW_LINES * own.n_lines
+        has_room = self.rank < self.ceiling and not has_moved
+        direction = residuals.missing_direction(rejected, self.rng) if has_room else None
+        if not (has_moved or direction):
+            return False
+        # Under long tails there are always a few more cells to win, and they are lost again.
+        self.n_failures += rejected.nnz > self.promised
+        if self.n_failures > _MOST_FAILURES * has_gap:
+            self.ambiguous = has_gap
+            return False
+        self.promised = min(self.promised, rejected.nnz - max(n_cells / 2, 1))
+        if direction:
+            self._append(direction.left, direction.right)
+            rows = np.flatnonzero(direction.left)
+            self.lag[rows] = 0
+            noise = np.maximum(noise, np.median(np.abs(direction.left[rows])) * np.abs(direction.right) / 10)
+        self.finishing, self.rejected, self.floor, self.lead, self.pace = False, None, self.least_noise, _LEAD, _PACE
+        self._set_noise(noise.clip(_REOPENED))
+        self._begin_stage(self.cols.probes)
+        return True
 
-    def _free_lines(self) -> bool:
-        """Give lines that reject many cells a `second_look`. Returns whether enough changed to search on."""
-        n_freed = 0.0
-        for axis, own, other in ((1, self.cols, self.rows), (0, self.rows, self.cols)):
-            if not (lines := self.suspects(own)).size or not self.rank:
-                continue
-            noise, scale = self.noise, self.level * own.spread
-            regression, _ = self._pose(axis, own.prior(), SEARCH_CUTOFF * scale, other.probes[:, :0])
-            reach = self.magnitude if axis else quantile(self.magnitude / self.cols.spread)
-            freed = look_again(self.cells, axis, lines, own.factor, regression, np.maximum(10 * reach, 1000 * scale))
-            own.factor[freed.lines], n_freed = freed.factor, n_freed + freed.n_cells
-            (noise if axis else self.lag)[freed.lines] = freed.cutoffs / SEARCH_CUTOFF
-            self._set_noise(noise)
-        self.looks_left -= n_freed > 0
-        return n_freed > 1e-3 * self.n_observed and self.looks_left > 0
-
-    def _free_block(self) -> None:
-        """Add a direction that lies wholly outside the cutoffs, where no probe can see it, and open them to it."""
-        rows, cols = self.rows, self.cols
-        if self.rank >= self.ceiling or not any(self.suspects(side).size for side in (rows, cols)):
-            return
-        limits = rows.spread, 10 * self.noise * cols.unit
-        errors = self.cells.outliers(self.estimate()[:2], limits)
-        errors.data /= on_host(cols.unit)[errors.indices]
-        if block := rejected_block(errors, self.n_observed, self.rng):
-            self._append(*block)
-            self._set_noise(np.maximum(self.noise, np.abs(block[0]).max() * np.abs(block[1]).max() / SEARCH_CUTOFF))
-            self.looks_left, self.pace = self.looks_left - 1, _CAUTIOUS_PACE
-            self._begin_stage(cols.probes)
+    def _prune(self, least: float) -> None:
+        """Drop the directions that have come to less than `least` times the strongest of pure noise."""
+        scaled = (on_host(side.factor / side.spread[:, None]) for side in (self.rows, self.cols))
+        (_, left), (_, right) = map(np.linalg.qr, scaled)
+        u, sizes, vt = np.linalg.svd(left @ right.T)
+        kept = sizes > least * self.level * (self.rows.n_lines**0.5 + self.cols.n_lines**0.5)
+        if not kept.all():
+            self.rows.factor = turned(self.rows.factor, right.T @ vt[kept].T / sizes[kept])
+            self.cols.factor = turned(self.cols.factor, left.T @ u[:, kept])
 
     def _grow(self, settled: bool) -> bool:
         rows, cols = self.rows, self.cols
         found = probed_directions(rows, cols, self.energy)
-        if self.rank_given:
+        if self.search.rank:
             useful = found.share > min(found.chance, 0.2)
         else:
             # A direction must outweigh the noise's long tails. Weak ones wait until the errors are out, for what is
             # left of those looks like one.
             useful = found.stand_out(2 * (self.tail_mass - _NORMAL_TAIL_MASS) if self.rank else 0)
-            useful &= (settled or found.share[0] > 0.2) and parameters(rows, cols) < self.n_observed / 2
+            useful &= settled or found.share[0] > 0.2
+            is_high = self.rank > 2 * _BLOATED_RANK
+            if parameters(rows, cols) >= self.n_observed * (0.75 if is_high else 0.5):  # or errors could not show
+                self.starved = is_high and bool(useful.any())
+                return False
         if self.waiting:  # a few lines that are wrong throughout then hold most of the energy, yet are only noise
             beats_noise = found.share * self.energy > found.chance * _NORMAL_ENERGY * self.n_observed
             useful &= beats_noise | (found.cover > 0.05)

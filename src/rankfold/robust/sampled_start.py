@@ -1,9 +1,11 @@
 """A head start for robust PCA of a long matrix: the rank and the short factor show in a sample of its lines."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from rankfold.data.cells.protocol import Cells
-from rankfold.robust.reweighted import Reweighted
+from rankfold.robust.reweighted import Reweighted, Search
 
 _LEAST_SAMPLE = 2048  # cells for each line of the short side, on average
 _LEAST_CELLS = 200  # and for the poorest of them
@@ -12,16 +14,17 @@ _MOST_SWEEPS = 60
 _EXACT = 1e-4
 
 
-def started(cells: Cells, rng: np.random.Generator, *, rank: int | None, max_rank: int | None) -> Reweighted:
+def started(cells: Cells, rng: np.random.Generator, search: Search) -> Reweighted:
     """The solver, caught up with a fit to at most a quarter of the lines if that is sample enough."""
-    solver = Reweighted(cells, rng, rank=rank, max_rank=max_rank)
+    solver = Reweighted(cells, rng, search)
     axis = int(np.argmax(cells.shape))
     n_lines, short = cells.shape[axis], cells.counts[1 - axis][cells.counts[1 - axis] > 0]
     share = max(max(_LEAST_SAMPLE, _ASPECT * len(short)) / short.mean(), _LEAST_CELLS / short.min())
     if share > 1 / 4:
         return solver
-    sample = cells.take(axis, np.sort(rng.choice(n_lines, int(share * n_lines), replace=False)))
-    pilot = Reweighted(sample, rng, rank=rank, max_rank=max_rank)
+    lines = np.sort(rng.choice(n_lines, int(share * n_lines), replace=False))
+    steps = search.steps[lines] if axis and search.steps is not None else search.steps
+    pilot = Reweighted(cells.take(axis, lines), rng, replace(search, steps=steps))
     for _ in range(_MOST_SWEEPS):
         if pilot.step().residual < _EXACT or pilot.finishing:
             break

@@ -7,7 +7,8 @@ place along its line. It is empty for dense lines, which hold every place and Na
 from typing import Any
 
 import numpy as np
-from numba.types import boolean
+from llvmlite import ir
+from numba import types
 
 from rankfold.base.arrays import Array
 from rankfold.kernels.cpu.jit import helper, intrinsic, kernel
@@ -16,7 +17,7 @@ from rankfold.kernels.cpu.reweighting import FAR
 
 @intrinsic
 def _trailing_zeros(_: Any, word: Any) -> Any:
-    return word(word), lambda context, builder, _, args: builder.cttz(args[0], context.get_constant(boolean, False))
+    return types.int64(word), lambda _context, builder, _, args: builder.cttz(args[0], ir.IntType(1)(0))
 
 
 @helper
@@ -137,7 +138,7 @@ def exceeding(
             for cell in range(min(64, len(cells) - first)):
                 marks |= np.uint64(abs(sizes[cell]) > scale * bounds[cell]) << np.uint64(cell)
             while marks:
-                cell = first + np.int64(_trailing_zeros(marks))
+                cell = first + _trailing_zeros(marks)
                 found[n_found], errors[n_found] = places[cell] if len(places) else cell, residual[cell]
                 marks, n_found = marks & (marks - np.uint64(1)), n_found + 1
         counts[line] = n_found - before
