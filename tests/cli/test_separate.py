@@ -196,13 +196,13 @@ def test_readings_above_a_floor_are_not_errors(n_rows, dry, cli, tmp_path):
     values[9, 2] += 10
     rain = np.where(rng.random(n_rows) < dry, 0, rng.uniform(0.1, 9, n_rows))
     pl.DataFrame(np.c_[values, rain].round(2), [*"abcdef", "rain"]).write_csv(tmp_path / "t.csv")
-    assert "end of their scale: 0 in rain" in cli("separate", tmp_path / "t.csv").err
+    assert "Replaced 1 suspect cell " in cli("separate", tmp_path / "t.csv").err
     assert_array_equal(pl.read_csv(tmp_path / "t.cleaned.csv")["rain"], rain.round(2))
     assert pl.read_csv(tmp_path / "t.suspects.csv").row(0)[:2] == (10, "c")
 
 
-def test_a_table_of_little_but_zeros_is_refused(cli, tmp_path):
+def test_a_table_of_little_but_zeros_is_left_alone(cli, tmp_path):
     rng = np.random.default_rng(0)
     pl.DataFrame(rng.integers(1, 50, (60, 4)) * (rng.random((60, 4)) < 0.15)).write_csv(tmp_path / "t.csv")
-    assert "rest at one end of their scale" in cli("separate", tmp_path / "t.csv").err
-    assert not (tmp_path / "t.cleaned.csv").exists()
+    assert cli("separate", tmp_path / "t.csv").status == 0
+    assert (tmp_path / "t.cleaned.csv").read_bytes() == (tmp_path / "t.csv").read_bytes()

@@ -28,7 +28,7 @@ def test_robust_pca_answers_in_tensors_what_it_would_in_arrays(dtype):
     table[:, 0] = np.arange(80) % 9 == 0
     expected, model, given = rf.RobustPCA(device="cuda").fit(table), rf.RobustPCA(), resident(table)
     assert b"torch" not in pickle.dumps(model.fit(given))
-    assert model.cleaner_.is_flag.tolist() == [True] + [False] * 29
+    assert_array_equal(download(model.clean(given))[:, 0], table[:, 0])
     for name in ("transform", "low_rank", "clean", "residual_scores"):
         assert_allclose(download(getattr(model, name)(given)), getattr(expected, name)(table), strict=True)
     coordinates = expected.transform(table)

@@ -1,24 +1,23 @@
-"""Robust PCA of a table of measurements: which cells are suspect, and what to put in their place."""
+"""Robust PCA of a table of measurements, as `RobustPCA` and `rankfold separate` both do it."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
 
 from rankfold.base.arrays import Array, on_host
+from rankfold.core.fit import Fit
+from rankfold.core.loop import Limits
 from rankfold.data.cells.protocol import Cells
+from rankfold.errors import InputError
 from rankfold.kernels.cpu.products import paired_dots
-from rankfold.kernels.threads import slices
-from rankfold.robust.call import Split
-from rankfold.robust.line_model import Folded, RobustRowModel
+from rankfold.robust.call import split
+from rankfold.robust.line_model import MEDIAN_SIZE, Folded, RobustRowModel
+from rankfold.robust.marginals import Marginals, Values, observed_columns, values_at
+from rankfold.robust.reweighted import Search
+from rankfold.schema.limits import evident_bounds
 
-_LEAST_REPEATS = 3  # of a flag's rarer value
-_BLOCK_CELLS = 1 << 22
-_FEWEST_OTHERS, _SLIPS = 3, 0.01  # beside a pile: with fewer, or a smaller share, the column is a constant with slips
-_SURVEY_LEVELS = 11
-_GLANCE = 48  # rows, in which a pile all but surely repeats
-_PILE_REACH = 10  # times the upper quartile of the other values' distances from it
+_LEAST_ROWS = 5
 _LONGEST_TAIL = 1.5  # in deviations of the column's values
 
 
@@ -27,120 +26,60 @@ class Suspects(NamedTuple):
 
     rows: Array
     cols: Array
+    values: Array
     expected: Array
     deviations: Array
     """Value minus fit, in deviations of the column's noise."""
 
 
-class Piles(NamedTuple):
-    """For each column, or NaN if it has no pile."""
-
-    ends: Array
-    reach: Array
-    """How far from the pile a real reading may lie."""
-
-
 @dataclass(frozen=True)
 class Cleaner:
-    """A `RobustRowModel`, with what the table shows of each column's kind."""
+    """A `RobustRowModel`, with what the table shows of each column."""
 
     model: RobustRowModel
-    is_flag: Array
-    """Columns of two values, such as 0 and 1. They inform the fit, but the rarer value is no error."""
-    lowest: Array
-    """0 for a column with no negative value outside its outliers, and otherwise −∞."""
+    marginals: Marginals
+    bounds: tuple[Array, Array]
 
     @classmethod
     def learn(
-        cls, values: Array | scipy.sparse.sparray, cells: Cells, result: Split, threshold: float = 1
-    ) -> "Cleaner":
-        is_flag = _flags(values)
+        cls, values: Values, cells: Cells, rng: np.random.Generator, limits: Limits, rank: int | None, threshold: float
+    ) -> tuple["Cleaner", Fit]:
+        """Call it inside `using_threads`, and pass the fit through `delivered`."""
+        if cells.shape[0] < _LEAST_ROWS or cells.shape[1] < 2:
+            raise InputError(
+                f"Telling errors from data takes at least {_LEAST_ROWS} rows and 2 columns of measurements, and the "
+                f"table has {cells.shape[0]:,} sample(s) of {cells.shape[1]:,} feature(s). Was it misread?"
+            )
+        marginals = Marginals.of(values)
+        fit, model, rows = split(cells, rng, limits, Search(rank=rank, steps=marginals.resolution))
+        noise = model.noise.copy()
+        for at, lines, column in observed_columns(values, ~np.isnan(marginals.mass)):
+            residuals = (column - fit.left[lines] @ fit.right[at])[column != marginals.mass[at]]
+            noise[at] = max(noise[at], np.median(np.abs(residuals)) / MEDIAN_SIZE / model.unit[at])
         # What moves in a video looks like a long tail too, so only a table's limits may follow one this far.
-        limit = np.maximum(result.model.limit, result.model.tail.clip(max=_LONGEST_TAIL))
-        limit = np.fmax(limit, find_piles(values).reach / result.model.unit)
-        model = replace(result.model, limit=np.where(is_flag, np.inf, threshold * limit))
-        excused = model.outliers(cells, result.rows).tocoo()
-        wrongly_negative = np.bincount(excused.col, _at(values, *excused.coords) < 0, cells.shape[1])
-        return cls(model, is_flag, np.where(_negatives(values) > wrongly_negative, -np.inf, 0))
+        limit = np.maximum(model.limit * noise / model.noise, model.tail.clip(max=_LONGEST_TAIL))
+        unbounded = np.full(len(limit), np.inf)
+        cleaner = cls(replace(model, limit=threshold * limit), marginals, (-unbounded, unbounded))
+        return replace(cleaner, bounds=_bounds(values, marginals, cleaner.suspects(values, cells, rows))), fit
 
-    def suspects(self, cells: Cells, rows: Folded) -> Suspects:
-        model, found = self.model, self.model.outliers(cells, rows).tocoo()
+    def suspects(self, values: Values, cells: Cells, rows: Folded | None = None) -> Suspects:
+        model, rows = self.model, rows or self.model.fold_in(cells)
+        found = model.outliers(cells, rows).tocoo()
+        given, (low, high) = values_at(values, found.row, found.col), self.bounds
+        is_whole = (self.marginals.step == 1) & (self.marginals.quantiles[1] % 1 == 0)
         expected = paired_dots(on_host(rows.left), model.loadings, found.row, found.col)
+        expected = np.where(is_whole[found.col], expected.round(), expected)
         deviations = found.data / (model.noise * model.unit)[found.col]
-        return Suspects(found.row, found.col, np.maximum(expected, self.lowest[found.col]), deviations)
+        parts = found.row, found.col, given, expected.clip(low[found.col], high[found.col]), deviations
+        return Suspects(*(part[given != self.marginals.mass[found.col]] for part in parts))
 
 
-def find_piles(values: Array | scipy.sparse.csr_array) -> Piles:
-    """The end of each column's scale if a quarter of its values rest there, as at no rain or a detection limit.
-
-    Those can be fitted exactly, and every real reading would pass for an error. A coarse column needs three quarters.
-    """
-    found = np.full((2, values.shape[1]), np.nan)
-    if scipy.sparse.issparse(values):
-        doubtful = np.flatnonzero(_repeats_an_end(values))
-        for at, column in zip(doubtful, _columns(values[:, doubtful]), strict=False):
-            found[:, [at]] = _piles(column[:, None])
-        return Piles(*found)
-    rows = np.random.default_rng(0).permutation(len(values))[:_GLANCE]
-    glance = np.sort(values[rows].T)
-    doubtful = np.flatnonzero(on_host((glance[:, 1:] > glance[:, :-1]).sum(1)) < len(rows) - 1)
-    for block in slices(len(doubtful), max(_BLOCK_CELLS // len(values), 1)):
-        found[:, doubtful[block]] = _piles(on_host(values[:, doubtful[block]]))
-    return Piles(*found)
-
-
-def _repeats_an_end(values: scipy.sparse.csr_array) -> Array:
-    """For each column, whether its least or its greatest value is stored more than once."""
-    repeats = np.zeros(values.shape[1], bool)
-    for extreme in (np.fmin, np.fmax):
-        extreme.at(ends := np.full(len(repeats), np.nan), values.indices, values.data)
-        repeats |= np.bincount(values.indices[values.data == ends[values.indices]], minlength=len(repeats)) > 1
-    return repeats
-
-
-def _piles(columns: Array) -> Array:
-    found, ordered = np.full((2, columns.shape[1]), np.nan), np.sort(columns, axis=0)
-    counts, n_levels = (ordered == ordered).sum(0), (ordered[1:] > ordered[:-1]).sum(0) + 1
-    for from_top, ends in ((True, np.fmax.reduce(ordered)), (False, ordered[0])):
-        others = counts - (ordered == ends).sum(0)
-        is_pile = (others <= 0.75 * counts) & (others >= np.maximum(_FEWEST_OTHERS, _SLIPS * counts))
-        at = np.flatnonzero(is_pile & (n_levels > np.where(others > 0.25 * counts, _SURVEY_LEVELS, 2)))
-        quartile = ordered[(others // 4 if from_top else counts - 1 - others // 4)[at], at].astype(float)
-        found[:, at] = ends[at], _PILE_REACH * np.abs(quartile - ends[at])
-    return found
-
-
-def _columns(values: scipy.sparse.sparray) -> list[Array]:
-    by_column = scipy.sparse.csc_array(values)
-    return np.split(by_column.data, by_column.indptr[1:-1])
-
-
-def _at(values: Array | scipy.sparse.sparray, rows: Array, cols: Array) -> Array:
-    return on_host(values[rows, cols]) if len(rows) else np.zeros(0)  # SciPy answers an empty index with a sparse array
-
-
-def _negatives(values: Array | scipy.sparse.sparray) -> Array:
-    """In each column."""
-    if scipy.sparse.issparse(values):
-        return (values < 0).sum(0)
-    blocks = slices(len(values), max(_BLOCK_CELLS // values.shape[1], 1))
-    return on_host(sum((values[block] < 0).sum(0) for block in blocks))
-
-
-def _flags(values: Array | scipy.sparse.sparray) -> Array:
-    if scipy.sparse.issparse(values):
-        return np.array([len(column) > 0 and _are_flags(column[:, None])[0] for column in _columns(values)])
-    # Nearly every other column shows a third value in its first few rows.
-    head = np.sort(on_host(values[:16]), axis=0)
-    is_flag = (head[1:] > head[:-1]).sum(0) < 2
-    doubtful = np.flatnonzero(is_flag)
-    for block in slices(len(doubtful), max(_BLOCK_CELLS // len(values), 1)):
-        is_flag[doubtful[block]] = on_host(_are_flags(values[:, doubtful[block]]))
-    return is_flag
-
-
-def _are_flags(columns: Array) -> Array:
-    seen = columns == columns
-    low, high = (sign * np.where(seen, sign * columns, -np.inf).max(0) for sign in (-1.0, 1.0))
-    n_low, n_high = (columns == low).sum(0), (columns == high).sum(0)
-    return (n_low + n_high == seen.sum(0)) & (np.minimum(n_low, n_high) >= _LEAST_REPEATS)
+def _bounds(values: Values, marginals: Marginals, errors: Suspects) -> tuple[Array, Array]:
+    """The evident ones, apart from the errors. Without ties a column shows none but its sign."""
+    wrongly_negative = np.bincount(errors.cols, errors.values < 0, values.shape[1])
+    low = np.where(on_host((values < 0).sum(0)) > wrongly_negative, -np.inf, 0)
+    high = np.full(len(low), np.inf)
+    for at, rows, column in observed_columns(values, marginals.resolution > 0):
+        column[np.isin(rows, errors.rows[errors.cols == at])] = np.nan
+        (low[at],), (high[at],) = evident_bounds(column[:, None])
+    return low, high

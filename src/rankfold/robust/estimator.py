@@ -1,6 +1,6 @@
 """`RobustPCA`: scikit-learn's face on `robust_pca`, for new rows too."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -15,29 +15,34 @@ from rankfold.core.fit import delivered
 from rankfold.data.cells.protocol import Cells
 from rankfold.data.cells.reading import as_cells
 from rankfold.data.devices import answer_for, using_device
-from rankfold.data.entries.triplets import as_dense
 from rankfold.errors import InputError, check_amount, check_count
 from rankfold.kernels.threads import using_threads
-from rankfold.robust.call import auto_limits, split
-from rankfold.robust.reweighted import Search
+from rankfold.robust.call import auto_limits
 from rankfold.robust.cleaning import Cleaner
 from rankfold.robust.line_model import Folded
-from rankfold.schema.containers import as_frame
+from rankfold.robust.marginals import Values
+from rankfold.schema.containers import Container, as_frame
+from rankfold.schema.estimators import checked_table
+from rankfold.schema.kinds import Column
+from rankfold.schema.settings import Codes, DataSettings, Names
+from rankfold.schema.table import Schema, find_schema
 
 
 class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """Principal components that gross errors cannot move, and the errors themselves.
 
-    NaN marks a gap, as does a cell absent from a sparse matrix. Columns of a frame that are not numbers are passed
+    NaN marks a gap, as does a cell absent from a sparse matrix. Text, ids, counters and times in a frame are passed
     over. After `fit`, every method treats each row on its own. The data are not centred: a mean is part of the rank.
 
     Args:
         n_components: The rank. Directions that cannot be told from noise are left out. Default: chosen.
         threshold: Multiplies the learned limits beyond which a cell is an outlier.
 
+    `missing`, `keep`, `use` and `ignore` are as for `LowRankImputer`, and as the flags of `rankfold separate`.
     `tol`, `max_iter`, `random_state`, `n_threads` and `device` are as for `robust_pca`.
 
     Attributes:
+        schema_: What each column was taken for.
         components_: Orthonormal rows, the strongest first; `singular_values_` are those of the low-rank part.
         noise_: Each column's standard deviation around the low-rank part.
         n_components_, n_iter_, stop_reason_: How the fit ended.
@@ -48,6 +53,10 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         n_components: int | None = None,
         *,
         threshold: float = 1.0,
+        missing: Codes | Mapping[Hashable, Codes] = None,
+        keep: Codes = None,
+        use: Names = None,
+        ignore: Names = None,
         tol: float | None = None,
         max_iter: int | None = None,
         random_state: int | np.random.Generator | None = 0,
@@ -56,6 +65,10 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     ) -> None:
         self.n_components = n_components
         self.threshold = threshold
+        self.missing = missing
+        self.keep = keep
+        self.use = use
+        self.ignore = ignore
         self.tol = tol
         self.max_iter = max_iter
         self.random_state = random_state
@@ -67,12 +80,13 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         check_amount("threshold", self.threshold)
         rng = np.random.default_rng(self.random_state)
         with using_threads(self.n_threads), using_device(self.device, X):
-            values, cells = self._read(X, reset=True)
-            result = split(cells, rng, auto_limits(self.max_iter, self.tol), Search(rank=self.n_components))
-            fit = delivered(result.fit)
-            self.cleaner_ = Cleaner.learn(values(), cells, result, self.threshold)
-            _, self.singular_values_, self.components_ = fit.svd()
-        self.noise_ = result.model.noise * result.model.unit
+            limits, (values, cells) = auto_limits(self.max_iter, self.tol), self._read(X, reset=True)
+            self.cleaner_, fit = Cleaner.learn(values, cells, rng, limits, self.n_components, self.threshold)
+            delivered(fit)
+            # Not `fit.svd()`, which would drop every direction beside a huge mean.
+            core = np.linalg.qr(fit.left, mode="r") @ fit.right.T
+            _, self.singular_values_, self.components_ = np.linalg.svd(core, full_matrices=False)
+        self.noise_ = self.cleaner_.model.noise * self.cleaner_.model.unit
         self.n_components_, self.n_iter_, self.stop_reason_ = len(self.components_), fit.n_iter, fit.stop_reason
         return self
 
@@ -102,69 +116,69 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     def clean(self, X: Any) -> Any:
         """`X` with each outlier replaced by its expected value. All else, gaps included, is left as it is."""
         with self._folded(X) as (values, cells, rows):
-            cleaned, found = values().astype(_float_type(cells)), self.cleaner_.suspects(cells, rows)
+            found, frame = self.cleaner_.suspects(values, cells, rows), self._table(X)
+            given = frame.parsed(self.schema_.measured)[0] if frame and self.missing is not None else values
+            cleaned: Any = given.astype(_float_type(cells))
             cleaned[found.rows, found.cols] = found.expected
             return self._like(X, cleaned, found.cols)
 
     def outliers(self, X: Any) -> scipy.sparse.csr_array:
-        """Value minus fit at each gross error, with a column for each column of numbers."""
-        with self._folded(X) as (_, cells, rows):
-            return self.cleaner_.model.outliers(cells, rows)
+        """Value minus fit at each gross error, with a column for each column of measurements."""
+        with self._folded(X) as (values, cells, rows):
+            found = self.cleaner_.suspects(values, cells, rows)
+        errors = found.deviations * self.noise_[found.cols]
+        return scipy.sparse.csr_array((errors, (found.rows, found.cols)), shape=cells.shape)
 
     def residual_scores(self, X: Any) -> Any:
         """Each row's root-mean-square residual, in deviations of the noise: 1 for a usual row, NaN for an empty one."""
-        with self._folded(X) as (_, cells, rows):
-            found, spread = self.cleaner_.suspects(cells, rows), on_host(rows.spread)
+        with self._folded(X) as (values, cells, rows):
+            found, spread = self.cleaner_.suspects(values, cells, rows), on_host(rows.spread)
             # A row's other cells count at its robust spread, which is all that is kept of them.
             excess = found.deviations.clip(-1e150, 1e150) ** 2 - spread[found.rows] ** 2
             counts = np.where(cells.counts[0] > 0, cells.counts[0], np.nan)
             return answer_for(X, np.sqrt(spread**2 + np.bincount(found.rows, excess, len(counts)) / counts))
 
     @contextmanager
-    def _folded(self, X: Any) -> Iterator[tuple[Callable[[], Any], Cells, Folded]]:
+    def _folded(self, X: Any) -> Iterator[tuple[Values, Cells, Folded]]:
         check_is_fitted(self)
         with using_threads(self.n_threads), using_device(self.device, X):
             values, cells = self._read(X)
             yield values, cells, self.cleaner_.model.fold_in(cells)
 
-    def _read(self, X: Any, reset: bool = False) -> tuple[Callable[[], Any], Cells]:
-        """What gives the values, as an array on their own device or a CSR array; and their cells."""
-        if not is_gpu_array(X):
-            values = self._host_values(X, reset)
-            return lambda: values, as_cells(values, "X")
-        from rankfold.data.entries.gpu.triplets import is_sparse
+    def _read(self, X: Any, reset: bool = False) -> tuple[Values, Cells]:
+        if not (is_gpu_array(X) or scipy.sparse.issparse(X)):
+            table = checked_table(self, X, reset)
+            if reset:
+                self.schema_ = find_schema(table, DataSettings.of(self))
+            if not len(self.schema_.measured):
+                raise InputError(f"The table has no column of measurements. {' '.join(self.schema_.describe())}")
+            values = self.schema_.values(table)
+            if type(X) is np.ndarray and X.dtype == np.uint8 and np.array_equal(X, values):
+                values = X  # an eighth of the memory to read
+            return values, as_cells(np.ascontiguousarray(values) if as_frame(X) else values, "X")  # as from a file
+        if DataSettings.of(self) != DataSettings():
+            raise InputError("missing, keep, use and ignore are for frames and NumPy arrays. Prepare X yourself.")
+        if scipy.sparse.issparse(X):
+            X = check_array(X, accept_sparse=("csr", "coo"), ensure_all_finite=False)
+        else:
+            from rankfold.data.entries.gpu.triplets import is_sparse
 
-        if is_sparse(X):
-            raise InputError("On a GPU, X must be dense, with NaN in its gaps. rankfold.robust_pca takes it sparse.")
+            if is_sparse(X):
+                raise InputError("On a GPU, X must be dense, with NaN in its gaps. robust_pca takes it sparse.")
         cells = as_cells(X, "X")
         validate_data(self, np.empty((0, cells.shape[1])), reset=reset, skip_check_array=True)
         if reset:
-            self._measured = np.arange(cells.shape[1])
-        cells = cells if len(self._measured) == cells.shape[1] else cells.take(1, self._measured)
-        return cells.dense, cells
+            self.schema_ = Schema(tuple(Column(str(at)) for at in range(cells.shape[1])))
+        cells = cells.take(1, self.schema_.measured) if self.schema_.left else cells
+        return cells.dense() if is_gpu_array(X) else scipy.sparse.csr_array(X)[:, self.schema_.measured], cells
 
-    def _host_values(self, X: Any, reset: bool) -> Any:
-        if frame := as_frame(X):
-            validate_data(self, X, reset=reset, skip_check_array=True)
-            if reset:
-                self._measured = np.array(frame.numeric(), int)
-            if not self._measured.size:
-                raise InputError("The table has no column of numbers. Convert the measurements from text first.")
-            return as_dense(frame.values(self._measured))
-        given = as_dense(X) if np.ma.isMaskedArray(X) else X
-        values = validate_data(self, given, reset=reset, accept_sparse=("csr", "coo"), ensure_all_finite=False)
-        if reset:
-            self._measured = np.arange(values.shape[1])
-        if scipy.sparse.issparse(values):
-            if values.format == "coo":
-                as_cells(values, "X")  # refuses repeated cells, which the conversion would add up
-            values = scipy.sparse.csr_array(values)
-        return values if len(self._measured) == values.shape[1] else values[:, self._measured]
+    def _table(self, X: Any) -> Container | None:
+        return None if is_gpu_array(X) or scipy.sparse.issparse(X) else checked_table(self, X, False)
 
     def _like(self, X: Any, values: Any, changed: Array) -> Any:
-        if not (frame := as_frame(X)):
+        if not (table := self._table(X)):
             return answer_for(X, values)
-        return frame.replaced(self._measured, on_host(values), np.bincount(changed, minlength=values.shape[1]) > 0)
+        return table.replaced(self.schema_.measured, on_host(values), np.isin(np.arange(values.shape[1]), changed))
 
     @property
     def _n_features_out(self) -> int:
