@@ -11,7 +11,7 @@ from rankfold.tables import blocks
 from rankfold.tables.calibration import Calibration
 from rankfold.tables.factors import Factors
 from rankfold.tables.gaussian import GaussianModel, _damping_shape
-from rankfold.tables.holdout import hold_out, sample_columns, sample_rows
+from rankfold.tables.holdout import hold_out, sample_columns
 from rankfold.tables.interpolation import NearestObserved
 from rankfold.tables.order import row_order
 
@@ -64,10 +64,11 @@ def test_the_kernel_for_rows_matches_dense_algebra(n, p):
     rng = np.random.default_rng(0)
     missing, precision = rng.random((n, p)) < np.linspace(1, 0, n)[:, None], random_covariance(p, rng)
     rhs, start = rng.standard_normal(missing.sum()), np.r_[0, missing.sum(1).cumsum()]
+    extra = rng.random(len(rhs))
     mean, variance, scatter, total = rhs.copy(), np.empty(len(rhs)), *np.zeros((2, p, p))
-    condition_rows(np.flatnonzero(missing) % p, start, precision, mean, variance, scatter)
+    condition_rows(np.flatnonzero(missing) % p, start, precision, extra, mean, variance, scatter)
     for gaps, cells in zip(missing, map(slice, start, start[1:]), strict=True):
-        covariance = np.linalg.inv(precision[np.ix_(gaps, gaps)])
+        covariance = np.linalg.inv(precision[np.ix_(gaps, gaps)] + np.diag(extra[cells]))
         total[np.ix_(gaps, gaps)] += covariance
         np.testing.assert_allclose([mean[cells], variance[cells]], [covariance @ rhs[cells], np.diag(covariance)])
     np.testing.assert_allclose(scatter, np.triu(total), atol=1e-10)
@@ -138,13 +139,12 @@ def test_hidden_cells_are_shaped_like_the_gaps():
 
 
 def test_a_long_table_is_sampled_without_losing_a_rare_column():
-    missing = np.zeros((400_000, 3), bool)
-    missing[:, 2] = True
-    missing[123_456:123_500, 2] = False
-    kept = sample_rows(missing)
-    assert 25_000 < len(kept) < 35_000
-    assert np.count_nonzero(~missing[kept, 2]) == 44
-    assert np.bincount(kept // 40_000).min() > 2000
+    truth = planted_table(200_000, 4, rank=1, noise=0.05)
+    given = truth.copy()
+    given[:123_456, 3] = given[123_500:, 3] = np.nan
+    imputer = LowRankImputer().fit(given)
+    assert imputer.validation_.held_out.sum() < 0.03 * truth.size
+    assert rms((imputer.transform(given[:1000]) - truth[:1000])[:, 3]) < 0.1
 
 
 def test_a_wide_table_is_sampled_without_losing_a_rare_row():

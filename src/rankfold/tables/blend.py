@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankfold.base.arrays import Array
+from rankfold.tables.cycles import Cycles
 from rankfold.tables.gaussian import GaussianModel
 from rankfold.tables.holdout import HeldOut
 from rankfold.tables.interpolation import NearestObserved
@@ -49,6 +50,8 @@ class Blend:
     """By depth, column and shift."""
     widths: Array
     """By depth, the factor on the default's variance."""
+    cycles: Cycles | None = None
+    """What `predict` takes from the scores first, and adds to its means."""
 
     @classmethod
     def untrained(cls, rows: RowModel, scores: Array, fills: Array, order: RowOrder) -> "Blend":
@@ -85,13 +88,18 @@ class Blend:
 
     def predict(self, scores: Array, order: RowOrder | None) -> Prediction:
         assert order is not None
+        if self.cycles:
+            profile = self.cycles.profile(order)
+            mean, variance = replace(self, cycles=None).predict(scores - profile, order)
+            return Prediction(mean + profile[np.isnan(scores)], variance)
         by_window = self.window.predict(scores, order) if self.window else None
         sources = self.sources(scores, order, self.rows.predict(scores, order), by_window)
         moves = np.einsum("ij,ij->i", sources.shifts, self.weights[sources.depth, sources.cols])
         return Prediction(sources.default.mean + moves, sources.default.variance * self.widths[sources.depth])
 
     def scatter(self, scores: Array, order: RowOrder | None, rng: np.random.Generator) -> Array:
-        return (self.window or self.rows).scatter(scores, order, rng)
+        profile = self.cycles.profile(order) if self.cycles and order else 0.0
+        return (self.window or self.rows).scatter(scores - profile, order, rng)
 
     def sources(self, scores: Array, order: RowOrder, by_row: Prediction, by_window: Prediction | None) -> Sources:
         near = NearestObserved.of(np.isnan(scores), order)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,11 +10,13 @@ from numpy.typing import ArrayLike
 from rankfold.base.arrays import Array
 from rankfold.data.entries.triplets import as_dense
 from rankfold.errors import InputError
-from rankfold.schema.limits import evident_bounds
+from rankfold.schema.limits import Fences, evident_bounds
+from rankfold.tables.holdout import STRETCH
 
 Bounds = tuple[ArrayLike | None, ArrayLike | None]
 
-_SKEWED, _VERY_SKEWED = 1.0, 2.0
+_SKEWED, _VERY_SKEWED = 1.0, 1.5
+_CHUNK_CELLS = 2**19
 _ZERO_OFFSET = 0.25  # of its mean, added to a column with zeros before a logarithm
 _MEAN_HEADROOM, _TAIL_HEADROOM = 1.0, 3.0  # how far above the largest logarithm seen a fill, or an interval, may go
 
@@ -27,17 +29,20 @@ class ColumnStatistics:
     least: Array
     most: Array
 
-    @classmethod
-    def of(cls, values: Array) -> "ColumnStatistics":
-        return cls(len(values) - np.isnan(values).sum(0), np.fmin.reduce(values), np.fmax.reduce(values))
-
     @property
     def varying(self) -> Array:
         return self.most > self.least
 
-    def limits(self, values: Array, bounds: Bounds | None) -> tuple[Array, Array]:
-        """The given bounds, and where there are none, the evident ones."""
-        evident, p = evident_bounds(values), len(self.counts)
+    def limits(self, sample: Array, bounds: Bounds | None, open_ended: Array) -> tuple[Array, Array]:
+        """The given bounds, and where there are none, those evident in a sample of the rows. Positives stay positive.
+
+        The columns `open_ended` go on beyond what was seen of them, so that only their sign is evident.
+        """
+        p, evident = len(self.counts), []
+        for side, end, extreme in zip((-1, 1), evident_bounds(sample), (self.least, self.most), strict=True):
+            by_sign = np.where(side * extreme <= 0, 0.0, side * np.inf)
+            end[open_ended] = by_sign[open_ended]
+            evident.append(np.where(side * extreme > side * end, by_sign, end))  # rows beyond the sample may go further
         try:
             low, high = (np.broadcast_to(np.asarray(end, float), p) for end in bounds or (None, None))
         except (TypeError, ValueError):
@@ -47,7 +52,43 @@ class ColumnStatistics:
         if (low > high).any():
             raise InputError(f"bounds must be (low, high); for column {np.argmax(low > high)} low is the greater.")
         low = np.where(np.isnan(low), np.fmin(evident[0], high), low)
-        return low, np.where(np.isnan(high), np.fmax(evident[1], low), high)
+        high = np.where(np.isnan(high), np.fmax(evident[1], low), high)
+        small = np.minimum(self.least / 2, self.most / 20 - self.least / 20)
+        small[open_ended] /= 1000
+        return np.where((low == 0) & (small > 0), np.minimum(small, high), low), high
+
+
+class TableScan(NamedTuple):
+    """One pass over a table, which is never copied whole."""
+
+    columns: ColumnStatistics
+    stretches: Array
+    """The values in each stretch of ordered rows, by column."""
+    wild_cells: Array
+    empty_rows: Array
+
+    @classmethod
+    def of(cls, table: Array, order: Array, fences: Fences) -> "TableScan":
+        length, in_row = STRETCH * (1 + _CHUNK_CELLS // (STRETCH * table.shape[1])), np.empty(len(table), np.int32)
+        stretches, least, most, wild = [], [], [], [np.empty((0, 2), int)]
+        for rows in np.split(order, range(length, len(order), length)):
+            refuse_infinity(given := table.take(rows, 0), int, rows)
+            seen = ~np.isnan(part := fences.tamed(given))
+            if part is not given:
+                places, cols = np.nonzero(fences.wild(given))
+                wild.append(np.c_[rows[places], cols])
+            stretches.append(
+                np.array([stretch.sum(0, np.int32) for stretch in np.split(seen, range(STRETCH, len(rows), STRETCH))])
+            )
+            least.append(np.fmin.reduce(part))
+            most.append(np.fmax.reduce(part))
+            in_row[rows] = seen.sum(1, np.int32)
+        counts = np.concatenate(stretches)
+        columns = ColumnStatistics(
+            counts.sum(0), np.fmin.reduce(least).astype(float), np.fmax.reduce(most).astype(float)
+        )
+        in_row -= (table[:, ~columns.varying] == columns.least[~columns.varying]).sum(1, np.int32)
+        return cls(columns, counts, np.unique(np.concatenate(wild), axis=0), np.flatnonzero(in_row == 0))
 
 
 @dataclass(frozen=True)
@@ -70,16 +111,24 @@ class Scale:
     def of_columns(self, cols: Array) -> "Scale":
         return Scale(**{name: part[cols] for name, part in vars(self).items()})
 
-    def with_logs(self, values: Array) -> "Scale | None":
-        """The scale worth a trial, if some column with no negative value has a long right tail."""
-        wide = np.flatnonzero((self.least >= 0) & (self.least < self.most / 2))  # else a logarithm is nearly straight
-        scores = (values.take(wide, 1) - self.centre[wide]) / self.spread[wide]
+    def with_logs(self, values: Array, allowed: Array) -> "Scale | None":
+        """The scale worth a trial, if some column with no negative value has a right tail that a logarithm cures."""
+        wide = np.flatnonzero(allowed & (self.least >= 0) & (self.least < self.most / 2))  # else it is nearly straight
         skew = np.zeros(len(self.least))
-        skew[wide] = _mean(scores * scores * scores)
+        skew[wide] = _skew(self.of_columns(wide).scores(values.take(wide, 1)))
         if not (skew > _VERY_SKEWED).any():
             return None
         offset = np.where(self.least == 0, _ZERO_OFFSET * np.maximum(self.centre, 1e-9 * self.most), 0)
-        return replace(self, logged=skew > _SKEWED, offset=offset)._standardising(values)
+        bent = replace(self, logged=skew > _SKEWED, offset=offset)._standardising(values)
+        cured = bent.logged & (np.abs(_skew(bent.scores(values))) < skew / 2)
+        if not (cured & (skew > _VERY_SKEWED)).any():
+            return None
+        centre, spread = np.where(cured, bent.centre, self.centre), np.where(cured, bent.spread, self.spread)
+        return replace(bent, logged=cured, centre=centre, spread=spread)
+
+    def scores_at(self, values: Array, cols: Array) -> Array:
+        """Of cells in the columns `cols`."""
+        return self.of_columns(cols).scores(values[None])[0]
 
     def scores(self, values: Array) -> Array:
         scores = np.subtract(self._bent(values), self.centre, order="C")
@@ -122,22 +171,23 @@ class Scale:
         return replace(self, centre=middle + centre * size, spread=np.where(spread > 1e-9, spread, 1) * size)
 
 
-def _mean(values: Array) -> Array:
-    seen = ~np.isnan(values)
-    return np.where(seen, values, 0).sum(0) / seen.sum(0)
+def _skew(scores: Array) -> Array:
+    seen = ~np.isnan(scores)
+    return np.where(seen, scores * scores * scores, 0).sum(0) / seen.sum(0)
 
 
-def as_table(values: ArrayLike, n_cols: int | None = None) -> Array:
+def as_table(values: ArrayLike, n_cols: int) -> Array:
     table = as_dense(values, "values").astype(np.float64, copy=False)
-    if n_cols not in (None, table.shape[1]):
+    if table.shape[1] != n_cols:
         raise InputError(f"The table has {table.shape[1]} columns, and the model was fitted on {n_cols}.")
     refuse_infinity(table, int)
     return table
 
 
-def refuse_infinity(values: Array, name: Callable[[int], Any]) -> None:
+def refuse_infinity(values: Array, name: Callable[[int], Any], rows: Array | None = None) -> None:
     if (infinite := np.isinf(values)).any():
         row, col = np.unravel_index(infinite.argmax(), values.shape)
         raise InputError(
-            f"Row {row}, column {name(int(col))!r} holds infinity. Correct it, or make it NaN to have it filled."
+            f"Row {row if rows is None else rows[row]}, column {name(int(col))!r} holds infinity. "
+            "Correct it, or make it NaN to have it filled."
         )

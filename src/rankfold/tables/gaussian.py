@@ -6,6 +6,7 @@ Columns that nearly repeat one another share their damping.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import reduce
 from itertools import pairwise
 from operator import add
@@ -21,7 +22,7 @@ from rankfold.tables.order import RowOrder
 from rankfold.tables.predictor import Prediction, with_fills
 from rankfold.tables.rare import rare_columns, regressed
 
-_NO_NOISE = np.empty(0)
+_NONE = np.empty(0)
 
 _FIRST_DAMPING, _LEAST_DAMPING = 0.15, 1e-9
 _COOLING, _MOST_DAMPING = 0.4, 0.2  # of the damping before, and of the squared error
@@ -36,12 +37,18 @@ _LEAST_SWEEPS = 4
 _SLOW_SWEEPS, _FEW_ROWS, _ROUGH_ERROR = 9, 12, 0.03  # together, the marks of a fit that depends on its path
 
 
+@dataclass
 class GaussianModel:
     """`covariance` is that of a window laid flat, oldest row first, and was estimated from `count` of them."""
 
-    def __init__(self, mean: Array, covariance: Array, count: float) -> None:
-        self.mean, self.covariance, self.count = mean, covariance, count
-        p, size = len(mean), len(covariance)
+    mean: Array
+    covariance: Array
+    count: float
+    lags: int = field(init=False)
+    _forms: Array = field(init=False)
+
+    def __post_init__(self) -> None:
+        covariance, p, size = self.covariance, len(self.mean), len(self.covariance)
         self.lags = size // p - 1
         self._forms = np.zeros((self.lags + 1, size, size))  # for each depth, of a row given that many before it
         for depth, form in enumerate(self._forms):
@@ -63,14 +70,15 @@ class GaussianModel:
         """Drawn from a model that is itself drawn, as if fitted on another table of the same size."""
         size = len(self.covariance)
         count, root = max(self.count, 2 * size), np.linalg.cholesky(self.covariance)
-        bartlett = np.tril(rng.standard_normal((size, size)), -1) + np.diag(
-            rng.chisquare(count - np.arange(size)) ** 0.5
-        )
         shift = (root @ rng.standard_normal(size))[-len(self.mean) :] / np.sqrt(count)
-        root = root @ bartlett
+        root = root @ bartlett(np.array(count), size, rng)
         other = GaussianModel(self.mean + shift, root @ root.T / count, count)
         mean, variance = self.predict(scores, order)
-        return (other._posterior(scores, order, rng).mean - mean) / np.sqrt(variance * (1 + size / count))
+        return (other.draw(scores, order, rng) - mean) / np.sqrt(variance * (1 + size / count))
+
+    def draw(self, scores: Array, order: RowOrder | None, rng: np.random.Generator) -> Array:
+        """The missing cells, jointly at random under this very model."""
+        return self._posterior(scores, order, rng).mean
 
     def residuals(self, filled: Array) -> Array:
         return (filled - self.mean) @ (self._forms[0] / np.diag(self._forms[0]))
@@ -78,8 +86,13 @@ class GaussianModel:
     def deviations(self, units: Array) -> Array:
         return np.sqrt(np.linalg.eigvalsh(self.covariance / np.outer(units, units))[::-1].clip(0))
 
-    def solve(self, block: Block, noise: Array = _NO_NOISE, scatter: Array | None = None) -> Prediction:
-        """The block's missing cells, as offsets from the mean. Adds their covariances to the upper `scatter`."""
+    def solve(
+        self, block: Block, noise: Array = _NONE, scatter: Array | None = None, sites: tuple[Array, Array] | None = None
+    ) -> Prediction:
+        """The block's missing cells, as offsets from the mean. Adds their covariances to the upper `scatter`.
+
+        For single rows, `sites` are a Gaussian factor on each cell: its precision, and that times its mean.
+        """
         lags, (n, p) = self.lags, block.missing.shape
         windows = block.windows(self.mean, 0.0)
         terms = windows @ self._forms[-1]
@@ -94,12 +107,15 @@ class GaussianModel:
         if lags or len(noise):
             condition(block.missing, block.depth, self._forms, rhs, noise, variance, scatter)
         else:
-            condition_rows(block.cols, block.starts, self._forms[0], rhs, variance, scatter)
+            rhs += sites[1] if sites else 0
+            condition_rows(
+                block.cols, block.starts, self._forms[0], sites[0] if sites else _NONE, rhs, variance, scatter
+            )
         return Prediction(rhs, variance)
 
     def _posterior(self, scores: Array, order: RowOrder | None, rng: np.random.Generator | None) -> Prediction:
         blocks = Blocks(scores, order, self.lags)
-        noise = _NO_NOISE if rng is None else rng.standard_normal(blocks.n_missing)
+        noise = _NONE if rng is None else rng.standard_normal(blocks.n_missing)
 
         def posterior(block: Block) -> Prediction:
             offsets, variance = self.solve(block, noise[block.span])
@@ -130,6 +146,11 @@ class GaussianTrial:
         start = self._blocks.join(self._fills)
         self.prediction, self.error, self._damping = Prediction(start, np.ones(len(start))), np.inf, damping
         self._path: list[tuple[float, float]] = []  # the momentum and damping of each sweep that led to the model
+
+    @property
+    def damping(self) -> float:
+        """That of `model`."""
+        return self._path[-1][1] if self._path else self._damping
 
     def sweeps(self) -> Iterator[None]:
         model, damping, streak = self.model, self._damping, 0
@@ -168,9 +189,8 @@ class GaussianTrial:
                 yield
             self.model = model
         else:
-            damping = self._path[-1][1] if self._path else self._damping
             for _ in range(2):
-                self.model = self._damped(*self._sweep(self.model, 0.0)[1:], damping)
+                self.model = self._damped(*self._sweep(self.model, 0.0)[1:], self.damping)
                 yield
 
     @staticmethod
@@ -228,6 +248,12 @@ class GaussianTrial:
 
 
 _Moments = tuple[int, Array, Array]
+
+
+def bartlett(freedom: Array, size: int, rng: np.random.Generator) -> Array:
+    """For each of these degrees of freedom, the lower Cholesky factor of a standard Wishart matrix."""
+    diagonal = rng.chisquare(freedom[..., None] - np.arange(size)) ** 0.5
+    return np.tril(rng.standard_normal((*freedom.shape, size, size)), -1) + diagonal[..., None] * np.eye(size)
 
 
 def _damping_shape(covariance: Array) -> Array:

@@ -7,10 +7,11 @@ import numpy as np
 
 from rankfold.base.arrays import Array
 
-_SHARE, _MOST_SHARE, _ENOUGH_GAPS = 0.06, 0.12, 1000
+SHARE, _MOST_SHARE, _ENOUGH_GAPS = 0.06, 0.12, 1000
 _MOST_COMPARED = 512  # columns, beyond which their patterns are not compared
 _ROUNDS = 6
-_STRETCH = 128  # rows that are sampled together
+_REPEATED = 0.05  # the share of rows from which repeats matter
+STRETCH = 128  # rows that are sampled together
 _ENOUGH_ROWS, _ENOUGH_ROWS_PER_COLUMN = 30_000, 300
 _ENOUGH_COLUMNS, _ENOUGH_COLUMNS_PER_ROW = 1500, 25
 _GOLDEN = (5**0.5 - 1) / 2
@@ -29,12 +30,15 @@ class HeldOut(NamedTuple):
     """A number for each run of hidden cells down a column. Its cells err alike, so they are judged together."""
 
     @classmethod
-    def of(cls, scores: Array, hidden: Array) -> "HeldOut":
+    def of(cls, scores: Array, hidden: Array, twins: Array | None = None) -> "HeldOut":
         given, flat = np.where(hidden, np.nan, scores), np.flatnonzero(hidden)
         cells = np.flatnonzero(hidden.take(np.flatnonzero(np.isnan(given))))
         rows, cols = np.divmod(flat, scores.shape[1])
         downwards, gaps = np.argsort(places := cols * (len(scores) + 1) + rows), np.empty(len(flat), int)
         gaps[downwards] = np.cumsum(np.diff(places[downwards], prepend=-2) > 1) - 1
+        if twins is not None:  # a cell and its repeats are one gap
+            firsts, which = np.unique(twins[rows] * scores.shape[1] + cols, return_index=True, return_inverse=True)[1:]
+            gaps = np.unique(gaps[firsts][which], return_inverse=True)[1]
         return cls(given, scores.take(flat), cells, rows, cols, gaps)
 
     def error(self, predictions: Array) -> float:
@@ -47,15 +51,16 @@ class HeldOut(NamedTuple):
         return self.error(fills[self.cells])
 
 
-def sample_rows(missing: Array) -> Array:
-    """The rows to learn from: in a long table, evenly spread stretches in which each column has values enough."""
-    n, p = missing.shape
-    enough = max(_ENOUGH_ROWS, _ENOUGH_ROWS_PER_COLUMN * p)
+def sample_rows(counts: Array, n: int) -> Array:
+    """The rows to learn from, of `n`: in a long table, evenly spread stretches in which each column has values enough.
+
+    `counts` has the values in each stretch and column.
+    """
+    enough = max(_ENOUGH_ROWS, _ENOUGH_ROWS_PER_COLUMN * counts.shape[1])
     if n < 1.5 * enough:
         return np.arange(n)
-    counts = np.add.reduceat(~missing, np.arange(0, n, _STRETCH), dtype=np.int32)
     wanted = ((counts > 0) * (enough / counts.sum(0))).max(1)
-    return np.flatnonzero(np.repeat(np.arange(len(counts)) * _GOLDEN % 1 < wanted, _STRETCH)[:n])
+    return np.flatnonzero(np.repeat(np.arange(len(counts)) * _GOLDEN % 1 < wanted, STRETCH)[:n])
 
 
 def sample_columns(missing: Array, rng: np.random.Generator) -> Array | None:
@@ -69,21 +74,42 @@ def sample_columns(missing: Array, rng: np.random.Generator) -> Array | None:
     return chosen if 2 * len(chosen) <= p else None
 
 
-def hold_out(missing: Array, rng: np.random.Generator) -> Array:
+def find_twins(table: Array) -> Array | None:
+    """Each row's first copy, if many rows repeat another in all the columns with gaps, and chance cannot explain it."""
+    gappy = np.isnan(table).any(0)
+    bits = np.ascontiguousarray(np.nan_to_num(table[:, gappy] if gappy.any() else table, nan=np.pi)).view(np.uint64)
+    keys = (bits ^ bits >> np.uint64(32)) @ (
+        np.random.default_rng(0).integers(2**63, size=bits.shape[1], dtype="u8") | 1
+    )
+    if np.count_nonzero(np.diff(np.sort(keys))) >= (1 - _REPEATED) * len(table) - 1:
+        return None
+    firsts, which = np.unique(keys, return_index=True, return_inverse=True)[1:]
+    chance = np.zeros(len(firsts))  # the logarithm of that of meeting each distinct row in independent columns
+    for column in bits[firsts].T:
+        value, counts = np.unique(column, return_inverse=True, return_counts=True)[1:]
+        chance += np.log(counts[value] / len(firsts)) * (column != np.float64(np.pi).view(np.uint64))
+    twins = np.where((chance + np.log(len(table)) < np.log(_REPEATED))[which], firsts[which], np.arange(len(table)))
+    return twins if np.mean(twins != np.arange(len(table))) > _REPEATED else None
+
+
+def hold_out(missing: Array, rng: np.random.Generator, twins: Array | None = None) -> Array:
     """A mask of cells to hide: copies of each column's runs of missing rows, moved to other rows.
 
-    Columns that go missing together are hidden together. Those with few or no gaps lose single cells as well.
+    Columns that go missing together are hidden together. Those with few or no gaps lose single cells as well. A row
+    loses the same cells as its `twins`.
     """
+    if twins is not None:
+        firsts, which = np.unique(twins, return_inverse=True)
+        return hold_out(missing[firsts], rng)[which] & ~missing
     n, p = missing.shape
     counts = n - missing.sum(0)
-    cols, edges = np.nonzero(np.diff(missing.T, prepend=False, append=False))
-    cols, starts, lengths = cols[::2], edges[::2], np.diff(edges)[::2]
+    cols, starts, lengths = missing_runs(missing)
     usual_length = lengths.mean() if len(lengths) else 1
-    share = np.clip(_ENOUGH_GAPS * usual_length / counts.sum(), _SHARE, _MOST_SHARE)
+    share = np.clip(_ENOUGH_GAPS * usual_length / counts.sum(), SHARE, _MOST_SHARE)
     lengths = np.minimum(lengths, np.ceil(share * counts[cols] / 2).astype(int))
     gap_cells = np.bincount(cols, lengths, p)
     copies = share * n / gap_cells.clip(1)
-    leader = _leaders(missing)[cols]
+    leader = leaders(missing)[cols]
     steps = np.zeros((p, 2 * n), np.int8)  # twice as long, so that runs may wrap around
     for copy in range(min(_ROUNDS, int(np.ceil(copies.max(initial=0, where=gap_cells > 0))))):
         # One draw for all the runs that start together in related columns.
@@ -99,7 +125,13 @@ def hold_out(missing: Array, rng: np.random.Generator) -> Array:
     return np.ascontiguousarray(hidden & (counts - hidden.sum(0) >= np.maximum(2, counts / 2)))
 
 
-def _leaders(missing: Array) -> Array:
+def missing_runs(missing: Array) -> tuple[Array, Array, Array]:
+    """The column, first row and length of each run of missing cells down a column."""
+    cols, edges = np.nonzero(np.diff(missing.T, prepend=False, append=False))
+    return cols[::2], edges[::2], np.diff(edges)[::2]
+
+
+def leaders(missing: Array) -> Array:
     """For each column, the first one whose gaps correlate with its own by more than a half."""
     p = missing.shape[1]
     if p > _MOST_COMPARED:

@@ -1,7 +1,8 @@
 """`fit_table`, and the model that it returns."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -9,15 +10,19 @@ from numpy.typing import ArrayLike
 
 from rankfold.base.arrays import Array
 from rankfold.core.loop import Callback, Limits, StopReason, iterate
+from rankfold.data.entries.triplets import as_dense
 from rankfold.errors import InputError, check_count, check_level
 from rankfold.kernels.threads import slices, using_threads
+from rankfold.schema.kinds import Censored, Column, Kind
 from rankfold.schema.limits import Fences
-from rankfold.tables.calibration import Calibration
-from rankfold.tables.columns import Bounds, ColumnStatistics, Scale, as_table
+from rankfold.tables.censoring import censored_within
+from rankfold.tables.columns import Bounds, ColumnStatistics, TableScan, as_table
 from rankfold.tables.holdout import sample_columns, sample_rows
+from rankfold.tables.learned import EncodedRows, Learned
 from rankfold.tables.order import RowOrder, row_order
-from rankfold.tables.predictor import Predictor
-from rankfold.tables.search import Search
+from rankfold.tables.predictor import Forecast
+from rankfold.tables.search import Sample, Search, SearchResult
+from rankfold.tables.valid import ValidValues, nearest_level
 from rankfold.tables.validation import Validation, checked, described, unchecked
 
 MAX_ITER = 1000
@@ -26,60 +31,65 @@ _CHUNK_CELLS = 2**20
 Seed = int | np.random.Generator | None
 
 
-class Learned(NamedTuple):
-    """About the columns that vary."""
+class _Filling(NamedTuple):
+    """A table to fill. Subjects have been given their own values already."""
 
-    scale: Scale
-    predictor: Predictor
-    calibration: Calibration
-
-
-class _Gaps(NamedTuple):
-    """Some rows in standard scores, and for each of their gaps: its column, mean and calibrated deviation."""
-
-    scores: Array
+    table: Array
     order: RowOrder | None
-    cols: Array
-    mean: Array
-    deviation: Array
+    by_subject: bool
+    censored: Censored | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class TableModel:
-    """Fills any table with the columns that it was fitted on. Observed cells always come back as they were."""
+    """Fills any table with the columns that it was fitted on. Observed cells always come back as they were.
+
+    Its methods take `times`, `groups` and `censored` as `fit_table` does, and ignore those that they do not need.
+    """
 
     validation: Validation
     columns: ColumnStatistics
     fences: Fences
-    limits: tuple[Array, Array]
+    valid: ValidValues
     learned: Learned | None
     step: float | None
     n_threads: int | None
 
-    def fill(self, values: ArrayLike, *, times: ArrayLike | None = None, groups: ArrayLike | None = None) -> Array:
+    def fill(
+        self,
+        values: ArrayLike,
+        *,
+        times: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        censored: Censored | None = None,
+    ) -> Array:
         """A float64 copy with no NaN."""
-        return self._completed(values, times, groups, [_expected], [self._fallback])[0]
+        request = self._request(values, times, groups, censored)
+        return self._completed(
+            request, lambda learned, rows: [learned.fills(_forecast(learned, rows))], [self._fallback]
+        )[0]
 
     def interval(
-        self, values: ArrayLike, *, level: float = 0.9, times: ArrayLike | None = None, groups: ArrayLike | None = None
+        self,
+        values: ArrayLike,
+        *,
+        level: float = 0.9,
+        times: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        censored: Censored | None = None,
     ) -> tuple[Array, Array]:
         """(low, high), each shaped like the table. At an observed cell both are its value.
 
         In a column that had fewer than two values they are its bounds, which may be infinite.
         """
         check_level(level)
-
-        def end(sign: int) -> _Rule:
-            def rule(learned: Learned, gaps: _Gaps) -> Array:
-                half_width = sign * learned.calibration.half_width(level) * gaps.deviation
-                ends = learned.scale.values(gaps.mean + half_width, gaps.cols)
-                # On a log scale the mean may lie outside an interval around the median.
-                return sign * np.maximum(sign * ends, sign * _expected(learned, gaps))
-
-            return rule
-
-        fallbacks = [np.where(self.columns.counts < 2, limit, self._fallback) for limit in self.limits]
-        low, high = self._completed(values, times, groups, [end(-1), end(1)], fallbacks)
+        fallbacks = [
+            np.where(self.columns.counts < 2, end, self._fallback) for end in (self.valid.low, self.valid.high)
+        ]
+        request = self._request(values, times, groups, censored)
+        low, high = self._completed(
+            request, lambda learned, rows: learned.interval(_forecast(learned, rows), level), fallbacks
+        )
         return low, high
 
     def sample(
@@ -89,73 +99,110 @@ class TableModel:
         *,
         times: ArrayLike | None = None,
         groups: ArrayLike | None = None,
+        censored: Censored | None = None,
         random_state: Seed = 0,
     ) -> list[Array]:
         """Copies with the gaps drawn jointly at random, uncertainty about the model included."""
+        from rankfold.tables.draws import imputations  # it loads more of SciPy
+
         check_count("n_imputations", n_imputations)
-        seeds = np.random.default_rng(random_state).integers(2**63, size=n_imputations)
+        rng, request = np.random.default_rng(random_state), self._request(values, times, groups, censored)
 
-        def draw(seed: int) -> _Rule:
-            def rule(learned: Learned, gaps: _Gaps) -> Array:
-                errors = learned.predictor.scatter(gaps.scores, gaps.order, np.random.default_rng(seed))
-                return learned.scale.values(gaps.mean + errors * gaps.deviation, gaps.cols)
+        def draws(learned: Learned, rows: EncodedRows) -> Iterator[Array]:
+            return islice(imputations(learned, rows, rng), n_imputations)
 
-            return rule
+        return self._completed(request, draws, [self._fallback] * n_imputations, drawn=True)
 
-        rules = [draw(seed) for seed in seeds]  # in one piece, so that all the rows of a copy share a drawn model
-        return self._completed(values, times, groups, rules, [self._fallback] * n_imputations, in_chunks=False)
+    def probabilities(
+        self,
+        values: ArrayLike,
+        *,
+        times: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        censored: Censored | None = None,
+    ) -> dict[int, Array]:
+        """For each column with levels, rows × levels. A cell that holds a level has it for certain."""
+        request, modelled = self._request(values, times, groups, censored), np.flatnonzero(self.columns.varying)
+        known = np.where(np.isnan(request.table) & ~self.columns.varying, self._fallback, request.table)
+        found = {
+            int(col): 1.0 * (nearest_level(levels, known[:, col, None]) == levels)
+            for col, levels in zip(self.valid.levelled, self.valid.levels, strict=True)
+        }
+        if learned := self.learned:
+            with using_threads(self.n_threads):
+                for places, rows in self._pieces(learned, request, False):
+                    parts = learned.probabilities(_forecast(learned, rows), learned.levels)
+                    for levels, part in zip(learned.levels, parts, strict=True):
+                        gaps, col = places[np.isnan(rows.scores[:, levels.start])], int(modelled[levels.col])
+                        empty = np.isnan(known[gaps, col])
+                        found[col][gaps[empty]] = part[empty]
+        return found
 
     @property
     def _fallback(self) -> Array:
-        return np.where(self.columns.counts > 0, self.columns.least, 0).clip(*self.limits)
+        return np.where(self.columns.counts > 0, self.columns.least, 0).clip(self.valid.low, self.valid.high)
+
+    def _request(
+        self, values: ArrayLike, times: ArrayLike | None, groups: ArrayLike | None, censored: Censored | None
+    ) -> _Filling:
+        table, by_subject = (
+            as_table(values, len(self.columns.counts)),
+            groups is not None and self.valid.per_subject.any(),
+        )
+        if not (self.validation.uses_row_order or by_subject or self.valid.totals.any()):
+            return _Filling(table, None, False, censored)
+        order = row_order(len(table), times, groups, self.step)
+        return _Filling(self.valid.carried(table, order) if by_subject else table, order, bool(by_subject), censored)
 
     def _completed(
         self,
-        values: ArrayLike,
-        times: ArrayLike | None,
-        groups: ArrayLike | None,
-        rules: list["_Rule"],
+        request: _Filling,
+        rule: Callable[[Learned, EncodedRows], Iterable[Array]],
         fallbacks: list[Array],
-        in_chunks: bool = True,
+        drawn: bool = False,
     ) -> list[Array]:
-        """A copy of the table for each rule, which gives the gaps of varying columns; the others get its fallback."""
-        table, varying = as_table(values, len(self.columns.counts)), self.columns.varying
-        copies, modelled = [table.copy() for _ in rules], np.flatnonzero(varying)
+        """A copy of the table for each fallback. `rule` gives as many values for each gap of the columns that vary."""
+        (table, order, by_subject, censored), varying = request, self.columns.varying
+        copies, modelled = [table.copy() for _ in fallbacks], np.flatnonzero(varying)
         if not varying.all():
             for copy, fallback in zip(copies, fallbacks, strict=True):
                 np.copyto(copy, fallback, where=np.isnan(table) & ~varying)
-        if not (learned := self.learned):
-            return copies
-        with using_threads(self.n_threads):
-            for rows, order in self._pieces(table, times, groups, in_chunks):
-                part = self.fences.tamed(table.take(rows, 0), lone=True)
-                scores = learned.scale.scores(_columns(part, modelled))
-                places, cols = np.divmod(np.flatnonzero(np.isnan(scores)), len(modelled))
-                mean, variance = learned.predictor.predict(scores, order)
-                gaps = _Gaps(scores, order, cols, mean, np.sqrt(variance) * learned.calibration.widths[cols])
-                cols = modelled[cols]
-                cells, limits = rows[places] * table.shape[1] + cols, [limit[cols] for limit in self.limits]
-                empty = np.isnan(copies[0].take(cells))  # a wild value is predicted with the gaps, but stays
-                for copy, rule in zip(copies, rules, strict=True):
-                    copy.reshape(-1)[cells[empty]] = rule(learned, gaps).clip(*limits)[empty]
+        if learned := self.learned:
+            with using_threads(self.n_threads):
+                for places, rows in self._pieces(learned, request, drawn):
+                    gaps = np.isnan(_columns(rows.scores, learned.encoding.starts))
+                    at, cols = np.divmod(np.flatnonzero(gaps), len(modelled))
+                    cols = modelled[cols]
+                    cells = places[at] * table.shape[1] + cols
+                    empty = np.isnan(copies[0].take(cells))  # a wild value is predicted with the gaps, but stays
+                    for copy, found in zip(copies, rule(learned, rows), strict=True):
+                        copy.reshape(-1)[cells[empty]] = self.valid.snapped(found, cols, drawn=drawn)[empty]
+        for copy in copies:
+            if censored is not None:
+                self.valid.confine(copy, censored, varying, drawn)
+            if order:
+                self.valid.reconcile(copy, table, order, by_subject)
         return copies
 
-    def _pieces(
-        self, table: Array, times: ArrayLike | None, groups: ArrayLike | None, in_chunks: bool
-    ) -> Iterator[tuple[Array, RowOrder | None]]:
-        if self.validation.uses_row_order:
-            order = row_order(len(table), times, groups, self.step)
-            yield order.rows, order
-        elif len(rows := np.flatnonzero(np.isnan(table).any(1))):
-            for chunk in slices(len(rows), 1 + _CHUNK_CELLS // table.shape[1] if in_chunks else len(rows)):
-                yield rows[chunk], None
+    def _pieces(self, learned: Learned, request: _Filling, whole: bool) -> Iterator[tuple[Array, EncodedRows]]:
+        """The rows with gaps, and their places. Draws need them `whole`, so that all of a copy shares a drawn model."""
+        table, modelled = request.table, np.flatnonzero(self.columns.varying)
+        order, gappy = request.order if self.validation.uses_row_order else None, np.flatnonzero(np.isnan(table).any(1))
+        if order or whole:
+            chunks = [order.rows if order else np.arange(len(table))]
+        else:
+            width = table.shape[1] + sum(len(levels.values) for levels in learned.classes)
+            chunks = [gappy[chunk] for chunk in slices(len(gappy), 1 + _CHUNK_CELLS // width)]
+        for places in chunks if len(gappy) else ():
+            given = table.take(places, 0)
+            tame = self.fences.tamed(given, lone=True)
+            wild = None if tame is given else _columns(~np.isnan(given), modelled)
+            censored = censored_within(request.censored, places, modelled, table.shape)
+            yield places, learned.read(_columns(tame, modelled), order, censored, wild)
 
 
-_Rule = Callable[[Learned, _Gaps], Array]
-
-
-def _expected(learned: Learned, gaps: _Gaps) -> Array:
-    return learned.scale.values(gaps.mean, gaps.cols, gaps.deviation**2)
+def _forecast(learned: Learned, rows: EncodedRows) -> Forecast:
+    return learned.calibrated(rows, learned.forecast(rows))
 
 
 def _columns(table: Array, cols: Array) -> Array:
@@ -165,6 +212,8 @@ def _columns(table: Array, cols: Array) -> Array:
 def fit_table(
     values: ArrayLike,
     *,
+    columns: Sequence[Column] | None = None,
+    censored: Censored | None = None,
     time_series: bool | Literal["auto"] = False,
     times: ArrayLike | None = None,
     groups: ArrayLike | None = None,
@@ -175,57 +224,85 @@ def fit_table(
     random_state: Seed = 0,
     n_threads: int | None = None,
 ) -> TableModel:
-    """Learn how the columns of `values`, a 2-D array of measurements with NaN for its gaps, predict one another.
+    """Learn how the columns of `values`, a 2-D array of numbers and codes with NaN for its gaps, predict one another.
 
+    `columns` says what each is; without it all are amounts. `censored` lists the gaps that lie beyond a known limit.
     `time_series=True` also uses the rows before and after, and "auto" does so if that validates better. `times`
-    (numbers or datetime64, none missing) gives the rows' order and spacing, and `groups` (any labels) keeps series
-    apart; pass the same to the model's methods. `bounds` is (low, high), each None, a number or one per column, with
-    NaN for "as the data show". `callback` is called after every sweep; their number is not known in advance.
+    (numbers or datetime64, none missing) gives the rows' order and spacing, and `groups` (any labels) keeps series or
+    subjects apart; pass the same to the model's methods. `bounds` is (low, high), each None, a number or one per
+    column, with NaN for "as the data show". `callback` is called after every sweep, whose number is not known ahead.
     """
     if time_series not in (True, False, "auto"):
         raise InputError(f"time_series must be True, False or 'auto'; got {time_series!r}.")
     budget = Limits(max_iter=MAX_ITER if max_iter is None else max_iter, callback=callback)
-    given = as_table(values)
-    fences = Fences.of(given)
-    table = fences.tamed(given)
-    columns = ColumnStatistics.of(table)
-    if not columns.counts.any():
+    table = as_dense(values, "values")
+    fences, order = _fences(table, columns), row_order(len(table), times, groups)
+    scan = TableScan.of(table, order.rows, fences)
+    seen, modelled = scan.columns, np.flatnonzero(scan.columns.varying)
+    if not seen.counts.any():
         raise InputError("The table has no observed value, so there is nothing to fill it from.")
-    limits, order = columns.limits(table, bounds), row_order(len(table), times, groups)
-    modelled = np.flatnonzero(columns.varying)
-    missing = np.isnan(table).take(modelled, 1)
-    wild = np.empty((0, 2), int) if table is given else np.argwhere(np.isnan(table) != np.isnan(given))
-    validation, learned = unchecked(columns, np.flatnonzero(missing.all(1)), wild), None
+    kept = sample_rows(scan.stretches[:, seen.counts > 0], len(table))
+    subjects, order = None if groups is None else order.series[kept], order.subset(kept)
+    part = fences.tamed(table.take(order.rows, 0)).astype(float, copy=False)
+    limited = np.empty(0, int) if censored is None else np.unique(censored.cols)
+    valid = ValidValues.of(columns, *seen.limits(part, bounds, limited))
+    validation, learned = unchecked(scan), None
+    if subjects is not None and valid.per_subject.any():
+        part = valid.carried(part, RowOrder(np.arange(len(part)), order.clock, subjects))
     with using_threads(n_threads):
         if len(modelled):
-            order = order.subset(sample_rows(missing.take(order.rows, 0)))
-            sample, rng = _columns(table.take(order.rows, 0), modelled), np.random.default_rng(random_state)
-            scale = Scale.of(sample, columns.least[modelled], columns.most[modelled])
+            sample = Sample(
+                _columns(part, modelled),
+                columns and [columns[col] for col in modelled.tolist()],
+                seen.least[modelled],
+                seen.most[modelled],
+                order,
+                subjects,
+                censored_within(censored, order.rows, modelled, table.shape),
+            )
+            rng = np.random.default_rng(random_state)
 
-            def searched(part: Array, scale: Scale, cols: Array) -> tuple[Search, Learned, Validation]:
-                search = Search(part, scale, order, time_series=time_series, log_scale=log_scale, rng=rng)
+            def searched(sample: Sample, cols: Array, to_widen: bool) -> tuple[Search, SearchResult, Validation]:
+                search = Search(sample, time_series=time_series, log_scale=log_scale, rng=rng)
                 reason, history = iterate(search, budget)
                 if reason is StopReason.INTERRUPTED:
                     raise KeyboardInterrupt
-                outcome = search.outcome(to_widen=part is not sample)
+                outcome = search.outcome(to_widen=to_widen)
                 known = replace(validation, stop_reason=reason, history=history)
-                found = checked(known, outcome, order, cols, limits, len(table))
-                return search, Learned(outcome.scale, outcome.predictor, outcome.calibration), found
+                return search, outcome, checked(known, outcome, sample, cols, valid, len(table))
 
-            if time_series in (False, "auto") and (some := sample_columns(missing, rng)) is not None:
-                search, tried, found = searched(sample.take(some, 1), scale.of_columns(some), modelled[some])
-                if not found.uses_row_order:  # else each column needs weights of its own
-                    chosen, rows = search.widened(sample, scale)
-                    learned = Learned(chosen, rows, tried.calibration.widened(len(modelled)))
-                    validation = described(found, scale, chosen, rows, modelled, len(table))
+            if time_series is not True and (some := _some_columns(sample, rng)) is not None:
+                search, outcome, found = searched(sample.of_columns(some), modelled[some], True)
+                if not (found.uses_row_order or len(found.floor_columns)):  # else each column needs its own
+                    learned, plain = search.widened(outcome.learned, sample)
+                    validation = described(found, plain, learned, modelled, len(table))
             if not learned:
-                _, learned, validation = searched(sample, scale, modelled)
+                _, (learned, *_), validation = searched(sample, modelled, False)
+    if len(validation.floor_columns):
+        valid = ValidValues.of(columns, *seen.limits(part, bounds, np.union1d(limited, validation.floor_columns)))
     return TableModel(
         validation=validation,
-        columns=columns,
+        columns=seen,
         fences=fences,
-        limits=limits,
+        valid=valid,
         learned=learned,
         step=order.step,
         n_threads=n_threads,
     )
+
+
+def _fences(table: Array, columns: Sequence[Column] | None) -> Fences:
+    """A level is never wild, however far its code lies from the others."""
+    if columns is not None and len(columns) != table.shape[1]:
+        raise InputError(f"columns describes {len(columns)} columns, and the table has {table.shape[1]}.")
+    fences, coded = Fences.of(table), [col for col, column in enumerate(columns or ()) if column.levels]
+    fences.low[coded] = fences.high[coded] = np.nan
+    return fences
+
+
+def _some_columns(sample: Sample, rng: np.random.Generator) -> Array | None:
+    """Of a very wide table of plain numbers, those to search on."""
+    if (some := sample_columns(np.isnan(sample.table), rng)) is None or sample.censored:
+        return None
+    special = (c.kind in (Kind.CATEGORY, Kind.ANGLE) or (c.levels and not c.keeps_mean) for c in sample.columns or ())
+    return None if any(special) else some

@@ -37,6 +37,8 @@ class RowOrder:
     series: Array
     step: float | None = None
     """The usual time between rows, if they have times."""
+    seconds: Array | None = None
+    """Each time as seconds since 1970, if the times are dates."""
 
     @cached_property
     def grid(self) -> TimeGrid:
@@ -50,7 +52,8 @@ class RowOrder:
     def subset(self, kept: Array) -> "RowOrder":
         """These places in the order. Each unbroken stretch of them is a series of its own."""
         starts = (np.diff(kept, prepend=-1) != 1) | (np.diff(self.series[kept], prepend=-1) != 0)
-        return RowOrder(self.rows[kept], self.clock[kept], np.cumsum(starts), self.step)
+        seconds = None if self.seconds is None else self.seconds[kept]
+        return RowOrder(self.rows[kept], self.clock[kept], np.cumsum(starts), self.step, seconds)
 
 
 def row_order(
@@ -61,13 +64,14 @@ def row_order(
     if times is None:
         rows = np.argsort(series, kind="stable")
         return RowOrder(rows, np.arange(n_rows, dtype=float), series[rows])
-    moments = _moments(_per_row("times", times, n_rows))
+    moments = _moments(times := _per_row("times", times, n_rows))
     rows = np.lexsort((moments, series))
     moments, series = moments[rows], series[rows]
     if step is None:
         waits = np.diff(moments)[np.diff(series) == 0]
         step = float(np.quantile(waits[waits > 0], 0.5, method="lower")) if waits.any() else 1.0
-    return RowOrder(rows, (moments - moments.min()) / step, series, step)
+    dated = times.dtype.kind == "M" or isinstance(times[0], date)
+    return RowOrder(rows, (moments - moments.min()) / step, series, step, moments if dated else None)
 
 
 def _per_row(name: str, given: ArrayLike, n_rows: int) -> Array:
@@ -101,4 +105,4 @@ def _moments(times: Array) -> Array:
 def _seconds(time: object) -> object:
     if isinstance(time, datetime):
         return time.timestamp() if time == time else None  # pandas' NaT is a datetime
-    return 86_400 * time.toordinal() if isinstance(time, date) else time
+    return 86_400 * (time - date(1970, 1, 1)).days if isinstance(time, date) else time

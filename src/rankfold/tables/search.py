@@ -1,6 +1,6 @@
 """The trial fits that choose a table's model, its scale and its use of row order, as one run of the shared loop."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -8,22 +8,53 @@ import numpy as np
 
 from rankfold.base.arrays import Array
 from rankfold.core.loop import Estimate, Step, StopReason
-from rankfold.tables.blend import Blend
+from rankfold.schema.kinds import Censored, Column
 from rankfold.tables.calibration import Calibration
+from rankfold.tables.censoring import NO_FLOORS, CellLimits, censored_fits, plugged
 from rankfold.tables.columns import Scale
+from rankfold.tables.drift import Drift, find_blockings, measure_drift
+from rankfold.tables.encoding import Encoding
+from rankfold.tables.ensemble import EnsembleTrial
 from rankfold.tables.factors import FactorTrial
+from rankfold.tables.floors import find_floors
 from rankfold.tables.gaussian import GaussianTrial
-from rankfold.tables.holdout import HeldOut, hold_out
+from rankfold.tables.holdout import HeldOut, find_twins, hold_out
+from rankfold.tables.learned import Learned
+from rankfold.tables.levels import Levels
 from rankfold.tables.order import RowOrder
-from rankfold.tables.predictor import Prediction, Predictor, RowModel, with_fills
+from rankfold.tables.predictor import Forecast, Prediction, RowModel, with_fills
+from rankfold.tables.series import SeriesTrial, is_serial
+from rankfold.tables.trials import RowTrial, row_models, start_trial
 
-# The work of a Gaussian sweep, in multiply-adds: what is cheap for each cell, and what is bearable in all.
-_CHEAP, _BEARABLE = 2000, 5e9
-_NARROW = 200  # columns, up to which their covariance is learned however few the rows
 _FEW_ROWS = 100
-_WINDOW_CELLS, _MOST_LAGS = 52, 32
-_WINDOWS_PER_CELL, _WINDOWS_PER_CELL_IF_LONG = 4, 20
 _ORDER_GAIN, _LEAST_JUDGED = 0.97, 20  # what "auto" asks before it uses row order
+
+
+class Sample(NamedTuple):
+    """The rows to learn from, in the columns that vary."""
+
+    table: Array
+    columns: Sequence[Column] | None
+    least: Array
+    most: Array
+    order: RowOrder
+    subjects: Array | None = None
+    censored: Censored | None = None
+
+    def of_columns(self, cols: Array) -> "Sample":
+        """Taken as plain numbers."""
+        return Sample(self.table.take(cols, 1), None, self.least[cols], self.most[cols], self.order)
+
+    def encoded(self, visible: Array) -> tuple[Encoding, Array, Scale]:
+        """With the coordinates, and their plain scale."""
+        encoding, values = Encoding.of(self.table, visible, self.columns)
+        owner = encoding.owner
+        single = np.bincount(owner)[owner] == 1
+        return (
+            encoding,
+            values,
+            Scale.of(values, np.where(single, self.least[owner], -1), np.where(single, self.most[owner], 1)),
+        )
 
 
 class Scaled(NamedTuple):
@@ -31,18 +62,15 @@ class Scaled(NamedTuple):
 
     scale: Scale
     holdout: HeldOut
-    trial: GaussianTrial | FactorTrial
+    trial: RowTrial
 
 
 class SearchResult(NamedTuple):
-    scale: Scale
+    learned: Learned
     holdout: HeldOut
-    predictor: Predictor
-    rows: RowModel
+    hidden: Forecast
+    """Of the hidden cells, from models that had not seen them. It is not calibrated."""
     row_error: float
-    prediction: Prediction
-    """About the hidden cells, from a model that had not seen them."""
-    calibration: Calibration
     plain: tuple[Scale, HeldOut]
     """In the table's own standard scores, in which errors are reported."""
 
@@ -51,177 +79,211 @@ class Search:
     """A `Solver`, whose residual is the held-out error. `outcome` is usable after any sweep."""
 
     def __init__(
-        self,
-        values: Array,
-        scale: Scale,
-        order: RowOrder,
-        *,
-        time_series: bool | Literal["auto"],
-        log_scale: bool,
-        rng: np.random.Generator,
+        self, sample: Sample, *, time_series: bool | Literal["auto"], log_scale: bool, rng: np.random.Generator
     ) -> None:
-        self._values, self._order, self._time_series, self._log_scale = values, order, time_series, log_scale
-        self._hidden, self._seed = hold_out(np.isnan(values), rng), int(rng.integers(2**31))
-        self._plain = scale, holdout = scale, HeldOut.of(scale.scores(values), self._hidden)
-        self._visible = values
-        if len(values) < _FEW_ROWS:  # a hidden cell would show in its column's mean and spread
-            self._visible = np.where(self._hidden, np.nan, values)
+        self._sample, self._order, self._time_series, self._log_scale = sample, sample.order, time_series, log_scale
+        self._twins = None if time_series is True else find_twins(sample.table)
+        hidden, self._seed = hold_out(np.isnan(sample.table), rng, self._twins), int(rng.integers(2**31))
+        visible = np.where(hidden, np.nan, sample.table) if sample.columns else sample.table
+        self._encoding, self._values, scale = sample.encoded(visible)
+        self._hidden, self._visible = hidden.take(self._encoding.owner, 1), self._values
+        self._plain = scale, holdout = scale, self._holding_out(scale.scores(self._values))
+        if len(hidden) < _FEW_ROWS:  # a hidden cell would show in its column's mean and spread
+            self._visible = np.where(self._hidden, np.nan, self._values)
             blind = Scale.of(self._visible, scale.least, scale.most)
             scale = replace(blind, spread=np.maximum(blind.spread, scale.spread / 4))
-            holdout = HeldOut.of(scale.scores(values), self._hidden)
-        self._kinds = _row_models(np.isnan(holdout.given))
-        self._best = Scaled(scale, holdout, self._start(self._kinds[0], holdout))
-        self._window: GaussianTrial | None = None
-        self._choice: tuple[Blend | None, Prediction] | None = None
+            holdout = self._holding_out(scale.scores(self._values))
+        self._kinds = row_models(np.isnan(holdout.given))
+        self._best = Scaled(scale, holdout, start_trial(self._kinds[0], holdout, self._order, self._seed))
+        self._floors, self._drift = NO_FLOORS, Drift.none(len(scale.spread))
+        self._censor: RowModel | None = None
+        self._series: SeriesTrial | None = None
+        self._ensemble: EnsembleTrial | None = None
+        self._linear: Prediction | None = None
         self._sweeps = self._stages()
 
     def step(self) -> Step:
         stop_reason = next(self._sweeps)
-        error = min(trial.error for trial in (self._best.trial, self._window) if trial)
+        error = min(trial.error for trial in (self._best.trial, self._series and self._series.window) if trial)
         return Step(error, min(self._values.shape), stop_reason)
 
     def estimate(self) -> Estimate:
         """The standardised table, as the row model fills it."""
-        filled = with_fills(
-            self._best.holdout.given, self._best.trial.model.predict(self._best.holdout.given, None).mean
-        )
-        n, p = filled.shape
+        given = self._best.holdout.given
+        n, p = (filled := with_fills(given, self._best.trial.model.predict(given, None).mean)).shape
         return Estimate(filled, np.eye(p)) if p <= n else Estimate(np.eye(n), filled.T)
 
     def outcome(self, *, to_widen: bool) -> SearchResult:
         """If the model is to be `widened`, it is that way of fitting a column which is judged."""
-        (scale, holdout, trial), (blend, prediction) = self._best, self._choice or self._choose()
+        (scale, holdout, trial), mean, levels = self._best, self._choose().mean, self._levels()
         rows = trial.model
-        if to_widen and isinstance(trial, FactorTrial) and not blend:
+        if to_widen and isinstance(trial, FactorTrial) and not self._series:
             rows = trial.widened(holdout.given)
-            prediction = _at(rows.predict(holdout.given, None), holdout)
-        predictor = replace(blend, rows=rows, window=self._window.model if self._window else None) if blend else rows
+            mean = rows.predict(holdout.given, None).mean[holdout.cells]
+        linear = self._series.model if self._series else rows
         # Refitting narrows a model's variances by more than its errors, so it is the final ones that are calibrated.
-        prediction = Prediction(prediction.mean, predictor.predict(holdout.given, self._order).variance[holdout.cells])
-        errors = (holdout.truth - prediction.mean) / np.sqrt(prediction.variance)
-        calibration = Calibration.of(errors, holdout.cols, holdout.gaps, len(scale.spread))
-        return SearchResult(scale, holdout, predictor, rows, trial.error, prediction, calibration, self._plain)
+        hidden = self._forecast(Prediction(mean, linear.predict(holdout.given, self._order).variance[holdout.cells]))
+        if self._ensemble and (ensemble := self._ensemble.model):
+            hidden = ensemble.stacked(hidden, self._ensemble.sources)
+        numbers = self._encoding.is_number[holdout.cols]
+        errors = (holdout.truth - hidden.mean) / np.sqrt(hidden.variance)
+        learned = Learned(
+            encoding=self._encoding,
+            scale=scale,
+            levels=levels,
+            rows=rows,
+            linear=linear,
+            ensemble=self._ensemble.model if self._ensemble else None,
+            floors=self._floors,
+            censor=self._censor or rows,
+            calibration=Calibration.of(
+                errors[numbers], holdout.cols[numbers], holdout.gaps[numbers], len(scale.spread)
+            ),
+            drift=self._drift,
+        )
+        return SearchResult(learned, holdout, hidden, trial.error, self._plain)
 
-    def widened(self, values: Array, plain: Scale) -> tuple[Scale, RowModel]:
-        """For a table of which the search had some columns, and its plain scale: the chosen scale and row model."""
+    def widened(self, found: Learned, sample: Sample) -> tuple[Learned, Scale]:
+        """For a table of numbers, of which the search had some columns; and its plain scale."""
         assert isinstance(self._best.trial, FactorTrial)
-        scale = (self._best.scale.logged.any() and plain.with_logs(values)) or plain
-        return scale, self._best.trial.widened(scale.scores(values))
+        encoding, values, plain = sample.encoded(sample.table)
+        scale = (found.scale.logged.any() and plain.with_logs(values, encoding.is_amount)) or plain
+        rows, p = self._best.trial.widened(scale.scores(values)), values.shape[1]
+        learned = Learned(
+            encoding=encoding,
+            scale=scale,
+            levels=[levels.standardised(scale.centre, scale.spread) for levels in encoding.levels],
+            rows=rows,
+            linear=rows,
+            floors=NO_FLOORS,
+            censor=rows,
+            calibration=found.calibration.widened(p),
+            drift=Drift.none(p),
+        )
+        return learned, plain
 
     def _stages(self) -> Iterator[StopReason | None]:
         yield from self._best.trial.sweeps()
         for kind in self._kinds[1:]:
-            rival = self._start(kind, self._best.holdout)
+            rival = start_trial(kind, self._best.holdout, self._order, self._seed)
             yield from rival.sweeps()
             if rival.error < self._best.trial.error:
                 self._best = self._best._replace(trial=rival)
-        if self._log_scale and len(self._best.holdout.truth) and (scale := self._best.scale.with_logs(self._visible)):
-            yield from self._try_logs(scale)
-        if self._time_series == "auto" and not _is_serial(self._best.holdout.given):
+        yield from self._try_logs()
+        scores = self._best.scale.scores(self._values)
+        yield from self._learn_limits(scores)
+        if self._time_series == "auto" and not is_serial(self._best.holdout.given):
             self._time_series = False
         if self._time_series:
-            yield from self._try_window()
-        self._choice = self._choose()
-        scores = self._best.scale.scores(self._values)
-        if self._window and self._choice[0]:
-            yield from self._window.refit(scores)
+            self._series = SeriesTrial(self._best.holdout, self._best.trial, self._order)
+            yield from self._series.sweeps(self._start)
+        linear = self._choose()
+        blockings = find_blockings(np.isnan(scores), self._labellings(), self._encoding.is_number)
+        self._drift = yield from measure_drift(scores, blockings, self._start, bool(self._series))
+        yield from self._try_ensemble(linear, scores)
+        if self._series:
+            yield from self._series.refit(scores)
         yield from self._best.trial.refit(scores)
         yield StopReason.NOISE_FLOOR
 
-    def _start(self, kind: type, holdout: HeldOut) -> GaussianTrial | FactorTrial:
-        if kind is GaussianTrial:
-            return GaussianTrial(holdout.given, self._order, holdout.judge)
-        return FactorTrial(holdout.given, holdout.error, (holdout.rows, holdout.cols), self._seed)
+    def _holding_out(self, scores: Array) -> HeldOut:
+        return HeldOut.of(scores, self._hidden, self._twins)
 
-    def _try_logs(self, scale: Scale) -> Iterator[None]:
-        plain, holdout = self._best, HeldOut.of(scale.scores(self._values), self._hidden)
-        trial: GaussianTrial | FactorTrial
+    def _start(self, holdout: HeldOut) -> RowTrial:
+        return start_trial(type(self._best.trial), holdout, self._order, self._seed)
+
+    def _levels(self) -> list[Levels]:
+        return [
+            levels.standardised(self._best.scale.centre, self._best.scale.spread) for levels in self._encoding.levels
+        ]
+
+    def _forecast(self, hidden: Prediction) -> Forecast:
+        return Forecast.of(self._best.holdout.cols, hidden, [levels for levels in self._levels() if levels.is_class])
+
+    def _labellings(self) -> list[Array]:
+        found = [c.codes(self._sample.table[:, c.col]) for c in self._encoding.levels if not c.ordered]
+        return found if self._sample.subjects is None else [*found, self._sample.subjects]
+
+    def _try_logs(self) -> Iterator[None]:
+        plain = self._best
+        if not self._log_scale or not len(plain.holdout.truth):
+            return
+        if not (scale := plain.scale.with_logs(self._visible, self._encoding.is_amount)):
+            return
+        holdout = self._holding_out(scale.scores(self._values))
+        trial: RowTrial
         if isinstance(plain.trial, GaussianTrial):
             fills = np.where(scale.logged[np.nonzero(np.isnan(holdout.given))[1]], 0, plain.trial.prediction.mean)
             trial = GaussianTrial(
                 holdout.given, self._order, holdout.judge, fills=fills, damping=0.1 * plain.trial.error**2
             )
         else:
-            trial = self._start(FactorTrial, holdout)
+            trial = self._start(holdout)
         yield from trial.sweeps()
-        logged = Scaled(scale, holdout, trial)
-        misses = [self._misses(rival) / plain.scale.spread[holdout.cols] for rival in (plain, logged)]
-        # Squared errors in a long tail rest on a few cells, so absolute errors have a say too.
-        before, after = (np.abs(miss).sum() * (miss @ miss) for miss in misses)
-        if after < before:
-            self._best = logged
+        rivals = plain, Scaled(scale, holdout, trial)
 
-    def _misses(self, scaled: Scaled) -> Array:
-        """On the hidden cells, in the table's units."""
-        holdout, (mean, variance) = scaled.holdout, _at(scaled.trial.prediction, scaled.holdout)
-        variance = variance * np.mean((mean - holdout.truth) ** 2) / variance.mean()
-        fills = scaled.scale.values(mean, holdout.cols, variance).clip(
-            np.where(scaled.scale.least >= 0, 0, -np.inf)[holdout.cols]
-        )
-        return fills - self._values[holdout.rows, holdout.cols]
+        def loss(rival: Scaled) -> float:
+            """Errors in the table's units rest on a few cells of a long tail, so those of the logarithms count too."""
+            fills = _hidden_fills(rival)
+            raw, logs = (np.abs(on.scale.scores_at(fills, holdout.cols) - on.holdout.truth) for on in rivals)
+            return float(raw.sum() * np.linalg.norm(raw) * logs.sum())
 
-    def _try_window(self) -> Iterator[None]:
-        holdout, trial = self._best.holdout, self._best.trial
-        if lags := _lags(np.isnan(holdout.given), self._order):
-            by_row = trial.prediction
-            blend = Blend.untrained(trial.model, holdout.given, by_row.mean, self._order)
-            fills = blend.sources(holdout.given, self._order, by_row, None).default.mean
-            damping = 0.1 * min(holdout.judge(fills) ** 2, blend.roughness.mean() / 2) + 1e-8
-            self._window = GaussianTrial(
-                holdout.given, self._order, holdout.judge, lags=lags, fills=fills, damping=damping
-            )
-            yield from self._window.sweeps()
+        if loss(rivals[1]) < loss(plain):
+            self._best = rivals[1]
 
-    def _choose(self) -> tuple[Blend | None, Prediction]:
-        """The blend, if row order is to be used; and the prediction about the hidden cells."""
-        _, holdout, trial = self._best
-        by_row = trial.prediction
-        alone = None, _at(by_row, holdout)
-        if not self._time_series:
-            return alone
-        blend = Blend.untrained(trial.model, holdout.given, by_row.mean, self._order)
-        sources = blend.sources(holdout.given, self._order, by_row, self._window.prediction if self._window else None)
-        blend, prediction = blend.trained(sources, holdout)
-        helps = len(holdout.truth) >= _LEAST_JUDGED and holdout.error(prediction.mean) < _ORDER_GAIN * holdout.judge(
-            by_row.mean
-        )
-        return (blend, prediction) if helps or self._time_series != "auto" else alone
+    def _learn_limits(self, scores: Array) -> Iterator[None]:
+        """Where cells have limits, learn their model, and go on with their expected values put into `scores`."""
+        (scale, holdout, trial), missing = self._best, np.isnan(scores)
+        censored, gaps = self._encoding.located(self._sample.censored), missing.copy()
+        if censored:
+            gaps[censored.rows, censored.cols] = False
+        fills = trial.prediction.mean[gaps[np.isnan(holdout.given)]]
+        floors = find_floors(scores, gaps, fills, trial.model, self._encoding.is_amount)
+        if not (limits := CellLimits.of(missing, None, censored, floors, scale)):
+            return
+        censor: RowModel = trial.model
+        if isinstance(trial, GaussianTrial):
+            for fit in censored_fits(trial.model, scores, limits, floors, trial.damping):
+                censor = fit
+                yield
+        self._floors, self._censor = floors, censor
+        blind = CellLimits.of(np.isnan(holdout.given), self._hidden, censored, floors, scale)
+        assert blind is not None
+        np.copyto(scores, plugged(censor, holdout.given, blind, floors)[0], where=missing)
+        holdout = self._holding_out(scores)
+        self._best = Scaled(scale, holdout, self._start(holdout))
+        yield from self._best.trial.sweeps()
 
+    def _choose(self) -> Prediction:
+        """Settle whether row order is used, and give the linear prediction of the hidden cells."""
+        if not self._linear:
+            _, holdout, trial = self._best
+            self._linear = by_row = Prediction(*(side[holdout.cells] for side in trial.prediction))
+            if self._time_series:
+                series = self._series or SeriesTrial(holdout, trial, self._order)
+                gains = holdout.error(series.hidden.mean) < _ORDER_GAIN * holdout.error(by_row.mean)
+                used = self._time_series != "auto" or (gains and len(holdout.truth) >= _LEAST_JUDGED)
+                self._series, self._linear = (series, series.hidden) if used else (None, by_row)
+        return self._linear
 
-def _at(prediction: Prediction, holdout: HeldOut) -> Prediction:
-    return Prediction(prediction.mean[holdout.cells], prediction.variance[holdout.cells])
-
-
-def _work(missing: Array, lags: int) -> float:
-    """Of one Gaussian sweep."""
-    size, gaps = (lags + 1) * missing.shape[1], missing.sum(1, dtype=float)
-    return size**3 + len(missing) * size**2 + (2 * lags + 1) ** 2 * float(np.sum(gaps**3))
-
-
-def _row_models(missing: Array) -> list[type]:
-    """A free covariance is the more accurate where there are rows to learn it from; near the border, both are tried."""
-    (n, p), work = missing.shape, _work(missing, 0)
-    if p > max(n, _NARROW) or work > max(_CHEAP * missing.size, _BEARABLE):
-        return [FactorTrial]
-    borderline = p >= 50 and (work > _CHEAP * missing.size or n < 3 * p or missing.mean() > 0.5)
-    return [GaussianTrial, FactorTrial] if borderline else [GaussianTrial]
+    def _try_ensemble(self, linear: Prediction, scores: Array) -> Iterator[None]:
+        (_, holdout, trial), classes = self._best, [levels for levels in self._levels() if levels.is_class]
+        if not EnsembleTrial.suits(holdout):
+            return
+        codes = [levels.codes(self._sample.table[:, levels.col]) for levels in classes]
+        ensemble = EnsembleTrial(holdout, codes, classes, self._encoding.owner)
+        arguments = trial.model, trial.prediction.mean, self._forecast(linear)
+        if ensemble.is_promising(*arguments):
+            ensemble.run(*arguments, self._drift.deviations > 0, self._seed)
+            yield
+            if ensemble.model:
+                ensemble.refit(scores)
+                self._ensemble = ensemble
 
 
-def _lags(missing: Array, order: RowOrder) -> int:
-    """The longest window that the series have rows enough for, and that is affordable; narrow tables get long ones."""
-    p = missing.shape[1]
-    on_grid = order.grid.spread(missing, True)
-    for lags in range(min(max(2, _WINDOW_CELLS // p - 1), _MOST_LAGS), 0, -1):
-        windows = np.count_nonzero(order.grid.run[order.grid.slots] >= lags)
-        per_cell = _WINDOWS_PER_CELL if lags <= 2 else _WINDOWS_PER_CELL_IF_LONG
-        enough = windows >= max(per_cell * (lags + 1) * p, len(missing) / 3)
-        if enough and _work(on_grid, lags) <= max(2 * _CHEAP * missing.size, _BEARABLE / 5):
-            return lags
-    return 0
-
-
-def _is_serial(scores: Array) -> bool:
-    """Whether some column resembles itself a row later by more than chance."""
-    known = np.nan_to_num(scores)
-    products = known[1:] * known[:-1]
-    return bool((np.abs(products.sum(0)) > 2.5 * np.sqrt(np.einsum("ij,ij->j", products, products))).any())
+def _hidden_fills(scaled: Scaled) -> Array:
+    """In the table's units."""
+    holdout = scaled.holdout
+    mean, variance = (side[holdout.cells] for side in scaled.trial.prediction)
+    fills = scaled.scale.values(mean, holdout.cols, variance * np.mean((mean - holdout.truth) ** 2) / variance.mean())
+    return fills.clip(np.where(scaled.scale.least >= 0, 0, -np.inf)[holdout.cols])

@@ -70,11 +70,14 @@ def condition(
 
 
 @kernel
-def condition_rows(cols: Array, start: Array, precision: Array, rhs: Array, variance: Array, scatter: Array) -> None:
+def condition_rows(
+    cols: Array, start: Array, precision: Array, extra: Array, rhs: Array, variance: Array, scatter: Array
+) -> None:
     """`condition` with no lags and no noise, several times faster: each lane of a vector holds a different row.
 
     Row t misses the columns `cols[start[t] : start[t + 1]]`. Rows with about as many gaps are taken together, padded
     with an identity, and their lower triangles of J, with `rhs` as a last row, are inverted by the sweep operator.
+    `extra`, unless empty, is added to the diagonal of J.
     """
     n, most = len(start) - 1, 0
     places = np.zeros(len(precision) + 2, np.int64)
@@ -102,6 +105,8 @@ def condition_rows(cols: Array, start: Array, precision: Array, rhs: Array, vari
                 work[_at(_entry(size, u) + lane)] = rhs[_at(first + u)]
                 for v in range(u + 1):
                     work[_at(_entry(u, v) + lane)] = precision[_at(cols[_at(first + u)]), _at(cols[_at(first + v)])]
+                if len(extra):
+                    work[_at(_entry(u, u) + lane)] += extra[_at(first + u)]
         _sweep(work, pivots, size)
         for lane in range(used):
             first = start[rows[top + lane]]
