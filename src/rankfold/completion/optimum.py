@@ -16,7 +16,7 @@ from rankfold.data.entries.triplets import Triplets
 from rankfold.methods.named import NAMED_MAX_ITER
 from rankfold.methods.varpro import VariableProjection, check_rank
 
-_START_SWEEPS, _PATCH_SWEEPS = 100, 10  # enough to find the basin; the default's slow last digits would be wasted
+_START_SWEEPS, _PATCH_SWEEPS, _REFIT_SWEEPS = 30, 10, 3  # enough to find the basin
 
 
 def least_squares_optimum(default: DefaultMethod, entries: ResidentEntries, limits: Limits, init: Any) -> Fit:
@@ -28,8 +28,9 @@ def least_squares_optimum(default: DefaultMethod, entries: ResidentEntries, limi
         return fit
 
     def run(start: Fit | None, part: Triplets | None = None, _: int = 0) -> Fit:
-        sweeps = Limits(max_iter=_START_SWEEPS if part is None else _PATCH_SWEEPS, tol=limits.tol)
-        return finished(default.run(entries if part is None else as_entries(part), sweeps, start))
+        sweeps = _START_SWEEPS if part is None else _REFIT_SWEEPS if start else _PATCH_SWEEPS
+        observed = entries if part is None else as_entries(part)
+        return finished(default.first_look(observed, Limits(max_iter=sweeps), start))
 
     check_rank(default.rank or 1, entries.shape)
     triplets, clustered = entries.triplets(), identifiability.is_clustered(entries)
