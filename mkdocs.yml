@@ -22,6 +22,7 @@ nav:
   - Guides:
       - Completing a matrix: completion.md
       - Filling tables: tables.md
+      - Kinds of column: columns.md
       - Files and fill: files.md
       - Ratings: ratings.md
       - The report: report.md

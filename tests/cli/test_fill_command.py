@@ -211,3 +211,16 @@ def test_pipes_and_a_reader_that_leaves(tmp_path):
     assert (child.returncode, left_behind()) == (1, ["log", "t.csv"])
     assert all(line.startswith("import time:") for line in lines)
     assert not any(slow in line for line in lines for slow in ("sklearn", "pandas", "matplotlib"))
+
+
+def test_an_array_with_three_axes_is_filled_along_all_of_them(cli):
+    rng = np.random.default_rng(0)
+    whole = np.einsum("ir,jr,kr->ijk", *(rng.normal(size=(length, 2)) for length in (6, 30, 20))).astype(np.float32)
+    gaps = rng.random(whole.shape) < 0.6  # which leaves some fibres of the first axis empty
+    np.save("cube.npy", np.where(gaps, np.nan, whole))
+    assert cli("fill", "cube.npy", "--intervals", "ends.npy").status == 0
+    filled, ends = np.load("cube.filled.npy"), np.load("ends.npy").reshape(*whole.shape, 2)
+    assert (filled.dtype, gaps.all(0).any()) == (np.float32, True)
+    assert_array_equal(filled[~gaps], whole[~gaps])
+    assert rms((filled - whole)[gaps]) < 0.02 * whole.std()
+    assert (ends[..., 0] <= ends[..., 1]).all()

@@ -240,7 +240,7 @@ def test_bad_input_is_refused_naming_the_place(content, message, saved):
 def test_fills_are_rounded_to_their_columns(saved, tmp_path):
     table = read_table(saved("count,grade,fine,full\n1000,1,0.1234,0.1234567890123456\n5000,5,9.5,2\n,,,\n3,3,3,3\n"))
     table.with_spacers().write(tmp_path / "out.csv", np.full((4, 4), 10 / 3))
-    assert (tmp_path / "out.csv").read_text().splitlines()[3] == "3,3.33,3.3333,3.3333333333333335"
+    assert (tmp_path / "out.csv").read_text().splitlines()[3] == "3,3,3.3333,3.3333333333333335"
 
 
 def test_a_workbook_keeps_everything_but_its_gaps(tmp_path):
@@ -303,10 +303,11 @@ def test_times_in_parquet_keep_their_units(tmp_path):
     assert (result[["wait", "at"]] == frame[["wait", "at"]]).all(axis=None)
 
 
-def test_whole_numbers_in_parquet_widen_where_a_fill_needs_decimals(tmp_path):
+def test_whole_numbers_in_parquet_widen_only_where_they_are_amounts(tmp_path):
     pd.DataFrame({"grade": pd.array([1, None, 5], "Int8")}).to_parquet(tmp_path / "t.parquet")
-    result = pd.read_parquet(filled(read_table(tmp_path / "t.parquet"), tmp_path / "out.parquet"))
-    assert result["grade"].tolist() == [1, 12.75, 5]
+    for kinds, expected in ((None, 13), (["grade=amount"], 12.75)):
+        table = read_table(tmp_path / "t.parquet", mixed=True, kinds=kinds)
+        assert pd.read_parquet(filled(table, tmp_path / "out.parquet"))["grade"].tolist() == [1, expected, 5]
 
 
 def test_an_array_keeps_its_shape_and_type(tmp_path):

@@ -52,7 +52,8 @@ def test_the_calls_settle_a_frames_codes_and_leave_a_bare_matrix_alone():
 
 
 def test_a_code_may_hold_in_one_column_only():
-    frame = TRUTH.assign(answer=np.resize([1, 2, 3, 4, 5, 9], 300), school=np.resize(np.arange(5, 18), 300)[::-1] * 1.0)
+    rng = np.random.default_rng(0)
+    frame = TRUTH.assign(answer=rng.choice([1, 2, 3, 4, 5, 9], 300), school=rng.integers(5, 18, 300))
     with pytest.raises(InputError, match=r"missing=\{'answer': 9\}"):
         LowRankImputer().fit(frame)
     filled = LowRankImputer(missing={"answer": 9}).fit_transform(frame)

@@ -20,6 +20,7 @@ LABELS = {
     "summer time": {"when": (WHEN.tz_localize("UTC").tz_convert("America/New_York")).map(pd.Timestamp.isoformat)},
     "date and clock": {"Date": WHEN.strftime("%d/%m/%Y"), "Time": WHEN.strftime("%H.%M.%S")},
     "calendar": {"year": WHEN.year, "month": WHEN.month, "day": WHEN.day, "hour": WHEN.hour},
+    "no year": {"day": 1 + HOURS // 24, "hour": HOURS % 24},
     "epoch": {"logged": 1_700_000_000 + 3600 * HOURS},
 }
 

@@ -93,20 +93,16 @@ def test_pandas_keeps_its_labels_types_and_other_columns():
     frame["day"] = pd.date_range("2024-01-01", periods=300)
     frame.columns.name, frame.attrs["source"] = "field", "laboratory"
     before = frame.copy()
-    filled, gappy = fill(frame), [*NAMES[:4], "nullable", "boxed"]
+    filled, gappy = fill(frame), [*NAMES[:4], "nullable", "boxed", "text", "kind"]
     assert_frame_equal(frame, before)
     assert_frame_equal(filled.drop(columns=gappy), frame.drop(columns=gappy))
     assert list(filled) == list(frame)
     assert filled.attrs == frame.attrs
-    assert [str(filled[name].dtype) for name in ("a", "b", "nullable", "boxed")] == [
-        "float64",
-        "float32",
-        "Float64",
-        "float64",
-    ]
+    assert filled.dtypes.to_dict() == frame.dtypes.to_dict() | {"boxed": np.dtype(float)}
     for name in gappy:
         assert filled[name].notna().all()
-        assert (filled[name].astype(float) == frame[name].astype(float))[frame[name].notna()].all()
+        seen = frame[name].notna().to_numpy()
+        assert filled[name][seen].tolist() == frame[name][seen].tolist()
 
 
 def test_polars_keeps_its_types_and_takes_null_and_nan_as_gaps():
@@ -116,10 +112,13 @@ def test_polars_keeps_its_types_and_takes_null_and_nan_as_gaps():
         pl.Series("whole", np.rint(10 * TRUTH[:, 0]).astype("i2")),
     )  # fmt: skip
     filled = fill(frame)
-    assert filled.schema == {**frame.schema, "c": pl.Float64, "d": pl.Float64}
-    assert filled["text", "whole"].equals(frame["text", "whole"])
+    assert filled.schema == {**frame.schema, "d": pl.Float64}
+    assert filled["whole"].equals(frame["whole"])
+    assert filled["text"].is_in(["x", "y"]).all(ignore_nulls=False)
     numbers = frame.drop("text").cast(pl.Float64).to_numpy()
-    np.testing.assert_allclose(filled.drop("text").to_numpy(), fill(numbers), atol=1e-6)
+    filled, expected = fill(frame.drop("text")), fill(numbers)
+    np.testing.assert_allclose(filled.drop("c").to_numpy(), np.delete(expected, 2, 1), atol=1e-6)
+    np.testing.assert_array_equal(filled["c"], np.rint(expected[:, 2]))
 
 
 @pytest.mark.parametrize("kind", [pd.DataFrame, pl.DataFrame])

@@ -29,7 +29,7 @@ from rankfold.io.rows import Records, RowReader
 from rankfold.io.streams import Format, Source, damage_reported
 from rankfold.kernels.threads import map_blocks, slices
 from rankfold.schema.codes import as_codes, is_code
-from rankfold.schema.containers import FileCells, Polars
+from rankfold.schema.containers import FileCells, Polars, with_words
 from rankfold.schema.kinds import Kind
 from rankfold.schema.labels import are_whole, names_a_time
 
@@ -57,8 +57,12 @@ class Grid(ABC):
         """As the file holds it: trimmed text, or typed values."""
 
     @abstractmethod
-    def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array) -> None:
-        """The file again, with these cells, given in reading order, set to these values."""
+    def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array, words: pl.Series) -> None:
+        """The file again, with these cells, given in reading order, set to these words, or where null, values."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.numbers.values.shape
 
     def place(self, row: int, column: int) -> str:
         return f"{self.name}, row {row + 1}, column {repr(self.names[column]) if self.has_header else column + 1}"
@@ -128,8 +132,13 @@ class _TypedInGrid(Grid):
 
     def stored(self) -> dict[int, Kind]:
         head = trimmed(self.rows.fields.head(max(8, min(1000, _CHUNK_CELLS // len(self.names))) * len(self.names)))
-        is_padded = head.str.contains(ZERO_PADDED).to_numpy().reshape(-1, len(self.names)).any(0)
-        return dict.fromkeys(np.flatnonzero(is_padded & are_whole(self.numbers.values)).tolist(), Kind.ID)
+        is_padded, has_decimals = (
+            head.str.contains(pattern).to_numpy().reshape(-1, len(self.names)).any(0)
+            for pattern in (ZERO_PADDED, r"[.,]0+\s?%?$")
+        )
+        values = self.numbers.values
+        whole = np.flatnonzero(are_whole(values) & ~has_decimals & ~np.isnan(values).all(0)).tolist()
+        return {at: Kind.ID if np.take(is_padded, at) else Kind.WHOLE for at in whole}
 
 
 class TextGrid(_TypedInGrid):
@@ -145,7 +154,7 @@ class TextGrid(_TypedInGrid):
         self.percent_signs = percentages.signs
         return percentages.parse(self.rows)
 
-    def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array) -> None:
+    def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array, words: pl.Series) -> None:
         dialect, records, count = self.dialect, self.record_of_row[rows], len(self.records.lines)
 
         def encode(block: slice) -> bytes:
@@ -155,7 +164,8 @@ class TextGrid(_TypedInGrid):
             held = columns[chosen] < lengths[within]  # a row may leave out the unnamed columns at its end
             changed = columns[chosen][held]
             places = (ends - lengths)[within[held]] + changed
-            fields = fields.scatter(places, self._spelled(values[chosen][held], changed, fields.gather(places)))
+            new = self._spelled(values[chosen][held], words[chosen].filter(held), changed, fields.gather(places))
+            fields = fields.scatter(places, new)
             after = pl.repeat(joiner(dialect.separator), len(fields), eager=True).scatter(ends - 1, dialect.newline)
             if block.stop == count and not dialect.ends_with_newline:
                 after[-1] = ""
@@ -163,16 +173,20 @@ class TextGrid(_TypedInGrid):
 
         file.writelines(map_blocks(encode, slices(count, max(1, _CHUNK_CELLS // len(self.names)))))
 
-    def _spelled(self, values: Array, columns: Array, old: pl.Series) -> pl.Series:
-        """New numbers, with the decimal mark of their column and the padding and quotes of the cell they replace."""
+    def _spelled(self, values: Array, words: pl.Series, columns: Array, old: pl.Series) -> pl.Series:
+        """New cells, with the decimal mark of their column and the padding and quotes of the cell they replace."""
         separator, new, was = self.dialect.separator, pl.col("new"), pl.col("old")
         cells = pl.DataFrame({"new": values, "old": old, "comma": self.numbers.decimal_comma[columns]})
         cells = cells.with_columns(new.cast(pl.String).str.strip_suffix(".0"))
         cells = cells.with_columns(pl.when("comma").then(new.str.replace(".", ",", literal=True)).otherwise(new))
         if self.percent_signs:
             cells = cells.with_columns(new + pl.Series(columns).replace_strict(self.percent_signs, default=""))
-        needs_quotes = was.str.contains('"', literal=True) | new.str.contains(separator, literal=True)
-        cells = cells.with_columns(new=pl.when(needs_quotes).then('"' + new + '"').otherwise(new))
+        cells = cells.with_columns(new=pl.coalesce(words, new))
+        marks = ['"', "\n", "\r", " " if separator == SPACES else separator]
+        needs_quotes = was.str.contains('"', literal=True) | new.str.contains_any(marks)
+        cells = cells.with_columns(
+            new=pl.when(needs_quotes).then('"' + new.str.replace_all('"', '""') + '"').otherwise(new)
+        )
         padded = was.str.extract(r"^([ \t]?)") + new
         return cells.select(
             padded.str.pad_start(was.str.len_chars())
@@ -185,14 +199,15 @@ class SheetGrid(_TypedInGrid):
     format = Format.EXCEL
     reader: "SheetReader"
 
-    def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array) -> None:
-        self.reader.write_changed(file, self.rows.lines[rows], columns, values)
+    def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array, words: pl.Series) -> None:
+        cells = np.where(words.is_null(), values.astype(object), words.to_numpy())
+        self.reader.write_changed(file, self.rows.lines[rows], columns, cells)
 
     def stored(self) -> dict[int, Kind]:
         # A formula's stored result takes a gap for zero, and it follows the fills once the workbook is opened.
         counts = self.reader.n_formulas
         calculated = [at for at in range(len(self.names)) if 2 * counts.get(at, 0) > len(self.rows.lines)]
-        return dict.fromkeys(calculated, Kind.FORMULA) | super().stored()
+        return super().stored() | dict.fromkeys(calculated, Kind.FORMULA)
 
 
 class FrameGrid(Grid):
@@ -224,10 +239,14 @@ class FrameGrid(Grid):
     def column(self, at: int) -> pl.Series:
         return self.frame.to_series(at).ext.storage()  # pandas' periods and intervals are extension types
 
-    def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array) -> None:
+    def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array, words: pl.Series) -> None:
         order, changed = np.argsort(columns, kind="stable"), []
         for chosen in np.split(order, np.flatnonzero(np.diff(columns[order])) + 1) if len(order) else []:
             column, new = self.column(int(columns[chosen[0]])), pl.Series(values[chosen])
+            if not words.gather(chosen).has_nulls():
+                blank = pl.repeat(None, len(column), dtype=pl.String, eager=True)
+                changed.append(with_words(column, blank.scatter(rows[chosen], words.gather(chosen))))
+                continue
             if not column.dtype.is_float() and not new.cast(column.dtype, strict=False).cast(pl.Float64).equals(new):
                 column = column.cast(pl.Float64)
             changed.append(column.scatter(rows[chosen], new.cast(column.dtype)))
@@ -268,10 +287,17 @@ class ArrayGrid(Grid):
         self.names = [f"column {at + 1}" for at in range(self.numbers.values.shape[1])]
         self.is_spacer = np.zeros(len(array), bool)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.array.shape)
+
+    def stored(self) -> dict[int, Kind]:
+        return dict.fromkeys(range(len(self.names)), Kind.WHOLE) if self.array.dtype.kind in "iu" else {}
+
     def column(self, at: int) -> pl.Series:
         return pl.Series(self.numbers.values[:, at], nan_to_null=True)
 
-    def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array) -> None:
+    def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array, words: pl.Series) -> None:
         array = self.array.astype(self.array.dtype if self.array.dtype.kind == "f" else np.float64, order="C")
         array.reshape(len(array), -1)[rows, columns] = values
         if self.format == Format.NUMPY:

@@ -23,7 +23,9 @@ from rankfold.io.grids import FrameGrid, Grid, open_grid
 from rankfold.io.numbers import unsure_error
 from rankfold.io.options import ReadOptions
 from rankfold.io.streams import Source, format_named, holds_only_numbers, is_standard, suffix_of, writing
-from rankfold.schema.containers import FileCells
+from rankfold.schema.categories import as_words
+from rankfold.schema.cells import MeasuredCells
+from rankfold.schema.containers import FileCells, with_words
 from rankfold.schema.kinds import Kind
 from rankfold.schema.settings import DataSettings
 from rankfold.schema.table import Schema, find_schema
@@ -50,9 +52,13 @@ class Table:
         return self.schema.left
 
     @cached_property
+    def given(self) -> MeasuredCells:
+        return self.schema.read(self.cells)
+
+    @property
     def values(self) -> Array:
         """Finite float64, with NaN in the gaps. Every column has a value."""
-        return self.schema.values(self.cells)
+        return self.given.values
 
     @cached_property
     def names(self) -> list[str]:
@@ -101,21 +107,28 @@ class Table:
     def dump(self, path: PathLike, file: BinaryIO, values: Array, where: Array | None = None) -> None:
         """As `write` without the rounding, into a file that `writing(path)` has opened."""
         rows, columns = np.nonzero((np.isnan(self.values) if where is None else where) & ~np.isnan(values))
-        new = values[rows, columns]
+        new, words = values[rows, columns], pl.repeat(None, len(rows), dtype=pl.String, eager=True)
+        for place, column in self.schema.worded.items():
+            chosen = np.flatnonzero(columns == place)
+            words = words.scatter(chosen, as_words(column, new[chosen]))
         if self.keeps_format(path):
-            self.grid.write_changed(file, self.rows[rows], self.columns[columns], new)
+            self.grid.write_changed(file, self.rows[rows], self.columns[columns], new, words)
             return
         merged = self.grid.numbers.values[self.rows]
         merged[:, self.columns] = self.values
         merged[rows, self.columns[columns]] = new
-        has_text = self.grid.numbers.is_text.sum(0) > 0
-        bare = holds_only_numbers(path)
+        has_text, bare = self.grid.numbers.is_text.sum(0) > 0, holds_only_numbers(path)
+        texts = {at: self.label(at) for at in self.left if has_text[at] or not bare}
+        kept = [] if self.given.kept is None else np.flatnonzero(self.given.kept.any(0)).tolist()
+        for place in {*self.schema.worded, *kept}:
+            at, chosen = int(self.columns[place]), columns == place
+            blank = pl.repeat(None, len(self.rows), dtype=pl.String, eager=True)
+            spelled = words.filter(chosen).fill_null(pl.Series(new[chosen]).cast(pl.String))
+            texts[at] = with_words(self.label(at), blank.scatter(rows[chosen], spelled))
         frame = pl.DataFrame(
-            self.label(at).alias(name)
-            if at in self.left and (has_text[at] or not bare)
-            else pl.Series(name, merged[:, at])
+            texts[at].alias(name) if at in texts else pl.Series(name, merged[:, at])
             for at, name in enumerate(distinct(self.grid.names))
-            if not self._is_padding(at)
+            if not (self.grid.has_header and self.schema.is_padding(at))
         )
         dump_frame(frame, path, file, self.dialect, header=self.grid.has_header)
 
@@ -126,7 +139,10 @@ class Table:
         return format_named(path) == self.grid.format and suffix != (".csv" if tabs else ".tsv")
 
     def rounded(self, values: Array) -> Array:
-        """To the decimals that each column uses, or to about a 300th of its range if that is finer."""
+        """To the decimals that each column uses, or to about a 300th of its range if that is finer.
+
+        A column that the file has as whole numbers stays whole.
+        """
         scale = 10.0**self._decimals
         with np.errstate(all="ignore"):
             nearest = values * scale
@@ -148,10 +164,9 @@ class Table:
                 fits[fits] = _is_rounded(sample[:, open_[fits]], places)
                 decimals[open_[fits]], open_ = places, open_[~fits]
             decimals = np.maximum(decimals, np.where(most > least, np.ceil(2.5 - np.log10(most - least)), 0))
+        stored, columns = self.cells.stored, self.schema.columns
+        decimals[[stored.get(at) is Kind.WHOLE and not columns[at].keeps_mean for at in self.columns.tolist()]] = 0
         return np.where(decimals < 16, decimals, np.inf)
-
-    def _is_padding(self, at: int) -> bool:
-        return self.left.get(at) is Kind.EMPTY and self.grid.has_header and self.grid.names[at] == f"column {at + 1}"
 
 
 def _is_rounded(values: Array, places: int) -> Array:
@@ -162,7 +177,7 @@ def read_table(path: PathLike, options: ReadOptions | None = None, **settings: A
     """Read text (gzipped or not, or `-`), xlsx, Parquet, `.npy` or Matrix Market.
 
     Text, ids, counters and times are set aside. `settings` are those of `DataSettings`, such as `use` and `ignore`.
-    They name columns as flags do.
+    They name columns as flags do. `mixed` is as for `find_schema`, and a `schema` is used in place of finding one.
     """
     options = options or ReadOptions()
     if parquet.is_folder(path):
@@ -172,9 +187,12 @@ def read_table(path: PathLike, options: ReadOptions | None = None, **settings: A
     return select_measurements(grid, options, suffix_of(path), **settings)
 
 
-def select_measurements(grid: Grid, options: ReadOptions, suffix: str, **settings: Any) -> Table:
+def select_measurements(
+    grid: Grid, options: ReadOptions, suffix: str, *, mixed: bool = False, schema: Schema | None = None, **settings: Any
+) -> Table:
     cells = grid.cells(rows := np.flatnonzero(~grid.is_spacer | (len(grid.names) == 1)))
-    schema = find_schema(cells, DataSettings(missing=options.missing, keep=options.keep, **settings))
+    told = DataSettings(missing=options.missing, keep=options.keep, **settings)
+    schema = schema.laid_over(cells, told) if schema else find_schema(cells, told, mixed=mixed)
     if not len(schema.measured):
         raise InputError(
             f"{grid.name} has no column of measurements ({grid.describe()}). {' '.join(schema.describe())} "

@@ -8,10 +8,11 @@ import scipy.sparse
 from numpy.typing import ArrayLike
 
 from rankfold.base.arrays import Array
-from rankfold.base.phrases import counted
+from rankfold.base.phrases import counted, listed
 from rankfold.core.holdout import HELPS
 from rankfold.report.charts import Chart, Curve, Heatmap, bin_edges, chart, grid
 from rankfold.report.page import Shortfall, Verdict, block_shortfall, cautions, render, shortfall, stray_blocks
+from rankfold.schema.kinds import Censored, Column, Kind
 from rankfold.tables.model import TableModel
 from rankfold.tables.validation import Validation
 
@@ -39,19 +40,26 @@ def table_page(
     row_names: Sequence[Any] | Array | None = None,
     times: ArrayLike | None = None,
     groups: ArrayLike | None = None,
+    censored: Censored | None = None,
+    columns: Sequence[Column] = (),
+    remarks: Sequence[str] = (),
 ) -> str:
-    """The HTML for `model`, given the `values` (NaN in the gaps), `times` and `groups` that it was fitted on.
+    """The HTML for `model`, given the `values` (NaN in the gaps), and whatever else it was fitted on.
 
     `title` is the file's name and `names` has one per column. Rows are counted from 1 unless `row_names` names them.
+    `remarks` are shown among the cautions.
     """
     table, checked = np.asarray(values, float), model.validation
     missing, n_held_out = np.isnan(table), int(checked.held_out.sum())
-    columns = _columns(checked, missing.mean(0), names)
-    warnings = cautions(checked.stop_reason, checked.coverage, n_held_out)
-    if unhelped := sum(bool(column.remark) and column.missing > 0 for column in columns):
+    is_class = np.isfinite(checked.wrong.by_column)
+    is_class[[at for at, column in enumerate(columns) if column.kind is Kind.CATEGORY or column.labels]] = True
+    numbers = [errors for at, errors in enumerate(_columns(checked, missing.mean(0), names)) if not is_class[at]]
+    warnings = [*cautions(checked.stop_reason, checked.coverage, n_held_out), *remarks]
+    if unhelped := sum(bool(column.remark) and column.missing > 0 for column in numbers):
         warnings.append(f"In {counted(unhelped, 'column')} with gaps a simple rule did as well; the table marks them.")
-    if len(columns) > _MOST_COLUMNS:
-        columns = sorted(columns, key=lambda column: -column.missing)[:_MOST_COLUMNS]
+    n_numbers = len(numbers)
+    if n_numbers > _MOST_COLUMNS:
+        numbers = sorted(numbers, key=lambda column: -column.missing)[:_MOST_COLUMNS]
     return render(
         "table.html",
         title=title,
@@ -63,9 +71,14 @@ def table_page(
         n_held_out=n_held_out,
         names=names,
         gaps=_gaps(missing),
-        columns=columns,
+        columns=numbers,
+        n_numbers=n_numbers,
+        categories=[
+            _category(checked, columns[at], at, missing) for at in np.flatnonzero(is_class)[:_MOST_COLUMNS] if columns
+        ],
+        limits=_limits(model, table, names, times, groups, censored) if censored else [],
         coverage=checked.coverage,
-        samples=_samples(model, table, names, times, groups),
+        samples=_samples(model, table, names, times, groups, censored, is_class),
         shortfalls=_shortfalls(checked, missing, names, range(1, len(table) + 1) if row_names is None else row_names),
         stop_reason=checked.stop_reason,
         spectrum=checked.spectrum,
@@ -74,10 +87,48 @@ def table_page(
     )
 
 
+def _category(checked: Validation, column: Column, at: int, missing: Array) -> ColumnErrors:
+    wrong = checked.wrong.by_column[at], checked.wrong_mode.by_column[at]
+    levels = listed(list(map(column.spelled, column.levels[:7])), 6)
+    return ColumnErrors(column.name, missing[:, at].mean(), checked.held_out[at], wrong, levels)
+
+
+def _limits(
+    model: TableModel,
+    table: Array,
+    names: Sequence[str],
+    times: ArrayLike | None,
+    groups: ArrayLike | None,
+    censored: Censored,
+) -> list[tuple[str, int, str, float]]:
+    """For each column with censored cells: its name, their number, their limits, and their median fill."""
+    fills = model.fill(table, times=times, groups=groups, censored=censored)[censored.rows, censored.cols]
+    found = []
+    for at in np.unique(censored.cols)[:_MOST_COLUMNS]:
+        own = censored.cols == at
+        limits = np.unique(np.c_[censored.above, censored.limits][own], axis=0)[:5]
+        spelled = [f"{'above' if above else 'below'} {limit:g}" for above, limit in limits]
+        found.append((names[at], int(own.sum()), listed(spelled, 4), float(np.median(fills[own]))))
+    return found
+
+
 def _verdict(checked: Validation) -> Verdict:
     error, mean, lines = checked.model.overall, checked.column_mean.overall, checked.interpolation.overall
+    wrong, commonest = checked.wrong.overall, checked.wrong_mode.overall
+    if not np.isfinite(error) and np.isfinite(wrong):
+        reason = (
+            f"Of the levels hidden from the fit, {wrong:.0%} were wrong, against {commonest:.0%} for the commonest."
+        )
+        if wrong < HELPS * commonest:
+            return Verdict("good", "The fills beat the simple rules.", reason)
+        return Verdict("poor", "Low rank does not help this table.", reason)
     if not np.isfinite(error):
-        return Verdict("poor", "The fills could not be checked.", "The table has too few values to hold any out.")
+        cause = (
+            "has no known cell like its gaps"
+            if len(checked.unchecked_columns)
+            else "has too few values to hold any out"
+        )
+        return Verdict("poor", "The fills could not be checked.", f"The table {cause}.")
     if error >= HELPS * mean:
         reason = "Its columns do not predict one another: the fills are no better than each column's mean."
         return Verdict("poor", "Low rank does not help this table.", reason)
@@ -86,6 +137,9 @@ def _verdict(checked: Validation) -> Verdict:
         return Verdict("mixed", "Low rank adds nothing to interpolation here.", reason)
     reason = f"On values hidden from the fit, the error is {1 - error / mean:.0%} below that of each column's mean"
     reason += f", and {1 - error / lines:.0%} below that of interpolation." if lines < mean else "."
+    if count := len(checked.unchecked_columns):
+        reason += f" That leaves out {counted(count, 'column')} whose gaps are unlike any known cell."
+        return Verdict("mixed", "Some fills could not be checked.", reason)
     if error > 0.9 * mean:
         return Verdict("mixed", "Low rank helps this table only a little.", reason)
     return Verdict("good", "The fills beat the simple rules.", reason)
@@ -111,17 +165,23 @@ def _gaps(missing: Array) -> Heatmap:
 
 
 def _samples(
-    model: TableModel, table: Array, names: Sequence[str], times: ArrayLike | None, groups: ArrayLike | None
+    model: TableModel,
+    table: Array,
+    names: Sequence[str],
+    times: ArrayLike | None,
+    groups: ArrayLike | None,
+    censored: Censored | None,
+    is_class: Array,
 ) -> list[tuple[str, Chart]]:
     """Columns with gaps, from the best filled to the worst, each over a stretch that has both gaps and values."""
     missing = np.isnan(table)
-    gappy = np.flatnonzero(missing.any(0) & ~missing.all(0))
+    gappy = np.flatnonzero(missing.any(0) & ~missing.all(0) & ~is_class)
     if not gappy.size:
         return []
     gappy = gappy[np.argsort(model.validation.model.by_column[gappy], kind="stable")]
     filled, (low, high) = (
-        model.fill(table, times=times, groups=groups),
-        model.interval(table, times=times, groups=groups),
+        model.fill(table, times=times, groups=groups, censored=censored),
+        model.interval(table, times=times, groups=groups, censored=censored),
     )
     order = np.arange(len(table)) if times is None else np.argsort(np.asarray(times), kind="stable")
     labels, samples = None if groups is None else np.asarray(groups), []
@@ -159,6 +219,9 @@ def _shortfalls(
     row, column = row_names.__getitem__, names.__getitem__
     return [
         shortfall(checked.empty_columns, "Columns with no value. Their fills are placeholders, not estimates.", column),
+        shortfall(
+            checked.unchecked_columns, "Columns whose gaps are unlike any known cell. They have no error.", column
+        ),
         shortfall(checked.constant_columns, "Columns with one distinct value, which also fills their gaps.", column),
         shortfall(np.flatnonzero(thin_columns), "Columns with too few values to learn from.", column),
         shortfall(np.unique(checked.wild_cells[:, 0]), "Rows with a value too far out to learn from. It is kept.", row),

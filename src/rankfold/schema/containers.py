@@ -21,6 +21,8 @@ from rankfold.schema.kinds import Kind
 if TYPE_CHECKING:
     import polars as pl
 
+_TRUTHS = {spell(str(truth)): truth for truth in (True, False) for spell in (str, str.lower, str.upper)}
+
 
 class Container:
     """An array, whose columns are named by their positions."""
@@ -32,7 +34,7 @@ class Container:
     """The columns that are written like `12%`."""
 
     def __init__(self, table: Any) -> None:
-        self.table = table
+        self.table, self.n_rows, self._cells = table, table.shape[0], dict[int, "pl.Series"]()
 
     @cached_property
     def names(self) -> list[Any]:
@@ -57,6 +59,20 @@ class Container:
         """Those that the table itself gives its rows."""
         return None
 
+    @property
+    def row_labels(self) -> "pl.Series | None":
+        """The words at the start of each row, in a typed table that has such."""
+        return self.cells(0) if self.stored.get(0) in (Kind.TEXT, Kind.CATEGORY) else None
+
+    def level_order(self, at: int) -> list[str]:
+        """Of a column that is stored as an ordered scale."""
+        return []
+
+    def position_of(self, title: str) -> int:
+        if title not in self.titles:
+            raise InputError(f"{self.source} has no column {title!r}, which the model has. Add it, even empty.")
+        return self.titles.index(title)
+
     def positions(self, wanted: Sequence[Hashable], setting: str) -> list[int]:
         if lacking := [name for name in wanted if name not in self.names]:
             raise InputError(f"{setting} names {lacking[0]!r}, which is not a column. The first are {self.names[:10]}.")
@@ -74,6 +90,11 @@ class Container:
 
     def cells(self, at: int) -> "pl.Series":
         """A column as text, in which an empty cell is the empty string. Typed dates stay dates."""
+        if at not in self._cells:
+            self._cells[at] = self._as_cells(at)
+        return self._cells[at]
+
+    def _as_cells(self, at: int) -> "pl.Series":
         import polars as pl
 
         return as_cells(pl.Series(self.table[:, at]))
@@ -89,20 +110,33 @@ class Container:
         """As `values`, for columns of any type; and which cells hold text, and so are NaN though they are no gaps."""
         if not self.stored or (is_numeric := np.isin(positions, self.numeric())).all():
             return (values := self.values(positions)), np.broadcast_to(False, values.shape)
-        shape = self.table.shape[0], len(positions)
+        shape = self.n_rows, len(positions)
         values, is_text = np.full(shape, np.nan), np.zeros(shape, bool)
         if is_numeric.any():
             values[:, is_numeric] = self.values(positions[is_numeric])
         for place in np.flatnonzero(~is_numeric).tolist():
             if (cells := self.cells(int(positions[place]))).dtype.is_temporal():
                 is_text[:, place] = cells.is_not_null().to_numpy()
-            else:
-                values[:, place] = (cells := cells.str.strip_chars()).cast(float, strict=False).to_numpy()
-                is_text[:, place] = np.isnan(values[:, place]) & ~are_gaps(cells)
+                continue
+            words = cells.unique()
+            numbers = (bare := words.str.strip_chars()).cast(float, strict=False).to_numpy()
+            codes = cells.replace_strict(words, np.arange(len(words))).to_numpy()
+            values[:, place], is_text[:, place] = numbers[codes], (np.isnan(numbers) & ~are_gaps(bare))[codes]
         return values, is_text
 
+    def like(self, values: Array, names: Sequence[str]) -> Any:
+        """A new table of this one's type, with a row for each of its rows."""
+        return values
+
+    def with_words(self, words: Mapping[int, "pl.Series"]) -> "Container":
+        """With these in the columns at these positions, wherever they are not null. The columns keep their types."""
+        return self
+
     def replaced(self, positions: Array, values: Array, gappy: Array) -> Any:
-        """A copy with `values` at `positions`. Only the `gappy` ones of these differ, and they become floats."""
+        """A copy with `values` at `positions`. Only the `gappy` ones of these differ.
+
+        They become floats, unless they are stored as whole numbers and can stay so.
+        """
         if len(positions) == self.table.shape[1]:
             return values.astype(self.table.dtype, copy=False)
         result = self.table.copy()
@@ -142,11 +176,38 @@ class FileCells(Container):
     def spelled(self, setting: str, value: object = None, *, column: int | None = None) -> str:
         return f"--{setting}={value!r}" if column is None else f"--{setting} {column + 1}"
 
-    def cells(self, at: int) -> "pl.Series":
+    def _as_cells(self, at: int) -> "pl.Series":
         return as_cells(self._column(at))
+
+    def has_gaps(self, at: int) -> bool:
+        return bool((np.isnan(self.table[:, at]) & ~self._is_text[:, at]).any())
 
     def parsed(self, positions: Array) -> tuple[Array, Array]:
         return self.values(positions), _columns(self._is_text, positions)
+
+
+class SomeRows(Container):
+    def __init__(self, whole: Container, rows: Array) -> None:
+        super().__init__(rows)
+        self._whole, self._rows, self.source, self.uses_flags = whole, rows, whole.source, whole.uses_flags
+        self.names, self.stored, self.has_labels = whole.names, whole.stored, whole.has_labels
+
+    @property
+    def times(self) -> Array | None:
+        return None if (times := self._whole.times) is None else times[self._rows]
+
+    def positions(self, wanted: Sequence[Hashable], setting: str) -> list[int]:
+        return self._whole.positions(wanted, setting)
+
+    def place(self, row: int, at: int) -> str:
+        return self._whole.place(int(self._rows[row]), at)
+
+    def _as_cells(self, at: int) -> "pl.Series":
+        return self._whole.cells(at).gather(self._rows)
+
+    def parsed(self, positions: Array) -> tuple[Array, Array]:
+        values, is_text = self._whole.parsed(positions)
+        return values[self._rows], is_text[self._rows]
 
 
 class Pandas(Container):
@@ -159,10 +220,12 @@ class Pandas(Container):
         def kind(at: int, dtype: Any) -> Kind | None:
             if dtype == np.dtype(object):
                 types = set(map(type, self.table.iloc[:, at].dropna()))
+                if types and types <= {bool, np.bool_}:
+                    return Kind.CATEGORY
                 if bool not in types and all(issubclass(each, Real | Decimal) for each in types):
                     return Kind.WHOLE if types and all(issubclass(each, Integral) for each in types) else None
             if dtype.kind == "b" or dtype.name == "category":
-                return Kind.CATEGORY
+                return Kind.ORDINAL if getattr(dtype, "ordered", False) else Kind.CATEGORY
             if dtype.kind in "mM" or dtype.name.startswith("period"):
                 return Kind.TIME
             return Kind.WHOLE if dtype.kind in "iu" else None if dtype.type is Decimal else Kind.TEXT
@@ -174,7 +237,36 @@ class Pandas(Container):
     def times(self) -> Array | None:
         return _moments(self.table.index)
 
-    def cells(self, at: int) -> "pl.Series":
+    @property
+    def row_labels(self) -> "pl.Series | None":
+        if self.table.index.inferred_type != "string":
+            return super().row_labels
+        return Pandas(self.table.index.to_frame()).cells(0)
+
+    def level_order(self, at: int) -> list[str]:
+        return list(map(str, self.table.dtypes.iloc[at].categories))
+
+    def like(self, values: Array, names: Sequence[str]) -> Any:
+        return sys.modules["pandas"].DataFrame(values, self.table.index, list(names))
+
+    def with_words(self, words: Mapping[int, "pl.Series"]) -> "Pandas":
+        pandas, table = sys.modules["pandas"], self.table.copy(deep=False)
+        for at, new in words.items():
+            column, distinct = table.iloc[:, at], new.drop_nulls().unique().sort()
+            is_categorical = column.dtype.name == "category"
+            # A word stands for the value that prints as it does, be that a number or a boolean.
+            known: dict[str, object] = {} if self.stored.get(at) is Kind.TEXT else dict(_TRUTHS)
+            known |= {str(value): value for value in (column.cat.categories if is_categorical else column.unique())}
+            values = [known.get(word, word) for word in distinct]
+            if is_categorical:
+                column = column.cat.add_categories([value for value in values if value not in column.cat.categories])
+            array = (column.astype(object) if column.dtype.kind == "f" else column).array.copy()
+            codes = distinct.search_sorted(new.drop_nulls()).to_numpy()
+            array[new.is_not_null().to_numpy()] = pandas.array(values, array.dtype).take(codes)
+            table.isetitem(at, pandas.Series(array, table.index, array.dtype))
+        return Pandas(table)
+
+    def _as_cells(self, at: int) -> "pl.Series":
         import polars as pl
 
         column = self.table.iloc[:, at]
@@ -195,7 +287,7 @@ class Pandas(Container):
         if len(positions) == table.shape[1] and set(dtypes) == {np.dtype(float)}:
             result = pandas.DataFrame(values, table.index, table.columns, copy=False)
         else:
-            kinds = np.array([self._float_type(dtype) for dtype in dtypes])
+            kinds = np.array([self._type_for(*column) for column in zip(dtypes, values.T, strict=True)])
             chosen = {kind: gappy & (kinds == kind) for kind in sorted(set(kinds[gappy]))}
             changed = [positions[columns] for columns in chosen.values()]
             kept = np.setdiff1d(np.arange(table.shape[1]), positions[gappy])
@@ -206,9 +298,11 @@ class Pandas(Container):
         return result
 
     @staticmethod
-    def _float_type(dtype: Any) -> str:
+    def _type_for(dtype: Any, values: Array) -> str:
+        if dtype.kind in "iu" and _fit(values, getattr(dtype, "numpy_dtype", dtype), gaps=hasattr(dtype, "na_value")):
+            return str(dtype)
         bits = 32 if dtype.kind == "f" and dtype.itemsize == 4 else 64
-        return f"float{bits}" if isinstance(dtype, np.dtype) else f"Float{bits}"
+        return f"float{bits}" if isinstance(dtype, np.dtype) or dtype.name == "str" else f"Float{bits}"
 
 
 class Polars(Container):
@@ -228,7 +322,7 @@ class Polars(Container):
         dtypes = enumerate(self.table.dtypes)
         return {at: kind(dtype) for at, dtype in dtypes if not (dtype.is_float() or dtype.is_decimal())}
 
-    def cells(self, at: int) -> "pl.Series":
+    def _as_cells(self, at: int) -> "pl.Series":
         return as_cells(self.table.to_series(at))
 
     def values(self, positions: Array) -> Array:
@@ -237,11 +331,18 @@ class Polars(Container):
             return (part if all(dtype.is_float() for dtype in part.dtypes) else part.cast(float)).to_numpy(order="c")
         return _as_floats(np.column_stack([column.to_numpy() for column in part]), part.columns)
 
+    def like(self, values: Array, names: Sequence[str]) -> Any:
+        return sys.modules["polars"].DataFrame(values, list(names), orient="row")
+
+    def with_words(self, words: Mapping[int, "pl.Series"]) -> "Polars":
+        return Polars(self.table.with_columns(with_words(self.table.to_series(at), new) for at, new in words.items()))
+
     def replaced(self, positions: Array, values: Array, gappy: Array) -> Any:
         polars, columns = sys.modules["polars"], self.table.get_columns()
         for position, filled in zip(positions[gappy], values.T[gappy], strict=True):
-            filled = filled.astype(np.float32) if columns[position].dtype == polars.Float32 else filled
-            columns[position] = polars.Series(columns[position].name, filled, nan_to_null=True)
+            old, new = columns[position], polars.Series(columns[position].name, filled, nan_to_null=True)
+            fits = old.dtype.is_integer() and new.cast(old.dtype, strict=False).cast(float).equals(new)
+            columns[position] = new.cast(old.dtype) if fits or old.dtype == polars.Float32 else new
         return polars.DataFrame(columns)
 
 
@@ -270,6 +371,17 @@ def _as_floats(values: Array, names: list[Any]) -> Array:
     return floats
 
 
+def with_words(column: "pl.Series", words: "pl.Series") -> "pl.Series":
+    """See `Container.with_words`."""
+    import polars as pl
+
+    if column.dtype == pl.Boolean:
+        return (words.str.to_lowercase() == "true").fill_null(column).alias(column.name)
+    text = words.fill_null(column.cast(pl.String)).alias(column.name)
+    typed = text.cast(column.dtype, strict=False)
+    return typed if typed.null_count() == text.null_count() else text
+
+
 def as_cells(column: "pl.Series") -> "pl.Series":
     """See `Container.cells`."""
     import polars as pl
@@ -284,6 +396,12 @@ def as_cells(column: "pl.Series") -> "pl.Series":
     if column.dtype.is_float():
         return column.fill_nan(None).cast(pl.String).str.strip_suffix(".0").fill_null("")
     return column.cast(pl.String).fill_null("")
+
+
+def _fit(values: Array, dtype: np.dtype[Any], *, gaps: bool) -> bool:
+    """Whether a type of whole numbers can hold them."""
+    known, limits = values[~np.isnan(values)] if gaps else values, np.iinfo(dtype)
+    return bool(((known == np.rint(known)) & (limits.min <= known) & (known <= limits.max)).all())
 
 
 def _moments(index: Any) -> Array | None:

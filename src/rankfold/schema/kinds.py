@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from math import nan
+from math import isnan, nan
 from typing import NamedTuple
 
 from rankfold.base.arrays import Array
@@ -23,6 +23,7 @@ class Kind(StrEnum):
     COUNTER = "counter"
     TIME = "time"
     GROUP = "group"
+    VARIABLE = "variable"  # in a long table, it says what each row's value measures
     TEXT = "text"
     EMPTY = "empty"
     FORMULA = "formula"
@@ -59,6 +60,22 @@ class Column:
     """Those that were given, or that the unit sets. NaN leaves an end to `evident_bounds`."""
     limit: float = nan
     """The limit of detection that a word such as `ND` stands for."""
+
+    def spelled(self, level: float) -> str:
+        return self.labels[int(level)] if self.labels else f"{level:.15g}"
+
+    def __str__(self) -> str:
+        low, high = self.bounds
+        facts = [
+            (self.levels, (" < " if self.kind is Kind.ORDINAL else ", ").join(map(self.spelled, self.levels[:12]))),
+            (len(self.levels) > 12, f"{len(self.levels):,} levels in all"),
+            (self.per_subject, "constant within subjects"),
+            (not isnan(low), f"from {low:g}"),
+            (not isnan(high), f"up to {high:g}"),
+            (not isnan(self.limit), f"limit of detection {self.limit:g}"),
+            (self.missing, f"missing if {' or '.join(map(repr, self.missing))}"),
+        ]
+        return "; ".join([f"{self.name}: {self.kind}", *(fact for holds, fact in facts if holds)])
 
 
 class Censored(NamedTuple):

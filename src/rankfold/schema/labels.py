@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from rankfold.base.arrays import Array
+from rankfold.schema.censoring import are_censored
 from rankfold.schema.containers import Container
 from rankfold.schema.dates import are_unix_times, read_clock, read_dates
 from rankfold.schema.kinds import Kind
@@ -88,9 +89,14 @@ def _is_text(cells: pl.Series, numbers: Array, is_word: Array, stored: Kind) -> 
     """Varied numbers with a word or two, such as `ND`, are measurements however common the words are."""
     if not (count := int(np.count_nonzero(numbers == numbers))):
         return True
+    is_word = is_word.copy()
+    is_word[is_word] = ~are_censored(cells.filter(is_word))
     n_words, is_varied = cells.filter(is_word).n_unique(), len(np.unique(numbers)) > _VARIED
     if stored is Kind.TEXT:  # numbers that were made text on purpose have no word among them
         return not (is_varied and n_words <= 2 and count < (cells != "").sum())
+    # Among few numbers, a repeated word such as `3+` is one more level.
+    if not is_varied and is_word.sum() > 2 * n_words > 0 and cells.filter(is_word).str.contains("^[0-9]").all():
+        return True
     return n_words > _VARIED or (is_word.sum() > count and not (is_varied and n_words <= 2))
 
 

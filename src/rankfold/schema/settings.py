@@ -1,18 +1,20 @@
 """What a user may say about a table's data, as an estimator's keywords or as a command's flags."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
 from rankfold.base.arrays import Array
-from rankfold.errors import InputError
+from rankfold.errors import InputError, check_choice
 from rankfold.schema.codes import Code, as_codes, split_code
 from rankfold.schema.containers import Container
+from rankfold.schema.kinds import Kind
 
 Codes = Code | Iterable[Code] | None
 Names = Iterable[Hashable] | None
+_TOLD_KINDS = [str(kind) for kind in Kind if kind.is_measured or kind in (Kind.ID, Kind.TIME, Kind.TEXT)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,14 +25,16 @@ class DataSettings:
     keep: Codes = None
     use: Names = None
     ignore: Names = None
+    kinds: Mapping[Hashable, str | Sequence[object]] | Sequence[str] | None = None
     bounds: Any = None
     time_column: Hashable | Names = None
     group_column: Hashable | Names = None
     day_first: bool | None = None
+    keep_absent: bool = False
 
     @classmethod
     def of(cls, estimator: object) -> "DataSettings":
-        given = {field.name: getattr(estimator, field.name, None) for field in fields(cls)}
+        given: dict[str, Any] = {field.name: getattr(estimator, field.name, field.default) for field in fields(cls)}
         for name in ("use", "ignore"):
             if isinstance(given[name], str):
                 if given[name] != "auto":
@@ -60,6 +64,23 @@ class DataSettings:
             for at in table.positions(names, "missing"):
                 found[at] += (_as_code(code),)
         return found
+
+    def told_kinds(self, table: Container) -> dict[int, Kind | list[str]]:
+        """By position: a kind, or the levels of an ordered scale."""
+        if table.uses_flags:
+            parts = (text.partition("=") for text in as_list(self.kinds))
+            pairs: list[Any] = [(name, kind.split("<") if "<" in kind else kind) for name, _, kind in parts]
+        elif isinstance(self.kinds, Mapping) or self.kinds is None:
+            pairs = list((self.kinds or {}).items())
+        else:
+            raise InputError(f"kinds must be a dict, such as {{'soil': 'category'}}; got {self.kinds!r}.")
+        told = dict[int, Kind | list[str]]()
+        for name, kind in pairs:
+            if isinstance(kind, str):
+                check_choice(f"The kind of {name!r}", kind, _TOLD_KINDS)
+            decided = Kind(kind) if isinstance(kind, str) else [str(level).strip() for level in as_list(kind)]
+            told |= dict.fromkeys(table.positions([name], "kinds"), decided)
+        return told
 
     def ends(self, table: Container, numeric: Array) -> Array:
         """The low and the high bound of every column, or NaN. Those that name no column go to the `numeric` ones."""

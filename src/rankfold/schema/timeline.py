@@ -34,6 +34,16 @@ class Timeline(NamedTuple):
     group_names: Sequence[str] = ()
     reading: int = 0
     """Which of the ways to read the dates holds."""
+    is_dated: bool = False
+    """Whether the times are seconds since 1970."""
+    is_index: bool = False
+
+    @property
+    def moments(self) -> Array | None:
+        """The times, as dates if they are such."""
+        if self.times is None or not self.is_dated or abs(self.times).max() > 9e12:
+            return self.times
+        return np.rint(1e6 * self.times).astype(np.int64).view("M8[us]")
 
     def __str__(self) -> str:
         order = f"the order of {' and '.join(self.time_names)}" if self.time_names else "the file's order"
@@ -41,10 +51,8 @@ class Timeline(NamedTuple):
 
     def of(self, table: Container) -> "Timeline":
         """The same columns, read from a later table."""
-        if lacking := [name for name in (*self.time_names, *self.group_names) if name not in table.titles]:
-            raise InputError(f"{table.source} has no column {lacking[0]!r}, which tells the model its rows' places.")
-        time, by = ([table.titles.index(name) for name in names] for names in (self.time_names, self.group_names))
-        times = None if self.times is None else _own_times(table)
+        time, by = (list(map(table.position_of, names)) for names in (self.time_names, self.group_names))
+        times = _own_times(table) if self.is_index else None
         if time:
             if not (found := next(_candidates(table, time, time), None)):
                 raise _no_time(table, time[0], 0)
@@ -63,6 +71,8 @@ def find_timeline(
     kinds = (Kind.TEXT, Kind.ID, Kind.COUNTER, Kind.TIME)
     labels = [at for at, kind in schema.left.items() if kind in kinds][: _MOST_LABELS * wanted]
     timely = time or [at for at in labels if schema.left[at] is Kind.TIME]
+    classes = [at for at, column in enumerate(schema.columns) if column.labels or column.kind is Kind.CATEGORY]
+    series_labels = sorted(labels + classes)[: _MOST_LABELS * wanted]
     if wanted and not time and table.has_labels:  # shuffled rows may have a year and a month among their measurements
         timely += [at for at in schema.measured.tolist() if names_a_time(table.titles[at]) and _is_regular(table, at)]
     names, best, fallback = table.titles, None, None
@@ -82,9 +92,12 @@ def find_timeline(
             if 10 * len(unknown) > len(times):
                 continue
             times = _with_blanks_apart(times, unknown)
-        keys = by or _series_columns(table, values, times, [at for at in labels if at not in columns])
+        keys = by or _series_columns(table, values, times, [at for at in series_labels if at not in columns])
         series = _groups(table, keys)
-        found = Timeline(times, series, [names[at] for at in columns], [names[at] for at in keys], reading)
+        is_number = len(columns) == 1 and np.array_equal(readings[0], _numbers(table, columns[0]), equal_nan=True)
+        is_dated = not is_number or 6e8 < times.min() < 4e9
+        time_names, group_names = [names[at] for at in columns], [names[at] for at in keys]
+        found = Timeline(times, series, time_names, group_names, reading, bool(is_dated), is_index=not columns)
         if time or not columns:
             return found
         if (share := _distinct_share(times, series)) >= _DISTINCT:
@@ -98,7 +111,7 @@ def find_timeline(
         raise _no_time(table, time[0], 0)
     if chosen := best or fallback:
         return chosen
-    keys = by or _series_columns(table, values, np.arange(len(values), dtype=float), labels)
+    keys = by or _series_columns(table, values, np.arange(len(values), dtype=float), series_labels)
     return Timeline(None, _groups(table, keys), [], [names[at] for at in keys])
 
 
@@ -134,9 +147,9 @@ def _candidates(
                 clock = next(iter(hours))
                 yield [at, clock], [reading + hours[clock] for reading in readings]
             yield [at], readings
-    if {"year", "month"} <= parts.keys():
-        used = {name: parts[name] for name in _CALENDAR if name in parts}
-        months = 12 * (numbers[used["year"]] - 1970) + numbers[used["month"]] - 1
+    if len(used := {name: parts[name] for name in _CALENDAR if name in parts}) > 1:
+        year, month = (numbers[used[name]] if name in used else np.ones(table.n_rows) for name in ("year", "month"))
+        months = 12 * (year - 1970 * ("year" in used)) + month - 1
         seconds = months.clip(-1e6, 1e6).astype("M8[M]") - np.datetime64(0, "s")
         yield (
             list(used.values()),

@@ -1,7 +1,7 @@
 """`LowRankImputer`: scikit-learn's interface, and data frames, around `rankfold.tables`."""
 
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -12,24 +12,28 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from rankfold.base.arrays import Array
+from rankfold.base.atomic import PathLike
 from rankfold.base.phrases import listed
 from rankfold.core.loop import Callback, StopReason
 from rankfold.errors import ConvergenceWarning, InputError
+from rankfold.schema.arrangement import ArrangedTable
+from rankfold.schema.categories import as_words
 from rankfold.schema.containers import Container
 from rankfold.schema.estimators import checked_table
 from rankfold.schema.kinds import Kind
 from rankfold.schema.settings import Codes, DataSettings, Names
 from rankfold.schema.table import find_schema
-from rankfold.schema.timeline import find_timeline
 from rankfold.tables.columns import Bounds
-from rankfold.tables.model import Seed, fit_table
+from rankfold.tables.imputation import Imputation, beside
+from rankfold.tables.model import Seed
 
 
 class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     """Fill the gaps of a table from the other columns and, on request, from the rows before and after.
 
-    Arrays, pandas and polars frames go in, and the same kind comes out. Observed cells, labels and columns that are
-    not numbers are left as they are. Damping, scales and interval widths are chosen on cells hidden from a trial fit.
+    Arrays, pandas and polars frames go in, and the same kind comes out. Numbers, categories and booleans are used and
+    filled, and keep their types. Observed cells, ids, times and free text are left as they are. The model, its scales
+    and its interval widths are chosen on cells hidden from a trial fit.
 
     Parameters
     ----------
@@ -44,9 +48,14 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     missing : a number or word, a list of them, or a dict of those by column
         What stands for a gap, besides NaN and null.
     keep : a number, a list of them, or "all"
-        Numbers that look like such a code, and so would be refused, but are data.
+        Numbers that look like such a code, and so would be refused, but are data. "limits" keeps cells like `<0.6`.
     use, ignore : lists of columns
         Measurements that were taken for counters, ids or times; and columns to neither use nor fill.
+    kinds : dict by column
+        "amount", "whole", "binary", "ordinal", "category", "angle", "total", "id", "time" or "text"; or the levels of
+        an ordered scale, as a list.
+    keep_absent : bool
+        Leave a column's gaps in the groups of rows in which it was never observed, as pregnancies among men.
     bounds : (low, high), or a dict of such pairs by column
         Limits on the fills. Where an end is None, the data's evident bound is used.
     log_scale : bool
@@ -76,6 +85,8 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         keep: Codes = None,
         use: Names = None,
         ignore: Names = None,
+        kinds: Mapping[Hashable, str | Sequence[object]] | None = None,
+        keep_absent: bool = False,
         bounds: Bounds | Mapping[Hashable, Bounds] | None = None,
         log_scale: bool = True,
         max_iter: int | None = None,
@@ -91,6 +102,8 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self.keep = keep
         self.use = use
         self.ignore = ignore
+        self.kinds = kinds
+        self.keep_absent = keep_absent
         self.bounds = bounds
         self.log_scale = log_scale
         self.max_iter = max_iter
@@ -99,50 +112,26 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self.n_threads = n_threads
 
     def fit(self, X: Any, y: Any = None, *, times: ArrayLike | None = None, groups: ArrayLike | None = None) -> Self:
-        table, settings, time_series = self._read(X, reset=True), DataSettings.of(self), self.time_series
-        if time_series is None:
-            time_series = "auto" if times is not None or self.time_column is not None else False
-        self.schema_ = schema = find_schema(table, settings)
-        if not len(schema.measured):
-            lacking = "observed value" if set(schema.left.values()) == {Kind.EMPTY} else "column of measurements"
-            raise InputError(f"The table has no {lacking}. {' '.join(schema.describe())} Name a column in `use`.")
-        self.measured_columns_, values = schema.measured, schema.values(table)
-        timeline = find_timeline(table, schema, values, settings, wanted=bool(time_series) and times is None)
-        self._timeline = timeline._replace(times=None if timeline.times is None else np.empty(0), groups=None)
-        self.model_ = fit_table(
-            values,
-            times=timeline.times if times is None else times,
-            groups=timeline.groups if groups is None else groups,
-            time_series=time_series,
-            bounds=schema.bounds,
-            log_scale=self.log_scale,
-            max_iter=self.max_iter,
-            callback=self.callback,
-            random_state=self.random_state,
-            n_threads=self.n_threads,
-        )
-        self.validation_ = found = self.model_.validation
-        self.rank_, self.n_iter_ = found.rank, len(found.history)
-        if not found.stop_reason.converged and found.stop_reason is not StopReason.CALLBACK:
-            warnings.warn(found.stop_reason.advice, ConvergenceWarning, stacklevel=2)
-        if wild := [table.place(row, schema.measured[at]) for row, at in found.wild_cells[:4]]:
-            warnings.warn(f"Kept, but too far out to learn from: {listed(wild, 3)}.", stacklevel=2)
+        self._fit(X, times, groups)
         return self
 
     def transform(self, X: Any, *, times: ArrayLike | None = None, groups: ArrayLike | None = None) -> Any:
         """`X` with its gaps filled. Each row, or with row order in use each series, is filled on its own."""
-        return self._apply(X, times, groups, lambda values, **order: [self.model_.fill(values, **order)])[0]
+        table, arranged = self._arranged(X, times, groups)
+        return self._like(table, arranged, [self._imputation.fill(arranged)])[0]
 
     def fit_transform(
         self, X: Any, y: Any = None, *, times: ArrayLike | None = None, groups: ArrayLike | None = None
     ) -> Any:
-        return self.fit(X, times=times, groups=groups).transform(X, times=times, groups=groups)
+        table, arranged = self._fit(X, times, groups)
+        return self._like(table, arranged, [self._imputation.fill(arranged)])[0]
 
     def interval(
         self, X: Any, *, level: float = 0.9, times: ArrayLike | None = None, groups: ArrayLike | None = None
     ) -> tuple[Any, Any]:
         """(low, high): two copies of `X`, with the ends of each gap's interval in place of the gap."""
-        low, high = self._apply(X, times, groups, lambda X, **order: self.model_.interval(X, level=level, **order))
+        table, arranged = self._arranged(X, times, groups)
+        low, high = self._like(table, arranged, self._imputation.interval(arranged, level))
         return low, high
 
     def sample(
@@ -155,11 +144,35 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         random_state: Seed = 0,
     ) -> list[Any]:
         """Multiple imputations: copies of `X` with the gaps drawn at random, to analyse apart and pool."""
+        table, arranged = self._arranged(X, times, groups)
+        return self._like(table, arranged, self._imputation.sample(arranged, n_imputations, random_state))
 
-        def draw(values: Array, **order: Any) -> list[Array]:
-            return self.model_.sample(values, n_imputations, random_state=random_state, **order)
+    def probabilities(
+        self, X: Any, *, times: ArrayLike | None = None, groups: ArrayLike | None = None
+    ) -> dict[Hashable, Any]:
+        """For each binary, ordinal or category column: a table like `X` with each level's probability in each row."""
+        table, arranged = self._arranged(X, times, groups)
+        found = {}
+        for place, chances in self._imputation.probabilities(arranged).items():
+            column = self.schema_.columns[at := self.measured_columns_[place]]
+            found[table.names[at]] = table.like(chances, list(map(column.spelled, column.levels)))
+        return found
 
-        return self._apply(X, times, groups, draw)
+    def save(self, path: PathLike) -> None:
+        """Write the fitted imputer, with no pickle, for `LowRankImputer.load` or `rankfold fill --model`."""
+        check_is_fitted(self, "model_")
+        self._imputation.save(path)
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """An imputer that fills as the saved one did. Its parameters, which only a new `fit` uses, are the defaults."""
+        self = cls()
+        self._adopt(Imputation.load(path))
+        self.n_features_in_, self._frame_names = len(self.schema_.columns), None
+        if self._imputation.arrangement.is_named:
+            self._frame_names = [column.name for column in self.schema_.columns]
+            self.feature_names_in_ = np.array(self._frame_names, object)
+        return self
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -167,20 +180,68 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
-    def _apply(
-        self, X: Any, times: ArrayLike | None, groups: ArrayLike | None, method: Callable[..., Sequence[Array]]
-    ) -> list[Any]:
+    def _fit(self, X: Any, times: ArrayLike | None, groups: ArrayLike | None) -> tuple[Container, ArrangedTable]:
+        table, settings, time_series = self._read(X, reset=True), DataSettings.of(self), self.time_series
+        if time_series is None:
+            time_series = "auto" if times is not None or self.time_column is not None else False
+        schema = find_schema(table, settings, mixed=True)
+        if not len(schema.measured):
+            lacking = "observed value" if set(schema.left.values()) == {Kind.EMPTY} else "column of measurements"
+            raise InputError(f"The table has no {lacking}. {' '.join(schema.describe())} Name a column in `use`.")
+        imputation, arranged = Imputation.fit(
+            table,
+            schema,
+            schema.read(table),
+            settings,
+            time_series=time_series,
+            times=times,
+            groups=groups,
+            log_scale=self.log_scale,
+            max_iter=self.max_iter,
+            callback=self.callback,
+            random_state=self.random_state,
+            n_threads=self.n_threads,
+        )
+        self._adopt(imputation)
+        if not (reason := self.validation_.stop_reason).converged and reason is not StopReason.CALLBACK:
+            warnings.warn(reason.advice, ConvergenceWarning, stacklevel=3)
+        self._name_wild(table, arranged, self.validation_.wild_cells)
+        for remark in imputation.remarks("keep_absent=True"):
+            warnings.warn(remark, stacklevel=3)
+        return table, arranged
+
+    def _adopt(self, imputation: Imputation) -> None:
+        self._imputation, self.model_, self.schema_ = imputation, imputation.model, imputation.arrangement.schema
+        self.measured_columns_, self.validation_ = self.schema_.measured, self.model_.validation
+        self.rank_, self.n_iter_ = self.validation_.rank, len(self.validation_.history)
+
+    def _arranged(self, X: Any, times: ArrayLike | None, groups: ArrayLike | None) -> tuple[Container, ArrangedTable]:
         check_is_fitted(self, "model_")
         table = self._read(X, reset=False)
-        values, order = self.schema_.values(table), {}
-        if self.validation_.uses_row_order:
-            timeline = self._timeline.of(table)
-            order = {"times": timeline.times if times is None else times}
-            order["groups"] = timeline.groups if groups is None else groups
+        arranged = beside(self._imputation.arrangement.read(table, self.schema_.read(table)), times, groups)
+        self._name_wild(table, arranged, self._imputation.wild_cells(arranged))
+        return table, arranged
+
+    def _name_wild(self, table: Container, arranged: ArrangedTable, cells: Array) -> None:
+        places = [table.place(row, self.measured_columns_[at]) for row, at in map(arranged.cell, cells[:4])]
+        if places:
+            warnings.warn(f"Kept, but too far out to learn from: {listed(places, 3)}.", stacklevel=4)
+
+    def _like(self, table: Container, arranged: ArrangedTable, copies: list[Array]) -> list[Any]:
+        """Tables of the type of the given one."""
+        (values, _, kept), positions, worded = arranged.given, self.measured_columns_, self.schema_.worded
         if left := self.schema_.gaps_left(table):
-            warnings.warn(f"Gaps are left in {listed(left)}. Name such a column in `use` or `ignore`.", stacklevel=3)
-        gappy = np.asarray(np.isnan(values).any(0))
-        return [table.replaced(self.measured_columns_, copy, gappy) for copy in method(values, **order)]
+            warnings.warn(f"Gaps are left in {listed(left)}. Name such a column in `kinds` or `ignore`.", stacklevel=3)
+        gaps = np.isnan(values)
+        # A column that keeps some of its text gets its fills as text too.
+        texts = {*worded, *([] if kept is None else np.flatnonzero(kept.any(0)).tolist())}
+        gappy, results = np.asarray(gaps.any(0)), []
+        changed, gappy[list(texts)] = [place for place in sorted(texts) if gappy[place]], False
+        for copy in copies:
+            fills = {place: np.where(gaps[:, place], copy[:, place], np.nan) for place in changed}
+            words = {int(positions[at]): as_words(self.schema_.columns[positions[at]], fills[at]) for at in changed}
+            results.append((table.with_words(words) if words else table).replaced(positions, copy, gappy))
+        return results
 
     def _read(self, X: Any, reset: bool) -> Container:
         if scipy.sparse.issparse(X):

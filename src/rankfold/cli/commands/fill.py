@@ -1,7 +1,7 @@
 """`rankfold fill`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -22,6 +22,26 @@ def command(
     intervals: Annotated[Path | None, Option(metavar="FILE", help="Write each fill's low and high end.")] = None,
     level: Annotated[float, Option(metavar="SHARE", help="The share of true values inside their intervals.")] = 0.9,
     mask: Annotated[Path | None, Option(metavar="FILE", help="Write 1 for each filled cell, and 0 elsewhere.")] = None,
+    probabilities: Annotated[
+        Path | None, Option(metavar="FILE", help="Write each level's probability, for the categories with gaps.")
+    ] = None,
+    draws: Annotated[
+        int, Option(min=0, max=1000, metavar="N", help="Also write N copies with the gaps drawn at random, to pool.")
+    ] = 0,
+    save: Annotated[Path | None, Option(metavar="MODEL", help="Write the model, to fill later files with.")] = None,
+    model: Annotated[Path | None, Option("--model", metavar="MODEL", help="Fill with a saved model.")] = None,
+    kinds: Annotated[
+        list[str] | None,
+        Option(
+            "--kinds",
+            "--kind",
+            metavar="COLUMN=KIND",
+            help="amount, whole, binary, ordinal, category, angle, total, id, time, text, or low<mid<high. Repeatable.",
+        ),
+    ] = None,
+    keep_absent: Annotated[
+        bool, Option("--keep-absent", help="Leave a column's gaps in groups in which it was never observed.")
+    ] = False,
     bounds: Annotated[
         list[str] | None, Option(metavar="[COLUMN=]LOW:HIGH", help="Limits on the fills, such as RH=0:100. Repeatable.")
     ] = None,
@@ -38,20 +58,35 @@ def command(
     use: flags.Use = None,
     ignore: flags.Ignore = None,
     max_iter: Annotated[int | None, Option(min=1, metavar="N", help="The most sweeps over the data.")] = None,
-    seed: Annotated[int, Option(min=0, metavar="N", help="Chooses the cells that are held out.")] = 0,
+    seed: Annotated[int, Option(min=0, metavar="N", help="Chooses the held-out cells and the draws.")] = 0,
 ) -> None:
     """Fill the gaps in a table, and change nothing else."""
     from rankfold.cli import filling
-    from rankfold.errors import check_level
+    from rankfold.errors import InputError, check_level
     from rankfold.io.tables import read_table
     from rankfold.schema.settings import DataSettings
-    from rankfold.schema.timeline import find_timeline
 
     check_level(level)
-    outputs = filling.plan_outputs(table, output, in_place, intervals=intervals, mask=mask, report=report)
-    with reading():
-        keys = {"time_column": time_column, "group_column": group_column}
-        read = read_table(table, options, use=use, ignore=ignore, bounds=bounds, **keys)
-        settings = DataSettings(day_first=day_first, time_column=time_column, group_column=group_column)
-        timeline = find_timeline(read.cells, read.schema, read.values, settings, wanted=time_series is not False)
-    filling.fill(read, timeline, outputs, time_series=time_series, level=level, max_iter=max_iter, seed=seed)
+    others = {"intervals": intervals, "mask": mask, "probabilities": probabilities, "report": report, "save": save}
+    outputs = filling.plan_outputs(table, model, output, in_place, draws, **others)
+    told: dict[str, Any] = {"use": use, "ignore": ignore, "kinds": kinds, "bounds": bounds, "day_first": day_first}
+    told |= {"time_column": time_column, "group_column": group_column, "keep_absent": keep_absent or None}
+    if model:
+        from rankfold.tables.imputation import Imputation
+
+        for name, value in (told | {"time_series": time_series, "max_iter": max_iter, "report": report}).items():
+            if value is not None:
+                raise InputError(f"--{name.replace('_', '-')} is for a new fit, and --model makes none. Leave one out.")
+        saved = Imputation.load(model)
+        with reading():
+            read = read_table(table, options, schema=saved.arrangement.schema)
+        found: filling.FittedTable | None = filling.FittedTable.saved(read, saved)
+    else:
+        with reading():
+            read = read_table(table, options, mixed=True, **told)
+        is_table = outputs.need_a_model or any(value is not None for value in (time_series, *told.values()))
+        if len(shape := read.grid.shape) > 2 and not is_table:
+            filling.fill_array(read, shape, outputs, level=level, max_iter=max_iter, random_state=seed)
+            return
+        found = filling.learn(read, DataSettings(**told), outputs, time_series, max_iter=max_iter, random_state=seed)
+    filling.write(read, found, outputs, level=level, seed=seed)

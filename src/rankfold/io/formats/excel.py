@@ -91,7 +91,7 @@ class SheetReader(RowReader):
         )
 
     def write_changed(self, file: BinaryIO, lines: Array, columns: Array, values: Array) -> None:
-        """Copy the workbook with these cells set, given in reading order.
+        """Copy the workbook with these cells set to numbers or words, given in reading order.
 
         The sheet's XML is edited where it stands. Loading and saving with a library would drop charts, and the
         stored results of formulas.
@@ -229,7 +229,7 @@ def _column_of(reference: str) -> int:
 
 
 def _set_cells(name: str, data: Any, lines: Array, columns: Array, values: Array) -> None:
-    space, changes = data.tag.removesuffix("sheetData"), defaultdict[int, dict[int, float]](dict)
+    space, changes = data.tag.removesuffix("sheetData"), defaultdict[int, dict[int, float | str]](dict)
     for line, column, value in zip(lines.tolist(), columns.tolist(), values.tolist(), strict=True):
         changes[line - 1][column] = value
     rows = _children(data, f"{space}row", _row_of, {at: str(at + 1) for at in changes})
@@ -245,7 +245,13 @@ def _set_cells(name: str, data: Any, lines: Array, columns: Array, values: Array
                 )
             cell.attrib.pop("t", None)
             cell[:] = [part for part in cell if part.get("ref")]  # a formula that other cells share has to stay
-            etree.SubElement(cell, f"{space}v").text = repr(value)
+            if isinstance(value, str) and value not in ("true", "false"):
+                cell.set("t", "inlineStr")  # which is never taken for a formula
+                etree.SubElement(etree.SubElement(cell, f"{space}is"), f"{space}t").text = value
+                continue
+            if isinstance(value, str):
+                cell.set("t", "b")
+            etree.SubElement(cell, f"{space}v").text = repr(int(value == "true") if isinstance(value, str) else value)
 
 
 def _children(parent: Any, tag: str, position_of: Callable[[str], int], needed: dict[int, str]) -> dict[int, Any]:
