@@ -15,6 +15,7 @@ import numpy as np
 
 from rankfold.completion.learned_damping import CERTAIN, NO_ASSUMPTIONS, Assumptions, LearnedDamping
 from rankfold.completion.left_out import LeftOut
+from rankfold.core.factors import with_typical_rows
 from rankfold.core.loop import Estimate, Step, StopReason
 from rankfold.core.starts import Factors
 from rankfold.data.entries.grouped import COLS, RAW, ROWS
@@ -130,10 +131,8 @@ class Automatic:
         return estimate.left[:, :rank] / np.sqrt(self._scale), estimate.right[:, :rank] / np.sqrt(self._scale)
 
     def _unscaled(self, grown: Estimate) -> Estimate:
-        factors = [np.sqrt(self._scale) * factor for factor in (grown.left, grown.right)]
-        for factor, counts in zip(factors, self.counts, strict=True):
-            factor[counts == 0] = factor[counts > 0].mean(0)
-        return Estimate(factors[0], factors[1], self._scale * grown.noise)
+        factors = np.sqrt(self._scale) * grown.left, np.sqrt(self._scale) * grown.right
+        return Estimate(*with_typical_rows(factors, self.counts), self._scale * grown.noise)
 
     def _damp(self, worth_trying: float, searching: bool = False) -> Generator[Step, None, tuple[Step, bool]]:
         """Run until settled, or until the noise is below `worth_trying`; return the last step, and which it was."""

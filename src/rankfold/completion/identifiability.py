@@ -5,15 +5,12 @@ import scipy.sparse
 
 from rankfold.base.arrays import Array
 from rankfold.core.fit import Fit
-from rankfold.core.loop import StopReason
 from rankfold.data.entries.grouped import standard_units
 from rankfold.data.entries.observed import ResidentEntries
 from rankfold.data.entries.triplets import Triplets
 from rankfold.data.problem import degrees_of_freedom, occupied_shape
 
 _PRECISE = 0.5  # the residual, as a share of the data's deviation, below which wrong factors would mislead
-_MANY, _LONE = 20, 0.5  # lines for each direction, and the leverage of one of them
-_MOSTLY_GAPS = 0.25  # the share of its cells that such a line has at most
 _POWER_STEPS = 5
 _ENOUGH_PER_LINE = 30  # entries, to show the pattern
 _PROBES = 4000
@@ -39,22 +36,6 @@ def is_close(noise: float, sample: Array) -> bool:
 def is_mostly_alike(sample: Array) -> bool:
     """A few spikes on a level have low rank, wherever they are put."""
     return bool(np.unique(sample, return_counts=True)[1].max() > len(sample) / 2)
-
-
-def leans_on_one_line(fit: Fit) -> bool:
-    """Whether an inexact fit gives most of a direction to one of many lines, as a local minimum does.
-
-    So does a real outlier, but then its entries show it; a local minimum needs a line that is mostly gaps.
-    """
-    assert fit.counts is not None
-    if fit.stop_reason is not StopReason.NOISE_FLOOR:
-        return False
-    for factor, counts, length in zip((fit.left, fit.right), fit.counts, fit.shape[::-1], strict=True):
-        if len(factor) > _MANY * factor.shape[1] and (sparse := counts < _MOSTLY_GAPS * length).any():
-            basis = np.linalg.qr(factor)[0][sparse]
-            if np.einsum("ij,ij->i", basis, basis).max() > _LONE:
-                return True
-    return False
 
 
 def disagree(fit: Fit, other: Fit, tol: float) -> bool:

@@ -75,9 +75,8 @@ class Restarts:
         assert fit.counts is not None
         if not fit.converged or fit.counts[0].sum() == fit.shape[0] * fit.shape[1]:
             return False
-        return identifiability.is_close(fit.noise, self._sample) and (
-            identifiability.is_mostly_alike(self._sample) or identifiability.leans_on_one_line(fit) or self._clustered
-        )
+        is_close = identifiability.is_close(fit.noise, self._sample)
+        return is_close and (identifiability.is_mostly_alike(self._sample) or self._clustered)
 
     @cached_property
     def _clustered(self) -> bool:

@@ -20,6 +20,12 @@ def balanced(u: Array, s: Array, vh: Array) -> tuple[Array, Array]:
     return u * np.sqrt(s), vh.conj().T * np.sqrt(s)
 
 
+def with_typical_rows(factors: tuple[Array, Array], counts: tuple[Array, Array]) -> tuple[Array, Array]:
+    """A row with no entries becomes the mean of the others."""
+    left, right = (np.where(n[:, None] > 0, part, part[n > 0].mean(0)) for part, n in zip(factors, counts, strict=True))
+    return left, right
+
+
 def matrix_root(gram: Array, least: float = 0.0) -> Array:
     """C with C Cᵀ equal to a symmetric matrix whose eigenvalues are raised to at least `least`."""
     values, axes = np.linalg.eigh(gram)

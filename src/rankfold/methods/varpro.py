@@ -16,7 +16,7 @@ import scipy.sparse
 from scipy.linalg import LinAlgError, cho_factor, cho_solve
 
 from rankfold.base.arrays import Array
-from rankfold.core.factors import balanced
+from rankfold.core.factors import balanced, with_typical_rows
 from rankfold.core.loop import Estimate, Step, StopReason
 from rankfold.data.entries.triplets import Triplets
 from rankfold.data.problem import degrees_of_freedom, occupied_shape
@@ -104,11 +104,8 @@ class VariableProjection:
     def estimate(self) -> Estimate:
         short, long, *_, squares = self._point
         u, s, vh = np.linalg.svd(long, full_matrices=False)
-        factors = balanced(u, self._unit * s, vh @ short.T)[:: self._order]
-        for factor, counts in zip(factors, self.counts, strict=True):
-            factor[counts == 0] = factor[counts > 0].mean(0)
+        left, right = with_typical_rows(balanced(u, self._unit * s, vh @ short.T)[:: self._order], self.counts)
         spare = self._lines.nnz - degrees_of_freedom(occupied_shape(self.counts), len(s))
-        left, right = map(np.ascontiguousarray, factors)
         return Estimate(left, right, self._unit * (squares / max(spare, 1)) ** 0.5)
 
     def _projected(self, short: Array) -> _Projected:
