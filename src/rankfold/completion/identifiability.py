@@ -15,7 +15,7 @@ _POWER_STEPS = 5
 _ENOUGH_PER_LINE = 30  # entries, to show the pattern
 _PROBES = 4000
 _END = 0.05  # of the entries, at each end of the pattern
-_MOST_DISSENT = 0.15  # of a cell's deviation, on average; planted problems that are well posed stay below it
+_MOST_DISSENT = 0.25  # of a cell's deviation; planted problems that are well posed stay below it
 
 
 def has_too_few_entries(fit: Fit, psd: bool = False) -> bool:
@@ -46,7 +46,8 @@ def disagree(fit: Fit, other: Fit, tol: float) -> bool:
     ours = fit.predict(rows, cols)
     allowed = fit.posterior.deviation(rows, cols) + np.sqrt(max(tol, 1e-12)) * np.abs(ours).mean()
     dissent = np.abs(other.predict(rows, cols) - ours) / allowed.clip(np.finfo(float).tiny)
-    return bool(np.mean(dissent.clip(max=1e6)) > _MOST_DISSENT)
+    # Clipped, or a few lines with hardly any entries would speak for the whole.
+    return bool(np.mean(dissent.clip(max=1) ** 2) > _MOST_DISSENT**2)
 
 
 def is_loosely_linked(fit: Fit, triplets: Triplets) -> bool:

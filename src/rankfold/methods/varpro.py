@@ -104,7 +104,8 @@ class VariableProjection:
     def estimate(self) -> Estimate:
         short, long, *_, squares = self._point
         u, s, vh = np.linalg.svd(long, full_matrices=False)
-        left, right = with_typical_rows(balanced(u, self._unit * s, vh @ short.T)[:: self._order], self.counts)
+        left, right = balanced(u, self._unit * s, vh @ short.T)[:: self._order]
+        left, right = with_typical_rows((left, right), self.counts)
         spare = self._lines.nnz - degrees_of_freedom(occupied_shape(self.counts), len(s))
         return Estimate(left, right, self._unit * (squares / max(spare, 1)) ** 0.5)
 
