@@ -1,8 +1,8 @@
 """The error in gaps that are too large to copy: after a sensor has stopped, or where a whole site lacks a column.
 
 Relations between columns drift over time and differ between sites, which scattered hidden cells cannot show. So such a
-column is cross-validated by whole blocks. Where its gaps are longer than half of what was seen, the error is taken to
-go on growing by the same power of the length.
+column is cross-validated by whole blocks. Its gaps may lie further away than any block: the error is then extrapolated,
+by a power of their length and by how much worse the other columns' relations hold there.
 """
 
 from collections.abc import Callable, Generator, Sequence
@@ -12,15 +12,18 @@ import numpy as np
 import scipy.sparse
 
 from rankfold.base.arrays import Array
+from rankfold.tables.gaussian import GaussianModel
 from rankfold.tables.holdout import SHARE, HeldOut, leaders, missing_runs
 from rankfold.tables.interpolation import NearestObserved
 from rankfold.tables.order import RowOrder
+from rankfold.tables.predictor import with_fills
 from rankfold.tables.trials import RowTrial
 
 _FOLDS, _LEAST_BLOCK, _LEAST_VALUES = 4, 8, 24
 _BY_CHANCE = 0.01  # the expected number of such blocks among scattered gaps, below which they are no accident
-_DRIFTS = 1.2  # the ratio of the error in blocks to the model's own word, from which a column is taken to drift
+_DRIFTS = 1.2  # the ratio of the errors to their noise from row to row, from which a column is taken to drift
 _STEEPEST = 0.5  # the power by which a random walk strays
+_WITNESSES, _WIDEST = 24, 2.0  # columns; and the standard deviations at which extrapolation ends
 
 
 class Drift(NamedTuple):
@@ -92,26 +95,51 @@ def measure_drift(
     folds = np.where(
         blocks < 0, -1, (blocks + leaders(~seen)[cols]) % turns
     )  # columns lost together are hidden together
-    sums = np.zeros((3, scores.shape[1]))
+    misses = np.full(scores.shape, np.nan)
     for fold in range(turns.max()):
         hidden = np.zeros_like(seen)
-        hidden[:, cols] = seen[:, cols] & (folds == fold % turns)
+        hidden[:, cols] = seen[:, cols] & (folds == fold)
         usable = np.flatnonzero((seen & ~hidden)[rows].sum(0) > 1)
         holdout = HeldOut.of(scores[rows].take(usable, 1), hidden[rows].take(usable, 1))
         if len(holdout.truth):
             yield from (trial := start(holdout)).sweeps()
-            mean, variance = (side[holdout.cells] for side in trial.prediction)
-            for total, part in zip(sums, (None, (mean - holdout.truth) ** 2, variance), strict=True):
-                total += np.bincount(usable[holdout.cols], part, len(total))
-    for (col, blocking), count in zip(blockings.items(), n_blocks, strict=True):
-        cells, squares, variances = sums[:, col]
-        ratio, hidden_length = np.sqrt(squares / (variances or np.inf)), np.count_nonzero(blocking.blocks >= 0) / count
-        if ratio > _DRIFTS or (in_order and cells):
-            beyond = max(blocking.length / hidden_length, 1) if ratio > _DRIFTS else 1
-            power = min(np.log(max(ratio, 1)) / np.log(max(hidden_length, 2)), _STEEPEST)
-            drift.deviations[col], drift.extrapolated[col] = np.sqrt(squares / cells) * beyond**power, beyond > 1.5
-            drift.depths[col] = hidden_length / 4
+            cells = np.flatnonzero(rows)[holdout.rows], usable[holdout.cols]
+            misses[cells] = trial.prediction.mean[holdout.cells] - holdout.truth
+    for (col, (block, length)), count in zip(blockings.items(), n_blocks, strict=True):
+        errors = misses[np.argsort(block, kind="stable"), col]
+        if len(errors := errors[~np.isnan(errors)]) < _LEAST_BLOCK:
+            continue
+        error, block_length = np.sqrt(np.mean(errors**2)), np.count_nonzero(block >= 0) / count
+        ratio = max(error / np.sqrt(np.mean(np.diff(errors) ** 2) / 2 + 1e-300), 1)
+        if ratio > _DRIFTS:
+            beyond, power = max(length / block_length, 1), min(np.log(ratio) / np.log(max(block_length, 2)), _STEEPEST)
+            growth = beyond**power * max(_witnessed(scores, np.where(block < 0, -1, block % _FOLDS)), 1)
+            error = max(error, min(error * growth, _WIDEST))
+            drift.extrapolated[col] = beyond > 1.5
+        if ratio > _DRIFTS or in_order:
+            drift.deviations[col], drift.depths[col] = error, block_length / 4
     return drift
+
+
+def _witnessed(scores: Array, folds: Array) -> float:
+    """How much worse the columns known throughout predict one another in the rows of fold −1 than in any other."""
+    seen, away = ~np.isnan(scores), folds < 0
+    known = np.minimum(seen[away].mean(0), seen[~away].mean(0))
+    table = scores[:, np.argsort(-known, kind="stable")[: min(_WITNESSES, np.count_nonzero(known > 0.5))]]
+
+    def squares(learning: Array, judged: Array) -> Array:
+        """Of each column's residuals, where gaps hold their expected values."""
+        model = GaussianModel(np.nanmean(table, 0), np.eye(table.shape[1]), 1)
+        for _ in range(4):
+            filled = with_fills(table[learning], model.predict(table[learning], None).mean)
+            ridge = (1e-3 + table.shape[1] / len(filled)) * np.eye(table.shape[1])
+            model = GaussianModel(filled.mean(0), np.cov(filled.T, bias=True) + ridge, 1)
+        return (model.residuals(with_fills(table[judged], model.predict(table[judged], None).mean)) ** 2).sum(0)
+
+    if not table.shape[1]:
+        return 1.0
+    near = sum(squares(~away & (folds != fold), folds == fold) for fold in np.unique(folds[~away])) / np.sum(~away)
+    return float(np.sqrt(np.mean(squares(~away, away) / np.sum(away) / (near + 1e-12))))
 
 
 def _stretches(n: int, starts: Array, lengths: Array, edges: Array) -> Blocking:

@@ -10,6 +10,7 @@ from rankfold.base.arrays import Array
 SHARE, _MOST_SHARE, _ENOUGH_GAPS = 0.06, 0.12, 1000
 _MOST_COMPARED = 512  # columns, beyond which their patterns are not compared
 _ROUNDS = 6
+_MOST_TAKEN = 0.8  # of the rows; beyond it, too few would be left to judge the complete columns by
 _REPEATED = 0.05  # the share of rows from which repeats matter
 STRETCH = 128  # rows that are sampled together
 _ENOUGH_ROWS, _ENOUGH_ROWS_PER_COLUMN = 30_000, 300
@@ -122,6 +123,9 @@ def hold_out(missing: Array, rng: np.random.Generator, twins: Array | None = Non
     short = np.flatnonzero((copies > _ROUNDS) | (gap_cells == 0))
     hidden[:, short] |= rng.random((n, len(short))) < np.where(gap_cells[short] > 0, share / 4, share)
     hidden &= ~missing
+    # A complete column is always there to predict the real gaps, so it loses no cell beside one that stands for them.
+    if (complete := gap_cells == 0).any() and (taken := hidden[:, ~complete].any(1)).mean() < _MOST_TAKEN:
+        hidden[np.ix_(taken, complete)] = False
     return np.ascontiguousarray(hidden & (counts - hidden.sum(0) >= np.maximum(2, counts / 2)))
 
 
