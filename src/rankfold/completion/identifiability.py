@@ -5,6 +5,7 @@ import scipy.sparse
 
 from rankfold.base.arrays import Array
 from rankfold.core.fit import Fit
+from rankfold.core.loop import StopReason
 from rankfold.data.entries.grouped import standard_units
 from rankfold.data.entries.observed import ResidentEntries
 from rankfold.data.entries.triplets import Triplets
@@ -46,8 +47,9 @@ def disagree(fit: Fit, other: Fit, tol: float) -> bool:
     ours = fit.predict(rows, cols)
     allowed = fit.posterior.deviation(rows, cols) + np.sqrt(max(tol, 1e-12)) * np.abs(ours).mean()
     dissent = np.abs(other.predict(rows, cols) - ours) / allowed.clip(np.finfo(float).tiny)
-    # Clipped, or a few lines with hardly any entries would speak for the whole.
-    return bool(np.mean(dissent.clip(max=1) ** 2) > _MOST_DISSENT**2)
+    # An exact fit vouches for every cell. Under noise, a few lines with hardly any entries must not speak for all.
+    most = 1e6 if fit.stop_reason is StopReason.CONVERGED else 1
+    return bool(np.mean(dissent.clip(max=most) ** 2) > _MOST_DISSENT**2)
 
 
 def is_loosely_linked(fit: Fit, triplets: Triplets) -> bool:
