@@ -392,7 +392,7 @@ def unequal_table(seed=1):
     return truth, np.where(rng.random(truth.shape) < 0.2, np.nan, truth)
 
 
-def test_a_table_of_unequal_columns_is_fitted_once_and_ends_no_worse_than_it_began():
+def test_a_table_of_unequal_columns_ends_no_worse_than_it_began():
     (truth, X), errors = unequal_table(), []
 
     def watch(progress):
@@ -401,7 +401,7 @@ def test_a_table_of_unequal_columns_is_fitted_once_and_ends_no_worse_than_it_beg
             errors.append(relative_error((left @ right.T)[np.isnan(X)], truth[np.isnan(X)]))
 
     fit = rf.complete(X, callback=watch)
-    assert (fit.stop_reason, fit.n_iter // 10) == ("noise_floor", len(errors))
+    assert (fit.stop_reason, fit.scales is None, fit.n_iter < 200) == ("noise_floor", False, True)
     assert max(*errors, relative_error(fit.to_dense()[np.isnan(X)], truth[np.isnan(X)])) < 1.15 * errors[0]
 
 

@@ -8,12 +8,14 @@ import numpy as np
 
 from rankfold.completion.automatic import Automatic
 from rankfold.completion.checkpoint import Checkpoint, solve_resumably
+from rankfold.completion.identifiability import is_clustered
 from rankfold.completion.learned_damping import NO_ASSUMPTIONS, Assumptions
 from rankfold.completion.multistart import Restarts
+from rankfold.completion.noise_levels import NoiseLevels
 from rankfold.core.fit import Fit, solve
 from rankfold.core.loop import Estimate, Limits
 from rankfold.core.starts import given_start
-from rankfold.data.entries.observed import ObservedEntries, ResidentEntries
+from rankfold.data.entries.observed import ObservedEntries, ResidentEntries, as_entries
 
 
 class DefaultMethod(NamedTuple):
@@ -30,8 +32,16 @@ class DefaultMethod(NamedTuple):
         if not isinstance(entries, ResidentEntries) or self.assumptions.likelihood:
             return self.run(entries, limits, init, checkpoint)
         restarts = Restarts(self.run, entries, limits, self.rng)
-        first_limits = limits if checkpoint else restarts.first_limits  # a checkpoint ends with its fit
-        return restarts.checked(self.run(entries, first_limits, init, checkpoint))
+        levels = NoiseLevels(self.run, entries, limits, self.rank or self.max_rank, self.assumptions, self.rng)
+        first_limits = limits if checkpoint else levels.watching(restarts.first_limits)  # a checkpoint ends with it
+        fit, scaling = levels.tried(self.run(entries, first_limits, init, checkpoint))
+        if scaling is None:
+            return restarts.checked(fit)
+        if is_clustered(entries):  # hidden cells vouch for the fit, but not for the links between its parts
+            scaled = as_entries(scaling.applied(entries.triplets()))
+            assert isinstance(scaled, ResidentEntries)
+            fit = Restarts(self.run, scaled, limits, self.rng).checked(fit)
+        return scaling.undone(fit)
 
     def run(
         self, entries: ObservedEntries, limits: Limits, init: Any = None, checkpoint: Checkpoint | None = None

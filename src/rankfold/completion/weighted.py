@@ -10,7 +10,7 @@ from rankfold.base.arrays import Array, is_gpu_array
 from rankfold.core.fit import Fit
 from rankfold.core.likelihoods import LIKELIHOODS, Likelihood
 from rankfold.data.entries.observed import ObservedEntries, ResidentEntries, as_entries
-from rankfold.data.entries.triplets import SAMPLE_SIZE, Triplets, as_dense, as_triplets
+from rankfold.data.entries.triplets import SAMPLE_SIZE, Triplets, as_dense, as_triplets, one_in
 from rankfold.errors import InputError
 from rankfold.schema.containers import frame_values
 
@@ -30,7 +30,7 @@ class Weighted(NamedTuple):
         """The solver states the noise of an entry of average weight, and users want that of an average entry."""
         if not isinstance(self.entries, ResidentEntries) or (weights := self.entries.weights) is None:
             return fit
-        sample = weights[:: 1 + len(weights) // SAMPLE_SIZE]
+        sample = weights[one_in(1 + len(weights) // SAMPLE_SIZE, len(weights))]
         typical = float(1 / np.mean(1 / sample.clip(np.quantile(sample, _FAINTEST))))
         gain = float(weights.mean() / typical)
         totals = fit.totals and (gain * fit.totals[0], gain * fit.totals[1])

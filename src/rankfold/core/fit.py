@@ -167,6 +167,10 @@ class Fit:
             extras["weight"] = float(member("weight", ()))
         if "row_prior_mean" in arrays:
             extras["priors"] = prior("row"), prior("col")
+        positive = np.r_[*extras.get("scales", ()), extras.get("weight", 1)]
+        not_negative = np.r_[*extras.get("totals", ()), arrays.get("dispersion", 0)]
+        if not (positive.min() > 0 <= not_negative.min() and max(positive.max(), not_negative.max()) < np.inf):
+            raise ValueError("a scale, a weight or the dispersion is out of range")
         if "outliers_data" in arrays:
             parts = tuple(arrays[f"outliers_{part}"] for part in _CSR_PARTS)
             extras["outliers"] = scipy.sparse.csr_array(parts, shape=(n1, n2))

@@ -8,7 +8,7 @@ from rankfold.data.entries.backend import Backend, LocalBackend, Recoding
 from rankfold.data.entries.grouped import Units
 from rankfold.data.entries.least_squares import EntryProblem
 from rankfold.data.entries.sharded import ShardedMatrix
-from rankfold.data.entries.triplets import SAMPLE_SIZE, Triplets, as_triplets
+from rankfold.data.entries.triplets import SAMPLE_SIZE, Triplets, as_triplets, one_in
 from rankfold.data.entries.weights import digest_of
 from rankfold.data.problem import LeastSquares
 from rankfold.errors import InputError
@@ -36,7 +36,7 @@ class ResidentEntries(ObservedEntries, Protocol):
     """A few thousand of the values, evenly spread."""
 
     def triplets(self, stride: int = 1) -> Triplets:
-        """Every `stride`-th entry, on the host."""
+        """One entry in every `stride`, on the host."""
 
     def least_squares(self, scale: float = 1.0) -> LeastSquares:
         """In float64, with the values divided by `scale`. It has no weights."""
@@ -62,12 +62,13 @@ class HostEntries:
         self.weights = weights
         self._source, self._read = X, [read := as_triplets(X)]
         self.shape, self.itemsize, self.n_entries = read.shape, read.values.itemsize, len(read.values)
-        self.sample = read.values[:: 1 + self.n_entries // SAMPLE_SIZE].copy()
+        self.sample = read.values[one_in(1 + self.n_entries // SAMPLE_SIZE, self.n_entries)].copy()
 
     def triplets(self, stride: int = 1) -> Triplets:
+        chosen = one_in(stride, self.n_entries)
         if getattr(self._source, "format", None) == "csr":
-            return (self._read.pop() if self._read else as_triplets(self._source)).take(slice(None, None, stride))
-        return self._read[0].take(slice(None, None, stride))
+            return (self._read.pop() if self._read else as_triplets(self._source)).take(chosen)
+        return self._read[0].take(chosen)
 
     def backend(self, units: Units | None = None, recode: Recoding | None = None) -> Backend:
         triplets = self.triplets()

@@ -25,6 +25,14 @@ class Triplets(NamedTuple):
         return Triplets(self.rows[chosen], self.cols[chosen], self.values[chosen], self.shape)
 
 
+def one_in(stride: int, length: int) -> Array | slice:
+    """A random place in each stretch of `stride`. Evenly spaced ones would fall in step with a table's columns."""
+    if stride == 1:
+        return slice(None)
+    starts = np.arange(0, length, stride)
+    return np.minimum(starts + np.random.default_rng(0).integers(stride, size=len(starts)), length - 1)
+
+
 def as_triplets(X: Any, name: str = "X") -> Triplets:
     """The observed cells of an array with NaN, a masked array or a sparse matrix, whose stored zeros count."""
     if isinstance(X, Triplets):

@@ -6,7 +6,7 @@ from rankfold.data.entries.gpu.backend import GpuBackend
 from rankfold.data.entries.gpu.least_squares import GpuEntryProblem
 from rankfold.data.entries.gpu.triplets import as_gpu_triplets
 from rankfold.data.entries.grouped import Units
-from rankfold.data.entries.triplets import SAMPLE_SIZE, Triplets
+from rankfold.data.entries.triplets import SAMPLE_SIZE, Triplets, one_in
 from rankfold.data.entries.weights import digest_of
 from rankfold.kernels.cpu.digest import DIGEST_RANGE
 from rankfold.kernels.gpu.array import unwrapped, wrapped
@@ -21,10 +21,10 @@ class GpuEntries:
         self.weights = weights
         self._read = read = as_gpu_triplets(X, name)
         self.shape, self.itemsize, self.n_entries = read.shape, read.values.itemsize, len(read.values)
-        self.sample = download(read.values[:: 1 + self.n_entries // SAMPLE_SIZE]).copy()
+        self.sample = self.triplets(1 + self.n_entries // SAMPLE_SIZE).values.copy()
 
     def triplets(self, stride: int = 1) -> Triplets:
-        return self._fetch(slice(None, None, stride))
+        return self._fetch(one_in(stride, self.n_entries))
 
     def backend(self, units: Units | None = None, recode: Recoding | None = None) -> GpuBackend:
         values, weights = self._read.values, None if self.weights is None else upload(self.weights)
@@ -41,6 +41,7 @@ class GpuEntries:
 
         return sum(map(digest, slices(self.n_entries, _DIGEST_CHUNK))) % DIGEST_RANGE
 
-    def _fetch(self, chosen: slice) -> Triplets:
+    def _fetch(self, chosen: Array | slice) -> Triplets:
+        chosen = unwrapped(chosen)
         rows, cols, values = (download(part[chosen]) for part in self._read[:3])
         return Triplets(rows, cols, values, self.shape)
