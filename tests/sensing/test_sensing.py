@@ -185,6 +185,59 @@ def test_the_absolute_loss_withstands_gross_errors(method, planted, rng):
     assert_recovered(rf.sense(A, y, loss="absolute", method=method), M, 2)
 
 
+def picking(seen, dtype=float):
+    return scipy.sparse.eye_array(seen.size, dtype=dtype, format="csr")[np.flatnonzero(seen)]
+
+
+@pytest.mark.parametrize("share", [0, 0.05])
+@pytest.mark.parametrize("kind", ["distances", "mask"])
+def test_the_absolute_loss_is_exact_on_uneven_measurements(kind, share, rng):
+    points = rng.random((100, 2))
+    M = (points - points.mean(0)) @ (points - points.mean(0)).T
+    pairs = KDTree(points).query_pairs(0.4 if share else 0.25, output_type="ndarray").T
+    A = ops.Distances(100, *pairs) if kind == "distances" else picking(rng.random(M.shape) < 0.4)
+    y = A @ M.ravel()
+    y *= np.where(rng.random(len(y)) < share, rng.uniform(0.1, 9, len(y)), 1)
+    assert_recovered(rf.sense(A, y, M.shape, loss="absolute"), M, 2)
+
+
+def test_phase_retrieval_from_three_measurements_an_unknown(rng):
+    for _ in range(4):
+        x, a = random_array((40,), COMPLEX, rng), random_array((120, 40), COMPLEX, rng)
+        assert_recovered(rf.sense(ops.Quadratic(a), np.abs(a.conj() @ x) ** 2), np.outer(x, x.conj()), 1)
+
+
+def test_rows_that_are_barely_measured_are_damped(rng):
+    """Against the posterior mean of one who knows the row space, the spectrum and the noise."""
+    right = np.linalg.qr(rng.standard_normal((30, 3)))[0] * [8, 2, 1]
+    M = rng.standard_normal((400, 3)) @ right.T
+    seen = rng.random(M.shape).argsort(1) < rng.choice([3, 4, 20], (400, 1))
+    noisy = M + rng.normal(0, 0.1, M.shape)
+    best = [
+        right @ np.linalg.solve(right[at].T @ right[at] + 0.01 * np.eye(3), right[at].T @ row[at])
+        for row, at in zip(noisy, seen, strict=True)
+    ]
+    fit = rf.sense(picking(seen), noisy[seen], M.shape)
+    assert relative_error(fit.to_dense(), M) < 1.15 * relative_error(np.array(best), M)
+
+
+def test_with_few_measurements_to_spare_hidden_ones_tell_a_good_fit_from_a_bad(rng):
+    M, A = low_rank((20, 20), 3, 2, rng), rng.standard_normal((165, 20, 20))
+    y, noise = np.tensordot(A, M), np.linalg.norm(M) * rng.standard_normal(165)
+    fit = rf.sense(A, y + 0.01 * noise)
+    assert fit.converged
+    assert relative_error(fit.to_dense(), M) < 0.03
+    with pytest.warns(rf.ConvergenceWarning, match="too little data"):
+        assert relative_error(rf.sense(A, y + 0.4 * noise).to_dense(), M) > 0.3
+
+
+def test_a_row_unseen_is_reported_under_noise_too(planted, rng):
+    A, _, M = planted
+    A[:, 5] = 0
+    with pytest.warns(rf.ConvergenceWarning, match="too little data"):
+        rf.sense(A, np.tensordot(A, M) + rng.normal(0, 1e-3, 300))
+
+
 def too_few(rng):
     M, A = low_rank((16, 12), 3, 2, rng), rng.standard_normal((400, 16, 12))
     blind = A.copy()

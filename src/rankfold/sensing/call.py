@@ -1,5 +1,6 @@
 """Recovering a low-rank matrix from linear measurements of it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rankfold.base.arrays import Array
-from rankfold.core.factors import thin_svd
 from rankfold.core.fit import Fit, delivered, solve
 from rankfold.core.loop import Callback, Limits, Solver, StopReason
+from rankfold.core.multistart import SweepBudget
 from rankfold.core.starts import Factors, given_start
 from rankfold.data.devices import on_gpu, using_device
 from rankfold.data.measurements.absolute import OUTLIER_SHARE, AbsoluteProblem
@@ -28,22 +29,22 @@ from rankfold.methods.named import (
     named_start,
     pilot_spectrum,
 )
-from rankfold.methods.scaled_sm import DECAY, FIRST_STEP, GrowingScaledSM, ScaledSM
+from rankfold.methods.scaled_sm import DECAY, FIRST_STEP, ScaledSM
 from rankfold.sensing.gauss_newton import GaussNewton
+from rankfold.sensing.identifiability import has_enough, is_determined, predicts_hidden
+from rankfold.sensing.losses import AbsoluteLoss, SquaredLoss
 from rankfold.sensing.posing import pose
-from rankfold.sensing.tangent import is_determined
 
 Start = Fit | Factors | Array | str | None
 TOLERANCE = 1e-11
 _AUTO_MAX_ITER = 50_000
 _SETTINGS: dict[str, dict[str, tuple[str, ...]]] = {
     "squared": {"auto": ()} | dict.fromkeys(NAMED_METHODS, ("step", "damping", "init_scale", "gain")),
-    "absolute": {"auto": ("outlier_share",)}
+    "absolute": {"auto": ()}
     | dict.fromkeys(("scaled_gd", "gd"), ("step", "decay", "optimal_loss", "outlier_share", "init_scale")),
 }
 """For each loss, its methods and what may be set for them."""
-_MOST_FREE_SHARE = 0.7  # with fewer equations to spare, a local minimum or a missing direction looks like noise
-_MOST_ERROR = 0.3  # the expected error, relative to the matrix, beyond which an estimate is no recovery
+_LOSSES = {"squared": SquaredLoss, "absolute": AbsoluteLoss}
 _SIZES = 1e-100, 1e100
 
 
@@ -115,13 +116,22 @@ def sense(
             raise InputError(f"These measurements imply a matrix of norm {problem.norm:.3g}. Rescale y.")
         if method == "auto" and rank is not None and rank > min(problem.shape):
             rank = None
-        if loss == "absolute":
-            solver = _absolute_solver(problem, method, rank, init, rng, **settings)
+        if loss == "absolute" and isinstance(problem, HankelProblem):
+            raise InputError(
+                "loss='absolute' cannot hold a matrix to Hankel form. Leave out the suspect samples instead."
+            )
+        pilot = partial(GaussNewton, _LOSSES[loss](problem), tol=PILOT_TOLERANCE, rng=rng)
+        if method == "auto":
+            solver: Solver = pilot(rank or min(problem.shape), tol=limits.tol, start=_warm_start(problem, init))
+        elif loss == "absolute":
+            solver = _subgradient_solver(problem, method, rank, init, rng, pilot, **settings)
         else:
-            solver = _squared_solver(problem, method, rank, init, limits.tol, rng, **settings)
+            solver = named_solver(
+                method, problem, rank=rank, rng=rng, psd=problem.psd, init=init, pilot=pilot, **settings
+            )
         # Gauss–Newton holds the tolerance itself, since it drops surplus columns after meeting it.
-        fit = solve(solver, replace(limits, tol=0) if isinstance(solver, GaussNewton) else limits, method)
-        return delivered(_judged(fit, problem, rank, loss, rng))
+        limits = replace(limits, tol=0) if method == "auto" else limits
+        return delivered(_judged(solve(solver, limits, method), problem, rank, loss, limits, rng))
 
 
 def _checked(loss: str, method: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -145,27 +155,13 @@ def _as_measurements(y: ArrayLike) -> Array:
     return values.astype(np.result_type(values, np.float64))
 
 
-def _squared_solver(
-    problem: MeasuredProblem,
-    method: str,
-    rank: int | None,
-    init: Start,
-    tol: float,
-    rng: np.random.Generator,
-    **settings: Any,
-) -> Solver:
-    if method == "auto":
-        return GaussNewton(problem, rank or min(problem.shape), tol, rng, _warm_start(problem, init))
-    pilot = partial(GaussNewton, problem, tol=PILOT_TOLERANCE, rng=rng)
-    return named_solver(method, problem, rank=rank, rng=rng, psd=problem.psd, init=init, pilot=pilot, **settings)
-
-
-def _absolute_solver(
+def _subgradient_solver(
     measured: MeasuredProblem,
     method: str,
     rank: int | None,
     init: Start,
     rng: np.random.Generator,
+    pilot: Callable[[int], Solver],
     *,
     step: float = FIRST_STEP,
     decay: float = DECAY,
@@ -173,15 +169,11 @@ def _absolute_solver(
     outlier_share: float = OUTLIER_SHARE,
     init_scale: float | None = None,
 ) -> Solver:
-    if isinstance(measured, HankelProblem):
-        raise InputError("loss='absolute' cannot hold a matrix to Hankel form. Leave out the suspect samples instead.")
     problem, psd = AbsoluteProblem(measured, outlier_share), measured.psd
-    if method == "auto":
-        return GrowingScaledSM(problem, rank or min(problem.shape), rng, _warm_start(measured, init))
     if init is None:
         init = "spectral" if init_scale is None else "random"
     if rank is None and isinstance(init, str):
-        rank = len(pilot_spectrum(GrowingScaledSM(problem, min(problem.shape), rng)))
+        rank = len(pilot_spectrum(pilot(min(problem.shape))))
     start = named_start(problem, init, init_scale, rank, rng, psd=psd)
     scaled = method == "scaled_gd"
     return ScaledSM(problem, start, step=step, decay=decay, optimal_loss=optimal_loss, scaled=scaled, psd=psd)
@@ -193,31 +185,45 @@ def _warm_start(problem: MeasuredProblem, init: Start) -> Factors | None:
     return None if init is None else given_start(problem.shape, problem.dtype, init, psd=problem.psd)
 
 
-def _judged(fit: Fit, problem: MeasuredProblem, max_rank: int | None, loss: str, rng: np.random.Generator) -> Fit:
-    """With its noise, and marked if the measurements cannot vouch for it."""
-    if fit.stop_reason is StopReason.DIVERGED:
-        return fit
+def _with_noise(fit: Fit, problem: MeasuredProblem, loss: str) -> Fit:
     left, right = (problem.operator.canonical(factor) for factor in (fit.left, fit.right))
     if not left.size:
         left, right = (np.zeros((length, 1), problem.dtype) for length in problem.shape)
-    u, s, vh = thin_svd(left, right)
-    free = problem.free_share(len(s))
+    fit = replace(fit, left=left, right=right)
     if loss == "absolute":
         unexplained = AbsoluteProblem(problem).gradient(left, right).residual
     else:
-        unexplained = fit.history["residual"][-1] * problem.norm / np.sqrt(max(1 - free, 1 / problem.n_observed))
-    fit = replace(fit, left=left, right=right, noise=float(unexplained / np.sqrt(len(problem.y))))
-    if not fit.converged or not problem.norm:
+        spare = max(1 - problem.free_share(fit.rank), 1 / problem.n_observed)
+        unexplained = fit.history["residual"][-1] * problem.norm / np.sqrt(spare)
+    return replace(fit, noise=float(unexplained / np.sqrt(len(problem.y))))
+
+
+def _judged(
+    fit: Fit, problem: MeasuredProblem, max_rank: int | None, loss: str, limits: Limits, rng: np.random.Generator
+) -> Fit:
+    """With its noise, and marked if the measurements cannot vouch for it."""
+    if (
+        fit.stop_reason is StopReason.DIVERGED
+        or not (fit := _with_noise(fit, problem, loss)).converged
+        or not problem.norm
+    ):
         return fit
     if fit.history["residual"][-1] > 1:  # worse than the zero matrix
         return replace(fit, stop_reason=StopReason.STALLED)
-
-    trusted = free < 1 or problem.free_share(min(problem.shape)) <= 1
+    (u, s, vh), unexplained = fit.svd(), fit.noise * np.sqrt(len(problem.y))
+    trusted = problem.free_share(len(s)) < 1 or problem.free_share(min(problem.shape)) <= 1
     if fit.stop_reason is StopReason.NOISE_FLOOR and unexplained > 1e-6 * np.linalg.norm(s):
-        wider = problem.free_share(len(s) + (len(s) != max_rank))
-        absorbed = unexplained**2 * wider * problem.chance_gain / 2  # what the fit may have made of noise
-        trusted = wider <= _MOST_FREE_SHARE and absorbed < (1 - wider) * _MOST_ERROR**2 * (s @ s)
-    already_probed = fit.method == "auto" and loss == "squared"
-    if trusted and (already_probed or is_determined(problem, u, vh.conj().T, rng)):
+        trusted = has_enough(problem, s, unexplained, len(s) != max_rank)
+        can_hide = loss == "squared" and problem.operator.damped and not isinstance(problem, HankelProblem)
+        if not trusted and can_hide and fit.method == "auto":
+            with SweepBudget(fit, limits) as budget:
+
+                def refit(loss: SquaredLoss) -> Fit:
+                    solver = GaussNewton(loss, max_rank or min(problem.shape), 0, rng)
+                    return budget.run(lambda left: solve(solver, left, "auto"))
+
+                trusted = predicts_hidden(problem, refit, rng)
+            return budget.result(fit, None if trusted else StopReason.UNDERDETERMINED)
+    if trusted and (fit.method == "auto" or is_determined(problem, u, s, vh.conj().T, unexplained, rng)):
         return fit
     return replace(fit, stop_reason=StopReason.UNDERDETERMINED)

@@ -8,10 +8,6 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from rankfold.base.arrays import Array
-from rankfold.data.measurements.least_squares import MeasuredProblem
-from rankfold.data.operators.base import random_array
-
-_PROBE_STEPS = 2000
 
 
 class TangentSpace:
@@ -71,24 +67,3 @@ class TangentSpace:
             energy = np.vdot(remainder, projected).real
             direction = projected + energy / before * direction
             yield size * solution, np.sqrt(max(energy, 0) / first), size**2 * length * before
-
-
-def is_determined(problem: MeasuredProblem, u: Array, v: Array, rng: np.random.Generator) -> bool:
-    """Whether the measurements notice every small change of this rank: can a random one be recovered from them?
-
-    Counting is not enough, since measurements may repeat each other or miss a row.
-    """
-    if not u.size:
-        return True
-    space, (times, _, resolution) = TangentSpace(u, v, psd=problem.psd), problem.curvature(u, v)
-    canonical = problem.operator.canonical
-    p, q = (canonical(random_array(basis.shape, problem.dtype, rng)) for basis in (u, v))
-    hidden = np.vstack([p, p if problem.psd else q])
-    # A single invisible direction holds about 1 / √size of a random tangent.
-    small = 0.02 * space.norm(hidden) / np.sqrt(hidden.size)
-    for count, (found, gradient_left, _) in enumerate(space.conjugate_gradients(times, times(hidden))):
-        if space.norm(hidden - found) < small:
-            return True
-        if gradient_left < resolution or count > _PROBE_STEPS:
-            break
-    return False

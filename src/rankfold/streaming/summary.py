@@ -35,7 +35,7 @@ class Settings(NamedTuple):
     standardize: bool
 
 
-class Survey(NamedTuple):
+class BlockSums(NamedTuple):
     """Of a block: its rows' weights, and what `survey_columns` finds."""
 
     weights: Array
@@ -131,12 +131,12 @@ class Summary:
         cells, quadratic, rest = misfits.sum(0)
         return Filling(filled, quadratic / max(cells, 1), (quadratic + rest) / max(cells, 1))
 
-    def survey(self, block: Array) -> Survey:
+    def survey(self, block: Array) -> BlockSums:
         weights = (0.5 ** (1 / self.settings.half_life)) ** np.arange(len(block) - 1.0, -1, -1)
         ends = np.outer([np.inf, -np.inf], np.ones(block.shape[1])).astype(np.float32)
-        return Survey(weights, survey_columns(block, weights, ends), ends)
+        return BlockSums(weights, survey_columns(block, weights, ends), ends)
 
-    def absorb(self, block: Array, gaps: Array, survey: Survey, seed: int) -> "Summary":
+    def absorb(self, block: Array, gaps: Array, survey: BlockSums, seed: int) -> "Summary":
         """The summary with these float32 rows added, of which row i has `gaps[i]` NaN. `self` is not changed."""
         if not (some := gaps < block.shape[1]).any():
             return self

@@ -23,7 +23,7 @@ from rankfold.kernels.threads import slices, using_threads
 from rankfold.schema.codes import Code
 from rankfold.streaming.scatter import axis_count
 from rankfold.streaming.subspace import PrincipalSubspace
-from rankfold.streaming.summary import Settings, Summary, Survey
+from rankfold.streaming.summary import BlockSums, Settings, Summary
 from rankfold.streaming.wild import WildCells, find_wild
 
 Rows: TypeAlias = Array | scipy.sparse.csr_array
@@ -145,7 +145,7 @@ class Tracker:
         block = self.block[: self.waiting]
         return self.wild.joined(self._wild(block, self.summary.survey(block), self.n_rows - self.waiting))
 
-    def _wild(self, block: Array, survey: Survey, first: int) -> WildCells:
+    def _wild(self, block: Array, survey: BlockSums, first: int) -> WildCells:
         unit = self.unit or 1.0
         return find_wild(block, survey.ends, self.summary, first, self.origin, unit, self.keep, self.wild.values)
 

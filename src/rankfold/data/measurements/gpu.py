@@ -112,16 +112,17 @@ class GpuStackProblem(MeasuredProblem):
 
     operator: GpuStack
 
-    def curvature(self, u: Array, v: Array) -> Curvature:
+    def curvature(self, u: Array, v: Array, weights: Array | None = None) -> Curvature:
         matrices, n1 = self.operator.matrices, len(u)
         if (n1 + len(v)) * u.shape[1] > n1 * len(v):  # the products would be larger than the stack
-            return super().curvature(u, v)
+            return super().curvature(u, v, weights)
         # Vᵀ Aᵢᵀ and Uᵀ Aᵢ as batched products, which read the stack where it lies.
         bases = [_doubles(basis.T).expand(len(matrices), -1, -1) for basis in (v, u)]
         products = torch.cat([torch.bmm(bases[0], matrices.mT), torch.bmm(bases[1], matrices)], 2).flatten(1)
+        weighted = 1.0 if weights is None else _doubles(weights)
 
         def times(tangent: Array) -> Array:
-            normal = download(products.T @ (products @ _doubles(tangent.T).flatten()))
+            normal = download(products.T @ (weighted * (products @ _doubles(tangent.T).flatten())))
             return normal.reshape(tangent.shape[::-1]).T / self.gain
 
         return Curvature(times, reads_data=False)
@@ -131,7 +132,7 @@ class GpuBilinear(Operator):
     """As `Bilinear`."""
 
     def __init__(self, source: Bilinear) -> None:
-        self.psd, self.a = source.psd, _resident(source.a, "a")
+        self.psd, self.intensities, self.a = source.psd, source.intensities, _resident(source.a, "a")
         self.b = self.a if source.b is source.a else _resident(source.b, "b")
         super().__init__(source.matrix_shape, source.n_measurements, source.dtype)
 

@@ -32,7 +32,7 @@ class HankelProblem(MeasuredProblem):
         sampled = self.sample_weights @ np.abs(signal[self.operator.positions] - self.y) ** 2
         return float(np.sqrt(sampled + self._off_form(left, right, signal))), self._z(left, right, signal, self.y)
 
-    def round_trip(self, left: Array, right: Array) -> Matrix:
+    def round_trip(self, left: Array, right: Array, weights: Array | None) -> Matrix:
         return self._z(left, right, self.operator.signal(left, right), 0.0)
 
     def _z(self, left: Array, right: Array, signal: Array, y: Array | float) -> Matrix:

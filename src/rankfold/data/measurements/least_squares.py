@@ -61,16 +61,18 @@ class MeasuredProblem:
     def misfit(self, left: Array, right: Array) -> Matrix:
         return -self.evaluate(left, right)[1]
 
-    def curvature(self, u: Array, v: Array) -> Curvature:
+    def curvature(self, u: Array, v: Array, weights: Array | None = None) -> Curvature:
+        """Of the loss with a weight on each measurement, 1 by default."""
+
         def times(tangent: Array) -> Array:
-            w = self.round_trip(np.hstack([tangent[: len(u)], u]), np.hstack([v, tangent[len(u) :]]))
+            w = self.round_trip(np.hstack([tangent[: len(u)], u]), np.hstack([v, tangent[len(u) :]]), weights)
             return np.vstack(times_factors(w, u, v))
 
         return Curvature(times, reads_data=True)
 
-    def round_trip(self, left: Array, right: Array) -> Matrix:
+    def round_trip(self, left: Array, right: Array, weights: Array | None) -> Matrix:
         """𝒜*𝒜(L Rᴴ) / gain: the part of Z that does not depend on the data."""
-        return self.back_project(self.operator.measure(left, right) / self.gain)
+        return self.back_project(self.operator.measure(left, right) * ((1 if weights is None else weights) / self.gain))
 
     def residual(self, left: Array, right: Array) -> Array:
         """𝒜(L Rᴴ) − y."""

@@ -28,12 +28,13 @@ class StackProblem(MeasuredProblem):
         residual, projected = stack_residual(self.operator.rows, (left @ right.T).ravel(), self.y)
         return float(np.linalg.norm(residual) / np.sqrt(self.gain)), projected.reshape(self.shape) / self.gain
 
-    def curvature(self, u: Array, v: Array) -> Curvature:
+    def curvature(self, u: Array, v: Array, weights: Array | None = None) -> Curvature:
         if not (self._products and _same_space(self._products[0], u) and _same_space(self._products[1], v)):
             self._products = None  # freed before its successor is made
             self._products = u, v, thin_products(self.operator.matrices, u, v, self.gain**-0.5)
         old_u, old_v, products = self._products
-        to_old_v, to_old_u, n1, normal = v.T @ old_v, u.T @ old_u, len(u), _normal_product(products)
+        to_old_v, to_old_u, n1 = v.T @ old_v, u.T @ old_u, len(u)
+        normal = _normal_product(products, weights if weights is None else weights.astype(np.float32))
 
         def times(tangent: Array) -> Array:
             turned = np.concatenate([tangent[:n1] @ to_old_v, tangent[n1:] @ to_old_u], dtype=np.float32).T
@@ -47,11 +48,12 @@ def _same_space(old: Array, new: Array) -> bool:
     return old.shape == new.shape and bool(np.linalg.norm(new - old @ (old.T @ new)) < _SAME_SPACE)
 
 
-def _normal_product(products: Array) -> Callable[[Array], Array]:
-    """x ↦ (products @ x) @ products, on threads if it is large enough to gain by them."""
+def _normal_product(products: Array, weights: Array | None) -> Callable[[Array], Array]:
+    """x ↦ (weights · products @ x) @ products, on threads if it is large enough to gain by them."""
 
     def part(flat: Array, block: slice = slice(None)) -> Array:
-        return products[block].dot(flat).dot(products[block])
+        measured = products[block].dot(flat)
+        return (measured if weights is None else measured * weights[block]).dot(products[block])
 
     if len(blocks := row_blocks(products)) <= 2:
         return part

@@ -22,6 +22,10 @@ class Operator(LinearOperator):
     """Whether these measurements make sense for positive semidefinite matrices only."""
     real_only = False
     """Whether they make sense for real matrices only."""
+    damped = True
+    """Whether what they hardly see of the matrix is best taken to be small."""
+    intensities = False
+    """Whether they are squared amplitudes, as in phase retrieval, which calls for a start of its own."""
 
     def __init__(self, matrix_shape: tuple[int, int], n_measurements: int, dtype: DTypeLike = float) -> None:
         self.matrix_shape, self.n_measurements = as_shape(matrix_shape), n_measurements

@@ -23,6 +23,7 @@ class Distances(Operator):
     """
 
     psd = real_only = True
+    damped = False  # a thin shape would curl up, since bending hardly changes its distances
 
     def __init__(self, n_points: int, first: ArrayLike, second: ArrayLike) -> None:
         check_count("n_points", n_points, 2)

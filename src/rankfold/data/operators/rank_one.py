@@ -36,7 +36,7 @@ class Bilinear(Operator):
 class Quadratic(Bilinear):
     """y[i] = a[i]ᴴ M a[i] of a PSD matrix: covariance sketching, and phase retrieval when M = x xᴴ."""
 
-    psd = True
+    psd = intensities = True
 
     def __init__(self, a: ArrayLike) -> None:
         super().__init__(a, a)
