@@ -12,8 +12,8 @@ import numpy as np
 
 from rankfold.base.arrays import Array
 from rankfold.core.factors import thin_svd
-from rankfold.core.loop import Estimate, Step, StopReason
-from rankfold.core.starts import Factors, no_factors, spectral_start
+from rankfold.core.loop import StopReason
+from rankfold.core.starts import Factors
 from rankfold.data.measurements.absolute import AbsoluteProblem
 from rankfold.methods.descent import Descent
 from rankfold.methods.scaled_gd import precondition
@@ -22,7 +22,6 @@ FIRST_STEP = 0.5  # c, over the start's largest singular value
 DECAY = 0.92  # q
 _DIED_OUT = 3e-3  # a step this small beside the residual
 _RESTART_GAIN = 0.05
-_PATIENCE = 2
 
 
 class ScaledSM(Descent):
@@ -70,41 +69,3 @@ class ScaledSM(Descent):
             return StopReason.NOISE_FLOOR
         self.length, self._at_restart = residual, residual
         return None
-
-
-class GrowingScaledSM:
-    """ScaledSM at rank 1, 2, … until the measurements are matched, or more columns explain no more than chance."""
-
-    def __init__(
-        self, problem: AbsoluteProblem, max_rank: int, rng: np.random.Generator, start: Factors | None = None
-    ) -> None:
-        self.problem, self.max_rank, self.rng = problem, max_rank, rng
-        self.stage = self.best = self._stage(start or no_factors(problem), widen=start is None)
-
-    def step(self) -> Step:
-        residual, rank, stop_reason = self.stage.step()
-        if stop_reason is None:
-            return Step(residual, rank)
-        if self._score(self.stage) < self._score(self.best):
-            self.best = self.stage
-        highest = min(self.max_rank, self.best.left.shape[1] + _PATIENCE)
-        if residual > 0 and rank < highest and self.problem.measured.free_share(rank + 1) < 1:
-            self.stage = self._stage((self.stage.left, self.stage.right), widen=True)
-            return Step(residual, rank)
-        self.stage = self.best
-        return Step(self.stage.gradient.residual / (self.problem.norm or 1), self.stage.left.shape[1], stop_reason)
-
-    def estimate(self) -> Estimate:
-        return self.stage.estimate()
-
-    def _stage(self, factors: Factors, *, widen: bool) -> ScaledSM:
-        psd = self.problem.measured.psd
-        start = spectral_start(self.problem, 1, self.rng, psd=psd, onto=factors) if widen else factors
-        stage = ScaledSM(self.problem, start, psd=psd)
-        stage.length = stage.gradient.residual
-        return stage
-
-    def _score(self, stage: ScaledSM) -> float:
-        """Lower is better. The robust residual already allows for the parameters, but not for their being chosen."""
-        spare = max(1 - self.problem.measured.free_share(stage.left.shape[1]), 1e-9)
-        return float(stage.gradient.residual / spare)
