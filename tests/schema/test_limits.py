@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from support.everyday import readings, with_gaps
 
-from rankfold.schema.limits import Fences, evident_bounds
+from rankfold.schema.limits import Fences, evident_bounds, extremes
 
 
 def test_bounds_are_the_ends_of_a_scale_a_point_mass_or_a_sign():
@@ -38,3 +38,10 @@ def test_long_tails_rare_events_and_groups_are_not_wild(n_rows):
     groups = rng.normal(size=shape) + 500 * (np.arange(n_rows) % 5 == 0)[:, None]
     values = np.c_[rng.lognormal(0, 2, shape), rng.standard_t(2, shape), rng.random(shape) < 0.01, rain, groups]
     assert Fences.of(values).tamed(values) is values
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (7, 1), (1001, 5), (40, 2000)])
+def test_extremes_pass_over_gaps(shape):
+    values = np.random.default_rng(0).normal(size=shape)
+    values[1::3] = np.nan
+    assert_array_equal(extremes(values), [np.nanmin(values, 0), np.nanmax(values, 0)])

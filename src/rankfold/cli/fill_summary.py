@@ -21,15 +21,16 @@ def gaps_left(table: Table) -> list[str]:
     return [f"Gaps are left in {listed(left)}. To fill such a column, name its --kind."] * bool(left)
 
 
-def decisions(imputation: "Imputation") -> list[str]:
+def decisions(imputation: "Imputation", arranged: ArrangedTable) -> list[str]:
     """The columns that were taken for anything but amounts."""
     columns, lines = imputation.arrangement.columns, []
     if pivot := imputation.arrangement.pivot:
         occasions = f", on each {' and '.join(pivot.keys)}" * bool(pivot.keys)
         lines.append(f"A long table: {pivot.value} is filled for each {pivot.variable} on its own scale{occasions}.")
     groups = {str(kind): [c.name for c in columns if c.kind is kind and not c.keeps_mean] for kind in Kind}
-    groups |= {str(kind): [c.name for c in columns if c.kind is kind] for kind in (Kind.ANGLE, Kind.TOTAL)}
-    groups["constant within subjects"] = [column.name for column in columns if column.per_subject]
+    gappy = [columns[at] for at in np.flatnonzero(np.isnan(arranged.values).any(0)).tolist()]
+    groups |= {str(kind): [c.name for c in gappy if c.kind is kind] for kind in (Kind.ANGLE, Kind.TOTAL)}
+    groups["constant within subjects"] = [column.name for column in gappy if column.per_subject]
     kinds = [f"{listed(names, 5)} ({kind})" for kind, names in groups.items() if names and kind != Kind.AMOUNT]
     return lines + [f"Taken as: {'; '.join(kinds)}."] * bool(kinds)
 

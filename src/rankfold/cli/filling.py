@@ -153,7 +153,7 @@ def write(table: Table, filling: FittedTable | None, outputs: FillOutputs, *, le
     lines = ["There is no gap to fill. If a code marks them, name it with --missing."]
     if filling and np.isnan(table.values).any():
         _, imputation, arranged, order = filling
-        lines = fill_summary.decisions(imputation)
+        lines = fill_summary.decisions(imputation, arranged)
         lines += fill_summary.outcome(imputation, arranged, is_filled, was_fitted=order is None)
         wild = imputation.model.validation.wild_cells if order is None else imputation.wild_cells(arranged)
         cells = [(row, filling.place_of(col)) for row, col in map(arranged.cell, wild[:5])]

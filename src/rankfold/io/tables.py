@@ -110,7 +110,7 @@ class Table:
         new, words = values[rows, columns], pl.repeat(None, len(rows), dtype=pl.String, eager=True)
         for place, column in self.schema.worded.items():
             chosen = np.flatnonzero(columns == place)
-            words = words.scatter(chosen, as_words(column, new[chosen]))
+            words = words.scatter(chosen, as_words(column, new[chosen]).as_series())
         if self.keeps_format(path):
             self.grid.write_changed(file, self.rows[rows], self.columns[columns], new, words)
             return

@@ -12,7 +12,7 @@ from rankfold.base.phrases import counted, listed
 from rankfold.core.holdout import HELPS
 from rankfold.report.charts import Chart, Curve, Heatmap, bin_edges, chart, grid
 from rankfold.report.page import Shortfall, Verdict, block_shortfall, cautions, render, shortfall, stray_blocks
-from rankfold.schema.kinds import Censored, Column, Kind
+from rankfold.schema.kinds import Censored, Column
 from rankfold.tables.model import TableModel
 from rankfold.tables.validation import Validation
 
@@ -52,7 +52,7 @@ def table_page(
     table, checked = np.asarray(values, float), model.validation
     missing, n_held_out = np.isnan(table), int(checked.held_out.sum())
     is_class = np.isfinite(checked.wrong.by_column)
-    is_class[[at for at, column in enumerate(columns) if column.kind is Kind.CATEGORY or column.labels]] = True
+    is_class[[at for at, column in enumerate(columns) if column.is_class]] = True
     numbers = [errors for at, errors in enumerate(_columns(checked, missing.mean(0), names)) if not is_class[at]]
     warnings = [*cautions(checked.stop_reason, checked.coverage, n_held_out), *remarks]
     if unhelped := sum(bool(column.remark) and column.missing > 0 for column in numbers):

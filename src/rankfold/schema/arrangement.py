@@ -12,6 +12,7 @@ from rankfold.base.arrays import Array
 from rankfold.schema.cells import MeasuredCells
 from rankfold.schema.containers import Container, SomeRows
 from rankfold.schema.kinds import Censored, Column, Kind
+from rankfold.schema.limits import extremes
 from rankfold.schema.long_tables import Pivot, find_pivot
 from rankfold.schema.measures import Absence, constant_within, find_absences, number_columns, with_totals
 from rankfold.schema.settings import DataSettings
@@ -104,10 +105,10 @@ def arrange(
         value = columns.pop([column.name for column in columns].index(pivot.value))
         is_exact = np.full(len(pivot.variables), table.stored.get(table.position_of(pivot.value)) is Kind.WHOLE)
         variables = [Column(name, bounds=value.bounds) for name in pivot.variables]
-        columns += number_columns(variables, values[:, len(columns) :], is_exact)
+        columns += number_columns(variables, wide := values[:, len(columns) :], extremes(wide), is_exact)
 
-    numeric = [at for at, column in enumerate(columns) if not column.labels and column.kind is not Kind.CATEGORY]
-    judged = values[:, numeric[:16]] if table.has_labels and numeric else values
+    numeric = [at for at, column in enumerate(columns) if not column.is_class]
+    judged = values[:, numeric[:16]] if table.has_labels else values[:, :0]
     timeline = find_timeline(rows, schema, judged, settings, wanted=in_order and times is None)
     if timeline.groups is None and groups is None:
         timeline = _with_subjects(rows, schema, values, timeline)

@@ -1,16 +1,15 @@
 """Columns of words: which are categories, and their cells as the codes of their levels."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
-import polars as pl
 
 from rankfold.base.arrays import Array
 from rankfold.errors import InputError
-from rankfold.schema.codes import Code, are_gaps, as_codes, is_code
-from rankfold.schema.containers import Container
+from rankfold.schema.codes import Code, as_codes, is_code, is_gap
+from rankfold.schema.containers import Container, Words
 from rankfold.schema.kinds import Column, Kind
 from rankfold.schema.labels import ID_NAME
 
@@ -27,16 +26,22 @@ def word_column(
 ) -> Column:
     """A category with the words that the column holds, or else text. One that the user `told` of is never text."""
     name, stored = table.titles[at], table.stored.get(at)
-    words, counts = table.cells(at).cast(pl.String).fill_null("").alias("word").value_counts().sort("word")
-    is_gap = _are_told_gaps(words, missing)
+    if told is None and stored is not Kind.CATEGORY and 2 * table.cells(at).n_unique() > max(table.n_rows, 20) + 20:
+        return Column(name, Kind.TEXT, missing=missing)
+    words, codes = table.words(at)
+    counts, is_told = np.bincount(codes, minlength=len(words)), _told_gap(missing)
     if stored not in _TYPED:
-        customary = are_gaps(words) & ~is_gap & ~words.is_in([*map(str, keep), *_levels_like_gaps(words)]).to_numpy()
-        missing, is_gap = (*missing, *words.filter(customary).str.to_lowercase()), is_gap | customary
-    labels, sizes = words.filter(~is_gap).to_list(), counts.to_numpy()[~is_gap]
+        missing = (
+            *missing,
+            *sorted({word.lower() for word in _gap_words(words) if word not in keep and not is_told(word)}),
+        )
+        is_told = _told_gap(missing)
+    labels = sorted(word for word, count in zip(words, counts, strict=True) if count and not is_told(word))
+    sizes = counts[[not is_told(word) for word in words]]
     if stored in (Kind.CATEGORY, Kind.ORDINAL):
         is_category = 2 * len(labels) <= max(sizes.sum(), 20)
     else:
-        is_filled_in = np.average(words != "", weights=counts) >= _LEAST_GIVEN
+        is_filled_in = np.average([bool(word) for word in words], weights=counts) >= _LEAST_GIVEN
         is_category = len(labels) > 1 and is_filled_in and np.sum(sizes == 1) <= _MOST_UNSEEN * sizes.sum()
         is_category &= not (ID_NAME.fullmatch(name) or _NOTE_NAME.fullmatch(name))
     if not (labels and (is_category or told)):
@@ -67,22 +72,19 @@ def numbered_column(table: Container, at: int, column: Column) -> Column:
 
 def level_codes(table: Container, at: int, column: Column) -> tuple[Array, Array]:
     """Each cell's code or NaN, and which cells hold a word that is none of the column's levels."""
-    cells = table.cells(at).cast(pl.String).fill_null("")
-    words = cells.unique()
-    known = {_same_truth(label): code for code, label in enumerate(column.labels)}
-    known |= {label: code for code, label in enumerate(column.labels)}
-    found = np.array([known.get(word, known.get(_same_truth(word), -1)) for word in words])
-    is_gap = _are_told_gaps(words, column.missing)
-    if table.stored.get(at) not in _TYPED:
-        is_gap |= are_gaps(words) & ~words.is_in(_levels_like_gaps(words)).to_numpy()
-    codes = cells.replace_strict(words, np.where(is_gap & (found < 0), np.nan, found)).to_numpy()
-    return np.where(codes < 0, np.nan, codes), codes < 0
+    (words, codes), is_told = table.words(at), _told_gap(column.missing)
+    known: dict[str, float] = {} if table.stored.get(at) in _TYPED else dict.fromkeys(_gap_words(words), np.nan)
+    known |= {spelling: code for code, label in enumerate(column.labels) for spelling in (_same_truth(label), label)}
+    found = np.array([known.get(word, np.nan if is_told(word) else known.get(_same_truth(word), -1)) for word in words])
+    return np.where(found < 0, np.nan, found)[codes], (found < 0)[codes]
 
 
-def as_words(column: Column, codes: Array) -> pl.Series:
-    """Null where a code is NaN. In a column of numbers, each is its own word."""
-    numbers = pl.Series(codes, nan_to_null=True)
-    return pl.Series(column.labels).gather(numbers.cast(pl.Int64)) if column.labels else numbers.cast(pl.String)
+def as_words(column: Column, values: Array) -> Words:
+    """With a negative code for NaN. In a column of numbers, each is its own word."""
+    if column.labels:
+        return Words(column.labels, np.nan_to_num(values, nan=-1).astype(int))
+    numbers, codes = np.unique(values, return_inverse=True)
+    return Words(list(map(column.spelled, numbers)), np.where(np.isnan(values), -1, codes))
 
 
 def _same_truth(word: str) -> str:
@@ -90,12 +92,16 @@ def _same_truth(word: str) -> str:
     return word.lower() if word.lower() in ("true", "false") else word
 
 
-def _are_told_gaps(words: pl.Series, missing: Sequence[Code]) -> Array:
-    is_word = words.str.strip_chars().str.to_lowercase().is_in(["", *(c for c in missing if isinstance(c, str))])
-    return is_word.to_numpy() | np.isin(words.cast(pl.Float64, strict=False).to_numpy(), as_codes(missing))
+def _told_gap(missing: Sequence[Code]) -> Callable[[str], bool]:
+    spellings = {
+        "",
+        *(code if isinstance(code, str) else form.format(code) for code in missing for form in ("{}", "{:.15g}")),
+    }
+    return lambda word: word.strip().lower() in spellings
 
 
-def _levels_like_gaps(words: pl.Series) -> list[str]:
-    """`None` is a kind of garage, `-` the opposite of `+`, and `NA` a continent among `EU` and `AS`."""
-    others = words.filter(~are_gaps(words))
-    return ["None", *["-", "--"] * ("+" in words), *["NA"] * others.str.contains("^[A-Z]{2}$").all()]
+def _gap_words(words: Sequence[str]) -> set[str]:
+    """But `None` is a kind of garage, `-` the opposite of `+`, and `NA` a continent among `EU` and `AS`."""
+    gaps = set(filter(is_gap, words))
+    are_codes = all(re.fullmatch("[A-Z]{2}", word) for word in words if word not in gaps)
+    return gaps - {"None", *["-", "--"] * ("+" in words), *["NA"] * are_codes}

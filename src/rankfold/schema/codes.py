@@ -13,7 +13,7 @@ from rankfold.base.arrays import Array
 from rankfold.base.phrases import counted
 from rankfold.errors import InputError
 from rankfold.schema.columns import find_columns
-from rankfold.schema.limits import tail_indices
+from rankfold.schema.limits import extremes, tail_indices
 
 if TYPE_CHECKING:
     import polars as pl
@@ -35,6 +35,11 @@ def are_gaps(cells: "pl.Series", more: Iterable[str] = ()) -> Array:
     """Among numbers. `None` is Python's gap, but `none` and `nil` are what people write for zero."""
     words = [*_GAP_WORDS, *(word.strip().lower() for word in more)]
     return (cells.str.to_lowercase().is_in(words) | (cells == "None")).to_numpy()
+
+
+def is_gap(word: str) -> bool:
+    """`are_gaps`, for one cell."""
+    return word.lower() in _GAP_WORDS or word == "None"
 
 
 def as_codes(given: Iterable[Code]) -> Array:
@@ -81,7 +86,7 @@ def find_codes(values: Array, keep: Sequence[Code] = ()) -> dict[float, int]:
     kept, found = as_codes(keep), dict[float, int]()
     if "all" in keep or not values.size:
         return found
-    for ends in (np.fmin.reduce(values), np.fmax.reduce(values)):
+    for ends in extremes(values):
         customary = is_customary_code(ends)
         suspect = (customary | ((ends == ends.round()) & (ends != 0))) & np.isfinite(ends) & ~is_code(ends, kept)
         for at in np.flatnonzero(suspect).tolist():
@@ -96,20 +101,20 @@ def refuse_codes(
     values: Array,
     keep: Sequence[Code],
     place: Callable[[int, int], str],
-    extremes: Mapping[float, int] | None = None,
+    counts: Mapping[float, int] | None = None,
     *,
     flags: bool = True,
     columns: Sequence[object] | None = None,
 ) -> None:
     """Stop at a code, naming the way out as `flags` or as keywords. `place(row, column)` words where a cell is.
 
-    If `values` are a sample, `extremes` says how often the whole has its lowest and its highest value. `columns`
+    If `values` are a sample, `counts` says how often the whole has its lowest and its highest value. `columns`
     are what the user calls the columns in a setting.
     """
     if not (found := find_codes(values, keep)):
         return
     code, column = next(iter(found.items()))
-    count = extremes[code] if extremes else int(np.sum(values == code))
+    count = counts[code] if counts else int(np.sum(values == code))
     scopes = {_text(code): _scope(values, code, columns) for code in found}
     if flags:
         texts = (f"{','.join(map(str, scope))}={text}".removeprefix("=") for text, scope in scopes.items())

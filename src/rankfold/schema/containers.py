@@ -3,18 +3,19 @@
 Each library is called on whole blocks of columns, since a call per column would cost more than filling a row.
 """
 
+import re
 import sys
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from decimal import Decimal
 from functools import cached_property
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from rankfold.base.arrays import Array
 from rankfold.errors import InputError
-from rankfold.schema.codes import are_gaps
+from rankfold.schema.codes import are_gaps, is_gap
 from rankfold.schema.columns import find_columns
 from rankfold.schema.kinds import Kind
 
@@ -22,6 +23,21 @@ if TYPE_CHECKING:
     import polars as pl
 
 _TRUTHS = {spell(str(truth)): truth for truth in (True, False) for spell in (str, str.lower, str.upper)}
+_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]*)?")
+_FEW_WORDS = 256  # which Python reads sooner than polars starts
+
+
+class Words(NamedTuple):
+    """A column, as its distinct words and each cell's place among them."""
+
+    distinct: Sequence[str]
+    codes: Array
+
+    def as_series(self) -> "pl.Series":
+        """Null where a code is negative."""
+        import polars as pl
+
+        return pl.Series([*self.distinct, None], dtype=pl.String).gather(self.codes)
 
 
 class Container:
@@ -35,6 +51,7 @@ class Container:
 
     def __init__(self, table: Any) -> None:
         self.table, self.n_rows, self._cells = table, table.shape[0], dict[int, "pl.Series"]()
+        self._words: dict[int, Words] = {}
 
     @cached_property
     def names(self) -> list[Any]:
@@ -99,6 +116,16 @@ class Container:
 
         return as_cells(pl.Series(self.table[:, at]))
 
+    def words(self, at: int) -> Words:
+        """`cells`, for a column that repeats itself."""
+        if at not in self._words:
+            self._words[at] = self._as_words(at)
+        return self._words[at]
+
+    def _as_words(self, at: int) -> Words:
+        distinct = (cells := self.cells(at).cast(str).fill_null("")).unique()
+        return Words(distinct.to_list(), cells.replace_strict(distinct, np.arange(len(distinct))).to_numpy())
+
     def has_gaps(self, at: int) -> bool:
         return bool(self.cells(at).cast(str).fill_null("").eq("").any())
 
@@ -115,21 +142,26 @@ class Container:
         if is_numeric.any():
             values[:, is_numeric] = self.values(positions[is_numeric])
         for place in np.flatnonzero(~is_numeric).tolist():
-            if (cells := self.cells(int(positions[place]))).dtype.is_temporal():
-                is_text[:, place] = cells.is_not_null().to_numpy()
-                continue
-            words = cells.unique()
-            numbers = (bare := words.str.strip_chars()).cast(float, strict=False).to_numpy()
-            codes = cells.replace_strict(words, np.arange(len(words))).to_numpy()
-            values[:, place], is_text[:, place] = numbers[codes], (np.isnan(numbers) & ~are_gaps(bare))[codes]
+            values[:, place], is_text[:, place] = self._parsed_text(int(positions[place]))
         return values, is_text
+
+    def _parsed_text(self, at: int) -> tuple[Array | float, Array]:
+        if self.stored[at] in (Kind.CATEGORY, Kind.ORDINAL) and len((words := self.words(at)).distinct) <= _FEW_WORDS:
+            numbers = np.array([float(word) if _NUMBER.fullmatch(word) else np.nan for word in words.distinct])
+            return numbers[words.codes], (np.isnan(numbers) & [not is_gap(word) for word in words.distinct])[
+                words.codes
+            ]
+        if (cells := self.cells(at)).dtype.is_temporal():
+            return np.nan, cells.is_not_null().to_numpy()
+        numbers = (cells := cells.str.strip_chars()).cast(float, strict=False).to_numpy()
+        return numbers, np.isnan(numbers) & ~are_gaps(cells)
 
     def like(self, values: Array, names: Sequence[str]) -> Any:
         """A new table of this one's type, with a row for each of its rows."""
         return values
 
-    def with_words(self, words: Mapping[int, "pl.Series"]) -> "Container":
-        """With these in the columns at these positions, wherever they are not null. The columns keep their types."""
+    def with_words(self, words: Mapping[int, Words]) -> "Container":
+        """With these in the columns at these positions, but for negative codes. The columns keep their types."""
         return self
 
     def replaced(self, positions: Array, values: Array, gappy: Array) -> Any:
@@ -249,21 +281,20 @@ class Pandas(Container):
     def like(self, values: Array, names: Sequence[str]) -> Any:
         return sys.modules["pandas"].DataFrame(values, self.table.index, list(names))
 
-    def with_words(self, words: Mapping[int, "pl.Series"]) -> "Pandas":
+    def with_words(self, words: Mapping[int, Words]) -> "Pandas":
         pandas, table = sys.modules["pandas"], self.table.copy(deep=False)
-        for at, new in words.items():
-            column, distinct = table.iloc[:, at], new.drop_nulls().unique().sort()
-            is_categorical = column.dtype.name == "category"
+        for at, (distinct, codes) in words.items():
+            column, rows = table.iloc[:, at], np.flatnonzero(codes >= 0)
+            array = (column.astype(object) if column.dtype.kind == "f" else column).array.copy()
             # A word stands for the value that prints as it does, be that a number or a boolean.
             known: dict[str, object] = {} if self.stored.get(at) is Kind.TEXT else dict(_TRUTHS)
-            known |= {str(value): value for value in (column.cat.categories if is_categorical else column.unique())}
-            values = [known.get(word, word) for word in distinct]
-            if is_categorical:
-                column = column.cat.add_categories([value for value in values if value not in column.cat.categories])
-            array = (column.astype(object) if column.dtype.kind == "f" else column).array.copy()
-            codes = distinct.search_sorted(new.drop_nulls()).to_numpy()
-            array[new.is_not_null().to_numpy()] = pandas.array(values, array.dtype).take(codes)
-            table.isetitem(at, pandas.Series(array, table.index, array.dtype))
+            known |= {str(value): value for value in getattr(array, "categories", ())}
+            used, codes = np.unique(codes[rows], return_inverse=True)
+            values = [known.get(distinct[code], distinct[code]) for code in used]
+            if hasattr(array, "categories") and (new := [value for value in values if value not in array.categories]):
+                array = array.add_categories(new)
+            array[rows] = pandas.array(values, array.dtype).take(codes)
+            table.isetitem(at, pandas.Series(array, table.index, array.dtype, copy=False))
         return Pandas(table)
 
     def _as_cells(self, at: int) -> "pl.Series":
@@ -272,8 +303,12 @@ class Pandas(Container):
         column = self.table.iloc[:, at]
         if self.stored.get(at) is Kind.TIME and (moments := _moments(sys.modules["pandas"].Index(column))) is not None:
             return as_cells(pl.Series(moments.astype(f"{moments.dtype.kind}8[us]")))
-        codes, found = (column.map(str, na_action="ignore") if column.dtype == object else column).factorize()
-        return pl.Series([*map(str, found), ""]).gather(codes)  # the code of a gap is -1
+        return self.words(at).as_series()
+
+    def _as_words(self, at: int) -> Words:
+        column = self.table.iloc[:, at]
+        codes, found = (column.map(str, na_action="ignore") if column.dtype == object else column).array.factorize()
+        return Words([*map(str, found), ""], codes % (len(found) + 1))  # pandas codes a gap as -1
 
     def values(self, positions: Array) -> Array:
         part = self.table if _is_all(positions, self.table) else self.table.iloc[:, positions]
@@ -287,7 +322,9 @@ class Pandas(Container):
         if len(positions) == table.shape[1] and set(dtypes) == {np.dtype(float)}:
             result = pandas.DataFrame(values, table.index, table.columns, copy=False)
         else:
-            kinds = np.array([self._type_for(*column) for column in zip(dtypes, values.T, strict=True)])
+            kinds = np.array(
+                [self._type_for(dtype, values[:, at]) if gappy[at] else "" for at, dtype in enumerate(dtypes)]
+            )
             chosen = {kind: gappy & (kinds == kind) for kind in sorted(set(kinds[gappy]))}
             changed = [positions[columns] for columns in chosen.values()]
             kept = np.setdiff1d(np.arange(table.shape[1]), positions[gappy])
@@ -301,7 +338,7 @@ class Pandas(Container):
     def _type_for(dtype: Any, values: Array) -> str:
         if dtype.kind in "iu" and _fit(values, getattr(dtype, "numpy_dtype", dtype), gaps=hasattr(dtype, "na_value")):
             return str(dtype)
-        bits = 32 if dtype.kind == "f" and dtype.itemsize == 4 else 64
+        bits = 32 if dtype.kind == "f" and np.dtype(getattr(dtype, "numpy_dtype", dtype.type)) == np.float32 else 64
         return f"float{bits}" if isinstance(dtype, np.dtype) or dtype.name == "str" else f"Float{bits}"
 
 
@@ -334,8 +371,9 @@ class Polars(Container):
     def like(self, values: Array, names: Sequence[str]) -> Any:
         return sys.modules["polars"].DataFrame(values, list(names), orient="row")
 
-    def with_words(self, words: Mapping[int, "pl.Series"]) -> "Polars":
-        return Polars(self.table.with_columns(with_words(self.table.to_series(at), new) for at, new in words.items()))
+    def with_words(self, words: Mapping[int, Words]) -> "Polars":
+        columns = (with_words(self.table.to_series(at), new.as_series()) for at, new in words.items())
+        return Polars(self.table.with_columns(columns))
 
     def replaced(self, positions: Array, values: Array, gappy: Array) -> Any:
         polars, columns = sys.modules["polars"], self.table.get_columns()
@@ -375,7 +413,7 @@ def with_words(column: "pl.Series", words: "pl.Series") -> "pl.Series":
     """See `Container.with_words`."""
     import polars as pl
 
-    if column.dtype == pl.Boolean:
+    if column.dtype == pl.Boolean or (column.dtype == pl.Null and words.is_in(list(_TRUTHS)).all()):
         return (words.str.to_lowercase() == "true").fill_null(column).alias(column.name)
     text = words.fill_null(column.cast(pl.String)).alias(column.name)
     typed = text.cast(column.dtype, strict=False)

@@ -61,6 +61,11 @@ class Column:
     limit: float = nan
     """The limit of detection that a word such as `ND` stands for."""
 
+    @property
+    def is_class(self) -> bool:
+        """Whether its numbers are only codes."""
+        return bool(self.labels) or self.kind is Kind.CATEGORY
+
     def spelled(self, level: float) -> str:
         return self.labels[int(level)] if self.labels else f"{level:.15g}"
 

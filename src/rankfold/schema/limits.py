@@ -15,9 +15,21 @@ _WILD_CELLS, _WILD_SHARE = 5, 0.02  # more values than both are a group, however
 _SURPRISE, _LEAST_RATIO = 8, 4
 
 
+def extremes(values: Array) -> Array:
+    """Each column's least value, and its greatest; NaN if it has none."""
+    fold = min(1024 // max(1, values.shape[1]), len(values)) if values.flags.c_contiguous else 0
+    if fold < 4:
+        return np.array([end.reduce(values, initial=np.nan) for end in (np.fmin, np.fmax)])
+    # NumPy pays for each row, so several are laid end to end.
+    body, rest = np.split(values, [len(values) - len(values) % fold])
+    parts = (end.reduce(body.reshape(len(body) // fold, -1)).reshape(fold, -1) for end in (np.fmin, np.fmax))
+    ends = np.vstack([*parts, rest])
+    return np.array([np.fmin.reduce(ends), np.fmax.reduce(ends)])
+
+
 def evident_bounds(values: Array) -> tuple[Array, Array]:
     """For each column: the ends of a scale with few steps, a point mass at an end, or a sign that never changes."""
-    least, most, counts = np.fmin.reduce(values), np.fmax.reduce(values), len(values) - np.isnan(values).sum(0)
+    (least, most), counts = extremes(values), len(values) - np.isnan(values).sum(0)
     is_scale = (counts >= 2 * _SCALE_REPEATS) & (_n_distinct(values[:48]) <= _SCALE_STEPS)
     steps = _n_distinct(_sample(values)[:, is_scale])
     is_scale[is_scale] = (steps <= _SCALE_STEPS) & (_SCALE_REPEATS * steps <= counts[is_scale])

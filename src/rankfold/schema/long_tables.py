@@ -46,11 +46,12 @@ def find_pivot(table: Container, schema: Schema, values: Array) -> tuple[Pivot, 
 
     Those, such as a unit or a flag, differ between the rows of one occasion.
     """
+    numeric = [at for at in schema.measured.tolist() if not schema.columns[at].is_class]
+    if not (table.has_labels and 0 < len(numeric) <= _MOST_NUMBERS):
+        return None
     measured, n_rows = dict(zip(schema.measured.tolist(), values.T, strict=True)), len(values)
-    numeric = [at for at in measured if not schema.columns[at].labels and schema.columns[at].kind is not Kind.CATEGORY]
     words = [at for at in measured if at not in numeric and not np.isnan(measured[at]).any()]
-    words += [at for at, kind in schema.left.items() if kind is Kind.ID]
-    if not (table.has_labels and words and 0 < len(numeric) <= _MOST_NUMBERS):
+    if not (words := words + [at for at, kind in schema.left.items() if kind is Kind.ID]):
         return None
     value = max(numeric, key=lambda at: (np.isnan(measured[at]).any(), len(np.unique(measured[at][:4096]))))
     unlike = {at: _unlikeness(table, at, measured[value]) for at in words}
@@ -78,6 +79,8 @@ def find_pivot(table: Container, schema: Schema, values: Array) -> tuple[Pivot, 
         return None
     varying = [at for at in measured if at not in (value, variable) and _varies(measured[at], rows)]
     if any(at in numeric and count(variable, at) > 2 * n_variables for at in varying):  # a second measurement
+        return None
+    if n_cells < _DISTINCT * n_rows and any(np.isnan(measured[at]).any() for at in varying):
         return None
     return pivot, [variable, *varying]
 

@@ -28,9 +28,9 @@ class Absence(NamedTuple):
     level: float
 
 
-def number_columns(columns: Sequence[Column], values: Array, is_exact: Array) -> list[Column]:
-    """The amounts among `columns`, as what they are. Where `is_exact`, a column is stored as whole numbers."""
-    found, least, most = list(columns), np.fmin.reduce(values), np.fmax.reduce(values)
+def number_columns(columns: Sequence[Column], values: Array, ends: Array, is_exact: Array) -> list[Column]:
+    """`columns` as the kinds of number that they are, given their `extremes` and which are stored as whole numbers."""
+    found, (least, most) = list(columns), ends
     for at in np.flatnonzero(are_whole(values) & (most > least)).tolist():
         column, levels = values[:, at], np.zeros(0)
         for rows in (column[:_GLANCE], column):

@@ -22,6 +22,7 @@ from rankfold.schema.codes import as_codes, is_code, refuse_codes
 from rankfold.schema.containers import Container, as_frame
 from rankfold.schema.kinds import Column, Kind
 from rankfold.schema.labels import find_labels
+from rankfold.schema.limits import extremes
 from rankfold.schema.measures import as_kind, number_columns
 from rankfold.schema.settings import Codes, DataSettings
 
@@ -46,7 +47,8 @@ class Schema:
     @cached_property
     def left(self) -> dict[int, Kind]:
         """The kind of each other column, by position."""
-        return {at: column.kind for at, column in enumerate(self.columns) if not column.kind.is_measured}
+        others = np.delete(np.arange(len(self.columns)), self.measured)
+        return {at: self.columns[at].kind for at in others.tolist()}
 
     @cached_property
     def worded(self) -> dict[int, Column]:
@@ -162,7 +164,7 @@ def find_schema(table: Container, settings: DataSettings, *, stream: bool = Fals
     """
     codes, everything = settings.codes(table), np.arange(len(table.names))
     values, is_text = without_codes(table, everything, by_codes(codes))
-    least, most = np.fmin.reduce(values, initial=np.nan), np.fmax.reduce(values, initial=np.nan)
+    least, most = spans = extremes(values)
     kinds = {at: Kind.TEXT if kind.is_measured else kind for at, kind in find_labels(table, values, is_text).items()}
     told = settings.told_kinds(table) if mixed else {}
     numeric = table.numeric() if isinstance(settings.ignore, list) and not (settings.ignore or table.uses_flags) else []
@@ -203,7 +205,9 @@ def find_schema(table: Container, settings: DataSettings, *, stream: bool = Fals
     if not mixed:
         return Schema(tuple(columns))
     is_exact = np.array([table.stored.get(at) is Kind.WHOLE for at in measured.tolist()])
-    found = number_columns([columns[at] for at in measured], values, is_exact) if len(measured) else []
+    found = (
+        number_columns([columns[at] for at in measured], values, spans[:, measured], is_exact) if len(measured) else []
+    )
     for place, (at, column) in enumerate(zip(measured.tolist(), found, strict=True)):
         said = told.get(at)
         columns[at] = (
