@@ -79,13 +79,15 @@ class GaussNewton:
         yield StopReason.CONVERGED if best.residual <= self.goal else StopReason.NOISE_FLOOR
 
     def _round_trip(self, point: Point) -> _Work:
-        """Fit the ranks above this one, and from the widest, each rank down to below the best."""
+        """Fit the ranks above this one. Unless the best stands clear of the noise, fit each again on the way down."""
         best = point
         while point.residual > self.goal and self._may_widen(len(point.s), len(best.s)):
             wider = yield from self._descend(self._widened(point, force=True), _LEVEL, grow=True)
             if len(wider.s) <= len(point.s) and wider.residual > (1 - _LEVEL) * point.residual:
                 break
             point, best = wider, min(best, wider, key=self._score)
+        if len(best.s) <= self.max_rank and not self._may_be_noise(best):
+            return best
         while (rank := len(point.s)) > min(len(best.s), self.max_rank) or (
             rank == len(best.s) > 1 and self._may_be_noise(best)
         ):

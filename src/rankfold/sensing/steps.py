@@ -45,7 +45,7 @@ class Point(NamedTuple):
     @property
     def gradient(self) -> Array:
         """The part of Z that steps at this rank can reach: Z V above Zᴴ U."""
-        return np.vstack(times_factors(self.misfit.z, self.u, self.v))
+        return np.concatenate(times_factors(self.misfit.z, self.u, self.v))
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Stepper:
         residual, noise, damping = misfit.residual, self.absorbed_noise(point), self.damping(point)
         # No use solving more finely than the linear model holds, or than the goal asks.
         accuracy = max(min(0.1, 0.3 * residual / max(s[-1], residual)), 0.1 * self.goal / residual, 1e-5)
-        gradient = point.gradient + np.vstack([u, v]) * (damping * s)
+        gradient = point.gradient + np.concatenate([u, v]) * (damping * s)
         tangent, left_over = np.zeros_like(gradient), residual**2
         inner = space.conjugate_gradients(lambda x: curvature.times(x) + x * damping, -gradient)
         for count, progress in enumerate(inner, 1):

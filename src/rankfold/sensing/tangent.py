@@ -13,18 +13,16 @@ from rankfold.base.arrays import Array
 class TangentSpace:
     def __init__(self, u: Array, v: Array, *, psd: bool) -> None:
         self.u, self.v, self.psd = u, v, psd
+        self._halves = u.conj().T / 2, v.conj().T / 2
 
     def project(self, products: Array) -> Array:
         """The tangent nearest to a matrix W, from W V above Wᴴ U."""
-        u, v = self.u, self.v
+        u, v, (half_u, half_v) = self.u, self.v, self._halves
         p, q = products[: len(u)], products[len(u) :]
-        if self.psd:
-            p = (p + q) / 2
-            core = u.conj().T @ p
-            p = q = p - u @ (core + core.conj().T) / 4 - u @ (core - core.conj().T) / 2
-        else:
-            p, q = p - u @ (u.conj().T @ p / 2), q - v @ (v.conj().T @ q / 2)
-        return np.concatenate([p, q])
+        if not self.psd:
+            return np.concatenate([p - u.dot(half_u.dot(p)), q - v.dot(half_v.dot(q))])
+        core = half_u.dot(p := (p + q) / 2)
+        return np.concatenate([p - u.dot(1.5 * core - 0.5 * core.conj().T)] * 2)
 
     def norm(self, tangent: Array) -> float:
         u, v = self.u, self.v

@@ -37,9 +37,9 @@ class StackProblem(MeasuredProblem):
         normal = _normal_product(products, weights if weights is None else weights.astype(np.float32))
 
         def times(tangent: Array) -> Array:
-            turned = np.concatenate([tangent[:n1] @ to_old_v, tangent[n1:] @ to_old_u], dtype=np.float32).T
+            turned = np.concatenate([tangent[:n1].dot(to_old_v), tangent[n1:].dot(to_old_u)], dtype=np.float32).T
             result = normal(turned.ravel()).reshape(turned.shape).T
-            return np.concatenate([result[:n1] @ to_old_v.T, result[n1:] @ to_old_u.T])
+            return np.concatenate([result[:n1].dot(to_old_v.T), result[n1:].dot(to_old_u.T)])
 
         return Curvature(times, reads_data=False, resolution=1e-6)
 
