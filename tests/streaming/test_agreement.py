@@ -89,3 +89,31 @@ def test_reordered_polars_columns_are_refused_where_scikit_learn_knows_no_names(
     vars(model).pop("feature_names_in_", None)  # as up to version 1.6
     with warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match="order"):
         model.partial_fit(frame.select("b", "a", "c", "d"))
+
+
+@pytest.mark.filterwarnings("ignore:Left as they are")
+@pytest.mark.parametrize("save", [pd.DataFrame.to_csv, pd.DataFrame.to_parquet])
+def test_rows_that_sum_up_the_others_are_not_learned(cli, tmp_path, save):
+    rows = with_gaps(readings(90, 5)).rename(index=lambda row: f"site {row}")
+    frame = pd.concat([rows, rows.agg(["mean", "std", "sum"]).round(3)]).reset_index(names="place")
+    plain, model = rf.StreamingPCA(standardize=True), rf.StreamingPCA(standardize=True)
+    expected, (scores, filled) = plain.follow(rows)[0], model.follow(frame)
+    np.testing.assert_array_equal(scores, np.r_[expected, [np.nan] * 3])
+    assert np.array_equal(filled[90:], frame.iloc[90:, 1:])
+    assert np.array_equal(model.components_, plain.components_)
+    save(frame, tmp_path / "table", index=False)
+    out = pd.read_csv(io.StringIO(cli("track", tmp_path / "table").out))
+    assert out["score"].dropna().to_numpy() == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("has_header", [True, False])
+def test_a_state_of_version_1_finds_its_columns(cli, tmp_path, has_header):
+    rows, state = with_gaps(readings(100, 4)), tmp_path / "state.npz"
+    rf.StreamingPCA(standardize=True).fit(rows[:97]).save(state)
+    with np.load(state) as saved:
+        members = {name: saved[name] for name in saved if name not in ("schema", "keep", "wild", "first_rows")}
+    np.savez(state, **members | {"format_version": 1, "columns": [-1, 0, 1, 2, 3]})
+    rows[97:].to_csv(tmp_path / "in.csv", header=has_header)
+    out = pd.read_csv(io.StringIO(cli("track", tmp_path / "in.csv", "--state", state).out), header=None)
+    expected = rf.StreamingPCA(standardize=True).follow(rows)[0]
+    assert out.iloc[-3:, -1].to_numpy(float) == pytest.approx(expected[97:], rel=1e-3)

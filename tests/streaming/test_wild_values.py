@@ -32,7 +32,7 @@ def followed(cells, value, **settings):
         (np.s_[200, 0], -9999),
         (np.s_[1000:2150, 0], -9999),
         (np.s_[100:2100:3, 0], -200),
-        (np.s_[:1500, 1], -9999),
+        (np.s_[:2070, 1], -9999),
         (np.s_[1000:1400, 0], 999.9),
     ],
     ids=["spike", "first", "late", "several", "row", "code", "outage", "odd code", "off at first", "fraction"],

@@ -109,7 +109,7 @@ class Run:
                 tracked = copy.copy(self.tracked)  # which takes over once its rows are written
                 tracked.tracker = copy.copy(tracked.tracker)
                 try:
-                    scores, filled = tracked.follow(values)
+                    scores, filled = tracked.follow(values, self.stream.cells(piece))
                 except Oversized as cell:
                     place = self.stream.place(piece.lines[cell.row], self.columns[cell.column])
                     raise InputError(f"{place} {cell.complaint}") from None

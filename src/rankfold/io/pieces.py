@@ -67,7 +67,7 @@ class TableStream:
             pieces = iter([self._whole(open_grid(source, options), 0)])
         if (first := next(pieces, None)) is None:
             raise InputError(f"{self.name} has no rows of data. Check that it was saved in full.")
-        self.opening, self._pieces = self._cells(first.part(0, n_opening)), chain([first], pieces)
+        self.opening, self._pieces = self.cells(first.part(0, n_opening)), chain([first], pieces)
 
     def measured(
         self, read: Callable[[FileCells, Array], Array], columns: Array, from_line: int = 1
@@ -78,7 +78,7 @@ class TableStream:
             if piece.unsure.any() and len(unsure := np.argwhere(piece.unsure[:, columns])):
                 row, at = int(unsure[0, 0]), int(columns[unsure[0, 1]])
                 raise unsure_error(self.place(piece.lines[row], at), piece.column(at)[row])
-            return read(self._cells(piece), columns)
+            return read(self.cells(piece), columns)
 
         def is_refused(piece: Piece, last: int) -> bool:
             with suppress(InputError):
@@ -100,7 +100,7 @@ class TableStream:
     def place(self, line: int, column: int) -> str:
         return f"{self.name}, {self.unit} {line}, column {repr(self.names[column]) if self.has_header else column + 1}"
 
-    def _cells(self, piece: Piece) -> FileCells:
+    def cells(self, piece: Piece) -> FileCells:
         return FileCells(
             self.name,
             self.names,

@@ -1,7 +1,7 @@
 """`StreamingPCA`: scikit-learn's face on the tracker."""
 
 import warnings
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Self, TypeAlias
 
@@ -79,29 +79,29 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     def fit(self, X: Batch, y: object = None) -> Self:
         """Start afresh from these rows."""
         self.__dict__.pop("stream_", None)
-        stream, rows = self._ready_for(X)
-        stream.update(rows)
+        stream, table = self._ready_for(X)
+        stream.update(self._rows(stream, table), table)
         self._adopt(stream, stream.tracker.all_wild())
         return self
 
     def partial_fit(self, X: Batch, y: object = None) -> Self:
         """Take in one or more rows. If one is refused, none is taken."""
-        stream, rows = self._ready_for(X)
-        stream.update(rows)
+        stream, table = self._ready_for(X)
+        stream.update(self._rows(stream, table), table)
         self._adopt(stream, stream.tracker.wild)
         return self
 
     def follow(self, X: Batch) -> tuple[Array, Array]:
         """As `partial_fit`, and return each row's `residual_scores` and `fill`, judged by the rows before it."""
-        stream, rows = self._ready_for(X)
-        scores, filled = stream.follow(rows)
+        stream, table = self._ready_for(X)
+        scores, filled = stream.follow(self._rows(stream, table), table)
         may_be_wild = len(scores) > OPENING_ROWS or (scores > 3).any()  # a look at the waiting rows costs a pass
         self._adopt(stream, stream.tracker.all_wild() if may_be_wild else stream.tracker.wild)
         return scores, filled
 
     def transform(self, X: Batch) -> Array:
         """The coordinates of each row along the components, with its gaps inferred."""
-        return np.concatenate([self._subspace.project(part).astype(part.dtype) for part in self._blocks(X)])
+        return self._by_blocks(X, lambda rows: self._subspace.project(rows).astype(rows.dtype))
 
     def inverse_transform(self, X: ArrayLike) -> Array:
         """The rows that have these coordinates."""
@@ -112,11 +112,11 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     def fill(self, X: Batch) -> Array:
         """The measured columns with their gaps filled. A column that has never had a value stays NaN."""
-        return np.concatenate([self.stream_.assess(part)[1].astype(part.dtype) for part in self._blocks(X)])
+        return self._by_blocks(X, lambda rows: self.stream_.assess(rows)[1].astype(rows.dtype))
 
     def residual_scores(self, X: Batch) -> Array:
         """Each row's distance from the subspace over its observed cells: about 1 if usual, NaN if it has none."""
-        return np.concatenate([self._subspace.assess(part)[0] for part in self._blocks(X)])
+        return self._by_blocks(X, lambda rows: self._subspace.assess(rows)[0])
 
     def save(self, path: PathLike) -> None:
         """Write the whole state, with no pickle, for `StreamingPCA.load` or `rankfold track --state`."""
@@ -190,17 +190,17 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             new, self._unnamed_from = wild.since(self._unnamed_from), wild.rows[-1] + 1
             warnings.warn(new.described(lambda row, at: f"row {row}, column {stream.name_of(at)!r}"), stacklevel=3)
 
-    def _blocks(self, X: Batch) -> Iterator[Array]:
+    def _by_blocks(self, X: Batch, method: Callable[[Array], Array]) -> Array:
         check_is_fitted(self)
         with using_threads():
-            yield from dense_blocks(self._rows(self.stream_, self._table(X)))
+            return np.concatenate(list(map(method, dense_blocks(self._rows(self.stream_, self._table(X))))))
 
-    def _ready_for(self, X: Batch) -> tuple[TrackedTable, Rows]:
+    def _ready_for(self, X: Batch) -> tuple[TrackedTable, Container]:
         rank, half_life, standardize = self.n_components, self.half_life, self.standardize
         if hasattr(self, "stream_"):
             if self.stream_.tracker.differences(rank=rank, half_life=half_life or np.inf, standardize=standardize):
                 raise InputError("The parameters have changed since the stream began. Restore them, or call fit.")
-            return self.stream_, self._rows(self.stream_, self._table(X))
+            return self.stream_, self._table(X)
         table, self._codes = self._table(X, reset=True), (self.missing, self.keep)
         self._unnamed_from = 0
         opening, settings = _opening(table, DataSettings.of(self))
@@ -212,7 +212,7 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             warnings.warn(
                 f"{''.join(stream.decided.describe())} Name such a column in `use` or `ignore`.", stacklevel=3
             )
-        return stream, self._rows(stream, table)
+        return stream, table
 
     def _table(self, X: Batch, reset: bool = False) -> Container:
         plain = type(X) is np.ndarray and X.ndim == 2 and X.dtype in _FLOATS and len(X)

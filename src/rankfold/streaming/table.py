@@ -22,6 +22,7 @@ from rankfold.streaming.tracker import Rows, Tracker
 from rankfold.streaming.wild import WIDEST_TABLE
 
 if TYPE_CHECKING:  # it loads polars, which a bare array can do without
+    from rankfold.schema.summaries import Summaries
     from rankfold.schema.table import Schema
 
 ARCHIVE_KIND = "stream"
@@ -35,6 +36,7 @@ class TrackedTable:
     """None for a bare matrix about which nothing was said."""
     is_named: bool = False
     """Whether the columns' names are the user's own, by which a later table is matched."""
+    _summaries: "Summaries | None" = None
 
     @classmethod
     def begin(
@@ -93,7 +95,25 @@ class TrackedTable:
                 columns[at] = replace(columns[at], missing=columns[at].missing + new)
         self.decided = replace(schema, columns=tuple(columns))
 
-    def follow(self, rows: Rows) -> tuple[Array, Array]:
+    def follow(self, rows: Rows, table: Container) -> tuple[Array, Array]:
+        """The scores and fills of these values of the table. A row that sums up others has neither."""
+        if (is_data := self._observations(rows, table)) is None:
+            return self._follow(rows)
+        scores, filled = np.full(len(rows), np.nan), rows.astype(float)
+        if is_data.any():
+            scores[is_data], filled[is_data] = self._follow(rows[is_data])
+        return scores, filled
+
+    def _observations(self, rows: Rows, table: Container) -> Array | None:
+        """Which rows are no totals or averages, if some are. A text file's reader has left those out already."""
+        if (labels := table.row_labels) is None:
+            return None
+        from rankfold.schema.summaries import Summaries
+
+        self._summaries = self._summaries or Summaries()
+        return ~found if (found := self._summaries.find(labels, rows.astype(float, copy=False))).any() else None
+
+    def _follow(self, rows: Rows) -> tuple[Array, Array]:
         """`Tracker.follow`, with the fills of a percentage within 100 for as long as its values have been."""
         if self.decided is None or not (said := self.decided.bounds[1] == 100).any():
             return self.tracker.follow(rows)
@@ -106,8 +126,8 @@ class TrackedTable:
     def _highest(self) -> Array:
         return self.tracker.subspace().highest if self.tracker.n_rows else np.full(self.tracker.n_columns, np.nan)
 
-    def update(self, rows: Rows) -> None:
-        self.tracker.update(rows)
+    def update(self, rows: Rows, table: Container) -> None:
+        self.tracker.update(rows if (is_data := self._observations(rows, table)) is None else rows[is_data])
         self.__dict__.pop("_highest", None)
 
     def assess(self, rows: Array) -> tuple[Array, Array]:

@@ -31,6 +31,7 @@ Rows: TypeAlias = Array | scipy.sparse.csr_array
 
 WARM_UP = 32
 MAX_BLOCK = 2048
+_LATE_STRIDE = 128
 _BLOCK_CELLS = 1 << 22
 
 
@@ -112,8 +113,13 @@ class Tracker:
                 else:  # renewed with each block and, while the stream is young, each time it grows by a third or a half
                     stride = 1 << self.n_rows.bit_length() - 2
                     stride = stride if stride < len(self.block) // 2 else MAX_BLOCK
+                    # A column that starts late would otherwise stay unfilled for the rest of a long block.
+                    is_awaited = stride > _LATE_STRIDE and self.summary.weight and not self.summary.known.all()
+                    stride = _LATE_STRIDE if is_awaited else stride
                     room = min(stride - self.waiting % stride, len(self.block) - self.waiting)
-                    model = self._view(self.waiting - self.waiting % stride)
+                    count = self.waiting - self.waiting % stride
+                    is_idle = is_awaited and np.isnan(self.block[:count, ~self.summary.known]).all()
+                    model = self._view(0 if is_idle else count)
                 self._take(part := dense(rows[start : start + room]), start)
                 done = slice(start, start := start + len(part))
                 scores[done], filled[done] = (model or self.subspace()).assess(part)
