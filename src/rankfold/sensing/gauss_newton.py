@@ -166,7 +166,7 @@ class GaussNewton:
 
     def _may_be_noise(self, point: Point) -> bool:
         """Whether the weakest direction is small enough to be noise, or what the tolerance left over."""
-        return bool(point.s[-1] < _FADING * max(point.residual, self.goal))
+        return bool(point.s.min(initial=np.inf) < _FADING * max(point.residual, self.goal))
 
     def _is_determined(self, point: Point) -> bool:
         return is_determined(self.problem, *point[:3], point.residual, self.rng, point.misfit.weights)
