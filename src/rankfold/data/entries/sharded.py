@@ -21,9 +21,7 @@ from rankfold.kernels.cpu.digest import DIGEST_RANGE
 
 Result = TypeVar("Result")
 
-_SAMPLE = 100_000  # values, over all shards
 _BLOCK_ENTRIES = 1 << 22
-_ALIKE = 3  # copies of an extreme value that show it to be shared
 
 
 class Shard(NamedTuple):
@@ -81,10 +79,6 @@ class Survey(NamedTuple):
     col_sums: Array
     units: Units
     digest: int
-    sample: Array
-    """Evenly spread values other than the lowest and highest, then up to three copies of each of those."""
-    extremes: dict[float, int]
-    """The lowest and the highest value, and how many entries have each."""
     is_weighted: bool
 
 
@@ -98,21 +92,17 @@ class ShardedMatrix:
     @cached_property
     def survey(self) -> Survey:
         counts, sums = [np.zeros(length, np.int64) for length in self.shape], np.zeros(self.shape[COLS])
-        sizes, rest, n_shards = [], [], len(self.cuts) - 1
-        parts = self.store.map(_survey, dict.fromkeys(range(n_shards), -(-_SAMPLE // n_shards)))
-        for number, part in enumerate(parts):
+        sizes, rest = [], []
+        for number, part in enumerate(self.store.map(_survey, dict.fromkeys(range(len(self.cuts) - 1)))):
             for side in (ROWS, COLS):
                 counts[side][self._span(number, side)] += part.counts[side]
             sums[self._span(number, COLS)] += part.col_sums
             if size := part.counts[ROWS].sum():
                 sizes.append(size)
                 rest.append(part[2:])
-        units, digests, samples, extremes, weighted = zip(*rest, strict=True)
-        ends = min(map(min, extremes)), max(map(max, extremes))
-        shared = {end: sum(found.get(end, 0) for found in extremes) for end in ends}
-        sample = _with_extremes(np.concatenate(samples), shared)
+        units, digests, weighted = zip(*rest, strict=True)
         digest = sum(digests) % DIGEST_RANGE
-        return Survey((counts[ROWS], counts[COLS]), sums, pooled(units, sizes), digest, sample, shared, any(weighted))
+        return Survey((counts[ROWS], counts[COLS]), sums, pooled(units, sizes), digest, any(weighted))
 
     @cached_property
     def indptr(self) -> Array:
@@ -200,16 +190,12 @@ def row_blocks(matrix: scipy.sparse.csr_array | ShardedMatrix) -> list[slice]:
     return Grouped(matrix.indptr.astype(np.int64), np.empty(0)).blocks(n_blocks, 0)
 
 
-def _survey(shard: Shard, sample_size: int) -> Survey:
-    _, cols, values, shape = shard.triplets()
+def _survey(shard: Shard, _: None) -> Survey:
+    _rows, cols, values, shape = triplets = shard.triplets()
     counts = np.diff(shard.matrix.indptr), np.bincount(cols, minlength=shape[COLS])
-    sums = np.bincount(cols, values, shape[COLS])
-    if not len(values):
-        return Survey(counts, sums, Units(0.0, 0.0), 0, values, {}, False)
-    extremes = {float(end): int(np.count_nonzero(values == end)) for end in (values.min(), values.max())}
-    sample = _with_extremes(values[:: -(-len(values) // sample_size)], extremes)
-    digest = digest_of(shard.triplets(), shard.weights, shard.origin)
-    return Survey(counts, sums, standard_units(values), digest, sample, extremes, shard.weights is not None)
+    units = standard_units(values) if len(values) else Units(0.0, 0.0)
+    digest = digest_of(triplets, shard.weights, shard.origin)
+    return Survey(counts, np.bincount(cols, values, shape[COLS]), units, digest, shard.weights is not None)
 
 
 def _weigh(shard: Shard, recode: Recoding | None) -> tuple[list[Array], Units]:
@@ -217,11 +203,6 @@ def _weigh(shard: Shard, recode: Recoding | None) -> tuple[list[Array], Units]:
     (rows, cols, values, shape), weights = shard.recoded(recode)
     totals = [np.bincount(line, weights, length) for line, length in zip((rows, cols), shape, strict=True)]
     return totals, standard_units(values, weights) if len(values) else Units(0.0, 0.0)
-
-
-def _with_extremes(sample: Array, extremes: Mapping[float, int]) -> Array:
-    ends = np.array(list(extremes), sample.dtype)
-    return np.r_[sample[~np.isin(sample, ends)], ends.repeat(np.minimum(list(extremes.values()), _ALIKE))]
 
 
 def pooled(parts: Sequence[Units], sizes: Sequence[float]) -> Units:
