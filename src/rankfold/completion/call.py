@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
+from rankfold.base.arrays import Array
 from rankfold.base.atomic import PathLike
 from rankfold.completion import identifiability
 from rankfold.completion.checkpoint import Checkpoint, as_checkpoint
@@ -99,7 +100,7 @@ def complete(
     if method != "auto" and (weights is not None or loss != "squared"):
         raise InputError(f"method={method!r} is plain least squares. For weights or a loss, use method='auto'.")
     resumable = as_checkpoint(checkpoint, random_state)
-    request = _Request(method, rank, max_rank, loss, max_iter, tol, callback, rng, resumable, published)
+    request = CompletionRequest(method, rank, max_rank, loss, max_iter, tol, callback, rng, resumable, published)
     with using_threads(n_threads), using_device(device, X):
         if method in ("scaled_sgd", "varpro") and on_gpu():
             raise InputError(f"method={method!r} needs device='cpu'. On a GPU, use 'auto'.")
@@ -131,7 +132,7 @@ def _with_a_type(X: Any) -> Any:
     return X
 
 
-class _Request(NamedTuple):
+class CompletionRequest(NamedTuple):
     """The settings of `complete`, once checked."""
 
     method: str
@@ -144,6 +145,7 @@ class _Request(NamedTuple):
     rng: np.random.Generator
     checkpoint: Checkpoint | None
     published: dict[str, Any]
+    features: tuple[Array | None, Array | None] = None, None
 
     def solved(self, X: Any, weights: Any, init: Any, sweeps: int | None = None) -> Fit:
         """A real matrix. With `sweeps`, only a first look of that length."""
@@ -151,7 +153,9 @@ class _Request(NamedTuple):
         tol = (1e-7 if entries.itemsize == 4 else 1e-12) if self.tol is None else self.tol
         limits = Limits(max_iter=MAX_ITER if self.max_iter is None else self.max_iter, tol=tol, callback=self.callback)
         data = weighted(entries, weights, self.loss)
-        default = DefaultMethod(self.rank, self.max_rank, self.rng, Assumptions(data.likelihood))
+        default = DefaultMethod(
+            self.rank, self.max_rank, self.rng, Assumptions(data.likelihood, features=self.features)
+        )
         if sweeps:
             return data.restated(
                 default.first_look(data.entries, replace(limits, max_iter=min(sweeps, limits.max_iter)), init)

@@ -59,7 +59,7 @@ class Assumptions(NamedTuple):
     noise: float | None = None
     """The standard deviation of an entry of weight 1, in the data's units, if it is not to be learned."""
     features: tuple[Array | None, Array | None] = None, None
-    """Of every row and of every column. The prior's mean is linear in them; they add nothing to the width."""
+    """Of every row and column, each about 1 long. The prior's mean is linear in them; they add no width."""
 
 
 NO_ASSUMPTIONS = Assumptions()
@@ -117,8 +117,8 @@ class LearnedDamping:
         for side, regressors in enumerate(self._regressors):
             if regressors and (energies := regressors[1]).any():
                 entries.set_regressors(side, regressors[0] * (entries.counts[side] > 0)[:, None])
-                slopes, ridge = np.zeros((self.width - FIXED, len(energies))), energies.sum() / self._lengths[side]
-                self.posteriors[side].regression = PriorRegression(energies, slopes, float(ridge))
+                slopes = np.zeros((self.width - FIXED, len(energies)))
+                self.posteriors[side].regression = PriorRegression(energies, slopes)
 
     @property
     def likelihood(self) -> Likelihood | None:

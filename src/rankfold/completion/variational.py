@@ -20,6 +20,7 @@ from rankfold.data.entries.backend import HalfSweep, Moments
 FIXED, OFFSET, LATENT = 2, 2, 3  # the number of fixed columns; where the offset and the latent columns stand
 _BINS = 64
 _MOST_ACCELERATION = 4
+_RIDGE = 5.0  # on real ratings, anything from 3 to 8 predicts better than the ridge of greatest evidence
 
 
 def fixed_columns(counts: Array) -> Array:
@@ -59,21 +60,18 @@ def orthogonal_regressors(features: Array, counts: Array) -> tuple[Array, Array]
 
 @dataclass
 class PriorRegression:
-    """More of the prior's mean: `slopes` @ a row's regressors. Slopes have the prior's covariance over `ridge`."""
+    """More of the prior's mean: `slopes` @ a row's regressors. Slopes have the prior's covariance over `_RIDGE`."""
 
     energies: Array
     slopes: Array
-    ridge: float
 
     def learn(self, before: Array, crossed: Array, learned: Array, axes: Array) -> Array:
         """From the slopes `before` a step, in its basis. Returns what they take from the scatter of the rows."""
-        explained = before.T @ crossed + crossed.T @ before - (before.T * (self.energies + self.ridge)) @ before
+        explained = before.T @ crossed + crossed.T @ before - (before.T * (self.energies + _RIDGE)) @ before
         information = self.energies[:, None] * learned
-        ascent = crossed - (self.energies[:, None] + self.ridge) * before
-        after = before + ascent / (np.maximum(information, self.energies[:, None] / _MOST_ACCELERATION) + self.ridge)
-        determined = np.sum(information / (information + self.ridge))
-        best = np.clip(determined / (np.sum(after**2) or 1), self.ridge / 2, 2 * self.ridge)  # by MacKay's rule
-        self.slopes, self.ridge = axes @ after.T, float(best)
+        ascent = crossed - (self.energies[:, None] + _RIDGE) * before
+        after = before + ascent / (np.maximum(information, self.energies[:, None] / _MOST_ACCELERATION) + _RIDGE)
+        self.slopes = axes @ after.T
         return explained
 
 

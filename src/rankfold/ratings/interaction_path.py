@@ -20,7 +20,7 @@ from rankfold.data.entries.observed import as_entries
 from rankfold.errors import check_ranks
 from rankfold.kernels.cpu.neighbours import add_neighbours, list_best
 from rankfold.kernels.threads import map_blocks, using_threads
-from rankfold.ratings.features import Design, expected_factors
+from rankfold.ratings.features import Design, departures
 from rankfold.ratings.interactions import (
     PAIR_DAMPING,
     InteractionModel,
@@ -81,12 +81,20 @@ def fit_interactions(
             fit = solve(path, limits, "interactions", (counts[ROWS], counts[COLS]))
         for side, (factor, features) in enumerate(((fit.left, user_features), (fit.right, item_features))):
             seen = counts[side] > 0
-            if features is not None and not seen.all():
-                factor[~seen] = expected_factors(features, factor, seen)
-            elif side == ROWS:
-                factor[~seen] = factor[seen].mean(0)
+            if not seen.all() and (side == ROWS or features is not None):
+                own = 0 if features is None else departures(features, factor, np.sign(counts[side]))
+                factor[~seen] = factor[seen].mean(0) + own
     blend = path.tuning.blend if judge or start else _BLENDS[2]
     return InteractionModel(delivered(fit), path.tuning._replace(blend=blend), neighbours)
+
+
+def rough_factors(met: object, rank: int) -> Factors:
+    """From a few sweeps at the usual settings, over the pairs of anything that `complete` takes."""
+    sweeps = _Sweeps(as_entries(met).backend(RAW, Tuning(0, 0, 0, 0).as_entries), np.random.default_rng(0))
+    sweeps.resize(min(rank, *sweeps.lengths))
+    for relaxation in 1.0, *[_RELAXATION] * 3:
+        sweeps.sweep(sweeps.tuning(_FIRST_FAINT, _FIRST_DAMPING, 0.0), relaxation)
+    return sweeps.factors()
 
 
 def _typical_amount(met: Pairs) -> float:

@@ -29,11 +29,16 @@ def rows_at(pairs: Pairs, rows: Array) -> scipy.sparse.csr_array:
     return scipy.sparse.csr_array((values, cols, offsets), (len(rows), pairs.shape[1]))
 
 
+def sample_of_rows(pairs: Pairs) -> tuple[Array, scipy.sparse.csr_array]:
+    """Rows with pairs, evenly spread, and those pairs: all of them, unless the log is long for its number of items."""
+    stride = -(-pairs.nnz // max(_SAMPLED, _SAMPLED_PER_ITEM * pairs.shape[1]))
+    rows = np.flatnonzero(np.diff(pairs.indptr))[::stride]
+    return rows, rows_at(pairs, rows)
+
+
 def find_neighbours(pairs: Pairs, rng: np.random.Generator) -> NeighbourTable:
     """By the cosine between items' columns, in which a busy user counts for less. A long log is sampled."""
-    n_items, users = pairs.shape[1], np.flatnonzero(np.diff(pairs.indptr))
-    sample = rows_at(pairs, users[:: -(-pairs.nnz // max(_SAMPLED, _SAMPLED_PER_ITEM * n_items))])
-    baskets, shares = _baskets(sample, rng)
+    n_items, (baskets, shares) = pairs.shape[1], _baskets(sample_of_rows(pairs)[1], rng)
     by_item, weights = baskets.tocsc(), baskets.T @ shares
     scales = np.where(weights > 0, weights, 1) ** np.float32(-0.5)
     similarity = np.zeros((n_items, min(_NEIGHBOURS, n_items)), np.float32)

@@ -1,0 +1,111 @@
+"""The model of the ratings' values, whose prior is told who rated what, and any features (docs/clicks.md)."""
+
+from dataclasses import replace
+from functools import reduce
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from scipy.linalg import block_diag
+
+from rankfold.base.arrays import Array
+from rankfold.base.atomic import PathLike
+from rankfold.completion.call import CompletionRequest
+from rankfold.completion.checkpoint import Checkpoint, as_checkpoint
+from rankfold.core.fit import Fit, delivered
+from rankfold.core.loop import Callback, Prior
+from rankfold.data.entries.grouped import COLS, ROWS
+from rankfold.data.entries.sharded import Shard, row_blocks
+from rankfold.errors import check_ranks
+from rankfold.kernels.threads import using_threads
+from rankfold.ratings.features import Design, departures, leading_components
+from rankfold.ratings.interaction_path import rough_factors
+from rankfold.ratings.neighbours import Pairs
+
+_PATTERN_RANK, _MOST_COMPONENTS = 47, 48
+
+
+def fit_values(
+    ratings: Pairs,
+    *,
+    resident: object = None,
+    start: Fit | None = None,
+    weights: Any = None,
+    user_features: Design | None = None,
+    item_features: Design | None = None,
+    rank: int | None = None,
+    max_rank: int | None = None,
+    max_iter: int | None = None,
+    tol: float | None = None,
+    callback: Callback | None = None,
+    random_state: int | np.random.Generator | None = 0,
+    checkpoint: PathLike | Checkpoint | None = None,
+) -> Fit:
+    """As `complete`. A row or column with no ratings gets what its features suggest, or the prior's mean.
+
+    `resident` is the same ratings on a GPU.
+    """
+    check_ranks(rank, max_rank)
+    resumable, designs = as_checkpoint(checkpoint, random_state), (user_features, item_features)
+    with using_threads():
+        rows, cols = map(_regressors, rough_factors(resident or ratings, _PATTERN_RANK), designs)
+        settings = rank, max_rank, "squared", max_iter, tol, callback, np.random.default_rng(random_state), resumable
+        request = CompletionRequest("auto", *settings, {"psd": False}, (rows, cols))
+        fit = request.solved(resident or ratings, weights, start)
+        return delivered(_with_newcomers(fit, ratings, designs, rank or max_rank or np.inf))
+
+
+def _regressors(pattern: Array, features: Design | None) -> Array | None:
+    """The direction of each row of the `pattern`, less its first axis, which is activity; then the features."""
+    tastes = pattern @ np.linalg.eigh(pattern.T.astype(float) @ pattern)[1][:, :-1]
+    tastes /= np.linalg.norm(tastes, axis=1, keepdims=True).clip(1e-12)
+    if features is not None:
+        return np.hstack([tastes, leading_components(features, _MOST_COMPONENTS)])
+    return tastes if tastes.size else None
+
+
+def _with_newcomers(fit: Fit, ratings: Pairs, designs: tuple[Design | None, Design | None], widest: float) -> Fit:
+    """An item with no ratings is taken for a typical one among those that the user chose.
+
+    The average item would be far too low, since most items are obscure and most ratings are of popular ones. How a
+    user's own choice differs from everyone's takes one more column, in which every rated item has a zero.
+    """
+    if fit.counts is None or not (np.isfinite(fit.left).all() and np.isfinite(fit.right).all()):
+        return fit
+    weights = np.sign(fit.counts[ROWS]), fit.counts[COLS]
+    left, right, priors = fit.left, fit.right, fit.priors
+    user, item = (weight @ factor / weight.sum() for weight, factor in zip(weights, (left, right), strict=True))
+    user = priors[ROWS].mean if priors else user
+    if priors and 0 < left.shape[1] < widest:
+        unit = np.abs(item).max() or 1.0
+        choice = _sums_of_products(ratings, left, right - item) / fit.counts[ROWS].clip(1) / unit
+        left, right = np.column_stack([left, choice]), np.pad(right, ((0, 0), (0, 1)))
+        user, item = np.r_[user, 0], np.r_[item, unit]
+        priors = (
+            Prior(user, block_diag(priors[ROWS].covariance, 0)),
+            Prior(item, block_diag(priors[COLS].covariance, 0)),
+        )
+    for factor, weight, mean, features in zip((left, right), weights, (user, item), designs, strict=True):
+        if not weight.all():
+            factor[weight == 0] = mean if features is None else mean + departures(features, factor, weight)
+    return replace(fit, left=left, right=right, priors=priors and (priors[ROWS], priors[COLS]._replace(mean=item)))
+
+
+def _sums_of_products(ratings: Pairs, left: Array, right: Array) -> Array:
+    """For each row, over its pairs."""
+    if isinstance(ratings, scipy.sparse.csr_array):
+        return _shard_sums(Shard(ratings, (0, 0)), (left, right))
+    spans = [slice(*ends) for ends in pairwise(ratings.cuts)]
+    parts = [(left[span], right) if ratings.long == ROWS else (left, right[span]) for span in spans]
+    sums = ratings.store.map(_shard_sums, dict(enumerate(parts)))
+    return np.concatenate(list(sums)) if ratings.long == ROWS else reduce(np.add, sums)
+
+
+def _shard_sums(shard: Shard, factors: tuple[Array, Array]) -> Array:
+    (left, right), sums = factors, []
+    for rows in row_blocks(shard.matrix):
+        pattern = shard.matrix[rows]
+        pattern.data = np.ones(pattern.nnz)
+        sums.append(np.einsum("ik,ik->i", left[rows], pattern @ right))
+    return np.concatenate(sums)
