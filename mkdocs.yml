@@ -24,7 +24,8 @@ nav:
       - Filling tables: tables.md
       - Kinds of column: columns.md
       - Files and fill: files.md
-      - Ratings: ratings.md
+      - Recommendations: ratings.md
+      - Serving them: serving.md
       - The report: report.md
       - Robust PCA: robust.md
       - Matrix sensing: sensing.md

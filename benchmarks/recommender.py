@@ -19,6 +19,7 @@ from threadpoolctl import threadpool_limits
 
 import rankfold as rf
 from rankfold import planted
+from rankfold.ratings.lists import Lister
 from rankfold.ratings.model import RatingsModel
 from rankfold.ratings.training import try_out
 from rankfold.report.ratings import ratings_page
@@ -155,7 +156,7 @@ def top_ten(folder):
         model = replace(model, items=Ids(np.arange(len(model.items))))
         twin, rated = implicit_twin(model)
         everyone = np.arange(len(model.users))
-        seconds, lists = timed(lambda model=model: list(replace(model).recommend(None, 10, caution=0)), 2)
+        seconds, lists = timed(lambda model=model: list(Lister(model, 0, "rating").recommend(None, 10)), 2)
         peer_seconds, (theirs, _) = timed(lambda: twin.recommend(everyone, rated), 1)  # noqa: B023
         places = np.concatenate([block.rank for block in lists]) - 1
         same = np.concatenate([block.item for block in lists]) == theirs[np.cumsum(places == 0) - 1, places]

@@ -12,6 +12,7 @@ from PIL import Image
 ROOT = Path(__file__).parents[1]
 # The words before our figure and the range that it must be in; then the words before the rival's, and its value.
 RESULTS = {
+    "clicks": ("rankfold: NDCG@10", (0.24, 0.3), "popularity: NDCG@10", 0.060),
     "graph_communities": ("Alecton:.*groups", (0.88, 1), "SpectralClustering:.*groups", 0.928),
     "hyperspectral": ("rankfold: RMS error of", (0.002, 0.012), "median filter: RMS error of", 0.130),
     "positions_from_distances": ("rankfold: position error", (0.2, 0.8), "MDS-MAP: position error", 28.5),

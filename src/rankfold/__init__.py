@@ -12,12 +12,13 @@ if TYPE_CHECKING:
     from rankfold.data import operators, samplers
     from rankfold.errors import ConvergenceWarning, InputError
     from rankfold.methods.alecton.call import alecton, alecton_horizon, alecton_step_size, rho
-    from rankfold.ratings.estimator import Recommender
+    from rankfold.ratings.estimator import Recommender, evaluate
     from rankfold.robust.call import robust_pca
     from rankfold.robust.estimator import RobustPCA
     from rankfold.sensing.call import sense
     from rankfold.streaming.estimator import StreamingPCA
     from rankfold.tables.estimator import LowRankImputer
+    from rankfold.tables.pooling import pool
 
 # Names load on first use: Numba and scikit-learn take seconds to import, and `rankfold --help` needs neither.
 _HOMES = {
@@ -37,7 +38,9 @@ _HOMES = {
     "ConvergenceWarning": "errors",
     "InputError": "errors",
     "LowRankImputer": "tables.estimator",
+    "pool": "tables.pooling",
     "Recommender": "ratings.estimator",
+    "evaluate": "ratings.estimator",
     "RobustPCA": "robust.estimator",
     "StreamingPCA": "streaming.estimator",
 }

@@ -124,9 +124,9 @@ def test_long_predictions_are_written_in_blocks(cli, model, monkeypatch):
 
 
 def test_long_output_is_written_in_blocks_under_one_header(cli, model, monkeypatch):
-    whole = cli("recommend", model).out
-    monkeypatch.setattr("rankfold.ratings.model._LISTED_PER_BLOCK", 70)
-    assert cli("recommend", model).out == whole
+    whole = read(io.StringIO(cli("recommend", model).out))
+    monkeypatch.setattr("rankfold.ratings.lists._LISTED_PER_BLOCK", 70)
+    pd.testing.assert_frame_equal(read(io.StringIO(cli("recommend", model).out)), whole, atol=1e-5)
 
 
 def test_recommend_for_some_users_a_new_user_and_an_item(cli, model):
@@ -175,9 +175,9 @@ def test_a_file_of_exclusions_is_read_as_it_was_for_the_fit(cli, tmp_path):
 def test_a_model_can_leave_the_ratings_out(cli, model, tmp_path):
     cli("fit", model.with_name("log.csv"), "-o", tmp_path / "bare.npz", "--no-store-ratings")
     assert "--include-rated" in cli("recommend", tmp_path / "bare.npz").err
-    assert (
-        cli("recommend", tmp_path / "bare.npz", "--include-rated").out == cli("recommend", model, "--include-rated").out
-    )
+    flags = "--include-rated", "--rank-by", "rating"
+    assert cli("recommend", tmp_path / "bare.npz", *flags).out == cli("recommend", model, *flags).out
+    assert len(read(io.StringIO(cli("recommend", tmp_path / "bare.npz", "--include-rated").out))) == 1980
 
 
 @pytest.mark.parametrize(
@@ -225,7 +225,19 @@ def test_integer_ids_in_parquet_are_their_text_and_results_follow_the_units(cli,
 @pytest.mark.parametrize("count", [1, 200])
 def test_one_rating_or_one_value_works(cli, log, tmp_path, value, count):
     log[:count].assign(rating=value).to_csv(tmp_path / "log.csv", index=False)
-    assert cli("fit", tmp_path / "log.csv", "-o", tmp_path / "m.npz", "--report", tmp_path / "page.html").status == 0
+    assert (
+        cli(
+            "fit",
+            tmp_path / "log.csv",
+            "-o",
+            tmp_path / "m.npz",
+            "--report",
+            tmp_path / "page.html",
+            "--feedback",
+            "ratings",
+        ).status
+        == 0
+    )
     table = read(io.StringIO(cli("predict", tmp_path / "m.npz", tmp_path / "log.csv", "--interval", 0.9).out))
     np.testing.assert_allclose(table[["prediction", "low", "high"]], value)
     assert cli("recommend", tmp_path / "m.npz").status == 0

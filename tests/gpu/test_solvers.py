@@ -209,7 +209,7 @@ def test_a_recommender_serves_as_on_the_cpu(no_cpu_passes, monkeypatch):
         return predictions, *(column for table in lists for column in table), *model.recommend_new({1: 4}, n=20)
 
     monkeypatch.setattr("rankfold.ratings.gpu_ranking._SCORES_PER_BLOCK", 20)
-    model = rf.Recommender().fit(ratings_table())
+    model = rf.Recommender(rank_by="rating").fit(ratings_table())
     expected = answers(model)
     no_cpu_passes()
     for found, reference in zip(answers(model.set_params(device="cuda")), expected, strict=True):

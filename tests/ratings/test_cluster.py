@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -15,7 +16,7 @@ from support.scale import assert_same_model, members, messy_log, timed_log, writ
 
 import rankfold as rf
 from rankfold.io.options import ReadOptions
-from rankfold.ratings.training import train
+from rankfold.ratings import training
 
 distributed = pytest.importorskip("distributed")
 
@@ -25,6 +26,7 @@ import psutil  # noqa: E402
 from rankfold.ratings.scale import cluster, connection, worker_pool  # noqa: E402
 
 PATIENCE = 240
+train = partial(training.train, rank_by="rating")
 
 
 @pytest.fixture(scope="module")
@@ -68,13 +70,15 @@ def test_a_local_cluster_listens_on_loopback_only_and_serves_no_pages(client):
     assert not client.cluster.scheduler.http_application.wildcard_router.rules
 
 
-@pytest.mark.parametrize("form", ["more users", "more items", "one file", "partitioned", "text", "ragged"])
+@pytest.mark.parametrize("form", ["more users", "more items", "one file", "partitioned", "text", "ragged", "clicks"])
 def test_the_command_writes_the_model_of_a_fit_in_memory(form, client, log, folder, cli, tmp_path):
     source = tmp_path / "log"
     if form == "more users":
         source = folder
     elif form == "more items":
         write_folder(messy_log(120, 400), source)
+    elif form == "clicks":
+        write_folder(log.drop("rating"), source)
     elif form == "ragged":
         write_ragged_folder(log, source)
     elif form == "partitioned":

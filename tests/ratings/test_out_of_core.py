@@ -115,7 +115,9 @@ def test_the_disk_is_chosen_unasked_when_memory_is_short(folder, cli, tmp_path, 
     assert "kept on disk" in cli("fit", folder, "-o", tmp_path / "model.npz").err
 
 
-@pytest.mark.parametrize("form", ["text", "gzip", "pipe", "late decimals", "constant", "one heavy user", "wild"])
+@pytest.mark.parametrize(
+    "form", ["text", "gzip", "pipe", "late decimals", "constant", "one heavy user", "wild", "clicks", "amounts"]
+)
 def test_other_inputs_give_the_same_model(form, cli, tmp_path, monkeypatch):
     log = messy_log(400, 120)
     if form == "late decimals":  # only the last piece needs float64
@@ -125,6 +127,10 @@ def test_other_inputs_give_the_same_model(form, cli, tmp_path, monkeypatch):
         )
     if form == "wild":
         log = log.with_columns(log["rating"].scatter([5, 4000], [45, 350]))
+    if form == "clicks":
+        log = log.drop("rating")
+    if form == "amounts":
+        log = log.with_columns(rating=np.random.default_rng(0).geometric(0.3, len(log)) - 1)
     if form == "constant":
         log = log.with_columns(rating=0.1)
     if form == "one heavy user":  # more rows than several shards' worth, nearly all of them repeats

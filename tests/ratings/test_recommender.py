@@ -16,6 +16,7 @@ from support.scale import log_of
 
 import rankfold as rf
 from rankfold import planted
+from rankfold.ratings.lists import Lister
 from rankfold.ratings.model import RatingsModel
 from rankfold.schema.ids import UNKNOWN, Ids, distinct
 
@@ -47,7 +48,7 @@ def world():
 
 @pytest.fixture(scope="module")
 def model(world):
-    return rf.Recommender().fit(world.pairs, world.values)
+    return rf.Recommender(rank_by="rating").fit(world.pairs, world.values)
 
 
 def test_predictions_are_closer_to_the_truth_than_the_ratings_are(world, model):
@@ -152,7 +153,7 @@ def test_unseen_ids_are_average_and_flagged(world, model):
 
 @pytest.mark.parametrize("unit", [1e-90, 0.1, 1e90])
 def test_results_follow_the_units(world, model, unit, tmp_path):
-    rf.Recommender().fit(world.pairs, world.values * unit).save(tmp_path / "model.npz")
+    rf.Recommender(rank_by="rating").fit(world.pairs, world.values * unit).save(tmp_path / "model.npz")
     scaled = rf.Recommender.load(tmp_path / "model.npz")
     np.testing.assert_allclose(np.divide(scaled.interval(world.others), unit), model.interval(world.others), atol=1e-3)
     np.testing.assert_allclose(scaled.predict(world.others) / unit, model.predict(world.others), rtol=1e-4)
@@ -160,7 +161,7 @@ def test_results_follow_the_units(world, model, unit, tmp_path):
 
 
 def test_lists_are_the_best_unrated_items_in_order(world, model):
-    lists = rf.Recommender(caution=0).fit(world.pairs, world.values).recommend(n=7)
+    lists = rf.Recommender(rank_by="rating", caution=0).fit(world.pairs, world.values).recommend(n=7)
     scores = np.where(world.seen, -np.inf, model.fit_.to_dense())
     np.testing.assert_allclose(lists.score.reshape(300, 7), -np.sort(-scores)[:, :7], atol=1e-5)
     np.testing.assert_allclose(lists.score, scores[lists.user, lists.item])
@@ -186,7 +187,7 @@ def test_lists_come_in_the_order_asked_and_end_when_items_run_out(world, model):
 @pytest.mark.parametrize("include_rated", [False, True])
 def test_a_live_query_is_answered_as_in_a_batch(world, user, include_rated):
     rows = [(2**70 if who == 8 else who, what) for who, what in world.pairs.tolist()]
-    model = rf.Recommender(caution=2).fit(rows, world.values.round().clip(2, 4))
+    model = rf.Recommender(rank_by="rating", caution=2).fit(rows, world.values.round().clip(2, 4))
     pairs = [(user, item) for item in range(120)]
     live = np.concatenate([model.predict(pairs[start : start + 3]) for start in range(0, 120, 3)])
     np.testing.assert_allclose(live, model.predict(pairs), rtol=1e-12)
@@ -201,7 +202,7 @@ def test_a_live_query_is_answered_as_in_a_batch(world, user, include_rated):
 
 
 def test_ranking_is_on_unclipped_scores(world):
-    lists = rf.Recommender().fit(world.pairs, world.values.clip(2, 3.6)).recommend(n=5)
+    lists = rf.Recommender(rank_by="rating").fit(world.pairs, world.values.clip(2, 3.6)).recommend(n=5)
     assert lists.prediction.max() == 3.6 < lists.score.max()
     assert (np.diff(lists.score.reshape(-1, 5)) < 0).all()
 
@@ -214,7 +215,7 @@ def test_a_rarely_rated_item_does_not_top_lists_by_luck():
     values = quality[pairs[:, 1]] + rng.normal(0, 0.8, len(pairs))
     means = np.bincount(pairs[:, 1], values) / np.bincount(pairs[:, 1])
     assert (np.argsort(-means)[:10] >= 30).all()
-    model = rf.Recommender().fit(pairs, values)
+    model = rf.Recommender(rank_by="rating").fit(pairs, values)
     careful, careless = (np.mean(model.set_params(caution=caution).recommend(n=5).item >= 30) for caution in (1, 0))
     assert careful < min(0.2, careless / 2)
 
@@ -305,7 +306,7 @@ def test_a_model_needs_only_a_fit_and_two_lists_of_ids(world, model):
     np.testing.assert_allclose(
         bare.predict(bare.users.find([4], "user"), bare.items.find(["#9"], "item")), fit.predict(4, 9)
     )
-    (lists,) = bare.recommend(None, 1, caution=0, include_rated=True)
+    (lists,) = Lister(bare, caution=0).recommend(None, 1, include_rated=True)
     assert lists.item.tolist() == [f"#{j}" for j in fit.to_dense().argmax(1)]
 
 
@@ -314,7 +315,7 @@ def test_a_model_needs_only_a_fit_and_two_lists_of_ids(world, model):
 def test_one_rating_or_one_value_works(pairs, value, tmp_path):
     rows = [(*pair, value) for pair in pairs]
     with warnings.catch_warnings(action="ignore", category=rf.ConvergenceWarning):
-        rf.Recommender().fit(rows).save(tmp_path / "model.npz")
+        rf.Recommender(feedback="ratings").fit(rows).save(tmp_path / "model.npz")
     model = rf.Recommender.load(tmp_path / "model.npz")
     assert model.predict([("a", "x"), ("a", "new")], return_known=True)[0].tolist() == [rows[0][2]] * 2
     assert model.recommend("a").item.tolist() == ["y"] * (len(rows) > 1)
@@ -356,7 +357,7 @@ def test_the_input_is_left_as_it_was_and_each_pair_is_answered_alone(world, mode
 
 @pytest.mark.filterwarnings("ignore::rankfold.errors.ConvergenceWarning")  # single huge values take directions
 def test_predictions_of_positive_values_are_positive(world):
-    model = rf.Recommender().fit(world.pairs, np.exp(2 * world.values))
+    model = rf.Recommender(feedback="ratings").fit(world.pairs, np.exp(2 * world.values))
     assert model.fit_.to_dense().min() < 0 == model.predict(world.others).min() == model.interval(world.others)[0].min()
 
 
@@ -371,8 +372,8 @@ def test_memory_follows_the_ratings_and_not_the_matrix():
     pairs = np.unique(rng.integers(side, size=(4 * side, 2)), axis=0) * 10**9
     tracemalloc.start()
     try:
-        model = rf.Recommender(callback=lambda progress: progress.n_iter > 1).fit(pairs, rng.random(len(pairs)))
-        model.recommend()
+        model = rf.Recommender(rank_by="rating", callback=lambda progress: progress.n_iter > 1)
+        model.fit(pairs, rng.random(len(pairs))).recommend()
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

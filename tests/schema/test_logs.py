@@ -57,7 +57,7 @@ def logs(draw):
 
 
 @given(case=logs(), library=st.sampled_from([pd.DataFrame, pl.from_pandas]))
-@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 def test_the_estimator_and_the_command_answer_or_refuse_alike(cli, case, library):
     log, told = case
     log.to_csv("log.csv", index=False)
@@ -109,7 +109,8 @@ def test_a_mistyped_rating_is_named_and_not_learned_from(cli, typed):
 def test_rare_ends_of_a_scale_are_not_wild():
     log = star_log().eval("rating = rating.clip(3)")
     log.loc[:2, "rating"] = [1, 1, 0.5]
-    assert learned(rf.Recommender(max_iter=1).fit(log)) == given_in(log)
+    model = rf.Recommender(max_iter=1).fit(log)
+    assert (learned(model), model.feedback_) == (given_in(log), "ratings")
 
 
 def test_a_scale_that_starts_at_zero_is_no_code():

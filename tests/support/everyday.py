@@ -38,3 +38,17 @@ def numbered_log(n_ratings=6000, n_users=200, n_items=80, seed=0):
     user, item = np.divmod(rng.choice(n_users * n_items, n_ratings, replace=False), n_items)
     liking = np.vecdot(rng.normal(size=(n_users, 2))[user], rng.normal(size=(n_items, 2))[item])
     return pd.DataFrame({"user": user, "item": item, "rating": rng.normal(3 + liking, 0.2).round(2)})
+
+
+def purchases(n_users=400, n_items=80, stray=0.01, seed=0):
+    """Who took what. An id modulo 4 is its group, and users mostly take the items of their own."""
+    is_own = np.arange(n_users)[:, None] % 4 == np.arange(n_items) % 4
+    user, item = np.nonzero(np.random.default_rng(seed).random(is_own.shape) < np.where(is_own, 0.4, stray))
+    return pd.DataFrame({"user": user, "item": item})
+
+
+def rated_purchases(n_users=400, n_items=80):
+    """Users like an item if it is in the same half as they are, where an id's half is `id // 4 % 2`."""
+    log = purchases(n_users, n_items, stray=0.08)
+    is_liked = log.user // 4 % 2 == log["item"] // 4 % 2
+    return log.assign(rating=np.random.default_rng(1).normal(2 + 2 * is_liked, 0.6).round().clip(1, 5))

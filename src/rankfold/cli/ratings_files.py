@@ -1,4 +1,4 @@
-"""What `fit`, `predict` and `recommend` share. Heavy imports wait until a command runs, to keep `--help` quick."""
+"""What the commands for logs share. Heavy imports wait until a command runs, to keep `--help` quick."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -6,11 +6,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from rankfold.base.phrases import counted, listed
+
 if TYPE_CHECKING:
     import polars as pl
 
     from rankfold.io.dialect import Dialect
+    from rankfold.ratings.log import Log
+    from rankfold.schema.features import Features
 
+LogFile = Annotated[
+    Path, Argument(metavar="LOG", help="Rows of user, item and any value: text, xlsx, Parquet, Matrix Market, or -.")
+]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A file from `rankfold fit`.")]
 Output = Annotated[
     Path,
@@ -18,7 +25,59 @@ Output = Annotated[
 ]
 UserColumn = Annotated[str | None, Option(metavar="COLUMN", help="The column of users, by name or number from 1.")]
 ItemColumn = Annotated[str | None, Option(metavar="COLUMN", help="The column of items.")]
+ValueColumn = Annotated[str | None, Option(metavar="COLUMN", help="The column of ratings or amounts.")]
+TimeColumn = Annotated[str | None, Option(metavar="COLUMN", help="The column of times.")]
+WeightColumn = Annotated[str | None, Option(metavar="COLUMN", help="A column of weights, one for each row.")]
+DayFirst = Annotated[bool | None, Option("--day-first/--month-first", help="How to read 01/02/2024.")]
+Feedback = Annotated[str | None, Option(metavar="KIND", help="clicks, amounts or ratings; by default the values show.")]
+ItemFeatures = Annotated[Path | None, Option(metavar="TABLE", help="A row for each item, with its id first.")]
+UserFeatures = Annotated[Path | None, Option(metavar="TABLE", help="A row for each user, with their id first.")]
+RankBy = Annotated[
+    str | None, Option(metavar="WHAT", help="The chance of meeting and liking an item, or its predicted rating.")
+]
+Caution = Annotated[
+    float | None, Option(min=0, metavar="X", help="Posterior deviations of an item to take off its rating in lists.")
+]
+Top = Annotated[int, Option("--top", "-n", min=1, metavar="N", help="The length of each list.")]
+Rank = Annotated[int | None, Option(min=1, metavar="N", help="By default it is learned.")]
+MaxRank = Annotated[int | None, Option(min=1, metavar="N", help="A limit on the learned rank.")]
+Seed = Annotated[int, Option(min=0, metavar="N", help="Of the random start and the held-out pairs.")]
 Threads = Annotated[int | None, Option(min=1, metavar="N", help="Threads to use; by default, every core.")]
+
+
+def features(users: Path | None, items: Path | None) -> dict[str, "Features"]:
+    from rankfold.io.ratings import read_features
+
+    return {side: read_features(path, side) for side, path in (("user", users), ("item", items)) if path}
+
+
+def read_line(log: "Log") -> str:
+    assert log.summary
+    values = log.summary.values
+    span = f", from {values.levels[0]:g} to {values.levels[-1]:g}," * (log.feedback != "clicks")
+    return (
+        f"Read {values.total:,} {log.feedback}{span} by {counted(len(log.users), 'user')} of "
+        f"{counted(len(log.items), 'item')} ({log.summary.description})."
+    )
+
+
+def notes(log: "Log") -> list[str]:
+    """Things to know about how a log was read. None names a user."""
+    summary, are_ratings = log.summary, log.feedback == "ratings"
+    assert summary
+    latest = f"the latest by {summary.time_name}" if summary.time_name else "the last in the file"
+    found = {
+        f"The values were taken for {log.feedback}. If they are ratings, add --feedback ratings.": summary.is_guess,
+        f"Columns that are not used: {listed(summary.unused)}.": summary.unused,
+        f"Rows with no {'rating' if are_ratings else 'value'}, left out: {summary.n_blank:,}.": summary.n_blank,
+        f"Rows with a value of 0 or less, left out: {summary.n_void:,}.": summary.n_void,
+        summary.wild_note(): summary.wild.total,
+        f"Where a user rated an item twice, {latest} counts.": log.repeats and are_ratings,
+        f"Ratings replaced by a later one for the same user and item: {log.repeats:,}.": log.repeats and are_ratings,
+        f"Rows that repeat a user and an item, and add up: {log.repeats:,}.": log.repeats and not are_ratings,
+    }
+    described = [f"Features of {counted(len(table.ids), side)} are used." for side, table in log.features.items()]
+    return [note for note, applies in found.items() if applies] + described
 
 
 def write_blocks(blocks: Iterable["pl.DataFrame"], output: Path, dialect: "Dialect | None" = None) -> int:

@@ -47,8 +47,8 @@ class Placement:
         given = [flag for flag, value in flags.items() if value is not None]
         if len(given := [self.in_memory_for, *given] if self.in_memory_for else given) > 1:
             raise InputError(
-                f"{given[0]} and {given[1]} cannot be combined: the ratings are either in memory (as --add-to and a "
-                "GPU need), on disk or on one cluster. Give one of them."
+                f"{given[0]} and {given[1]} cannot be combined: the ratings are either in memory (as --add-to, "
+                "weights, features and a GPU need), on disk or on one cluster. Give one of them."
             )
 
     @property

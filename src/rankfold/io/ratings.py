@@ -28,10 +28,12 @@ from rankfold.io.options import ReadOptions
 from rankfold.io.rows import RowReader
 from rankfold.io.streams import ENCODING_BYTES, Format, Source, damage_reported
 from rankfold.schema.codes import is_code
+from rankfold.schema.features import Features
 from rankfold.schema.logs import read_whole
 from rankfold.schema.roles import LogSettings, find_roles, names_a_role
 
 _BATCH_ROWS = 1 << 18
+_NUMERIC = "value", "weight"
 
 
 class Ratings(NamedTuple):
@@ -139,8 +141,9 @@ class RatingsReader:
             raise InputError(f"{self.name} has no {what} ({self.describe()}). Check that it was exported in full.")
 
     def _text_batches(self, reader: RowReader) -> Iterator[tuple[pl.DataFrame, Array]]:
-        texts = {role: at for role, at in self._columns.items() if role != "value"}
-        value = [at for role, at in self._columns.items() if role == "value"]
+        texts = {role: at for role, at in self._columns.items() if role not in _NUMERIC}
+        numeric = {role: at for role, at in self._columns.items() if role in _NUMERIC}
+        value = list(numeric.values())
         for rows in (
             reader.quick_batches(list(texts.values()), value) if isinstance(reader, TextReader) else reader.batches()
         ):
@@ -148,11 +151,11 @@ class RatingsReader:
                 yield rows.frame.select(**{role: str(at) for role, at in self._columns.items()}), rows.lines
                 continue
             frame = pl.DataFrame({role: rows.cells([at]) for role, at in texts.items()})
-            if value:
-                numbers = reader.numbers(rows, value)
+            for role, at in numeric.items():
+                numbers = reader.numbers(rows, [at])
                 if numbers.is_text.any():
-                    raise self._text_error(numbers.is_text, rows.cells(value), rows.lines)
-                frame = frame.with_columns(value=numbers.values.ravel())
+                    raise self._text_error(numbers.is_text, rows.cells([at]), rows.lines, role)
+                frame = frame.with_columns(pl.Series(role, numbers.values.ravel()))
             yield frame, rows.lines
 
     def _typed_batches(self, scan: pl.LazyFrame) -> Iterator[tuple[pl.DataFrame, Array]]:
@@ -163,9 +166,8 @@ class RatingsReader:
                 lines, first = np.arange(first, first + len(frame)), first + len(frame)
                 ids = (frame[role] for role in ("user", "item"))
                 frame = frame.with_columns(parquet.as_text(column) for column in ids if not column.dtype.is_integer())
-                if "value" in frame.columns:
-                    frame = frame.with_columns(value=self._typed_values(frame["value"], lines))
-                yield frame, lines
+                numbers = {role: self._typed_values(frame[role], lines) for role in _NUMERIC if role in frame}
+                yield frame.with_columns(**numbers), lines
 
     def _typed_values(self, column: pl.Series, lines: Array) -> Array:
         if column.dtype.is_numeric() or column.dtype == pl.Boolean:
@@ -174,17 +176,18 @@ class RatingsReader:
         cells = column.cast(pl.String)
         numbers = parse_numbers(cells, 1, self.options)
         if numbers.is_text.any():
-            raise self._text_error(numbers.is_text, cells, lines)
+            raise self._text_error(numbers.is_text, cells, lines, column.name)
         if numbers.unsure.any():
             at = int(np.argmax(numbers.unsure))
-            raise unsure_error(self._place(lines[at], "value"), cells[at])
+            raise unsure_error(self._place(lines[at], column.name), cells[at])
         return np.where(is_code(numbers.values, self.roles.missing), np.nan, numbers.values).ravel()
 
-    def _text_error(self, is_text: Array, cells: pl.Series, lines: Array) -> InputError:
+    def _text_error(self, is_text: Array, cells: pl.Series, lines: Array, role: str) -> InputError:
         at = int(np.argmax(is_text))
         return InputError(
-            f"{self._place(lines[at], 'value')} holds {cells[at][:40]!r}, which is not a number. Correct it, "
-            "name it with --missing if it means no rating, or name another column with --value."
+            f"{self._place(lines[at], role)} holds {cells[at][:40]!r}, which is not a number. Correct it, "
+            f"name it with --missing if it means no rating, or name another column with --{role}. For a log with no "
+            "values, add --feedback clicks."
         )
 
     def _place(self, line: int, role: str) -> str:
@@ -198,7 +201,7 @@ def read_ratings(
 ) -> Ratings:
     """A whole file, with its ids numbered. The values are float32 where that loses nothing."""
     reader = RatingsReader(path, options, timed=by_time, **columns)
-    users, items, (rows, cols, values, times), summary = read_whole(reader)
+    users, items, (rows, cols, values, times, _), summary = read_whole(reader)
     summary.checked()  # codes are refused, while wild values are the caller's to judge
     texts = [pl.Series(ids.labels.tolist(), dtype=pl.String) for ids in (users, items)]
     for codes, ids in zip((rows, cols), texts, strict=True):
@@ -206,6 +209,26 @@ def read_ratings(
     order = np.argsort(times, kind="stable") if len(times) else slice(None)
     entries, account = (rows[order], cols[order], values[order]), (summary.n_blank, summary.description)
     return Ratings(texts[0].sort(), texts[1].sort(), *entries, *account, summary.time_name, len(times) > 0)
+
+
+def read_features(path: PathLike, side: str) -> Features:
+    """Any table, with the user or the item in its first column."""
+    from rankfold.io.tables import read_grid
+
+    grid = read_grid(path, ReadOptions())
+    rows = np.flatnonzero(~grid.is_spacer)
+    ids = grid.column(0).gather(rows)
+    if (absent := _is_blank(ids := parquet.as_text(ids))).any():
+        raise InputError(f"{grid.place(rows[absent.arg_true()[0]], 0)} has no {side} id. Supply it, or delete the row.")
+    return Features.of(grid.cells(rows), ids, side)
+
+
+def read_ids(path: PathLike) -> list[str]:
+    """The first column of a table, with its heading, since a list of ids need not have one."""
+    from rankfold.io.tables import read_grid
+
+    grid = read_grid(path, ReadOptions())
+    return [*grid.names[:1] * grid.has_header, *parquet.as_text(grid.column(0)).drop_nulls()]
 
 
 def _is_blank(ids: pl.Series) -> pl.Series:

@@ -180,11 +180,13 @@ def read_table(path: PathLike, options: ReadOptions | None = None, **settings: A
     They name columns as flags do. `mixed` is as for `find_schema`, and a `schema` is used in place of finding one.
     """
     options = options or ReadOptions()
+    return select_measurements(read_grid(path, options), options, suffix_of(path), **settings)
+
+
+def read_grid(path: PathLike, options: ReadOptions) -> Grid:
     if parquet.is_folder(path):
-        grid: Grid = FrameGrid(str(path), *parquet.scan_parquet(path), options)
-    else:
-        grid = open_grid(Source(path), options)
-    return select_measurements(grid, options, suffix_of(path), **settings)
+        return FrameGrid(str(path), *parquet.scan_parquet(path), options)
+    return open_grid(Source(path), options)
 
 
 def select_measurements(

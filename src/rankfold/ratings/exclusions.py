@@ -1,28 +1,28 @@
-"""Pairs from a file or a frame, counted as rated."""
+"""Pairs from a file or a frame, to be left out of lists."""
 
 import warnings
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 from rankfold.base.arrays import Array
 from rankfold.base.phrases import counted
 from rankfold.errors import InputError
-from rankfold.ratings.log import Log, latest
+from rankfold.ratings.log import latest
 from rankfold.ratings.model import RatingsModel
 from rankfold.schema.ids import UNKNOWN, Ids
 from rankfold.schema.logs import LogSource
 from rankfold.schema.roles import names_a_role
 
 
-def excluding(model: RatingsModel, source: LogSource, asked: Ids | None) -> RatingsModel:
-    """The model with these pairs counted as rated. Only those of the `asked` users are kept."""
+def excluded_pairs(model: RatingsModel, source: LogSource, asked: Ids | None) -> scipy.sparse.csr_array:
+    """Those of the `asked` users, as ones. For a model with no history they stand in for it."""
     roles = source.roles
     is_told = roles.settings.user is not None or roles.settings.item is not None
     by_order = not (is_told or any(names_a_role(roles.name(role)) for role in roles.columns))
     listed = np.isin(np.arange(len(model.users)), model.users.codes_of(asked or model.users))
-    pairs = [] if model.ratings is None else [np.array(model.ratings.tocsr().tocoo().coords, np.int32)]
+    pairs = []
     n_known = n_swapped = 0
     for batch in source.raw_batches():
         codes = _known(model, batch["user"], batch["item"])
@@ -37,13 +37,14 @@ def excluding(model: RatingsModel, source: LogSource, asked: Ids | None) -> Rati
         raise InputError(f"The model knows no pair in {what}. {way_out}")
     rows, cols = np.ascontiguousarray(np.hstack(pairs))
     rated = latest(rows, cols, np.ones(len(rows), np.float32), model.fit.shape)
-    if n_short := int((np.diff(rated.indptr) < model.fit.counts[0])[listed].sum()) if model.fit.counts else 0:
+    counts = model.fit.counts[0] if model.fit.counts and model.ratings is None else 0
+    if n_short := int((np.diff(rated.indptr) < counts)[listed].sum()):
         warnings.warn(
             f"{what} lacks some of what {counted(n_short, 'user')} rated, and the model has no ratings of its own. "
             "So their lists may hold rated items.",
             stacklevel=3,
         )
-    return replace(model, history=Log(model.users, model.items, rated))
+    return rated
 
 
 def _known(model: RatingsModel, users: Any, items: Any) -> Array:

@@ -14,19 +14,21 @@ from rankfold.kernels.gpu.runtime import arange, download, upload
 from rankfold.ratings.log import Log, compressed
 from rankfold.schema.ids import Ids, distinct
 from rankfold.schema.log_frames import FrameLog
-from rankfold.schema.log_values import ValueCounts, narrowed
+from rankfold.schema.log_values import RATINGS, ValueCounts, narrowed
 from rankfold.schema.logs import LogPiece, LogSummary
 
 
 def gpu_log(source: FrameLog, earlier: ValueCounts | None) -> Log:
     """As `Log.read`. The model keeps a copy of the ratings on the host, for its lists and its file."""
-    if "time" in source.roles.columns:
+    if not source.is_plain:
         return Log.read(source, earlier)
     given = source.values()
     rated = np.flatnonzero(~np.isnan(given))
     given = narrowed(given[rated])
     summary = LogSummary(source.roles, source.describe(), ValueCounts.of(given)).checked(earlier)
-    tame = LogPiece(rated, rated, given).within(summary)
+    if summary.feedback != RATINGS:
+        return Log.read(source, earlier)
+    tame = LogPiece(rated, rated, given).as_told(summary)
     at, values = upload(tame.rows), upload(tame.values)
     (user_ids, rows), (item_ids, cols) = (gpu_distinct(source.column(side)[at], side) for side in ("user", "item"))
     (user_ids, user_codes), (item_ids, item_codes) = user_ids.ordered(), item_ids.ordered()

@@ -1,9 +1,9 @@
-"""A fit with ids on its rows and columns: predictions, intervals, top-N lists, similar items and new users."""
+"""The fits of a log with ids on their rows and columns: predictions, intervals, new users, saving and loading."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy
@@ -12,54 +12,22 @@ from rankfold.base.archive import read_archive
 from rankfold.base.arrays import Array
 from rankfold.base.atomic import PathLike
 from rankfold.core.fit import Fit
-from rankfold.data.devices import on_gpu
-from rankfold.errors import InputError, check_amount, check_count
-from rankfold.kernels.cpu.queries import queried_dots
-from rankfold.kernels.threads import slices, using_threads
+from rankfold.errors import InputError
 from rankfold.ratings import storage
 from rankfold.ratings.file_names import MODEL
+from rankfold.ratings.interactions import InteractionModel
 from rankfold.ratings.log import Log
 from rankfold.schema.ids import UNKNOWN, Ids
-from rankfold.schema.log_values import as_ratings
+from rankfold.schema.log_values import AMOUNTS, RATINGS, as_ratings
 from rankfold.schema.roles import LogSettings
 
-if TYPE_CHECKING:  # these bring Numba, which a model that only predicts may never need
+if TYPE_CHECKING:  # this brings Numba, which a model that only predicts may never need
     from rankfold.data.entries.sharded import ShardedMatrix
-    from rankfold.ratings.ranking import Ranker
 
 CAUTION = 1.0
-_USERS, _ITEMS = 0, 1
-_LISTED_PER_BLOCK = 1 << 18
-
-
-class Recommendations(NamedTuple):
-    """A row per listed item: user by user, in the order asked, best first. A list is short if unrated items run out."""
-
-    user: Array
-    rank: Array
-    """From 1."""
-    item: Array
-    prediction: Array
-    score: Array
-    """What the list is sorted by: the unclipped prediction, less `caution` times the item's posterior deviation."""
-    known_user: Array
-    """False for a user that the model has not seen, who gets the list of an average user."""
-
-
-class Shortlist(NamedTuple):
-    """The list of a new user, best first; the fields are those of `Recommendations`."""
-
-    item: Array
-    prediction: Array
-    score: Array
-    unknown_items: list[Any]
-    """The items that the user rated and the model has not seen. They had no effect."""
-
-
-class Neighbours(NamedTuple):
-    item: Array
-    similarity: Array
-    """From -1 to 1, most similar first."""
+BY_CHANCE, BY_RATING = "chance", "rating"
+USERS, ITEMS = 0, 1
+_MEETING = "meeting_"  # starts the members of the interactions' fit, where the model has a fit of ratings too
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -67,6 +35,7 @@ class RatingsModel:
     """Row i of `fit` is `users.labels[i]`, and column j is `items.labels[j]`."""
 
     fit: Fit
+    """Of the ratings. For clicks and amounts, that of `interactions`."""
     users: Ids
     items: Ids
     bounds: tuple[float, float] = (-np.inf, np.inf)
@@ -75,12 +44,26 @@ class RatingsModel:
     """What was fitted. Without it, lists cannot leave out rated items, and there is no refit."""
     no_history: str = "This model was saved without its ratings"
     """Why, if there is none."""
-    settings: LogSettings = field(default_factory=LogSettings)
+    interactions: InteractionModel | None = None
+    """Of who meets what."""
+    feedback: str = RATINGS
+    liked: float = 0.0
+    """A higher rating is a liking."""
+    settings: LogSettings = field(default_factory=lambda: LogSettings(usual_feedback=RATINGS))
     caution: float = CAUTION
+    rank_by: str = BY_RATING
+    chosen_on: int = 0
+    """The length of the log that chose the widths, which refits then keep. 0 if they are still free."""
 
     def __post_init__(self) -> None:
         if self.fit.shape != (len(self.users), len(self.items)) or np.iscomplexobj(self.fit.left):
             raise ValueError("the fit must be real, with a row for each user and a column for each item")
+        if self.interactions.fit.shape != self.fit.shape if self.interactions else self.rank_by != BY_RATING:
+            raise ValueError("ranking by chance needs a model of interactions, of the same shape")
+
+    @property
+    def has_ratings(self) -> bool:
+        return self.feedback == RATINGS
 
     @property
     def ratings(self) -> "scipy.sparse.csr_array | ShardedMatrix | None":
@@ -106,7 +89,7 @@ class RatingsModel:
             )
 
     def predict(self, rows: Array, cols: Array) -> Array:
-        """An `UNKNOWN` user or item is taken to be an average one."""
+        """The rating, or else the low-rank score. An `UNKNOWN` user or item is taken to be an average one."""
         return self._ask(Fit.predict, rows, cols).clip(*self.bounds)
 
     def predict_few(self, pairs: list[Any]) -> Array | None:
@@ -122,84 +105,80 @@ class RatingsModel:
         return np.array(answers, float)
 
     def interval(self, rows: Array, cols: Array, level: float) -> tuple[Array, Array]:
+        if not self.has_ratings:
+            raise InputError(f"Intervals are for ratings, and this model was fitted on {self.feedback}.")
         ends = self._ask(lambda fit, i, j: np.array(fit.interval(i, j, level=level)), rows, cols)
         low, high = ends.clip(*self.bounds, out=ends)
         return low, high
 
-    def recommend(
-        self, users: Ids | None, n: int, *, caution: float = CAUTION, include_rated: bool = False
-    ) -> Iterator[Recommendations]:
-        """The lists of these users, or of all, a block of users at a time."""
-        n = self._list_length(n, caution)
-        if self.ratings is None and not include_rated:
-            raise InputError(
-                f"{self.no_history}. So lists cannot leave out what users have rated. Name the ratings with --exclude "
-                "(exclude=), or allow rated items with --include-rated (include_rated=True)."
-            )
-        rows = np.arange(len(self.users), dtype=np.int32) if users is None else self.users.codes_of(users)
-        labels = (self.users if users is None else users).labels
-        rated = None if include_rated or self.ratings is None else self.ratings.tocsr()
-        blocks = slices(len(rows), -(-_LISTED_PER_BLOCK // max(n, 10)))
-        return (self._lists(labels[block], rows[block], n, caution, rated) for block in blocks)
+    def newcomer(self, given: Any) -> tuple[Array, Array, list[Any]]:
+        """Of a user who is not in the fit: the rising codes of their items, the values, and the items with no code."""
+        if hasattr(given, "items"):
+            items, values = list(dict(given.items())), as_ratings(list(dict(given.items()).values()))
+        elif self.has_ratings or isinstance(given, str) or not isinstance(given, Iterable):
+            raise InputError(f"ratings must map items to values, as in {{'Alien': 5}}; got a {type(given).__name__}.")
+        else:
+            values = np.ones(len(items := list(given)))
+        cols, (low, high) = self.items.find(items, "item"), self.bounds
+        if low < high and (is_off := (values < low) | (values > high)).any():
+            item, value = str(items[is_off.argmax()]), values[is_off.argmax()]
+            raise InputError(f"The rating of {item!r} is {value:g}, off the model's scale of {low:g} to {high:g}.")
+        unknown = [item for item, col in zip(items, cols.tolist(), strict=True) if col == UNKNOWN]
+        if len(unknown) == len(items) > 0:
+            raise InputError(f"The model knows none of these items. Its items look like {self.items.examples()}.")
+        used = np.flatnonzero((cols != UNKNOWN) & (values == values if self.has_ratings else values > 0))
+        if self.has_ratings:
+            return cols[used := used[cols[used].argsort()]], values[used], unknown
+        cols, places = np.unique(cols[used], return_inverse=True)
+        return cols, np.bincount(places, values[used] if self.feedback == AMOUNTS else None).astype(float), unknown
 
-    def recommend_one(self, user: Any, n: int, caution: float, include_rated: bool) -> Recommendations | None:
-        """As `recommend`, for a live query. None unless `user` is one plain id that is known, with ratings at hand."""
-        if (row := self.users.code(user)) == UNKNOWN or not isinstance(rated := self.ratings, scipy.sparse.csr_array):
-            return None
-        n, own = (
-            self._list_length(n, caution),
-            rated.indices[rated.indptr[row] : rated.indptr[row + (not include_rated)]],
-        )
-        chosen, predictions, scores = self._ranker(caution).best_for_one(self.fit.left[row], n, own)
-        is_text = isinstance(user, str) or abs(int(user)) >= 2**63
-        label = np.array([str(user)], object) if is_text else np.array([user], np.int64)
-        return Recommendations(
-            label.repeat(n := len(chosen)),
-            np.arange(1, n + 1),
-            self.items.labels[chosen],
-            predictions.clip(*self.bounds),
-            scores,
-            np.ones(n, bool),
-        )
+    def fold_in(self, cols: Array, values: Array) -> Array:
+        """A new user's factor in `fit`."""
+        side = self.interactions if self.interactions and not self.has_ratings else self.fit.posterior.rows
+        return side.fold_in(cols, values)
 
-    def recommend_new(self, ratings: Mapping[Any, float], n: int, *, caution: float = CAUTION) -> Shortlist:
-        """The list of a user who is not in the fit, from their rating of each of some items."""
-        n = self._list_length(n, caution)
-        factor, cols, unknown = self._fold_in(ratings)
-        chosen, predictions, scores = self._ranker(caution).best_for_one(factor, n, cols)
-        return Shortlist(self.items.labels[chosen], predictions.clip(*self.bounds), scores, unknown)
+    def predict_new(self, given: Any, cols: Array) -> Array:
+        """What a user who is not in the fit would give these items."""
+        return (factor_rows(self.fit, ITEMS, cols) @ self.fold_in(*self.newcomer(given)[:2])).clip(*self.bounds)
 
-    def predict_new(self, ratings: Mapping[Any, float], cols: Array) -> Array:
-        """What a user who is not in the fit, with these ratings, would give these items."""
-        return (_factor_rows(self.fit, _ITEMS, cols) @ self._fold_in(ratings)[0]).clip(*self.bounds)
-
-    def similar_items(self, item: Any, n: int) -> Neighbours:
-        """By how users' predicted ratings of two items go together, shrunk toward 0 where either is uncertain."""
-        n = self._list_length(n)
-        if (col := self.items.code(item)) == UNKNOWN == (col := self.items.find([item], "item")[0]):
-            raise InputError(f"The model does not know the item {item!r}. Its items look like {self.items.examples()}.")
-        near, similarity, _ = self._profile_ranker.best_for_one(self._profiles[col], n, np.array([col], np.int32))
-        return Neighbours(self.items.labels[near], similarity)
+    def rearranged(self, users: Ids, items: Ids) -> "RatingsModel":
+        """For these ids, some of which may be new, and with no history."""
+        if users is self.users and items is self.items:
+            return replace(self, history=None)
+        rows, cols = self.users.codes_of(users), self.items.codes_of(items)
+        interactions = self.interactions.rearranged(rows, cols) if self.interactions else None
+        fit = interactions.fit if interactions and not self.has_ratings else rearranged(self.fit, rows, cols)
+        return replace(self, fit=fit, interactions=interactions, users=users, items=items, history=None)
 
     def save(self, path: PathLike) -> None:
-        """Write the model, and beside it any history (docs/ratings.md lists their members)."""
+        """Write the model, and beside it any history (docs/serving.md lists their members)."""
         arrays = self.fit.to_arrays() | {"user_ids": self.users.to_array(), "item_ids": self.items.to_array()}
         arrays["bounds"] = np.array(self.bounds, float)
-        arrays["settings"] = storage.settings_to_array(self.settings, self.caution)
+        told = {name: getattr(self, name) for name in ("feedback", "liked", "rank_by", "chosen_on")}
+        arrays["settings"] = storage.settings_to_array(self.settings, caution=float(self.caution), **told)
+        if self.interactions:
+            arrays |= self.interactions.to_arrays()
+            if self.has_ratings:
+                arrays |= {_MEETING + name: array for name, array in self.interactions.fit.to_arrays().items()}
         storage.write_model(path, arrays, self.history)
 
     @classmethod
     def load(cls, path: PathLike, *, ratings: bool = True) -> "RatingsModel":
         """Predictions do not need the `ratings`, which are the larger part."""
         with read_archive(path, MODEL, unwanted=() if ratings else storage.RATINGS_MEMBERS) as arrays:
-            storage.check_fit(fit := Fit.from_arrays(arrays))
+            storage.check_fit(meeting := (fit := Fit.from_arrays(arrays)))
             users, items = Ids.from_array(arrays["user_ids"]), Ids.from_array(arrays["item_ids"])
-            model = cls(fit=fit, users=users, items=items, bounds=storage.bounds_from_array(arrays["bounds"]))
-            if "settings" in arrays:
-                settings, caution = storage.settings_from_array(arrays["settings"])
-                model = replace(model, settings=settings, caution=caution)
+            told = storage.settings_from_array(arrays["settings"]) if "settings" in arrays else {}
+            if own := {name.removeprefix(_MEETING): arrays[name] for name in arrays if name.startswith(_MEETING)}:
+                storage.check_fit(meeting := Fit.from_arrays(own))
+            if own or told.get("feedback", RATINGS) != RATINGS:
+                told["interactions"] = InteractionModel.from_arrays(arrays, meeting)
+            model = cls(fit=fit, users=users, items=items, bounds=storage.bounds_from_array(arrays["bounds"]), **told)
             found = storage.read_history(path, arrays, users, items) if ratings else model.no_history
-            return replace(model, history=found) if isinstance(found, Log) else replace(model, no_history=found)
+            if isinstance(found, str):
+                return replace(model, no_history=found)
+            liked = model.liked if told else found.value_counts().liked()
+            return replace(model, history=replace(found, feedback=model.feedback), liked=liked)
 
     def _ask(self, question: Callable[[Fit, Array, Array], Array], rows: Array, cols: Array) -> Array:
         """The answers for pairs, along the last axis. Only a pair with an `UNKNOWN` needs the copy of the factors."""
@@ -215,82 +194,6 @@ class RatingsModel:
         n_users, n_items = self.fit.shape
         return rearranged(self.fit, np.r_[:n_users, UNKNOWN], np.r_[:n_items, UNKNOWN])
 
-    @cached_property
-    def _deviation(self) -> Array:
-        """The standard deviation of a typical user's rating of each item that comes from not knowing the item."""
-        with using_threads():
-            return np.sqrt(self.fit.posterior.cols.typical_variance())
-
-    @cached_property
-    def _profiles(self) -> Array:
-        """Each item's departure from the average item, in units of how users vary, over its expected length."""
-        loadings = self.fit.posterior.rows.loadings * self.fit.posterior.rows.unit
-        profiles = loadings - loadings.mean(0)
-        lengths = np.sqrt(np.einsum("jk,jk->j", profiles, profiles) + self._deviation**2)
-        return profiles / np.where(lengths > 0, lengths, 1)[:, None]
-
-    @cached_property
-    def _profile_ranker(self) -> "Ranker":
-        return _new_ranker(self._profiles, self._profiles, np.zeros(len(self.items)))
-
-    @cached_property
-    def _rankers(self) -> dict[float, "Ranker"]:
-        return {}
-
-    def _ranker(self, caution: float) -> "Ranker":
-        if (ranker := self._rankers.get(caution)) is None:
-            ranker = _new_ranker(self.fit.left, self.fit.right, -caution * self._deviation)
-            self._rankers.clear()
-            self._rankers[caution] = ranker
-        return ranker
-
-    def _list_length(self, n: int, caution: float = CAUTION) -> int:
-        if not (type(n) is int and n > 0 and caution is CAUTION):  # the checks would be a third of a live query
-            check_count("n", n or 0)
-            check_amount("caution", caution, zero_allowed=True)
-        return min(n, len(self.fit.right))
-
-    def _lists(
-        self, labels: Array, rows: Array, n: int, caution: float, rated: "scipy.sparse.csr_array | None"
-    ) -> Recommendations:
-        factors = _factor_rows(self.fit, _USERS, rows)
-        if on_gpu():
-            from rankfold.ratings.gpu_ranking import GpuRanker
-
-            chosen = GpuRanker(self.fit.right, -caution * self._deviation).best(factors, n, rated, rows)
-        else:
-            chosen = self._ranker(caution).best(factors, n, rated, rows)
-        owners = np.arange(len(rows)).repeat(n).reshape(chosen.shape)
-        predictions = queried_dots(factors, self.fit.right, owners, np.maximum(chosen, 0))
-        scores = np.where(chosen < 0, -np.inf, predictions - caution * self._deviation[chosen])
-        order = np.argsort(-scores, axis=1, kind="stable")
-        who, place = np.nonzero(np.arange(n) < (chosen >= 0).sum(1, keepdims=True))
-        at = who * n + order[who, place]
-        return Recommendations(
-            labels[who],
-            place + 1,
-            self.items.labels[chosen.take(at)],
-            predictions.take(at).clip(*self.bounds),
-            scores.take(at),
-            rows[who] != UNKNOWN,
-        )
-
-    def _fold_in(self, ratings: Mapping[Any, float]) -> tuple[Array, Array, list[Any]]:
-        """A new user's factor, the codes of the items they rated, and those of their items that have none."""
-        if not hasattr(ratings, "items"):
-            raise InputError(f"ratings must map items to values, as in {{'Alien': 5}}; got a {type(ratings).__name__}.")
-        ratings = dict(ratings.items())
-        cols = self.items.find(ratings, "item")
-        values, (low, high) = as_ratings(list(ratings.values())), self.bounds
-        if low < high and (is_off := (values < low) | (values > high)).any():
-            item, value = list(ratings.items())[is_off.argmax()]
-            raise InputError(f"The rating of {str(item)!r} is {value}, off the model's scale of {low:g} to {high:g}.")
-        unknown = [item for item, col in zip(ratings, cols.tolist(), strict=True) if col == UNKNOWN]
-        if len(unknown) == len(ratings) > 0:
-            raise InputError(f"The model knows none of these items. Its items look like {self.items.examples()}.")
-        cols = cols[used := (cols != UNKNOWN) & ~np.isnan(values)]
-        return self.fit.posterior.rows.fold_in(cols, values[used]), cols, unknown
-
 
 def rearranged(fit: Fit, rows: Array, cols: Array) -> Fit:
     """These rows and columns of a fit. One that is `UNKNOWN` gets the prior's mean, and no entries."""
@@ -299,19 +202,12 @@ def rearranged(fit: Fit, rows: Array, cols: Array) -> Fit:
     def taken(pair: tuple[Array, Array], unseen: int) -> tuple[Array, Array]:
         return np.where(rows == UNKNOWN, unseen, pair[0][rows]), np.where(cols == UNKNOWN, unseen, pair[1][cols])
 
-    left, right = _factor_rows(fit, _USERS, rows), _factor_rows(fit, _ITEMS, cols)
+    left, right = factor_rows(fit, USERS, rows), factor_rows(fit, ITEMS, cols)
     totals, scales = fit.totals and taken(fit.totals, 0), fit.scales and taken(fit.scales, 1)
     return replace(fit, left=left, right=right, counts=taken(counts, 0), totals=totals, scales=scales)
 
 
-def _new_ranker(users: Array, items: Array, bonus: Array) -> "Ranker":
-    from rankfold.ratings.ranking import Ranker
-
-    with using_threads():
-        return Ranker(users, items, bonus)
-
-
-def _factor_rows(fit: Fit, side: int, at: Array) -> Array:
+def factor_rows(fit: Fit, side: int, at: Array) -> Array:
     factor = (fit.left, fit.right)[side]
     chosen = factor[at]
     if (unseen := at == UNKNOWN).any():

@@ -8,6 +8,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import scipy
@@ -17,17 +18,19 @@ from rankfold.base.archive import Streamed, read_archive, saved_kind, write_arch
 from rankfold.base.arrays import Array
 from rankfold.base.atomic import PathLike, check_writable, replacing
 from rankfold.core.fit import Fit
-from rankfold.errors import InputError, check_amount
+from rankfold.errors import InputError
 from rankfold.ratings.file_names import HISTORY, MODEL, history_path
 from rankfold.ratings.log import Log, compressed
+from rankfold.schema.features import Features
 from rankfold.schema.ids import Ids
-from rankfold.schema.log_values import LARGEST_RATING
+from rankfold.schema.log_values import FEEDBACK, LARGEST_RATING
 from rankfold.schema.rating_times import NEVER
 from rankfold.schema.roles import LogSettings
 
 _KEY = "history_key"
 _CSR_PARTS = ("data", "indices", "indptr")
 RATINGS_MEMBERS = tuple(f"ratings_{part}" for part in (*_CSR_PARTS, "times", "period"))
+_WIDEST = 512  # of short factors, as are left when ids are removed
 _LARGEST_FACTOR = 1e60  # room above the root of the largest rating; a product's square is still finite
 
 
@@ -79,9 +82,13 @@ def _key_in(path: PathLike, kind: str) -> str | None:
 
 
 def _history_to_arrays(log: Log) -> dict[str, Array | Streamed]:
-    ratings, times = log.ratings, {"ratings_period": np.array(log.period)}
+    ratings, others = log.ratings, {"ratings_period": np.array(log.period)}
     if log.times is not None:
-        times["ratings_times"] = log.times
+        others["ratings_times"] = log.times
+    if log.weights is not None:
+        others["ratings_weights"] = log.weights
+    for side, table in log.features.items():
+        others |= table.to_arrays(f"{side}_feature_")
     if not isinstance(ratings, scipy.sparse.csr_array):
         from rankfold.data.entries.sharded import row_blocks
 
@@ -90,8 +97,8 @@ def _history_to_arrays(log: Log) -> dict[str, Array | Streamed]:
             "ratings_data": Streamed(ratings.dtype, ratings.nnz, (ratings[rows].data for rows in blocks)),
             "ratings_indices": Streamed(index, ratings.nnz, (ratings[rows].indices for rows in blocks)),
             "ratings_indptr": ratings.indptr.astype(index),
-        } | times
-    return {f"ratings_{part}": getattr(ratings, part) for part in _CSR_PARTS} | times
+        } | others
+    return {f"ratings_{part}": getattr(ratings, part) for part in _CSR_PARTS} | others
 
 
 def _history_from_arrays(arrays: Mapping[str, Array], users: Ids, items: Ids) -> Log:
@@ -109,19 +116,27 @@ def _history_from_arrays(arrays: Mapping[str, Array], users: Ids, items: Ids) ->
     if times is not None:
         _check("ratings_times", times.reshape(values.shape), "f", -np.inf, period[1])
     first, last = period.tolist()
-    return Log(users, items, ratings, times, (first, last))
+    if (weights := arrays.get("ratings_weights")) is not None:
+        _check("ratings_weights", weights.reshape(values.shape), "f", 0, LARGEST_RATING)
+    sides = [side for side in ("user", "item") if f"{side}_feature_ids" in arrays]
+    features = {side: Features.from_arrays(arrays, f"{side}_feature_") for side in sides}
+    return Log(users, items, ratings, times, weights, features=features, period=(first, last))
 
 
-def settings_to_array(settings: LogSettings, caution: float) -> Array:
-    told = {"caution": float(caution), "missing": settings.missing, "keep": settings.keep, "columns": settings.usual}
-    return np.array(json.dumps(told))
+def settings_to_array(settings: LogSettings, **others: object) -> Array:
+    told = {"missing": settings.missing, "keep": settings.keep, "columns": settings.usual}
+    return np.array(json.dumps(told | others))
 
 
-def settings_from_array(stored: Array) -> tuple[LogSettings, float]:
+def settings_from_array(stored: Array) -> dict[str, Any]:
+    """Fields of the model."""
     told = json.loads(str(stored))
-    check_amount("caution", caution := float(told["caution"]), zero_allowed=True)
+    caution, liked, feedback = float(told["caution"]), float(told["liked"]), FEEDBACK[FEEDBACK.index(told["feedback"])]
+    _check("settings", np.array([caution, abs(liked)]), "f", 0, 2 * LARGEST_RATING)
     missing, keep = (tuple(map(str, told[name])) for name in ("missing", "keep"))
-    return LogSettings(missing=missing, keep=keep, usual=dict(told["columns"])), caution
+    settings = LogSettings(missing=missing, keep=keep, usual=dict(told["columns"]), usual_feedback=feedback)
+    fields = {"caution": caution, "liked": liked, "feedback": feedback, "settings": settings}
+    return fields | {"rank_by": str(told["rank_by"]), "chosen_on": int(told["chosen_on"])}
 
 
 def bounds_from_array(bounds: Array) -> tuple[float, float]:
@@ -132,7 +147,7 @@ def bounds_from_array(bounds: Array) -> tuple[float, float]:
 
 
 def check_fit(fit: Fit) -> None:
-    if not 0 < min(fit.shape) >= fit.left.shape[1]:
+    if not min(fit.shape) > 0 or fit.left.shape[1] > max(*fit.shape, _WIDEST):
         raise ValueError("its factors are empty, or wider than they are long")
     for factor in (fit.left, fit.right, *(prior.mean for prior in fit.priors or ())):
         _check("a factor", factor.ravel(), "f", -_LARGEST_FACTOR, _LARGEST_FACTOR)

@@ -1,139 +1,155 @@
-"""From a coded log to a model, and a trial fit that says how far to trust it."""
+"""From a coded log to a model, and a trial fit that says how far to trust it.
 
-from dataclasses import dataclass, replace
+Every log gets a model of who meets what, whose settings are chosen on held-out pairs. Ratings also get a model of their
+values, and only that if they are to be ranked by rating. Both go on from a `start` in its basis and at its width.
+"""
+
+import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import scipy.sparse
+import scipy.linalg
 
 from rankfold.base.arrays import Array
 from rankfold.completion.call import complete
 from rankfold.core.fit import Fit
-from rankfold.core.holdout import HELPS, LEVELS
-from rankfold.core.loop import StopReason
-from rankfold.data.entries.sharded import ShardedMatrix
+from rankfold.core.loop import Prior, StopReason
+from rankfold.data.devices import using_device
 from rankfold.errors import InputError
-from rankfold.kernels.threads import slices
-from rankfold.ratings.log import Log
-from rankfold.ratings.model import CAUTION, RatingsModel, rearranged
+from rankfold.kernels.threads import using_threads
+from rankfold.ratings.evaluation import TrialFit, judge
+from rankfold.ratings.interaction_path import fit_interactions
+from rankfold.ratings.interactions import InteractionModel
+from rankfold.ratings.lists import check_ranking
+from rankfold.ratings.log import HiddenPairs, Log, compressed, entries_at
+from rankfold.ratings.model import BY_CHANCE, CAUTION, RatingsModel
+from rankfold.schema.log_values import RATINGS
 from rankfold.schema.roles import LogSettings
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 100_000
 _FEWEST_HELD_OUT = 5
+_MOST_USERS_JUDGED = 2000
+_NEGLIGIBLE = 0.15  # of the noise: it adds 1% to the error
+_OUTGROWN = 2  # a log so many times as long as the one that chose the width is fitted afresh
 
 
-def train(log: Log, start: RatingsModel | None = None, **settings: Any) -> RatingsModel:
+def train(
+    log: Log,
+    start: RatingsModel | None = None,
+    *,
+    rank_by: str | None = None,
+    n_threads: int | None = None,
+    device: Any = None,
+    **settings: Any,
+) -> RatingsModel:
     """Fit with the `settings` of `complete`. Ids that `start` knows begin where it left them."""
-    fit = complete(log.resident or log.ratings, init=_start_for(log, start) if start else None, **settings)
-    if fit.stop_reason is StopReason.DIVERGED:
-        raise InputError("The fit broke down, so there is no model. Check the largest and smallest ratings.")
-    roles = log.summary.roles.remembered() if log.summary else LogSettings()
-    model = RatingsModel(fit=fit, users=log.users, items=log.items, bounds=log.value_counts().bounds(), history=log)
-    return replace(model, settings=roles, caution=start.caution if start else CAUTION)
+    rank_by = rank_by or (start.rank_by if start else BY_CHANCE)
+    check_ranking(rank_by, log.feedback == RATINGS)
+    told = log.summary.remembered() if log.summary else start.settings if start else LogSettings()
+    caution = start.caution if start else CAUTION
+    if start and log.ratings.nnz > _OUTGROWN * (start.chosen_on or np.inf):
+        warnings.warn(
+            "The log has more than doubled, so it is fitted afresh. Export any embeddings again.", stacklevel=4
+        )
+        start = None
+    start = start.rearranged(log.users, log.items) if start else None
+    with using_threads(n_threads), using_device(device):
+        interactions = start.interactions if start else None
+        values = _fit_values(log, start, **settings) if log.feedback == RATINGS else None
+        if interactions is None and rank_by == BY_CHANCE and len(places := _hidden_places(log, **settings)):
+            held_out = entries_at(log.ratings, places)
+            with log.hiding(places) as rest:
+                interactions = _fit_interactions(rest, None, held_out, **settings)
+        if interactions or rank_by == BY_CHANCE:
+            interactions = _fit_interactions(log, interactions, None, **settings)
+    model = _assembled(log, values, interactions, rank_by)
+    return replace(
+        model, settings=told, caution=caution, chosen_on=(start.chosen_on if start else 0) or log.ratings.nnz
+    )
 
 
-def _start_for(log: Log, model: RatingsModel) -> Fit:
-    if log.users is model.users and log.items is model.items:
-        return model.fit
-    return rearranged(model.fit, model.users.codes_of(log.users), model.items.codes_of(log.items))
+def try_out(log: Log, *, rank_by: str | None = None, **settings: Any) -> tuple[RatingsModel | None, TrialFit | None]:
+    """Hide a random tenth of the log, at most 100,000 pairs, and fit the rest. Nothing, if there are too few.
 
-
-@dataclass(frozen=True, kw_only=True)
-class TrialFit:
-    """Ratings that were hidden from a fit of the others, in order of user, and what was predicted for them."""
-
-    rows: Array
-    cols: Array
-    truth: Array
-    predictions: dict[str, Array]
-    """By "model", "mean" (of all ratings) and "item mean"."""
-    band: Array
-    """The low and high ends of their 90% intervals."""
-    coverage: dict[float, float]
-    """For each of `LEVELS`, the share that lay inside their intervals."""
-    history: Array
-    """Of the fit that made the predictions."""
-
-    def errors(self, chosen: Array | slice = slice(None)) -> dict[str, float]:
-        """The root-mean-square error of each of `predictions`."""
-        misses = {name: (values - self.truth)[chosen] for name, values in self.predictions.items()}
-        return {name: float(np.sqrt(np.mean(miss**2))) for name, miss in misses.items()}
-
-    @property
-    def helps(self) -> bool:
-        """Whether the model clearly beats both simple rules."""
-        errors = self.errors()
-        return errors.pop("model") < HELPS * min(errors.values())
-
-
-def try_out(log: Log, *, random_state: Any = 0, **settings: Any) -> tuple[RatingsModel | None, TrialFit | None]:
-    """Hide a random tenth of the ratings, at most 100,000, and fit the rest. Nothing, if there are too few.
-
-    The model that is returned serves as the `start` of the fit to all the ratings.
+    The model that is returned serves as the `start` of the fit to all of it.
     """
-    ratings = log.ratings
-    if (count := min(round(_HELD_OUT_SHARE * ratings.nnz), _MOST_HELD_OUT)) < _FEWEST_HELD_OUT:
+    check_ranking(rank_by := rank_by or BY_CHANCE, log.feedback == RATINGS)
+    if not len(places := _hidden_places(log, **settings)):
         return None, None
-    hidden = np.sort(np.random.default_rng(random_state).choice(ratings.nnz, count, replace=False))
-    entries = _entries_at(ratings, hidden)
-    with log.hiding(hidden) as rest:
-        model = replace(train(rest, random_state=random_state, **settings), history=None)
-        means = _means(rest.ratings)
-    # The copy of the fit takes with it the large arrays that intervals leave behind.
-    return model, judge(replace(model, fit=replace(model.fit)), *entries, *means)
+    held_out = entries_at(log.ratings, places)
+    with log.hiding(places) as rest:
+        values = _fit_values(rest, None, **settings) if log.feedback == RATINGS else None
+        interactions = _fit_interactions(rest, None, held_out, **settings) if rank_by == BY_CHANCE else None
+        model = _assembled(rest, values, interactions, rank_by)
+        return replace(model, history=None), judge(model, held_out, most_users=_MOST_USERS_JUDGED)
 
 
 def try_on_new(model: RatingsModel, log: Log) -> TrialFit | None:
     """How `model` does on the pairs by which `log` continues its own. Nothing, if there are too few."""
-    old = model.log().ratings.tocsr().copy()
-    old.resize(log.ratings.shape)
-    old_cells, cells = (
-        np.ravel_multi_index(ratings.tocsr().tocoo().coords, old.shape) for ratings in (old, log.ratings)
-    )
-    new = np.delete(np.arange(len(cells)), np.searchsorted(cells, old_cells))
-    if len(new) < _FEWEST_HELD_OUT:
+    new = model.log().unseen_in(log)
+    if len(new.rows) < _FEWEST_HELD_OUT:
         return None
-    widened = replace(model, fit=replace(_start_for(log, model)), users=log.users, items=log.items, history=None)
-    return judge(widened, *_entries_at(log.ratings, new[:: -(-len(new) // _MOST_HELD_OUT)]), *_means(old))
+    step = -(-len(new.rows) // _MOST_HELD_OUT)
+    return judge(model, HiddenPairs(*(column[::step] for column in new)), most_users=_MOST_USERS_JUDGED)
 
 
-def judge(model: RatingsModel, rows: Array, cols: Array, truth: Array, mean: float, item_means: Array) -> TrialFit:
-    """From ratings that `model` has not seen, and the means of those that it has."""
+def _hidden_places(log: Log, random_state: Any = 0, **_: Any) -> Array:
+    count = min(round(_HELD_OUT_SHARE * log.ratings.nnz), _MOST_HELD_OUT)
+    rng = np.random.default_rng(random_state)
+    return np.sort(rng.choice(log.ratings.nnz, count * (count >= _FEWEST_HELD_OUT), replace=False))
 
-    def covered(level: float) -> float:
-        low, high = model.interval(rows, cols, level)
-        return float(np.mean((low <= truth) & (truth <= high)))
 
-    return TrialFit(
-        rows=rows.astype(np.int32),
-        cols=cols,
-        truth=truth,
-        predictions={
-            "model": model.predict(rows, cols),
-            "mean": np.broadcast_to(mean, len(rows)),
-            "item mean": item_means[cols],
-        },
-        band=np.array(model.interval(rows, cols, 0.9)),
-        coverage={level: covered(level) for level in LEVELS},
-        history=model.fit.history,
+def _assembled(log: Log, values: Fit | None, interactions: InteractionModel | None, rank_by: str) -> RatingsModel:
+    shared: dict[str, Any] = {"users": log.users, "items": log.items, "feedback": log.feedback}
+    shared["history"] = replace(log, resident=None)
+    if values is None:
+        assert interactions
+        return RatingsModel(fit=interactions.fit, interactions=interactions, rank_by=rank_by, **shared)
+    counts = log.value_counts()
+    scale: dict[str, Any] = {"bounds": counts.bounds(), "liked": counts.liked()}
+    return RatingsModel(fit=values, interactions=interactions, rank_by=rank_by, **scale, **shared)
+
+
+def _fit_interactions(
+    log: Log, start: InteractionModel | None, held_out: HiddenPairs | None, random_state: Any = 0, **settings: Any
+) -> InteractionModel:
+    """With ratings, the settings are those of the model of values."""
+    names = ("max_iter",) if log.feedback == RATINGS else ("max_iter", "rank", "max_rank", "callback")
+    told = {name: settings.get(name) for name in names}
+    if not (start or told.get("rank") or told.get("max_rank")):
+        told["max_rank"] = log.widest
+    return fit_interactions(
+        log.ratings,
+        amounts=log.feedback != RATINGS,
+        held_out=held_out[:2] if held_out else None,
+        start=start,
+        random_state=random_state,
+        **log.designs,
+        **told,
     )
 
 
-def _entries_at(ratings: scipy.sparse.csr_array | ShardedMatrix, places: Array) -> tuple[Array, Array, Array]:
-    rows = np.searchsorted(ratings.indptr, places, "right") - 1
-    if isinstance(ratings, ShardedMatrix):
-        return rows, *ratings.entries_at(places)
-    return rows, ratings.indices[places], ratings.data[places]
+def _fit_values(log: Log, start: RatingsModel | None, **settings: Any) -> Fit:
+    ratings = log.ratings
+    if log.weights is not None:
+        settings["weights"] = compressed(log.weights, ratings.tocsr().indices, ratings.indptr, ratings.shape)
+    fit = complete(log.resident or ratings, init=start.fit if start else None, **settings)
+    if fit.stop_reason is StopReason.DIVERGED:
+        raise InputError("The fit broke down, so there is no model. Check the largest and smallest ratings.")
+    return _aligned(fit, start.fit) if start and start.chosen_on else fit
 
 
-def _means(ratings: scipy.sparse.csr_array | ShardedMatrix) -> tuple[float, Array]:
-    """Of all the ratings, and of each item's; an item with none gets the first."""
-    if isinstance(ratings, ShardedMatrix):
-        sums, counts = ratings.survey.col_sums, ratings.survey.counts[1]
-    else:
-        sums, counts = np.zeros((2, n_items := ratings.shape[1]))
-        for part in slices(ratings.nnz, max(1 << 18, n_items)):
-            sums += np.bincount(ratings.indices[part], ratings.data[part], n_items)
-            counts += np.bincount(ratings.indices[part], minlength=n_items)
-    mean = sums.sum() / ratings.nnz
-    return mean, np.where(counts > 0, sums / counts.clip(1), mean)
+def _aligned(fit: Fit, earlier: Fit) -> Fit:
+    """At the width of the `earlier` factors, unless that loses something, and rotated to be nearest to them."""
+    overlap = fit.left.T @ earlier.left + fit.right.T @ earlier.right
+    u, _, vt = scipy.linalg.svd(overlap, full_matrices=False)
+    if len(u) > len(vt):
+        new = scipy.linalg.null_space(u.T)
+        users, items = (factor @ new for factor in (fit.left, fit.right))
+        if np.sum(users.T @ users * (items.T @ items)) > (_NEGLIGIBLE * fit.noise) ** 2 * len(users) * len(items):
+            warnings.warn("The ratings now need wider factors. Export any embeddings by rating again.", stacklevel=6)
+            u, vt = np.c_[u @ vt, new], np.eye(len(u))
+    turn = u @ vt
+    turned = [Prior(prior.mean @ turn, turn.T @ prior.covariance @ turn) for prior in fit.priors or ()]
+    return replace(fit, left=fit.left @ turn, right=fit.right @ turn, priors=(turned[0], turned[1]) if turned else None)

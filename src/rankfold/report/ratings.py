@@ -1,4 +1,4 @@
-"""The page for a ratings model."""
+"""The page for a model of ratings, amounts or clicks."""
 
 from typing import NamedTuple
 
@@ -10,8 +10,8 @@ from rankfold.base.phrases import counted
 from rankfold.core.factors import thin_svd
 from rankfold.data.entries.sharded import ShardedMatrix
 from rankfold.kernels.threads import slices
+from rankfold.ratings.evaluation import RatingTrial, TrialFit
 from rankfold.ratings.model import RatingsModel
-from rankfold.ratings.training import TrialFit
 from rankfold.report.charts import Chart, Curve, Heatmap, bin_edges, chart, grid
 from rankfold.report.page import Shortfall, Verdict, block_shortfall, cautions, render, shortfall, stray_blocks
 
@@ -31,22 +31,25 @@ class Group(NamedTuple):
 def ratings_page(model: RatingsModel, trial: TrialFit | None, *, title: str, notes: list[str]) -> str:
     """The HTML for a model that holds its ratings. `notes` are things to know about how they were read."""
     assert model.ratings is not None
-    fit, n_held_out = model.fit, len(trial.truth) if trial else 0
-    user_counts, item_counts = fit.posterior.rows.counts, fit.posterior.cols.counts
-    coverage = trial.coverage if trial else {}
+    assert model.fit.counts
+    fit, n_held_out, (user_counts, item_counts) = model.fit, trial.n_held_out if trial else 0, model.fit.counts
+    rated = trial.ratings if trial else None
+    coverage = rated.coverage if rated else {}
     return render(
         "ratings.html",
         title=title,
         verdict=_verdict(trial),
         cautions=cautions(fit.stop_reason, coverage, n_held_out) + notes,
         shape=fit.shape,
+        has_ratings=model.has_ratings,
+        lists=trial.lists if trial else None,
         n_ratings=model.ratings.nnz,
         n_held_out=n_held_out,
-        errors=trial.errors() if trial else {},
+        errors=rated.errors() if rated else {},
         gaps=_density(model.ratings, user_counts, item_counts),
-        groups=_groups(model, trial, user_counts, item_counts) if trial else [],
+        groups=_groups(model, rated, user_counts, item_counts) if rated else [],
         coverage=coverage,
-        samples=_samples(model, trial) if trial else [],
+        samples=_samples(rated) if rated else [],
         shortfalls=_shortfalls(model, user_counts, item_counts),
         stop_reason=fit.stop_reason,
         spectrum=_tastes(model),
@@ -56,14 +59,27 @@ def ratings_page(model: RatingsModel, trial: TrialFit | None, *, title: str, not
 
 
 def _verdict(trial: TrialFit | None) -> Verdict:
-    if trial is None:
-        return Verdict("poor", "The model could not be checked.", "There are too few ratings to hold any out.")
-    errors = trial.errors()
-    rival, rule = min((errors["mean"], "the overall mean"), (errors["item mean"], "each item's mean"))
-    if not trial.helps:
-        reason = f"On ratings hidden from the fit, predicting {rule} does as well."
-        return Verdict("poor", "Low rank does not help with these ratings.", reason)
-    reason = f"On ratings hidden from the fit, the error is {1 - errors['model'] / rival:.0%} below that of {rule}."
+    findings = {}
+    if trial and (lists := trial.lists):
+        reason = f"lists of {lists.n} have an NDCG of {lists.model.ndcg:.3f}, and popularity {lists.popular.ndcg:.3f}"
+        findings["lists"] = lists.helps, f"On pairs hidden from the fit, {reason}."
+    if trial and trial.ratings:
+        errors = trial.ratings.errors()
+        rival, rule = min((errors["mean"], "the overall mean"), (errors["item mean"], "each item's mean"))
+        reason = f"predicting {rule} does as well"
+        if trial.ratings.helps:
+            reason = f"the error is {1 - errors['model'] / rival:.0%} below that of {rule}"
+        findings["predicted ratings"] = trial.ratings.helps, f"On ratings hidden from the fit, {reason}."
+    if not findings:
+        return Verdict("poor", "The model could not be checked.", "There are too few pairs to hold any out.")
+    good, reason = (
+        [what for what, (helps, _) in findings.items() if helps],
+        " ".join(why for _, why in findings.values()),
+    )
+    if not good:
+        return Verdict("poor", "Low rank does not help with this log.", reason)
+    if len(good) < len(findings):
+        return Verdict("mixed", f"The model beats the simple rules only in its {good[0]}.", reason)
     return Verdict("good", "The model beats the simple rules.", reason)
 
 
@@ -90,7 +106,7 @@ def _density(ratings: scipy.sparse.csr_array | ShardedMatrix, user_counts: Array
     return grid(levels / levels.max())
 
 
-def _groups(model: RatingsModel, trial: TrialFit, user_counts: Array, item_counts: Array) -> list[Group]:
+def _groups(model: RatingsModel, trial: RatingTrial, user_counts: Array, item_counts: Array) -> list[Group]:
     chosen = {"All": np.ones(len(trial.truth), bool)}
     for noun, counts in (("Users", user_counts[trial.rows]), ("Items", item_counts[trial.cols])):
         for low, high in zip(_GROUPS, (*_GROUPS[1:], np.inf), strict=True):
@@ -101,7 +117,7 @@ def _groups(model: RatingsModel, trial: TrialFit, user_counts: Array, item_count
     return [Group(name, int(at.sum()), tuple(trial.errors(at).values())) for name, at in chosen.items() if at.any()]
 
 
-def _samples(model: RatingsModel, trial: TrialFit) -> list[tuple[str, Chart]]:
+def _samples(trial: RatingTrial) -> list[tuple[str, Chart]]:
     """The users with most ratings held out. Neither they nor their items are named."""
     users, counts = np.unique(trial.rows, return_counts=True)
     predictions, samples = trial.predictions["model"], []
@@ -119,11 +135,11 @@ def _samples(model: RatingsModel, trial: TrialFit) -> list[tuple[str, Chart]]:
 
 
 def _shortfalls(model: RatingsModel, user_counts: Array, item_counts: Array) -> list[Shortfall]:
-    few = f"with under {counted(_FEW_RATINGS, 'rating')}."
+    few = f"with under {counted(_FEW_RATINGS, 'rating' if model.has_ratings else 'pair')}."
     users, items = np.flatnonzero(user_counts < _FEW_RATINGS), np.flatnonzero(item_counts < _FEW_RATINGS)
     item = model.items.labels.__getitem__
     return [
         Shortfall(len(users), f"Users {few} Their predictions stay near an average user's.", []),
-        shortfall(items, f"Items {few} They are predicted near the average, and held back in top-N lists.", item),
+        shortfall(items, f"Items {few} Little is known of them, and they are seldom listed.", item),
         block_shortfall(*stray_blocks(model.ratings), ("user", "item"), item),
     ]

@@ -7,9 +7,10 @@ import numpy as np
 
 from rankfold.base.arrays import Array
 from rankfold.errors import InputError
-from rankfold.schema.codes import as_codes, refuse_codes
+from rankfold.schema.codes import as_codes, find_codes, refuse_codes
 from rankfold.schema.limits import Fences, evident_bounds
 
+FEEDBACK = RATINGS, AMOUNTS, CLICKS = "ratings", "amounts", "clicks"
 LARGEST_RATING = 1e100  # variances must stay finite
 _LONG_LOG = 2_000_000
 _EXACT_ENDS, _MIDDLE_LEVELS, _SAMPLE = 256, 2048, 20_000
@@ -17,6 +18,8 @@ _FEWEST_STEPS, _MOST_STEPS = 3, 21  # of a rating scale
 _PILE = 0.02  # a share of the ratings that is no accident
 _SPIKE = 8  # the lowest step of a real scale has at most some three times the ratings of the next
 _FEWEST_TO_COMPARE = 10
+_RETURNS = 0.05  # the most negative values that amounts have, as returned goods
+_TOP_STEP = 0.03  # the least share of ratings at the top of a scale; the 99th percentile of counts has fewer
 
 
 class ValueCounts(NamedTuple):
@@ -55,6 +58,11 @@ class ValueCounts(NamedTuple):
     def bounds(self) -> tuple[float, float]:
         low, high = evident_bounds(self.sample())
         return float(low[0]), float(high[0])
+
+    def liked(self) -> float:
+        """Above it a rating is a liking: halfway between the two values that lie on either side of the mean."""
+        above = np.searchsorted(self.levels, np.average(self.levels, weights=self.counts))
+        return float(np.mean(self.levels[above - 1 : above + 1], dtype=float)) if above else float(self.levels[0]) - 1
 
     def dtype(self) -> np.dtype[np.floating]:
         """float32 if that loses nothing, or if the log is long and no value moves by a millionth of their deviation."""
@@ -98,10 +106,28 @@ def narrowed(values: Array) -> Array:
         return short if np.array_equal(short := values.astype(np.float32, copy=False), values) else values
 
 
+def feedback_of(found: ValueCounts, named: str | None) -> str:
+    """Amounts pile up at their least and thin out above it, while ratings fill a scale. The name breaks a tie."""
+    if len(found.levels) == 1:
+        return CLICKS
+    at = _not_rated(*found)  # a code would pass for the tail, or for the pile
+    codes = [*find_codes(found.sample()), *([] if at is None else [found.levels[at]])]
+    levels, counts = found.where(~np.isin(found.levels, codes))
+    if len(levels) < 2 or counts[levels < 0].sum() > _RETURNS * counts.sum():
+        return RATINGS
+    if len(levels) == 2 or counts.sum() < 2 * _FEWEST_TO_COMPARE:  # such as no and yes
+        return named or (AMOUNTS if levels[0] == 1 and counts[0] > 0.9 * counts.sum() else RATINGS)
+    shares = counts.cumsum() / counts.sum()
+    low, middle, high = levels[np.searchsorted(shares, [0.01, 0.5, 0.99])].astype(float)
+    is_step = counts[levels == high][0] > _TOP_STEP * counts.sum()
+    is_mostly_one = low <= 1 and counts[levels <= low].sum() > 0.6 * counts.sum()
+    if is_mostly_one or (high - middle >= 2 * (middle - low) and not is_step):
+        return AMOUNTS
+    return AMOUNTS if named == AMOUNTS and 2 * (high - middle) >= middle - low else RATINGS
+
+
 def check_ratings(found: ValueCounts, earlier: ValueCounts, told: Sequence[str], place: str, flags: bool) -> None:
     """Refuse codes for "not rated", and ratings on another scale than the `earlier` ones that they are to join."""
-    if abs(largest := max(found.levels[[0, -1]].tolist(), key=abs)) > LARGEST_RATING:
-        raise InputError(f"{place} holds {largest:g}, beyond the limit of {LARGEST_RATING:g}. Correct it.")
     levels, counts = pooled = earlier.joined(found)
     if "all" in told:
         return

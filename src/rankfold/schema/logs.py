@@ -6,6 +6,7 @@ whole, on which `LogSummary.checked` then decides.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,18 +16,29 @@ from rankfold.base.phrases import counted, listed
 from rankfold.errors import InputError
 from rankfold.kernels.threads import map_blocks, slices
 from rankfold.schema.ids import Ids, Numbering
-from rankfold.schema.log_values import ValueCounts, check_ratings, narrowed, tame_range
+from rankfold.schema.log_values import (
+    AMOUNTS,
+    CLICKS,
+    LARGEST_RATING,
+    RATINGS,
+    ValueCounts,
+    check_ratings,
+    feedback_of,
+    narrowed,
+    tame_range,
+)
 from rankfold.schema.rating_times import WAYS, Tally, TimeReader
-from rankfold.schema.roles import Roles
+from rankfold.schema.roles import LogSettings, Roles, spelled_clicks
 
 SIDES = "user", "item"
+_FAINTEST = 1e-25  # sums of amounts stay positive and finite in float32
 
 
 class LogSource(Protocol):
     roles: Roles
 
     def raw_batches(self) -> Iterator[Any]:
-        """Frames or dicts of columns by role. The values are floats, and NaN where a row has none."""
+        """Frames or dicts of columns by role. Any values and weights are floats, and NaN where a row has none."""
 
     def describe(self) -> str: ...
 
@@ -39,17 +51,23 @@ class LogPiece(NamedTuple):
     values: Array
     times: Array = np.empty(0)
     """Empty, unless they were read: `TIMES`, and later the one way of reading them that holds."""
+    weights: Array = np.empty(0, np.float32)
 
     @classmethod
     def joined(cls, pieces: Sequence["LogPiece"]) -> "LogPiece":
         return cls(*map(np.concatenate, zip(*pieces, strict=True)))
 
-    def within(self, summary: "LogSummary") -> "LogPiece":
-        """Less the rows whose values are wild."""
-        if not summary.wild.total:
-            return self
-        is_tame = (summary.values.levels[0] <= self.values) & (self.values <= summary.values.levels[-1])
-        return LogPiece(*(column[is_tame] if len(column) else column for column in self))
+    def as_told(self, summary: "LogSummary") -> "LogPiece":
+        """Less the rows that the summary has set apart. A click counts 1, and a weight multiplies an amount."""
+        piece, (low, high) = self, summary.values.levels[[0, -1]]
+        if summary.wild.total or summary.n_void:
+            is_kept = (low <= self.values) & (self.values <= high)
+            piece = LogPiece(*(column[is_kept] if len(column) else column for column in self))
+        if summary.feedback == RATINGS:
+            return piece._replace(values=piece.values.astype(summary.dtype, copy=False))
+        values = np.ones(len(piece.rows), np.float32) if summary.feedback == CLICKS else piece.values
+        values = values * piece.weights if len(piece.weights) else values
+        return LogPiece(*piece[:2], values.clip(_FAINTEST, 1 / _FAINTEST).astype(summary.dtype), piece.times)
 
 
 class LogSummary(NamedTuple):
@@ -61,12 +79,28 @@ class LogSummary(NamedTuple):
     """The rows that had no value, and were left out."""
     wild: ValueCounts = ValueCounts()
     """Once `checked`: the values that are not learned from, and are no longer among `values`."""
+    n_void: int = 0
+    """Once `checked`: the clicks or amounts of 0 or less, which show no interest."""
+    feedback: str = RATINGS
 
     def followed_by(self, later: "LogSummary") -> "LogSummary":
         values, times = self.values.joined(later.values), self.times.followed_by(later.times)
         return LogSummary(
             self.roles, self.description or later.description, values, times, self.n_blank + later.n_blank
         )
+
+    @property
+    def dtype(self) -> np.dtype[np.floating]:
+        return self.values.dtype() if self.feedback == RATINGS else np.dtype(np.float32)
+
+    @property
+    def is_guess(self) -> bool:
+        """Whether values were taken for something other than ratings, on their own showing."""
+        told = self.roles.settings.feedback or self.roles.settings.usual_feedback
+        return not told and (self.feedback == AMOUNTS or (self.feedback == CLICKS and "value" in self.roles.columns))
+
+    def remembered(self) -> LogSettings:
+        return replace(self.roles.remembered(), usual_feedback=self.feedback)
 
     @property
     def time_name(self) -> str | None:
@@ -79,12 +113,18 @@ class LogSummary(NamedTuple):
         return [name for at, name in enumerate(self.roles.names) if at not in used]
 
     def checked(self, earlier: ValueCounts | None = None) -> "LogSummary":
-        """With wild values set apart. `earlier` are the values of a log that this one continues."""
+        """With its feedback told and wild values set apart. `earlier` are the values of a log that it continues."""
         roles, earlier = self.roles, earlier or ValueCounts()
         if not self.values.total:
             raise InputError(f"{roles.source} has no ratings to learn from. Check that it was exported in full.")
         if roles.settings.time is not None and not (self.time_name or self.times.is_ambiguous):
             raise InputError(f"{roles.place('time')} holds no times. Name a column of dates or numbers.")
+        if abs(largest := max(self.values.levels[[0, -1]].tolist(), key=abs)) > LARGEST_RATING:
+            limit = f"beyond the limit of {LARGEST_RATING:g}"
+            raise InputError(f"{roles.place('value')} holds {largest:g}, {limit}. Correct it.")
+        feedback = roles.settings.feedback or roles.settings.usual_feedback
+        if (feedback := feedback or feedback_of(self.values, roles.named_feedback)) != RATINGS:
+            return self._as_interactions(feedback)
         check_ratings(self.values, earlier, roles.settings.keep, roles.place("value"), roles.is_file)
         low, high = tame_range(self.values, earlier, roles.settings.keep)
         is_tame = (low <= self.values.levels) & (self.values.levels <= high)
@@ -93,9 +133,22 @@ class LogSummary(NamedTuple):
             raise InputError(f"There is no rating to add. {checked.wild_note()}")
         return checked
 
+    def _as_interactions(self, feedback: str) -> "LogSummary":
+        levels, place, settings = self.values.levels, self.roles.place("value"), self.roles.settings
+        if feedback == CLICKS and not settings.feedback and (levels > 0).sum() > 1:
+            raise InputError(
+                f"{place} has several values, and the model was fitted on clicks. Fit all of the log afresh, or count "
+                f"each row as a click with {spelled_clicks(self.roles.is_file)}."
+            )
+        is_one_value = feedback == CLICKS and len(levels) == 1 and not settings.usual_feedback
+        values = self.values if is_one_value else self.values.where(levels > 0)
+        if not values.total:
+            raise InputError(f"{place} has no amount above 0, so nothing shows any interest.")
+        return self._replace(values=values, n_void=self.values.total - values.total, feedback=feedback)
+
     def check_repeats(self, n_repeats: int) -> None:
         """Dates that read in two orders matter only where they must choose between two ratings."""
-        if n_repeats and self.times.is_ambiguous:
+        if n_repeats and self.feedback == RATINGS and self.times.is_ambiguous:
             told = "--day-first or --month-first" if self.roles.is_file else "day_first=True or False"
             raise InputError(
                 f"{self.roles.place('time')} has dates that may or may not start with the day, and they decide "
@@ -124,10 +177,15 @@ class Intake:
             self.summary, self._clock = LogSummary(source.roles), TimeReader(source.roles, self._first_time)
             self._numberings = [Numbering(side, as_text=source.roles.is_file) for side in SIDES]
         for batch in source.raw_batches():
-            values = np.asarray(batch["value"])
-            given = ~blank if (blank := np.isnan(values)).any() else slice(None)
+            values = np.asarray(batch["value"]) if "value" in batch else np.ones(len(batch["user"]), np.float32)
+            blank, weights = np.isnan(values), _weights(batch, source.roles)
+            if weights is not None:
+                blank |= weights == 0
+            given = ~blank if blank.any() else slice(None)
             rows, cols = self._coded(batch, given)
             piece = LogPiece(rows, cols, narrowed(values[given]))
+            if weights is not None:
+                piece = piece._replace(weights=weights[given])
             if "time" in batch:
                 times = self._clock.read(batch, given)
                 piece = piece._replace(times=times) if timed else piece
@@ -145,6 +203,16 @@ class Intake:
         return map_blocks(lambda side: self._numberings[side].add(batch[SIDES[side]], given), range(2))
 
 
+def _weights(batch: Any, roles: Roles) -> Array | None:
+    if "weight" not in batch:
+        return None
+    weights = np.asarray(batch["weight"], float)
+    if not (is_sound := (weights >= 0) & (weights <= LARGEST_RATING)).all():
+        place = roles.place("weight") if "weight" in roles.columns else "sample_weight"
+        raise InputError(f"{place} holds {weights[is_sound.argmin()]:g}. Every row needs a weight from 0 up.")
+    return narrowed(weights)
+
+
 class WholeLog(NamedTuple):
     users: Ids
     items: Ids
@@ -155,7 +223,7 @@ class WholeLog(NamedTuple):
 
 def read_whole(source: LogSource, check_size: Callable[[int], object] = int) -> WholeLog:
     """Into memory. `check_size` is told the number of rows as it grows."""
-    intake, columns = Intake(), {name: _Column() for name in ("rows", "cols", "values", WAYS[0])}
+    intake, columns = Intake(), {name: _Column() for name in ("rows", "cols", "values", "weights", WAYS[0])}
     for piece in intake.pieces(source):
         check_size(intake.summary.values.total)
         parts = piece._asdict() | {way: piece.times[way] if len(piece.times) else piece.times for way in WAYS}
@@ -163,12 +231,12 @@ def read_whole(source: LogSource, check_size: Callable[[int], object] = int) -> 
             columns[WAYS[1]] = deepcopy(columns[WAYS[0]])
         for name, column in columns.items():
             column.extend(parts[name])
-    rows, cols, values, *times = (np.frombuffer(column.data, column.dtype) for column in columns.values())
+    rows, cols, values, weights, *times = (np.frombuffer(column.data, column.dtype) for column in columns.values())
     (users, user_table), (items, item_table) = intake.ids()
     for part in slices(len(rows), 1 << 16):
         rows[part], cols[part] = user_table.take(rows[part]), item_table.take(cols[part])
     way = intake.summary.times.way
-    entries = LogPiece(rows, cols, values, times[0 if way == WAYS[0] else -1] if way else np.empty(0))
+    entries = LogPiece(rows, cols, values, times[0 if way == WAYS[0] else -1] if way else np.empty(0), weights)
     return WholeLog(users, items, entries, intake.summary)
 
 

@@ -9,16 +9,18 @@ import numpy as np
 
 from rankfold.base.arrays import Array
 from rankfold.base.phrases import listed
-from rankfold.errors import InputError
+from rankfold.errors import InputError, check_choice
 from rankfold.schema.codes import as_codes, column_codes
 from rankfold.schema.columns import find_column
 from rankfold.schema.dates import are_unix_times
+from rankfold.schema.log_values import AMOUNTS, CLICKS, FEEDBACK, RATINGS
 
 _SPARE_COLUMNS = 2  # such as a time, in a file with no header; one with more may well be a matrix
 _ROWS_TO_SHOW_ORDER = 20
 _KEY = "(?:id|ids|idx|index|key|no|number|code)?"
 _ID = f"(?:{_KEY}|name)"
 _ROW, _COLUMN = f"row{_ID}|i", f"col(?:umn)?{_ID}|j"
+_AMOUNT = "(?:play|view|click|listen|purchase)?counts?|plays|views|clicks|purchases|weight|quantity|qty|amount"
 # For each role, the names that say it outright, and then those that merely suggest it.
 _NAMES = {
     "user": (
@@ -35,7 +37,7 @@ _NAMES = {
         "(?:user|my|customer|review|star)?ratings?",
         "(?!.*(?:avg|average|mean|num|total|pred)|nratings).*ratings?|value|val|score|stars?|overall|vote|grade|rate",
         ".*ratings?",
-        "count|plays|weight|quantity|amount",
+        _AMOUNT,
     ),
 }
 _TIME = re.compile(".*(?:time|timestamp|date|edat|edon)|ts|when")
@@ -55,7 +57,7 @@ Column = str | int | None
 
 @dataclass(frozen=True, kw_only=True)
 class LogSettings:
-    """What a user may say about a log. Each but `usual` is a flag, and a setting of `Recommender`, of the same name.
+    """What a user may say about a log. All but the last two are flags, and settings of `Recommender`, of the same name.
 
     A column is given by its name, by its number from 1 as text, or by its position from 0.
     """
@@ -64,14 +66,26 @@ class LogSettings:
     item: Column = None
     value: Column = None
     time: Column = None
+    weight: Column = None
+    feedback: str | None = None
     day_first: bool | None = None
     missing: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()
     usual: Mapping[str, str] = field(default_factory=dict)
     """The names that the roles' columns had when the model was fitted."""
+    usual_feedback: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.feedback is not None:
+            check_choice("feedback", self.feedback, FEEDBACK)
+        if self.feedback and self.usual_feedback and self.feedback != self.usual_feedback:
+            raise InputError(
+                f"The model was fitted on {self.usual_feedback}, so {self.feedback} cannot be added to it."
+            )
 
     def after(self, fitted: "LogSettings") -> "LogSettings":
-        return replace(self, missing=fitted.missing + self.missing, keep=fitted.keep + self.keep, usual=fitted.usual)
+        missing, keep = fitted.missing + self.missing, fitted.keep + self.keep
+        return replace(self, missing=missing, keep=keep, usual=fitted.usual, usual_feedback=fitted.usual_feedback)
 
 
 def as_told(codes: Any) -> tuple[str, ...]:
@@ -100,12 +114,20 @@ class Roles:
     def describe(self) -> str:
         return ", ".join(f"{role} = {self.name(role)}" for role in self.columns if role not in ("time", "clock"))
 
+    @property
+    def named_feedback(self) -> str | None:
+        """What the name of the values' column suggests."""
+        name = _plain(self.name("value")) if "value" in self.columns else ""
+        return AMOUNTS if re.fullmatch(_AMOUNT, name) else RATINGS if re.fullmatch(".*ratings?|stars?", name) else None
+
     def remembered(self) -> LogSettings:
         """What holds for the later logs and queries of a model that was fitted on this one."""
         names = {role: self.name(role) for role in self.columns if self.has_header}
         words = tuple(told for told in self.settings.missing if "=" not in told)
         missing = tuple(dict.fromkeys([*words, *map(str, self.missing)]))
-        return LogSettings(missing=missing, keep=self.settings.keep, usual={**self.settings.usual, **names})
+        return LogSettings(
+            missing=missing, keep=tuple(dict.fromkeys(self.settings.keep)), usual={**self.settings.usual, **names}
+        )
 
     @property
     def missing(self) -> Array:
@@ -126,7 +148,8 @@ class Roles:
         else:
             return
         told = "--user, --item and --value by number" if self.is_file else "user=, item= and value= by position"
-        raise InputError(f"{self.source} has no header, and its {found}. Name its {told}.")
+        clicks = f" If it has no values, add {spelled_clicks(self.is_file)}." * (len(self.names) == 3)
+        raise InputError(f"{self.source} has no header, and its {found}. Name its {told}.{clicks}")
 
 
 def find_roles(
@@ -142,7 +165,7 @@ def find_roles(
     """By setting, then by name, then by order where only one order is possible. `pairs` have only user and item."""
     names, found = list(map(str, labels)), {}
     wanted = ["user", "item"] + ["value"] * (has_value and not pairs)
-    spelled = {role: f"--{role}" if is_file else f"{role}=" for role in [*wanted, *["time"] * (not pairs)]}
+    spelled = {role: f"--{role}" if is_file else f"{role}=" for role in [*wanted, *["time", "weight"] * (not pairs)]}
     for role, setting in spelled.items():
         if isinstance(told := getattr(settings, role), str):
             found[role] = find_column(source, names, told, setting)
@@ -154,20 +177,26 @@ def find_roles(
         raise InputError(f"{', '.join(map(spelled.__getitem__, found))} must name different columns.")
     usual = {role: names.index(name) for role, name in settings.usual.items() if header and name in names}
     found |= {role: at for role, at in usual.items() if role in spelled.keys() - found and at not in found.values()}
-    if unnamed := _assign(wanted, found, len(names), header):
+    feedback = settings.feedback or (RATINGS if settings.usual_feedback == RATINGS else None)
+    if unnamed := _assign(wanted, found, len(names), header, feedback):
         raise InputError(
             f"Cannot tell which column of {source} holds the {' and the '.join(unnamed)}: it has {listed(names, 12)}. "
             f"It needs columns named {', '.join(wanted)}, or only those, in order; or name them with "
             f"{' '.join(spelled[role] + ' ' * is_file + 'COLUMN' for role in unnamed)}."
+            + f" If it has no values, add {spelled_clicks(is_file)}." * (unnamed == ["value"] and not feedback)
             + f" For a table with a column for each item, use {'`rankfold fill`' if is_file else 'rankfold.complete'}."
             * (len(names) - len(found) > 4)
         )
-    columns = {role: found[role] for role in wanted}
+    columns = {role: found[role] for role in [*wanted, "weight"] if role in found}
     if not pairs and (time := found.get("time", _time_column(len(names), header, found.values()))) is not None:
         columns["time"] = time
         if (clock := _clock_column(header, time)) is not None and clock not in columns.values():
             columns["clock"] = clock
     return Roles(source, names, columns, settings, header is not None, is_file)
+
+
+def spelled_clicks(is_file: bool) -> str:
+    return "--feedback clicks" if is_file else "feedback='clicks'"
 
 
 def names_a_role(cell: str) -> bool:
@@ -201,8 +230,10 @@ def _ids_first(matches: list[int], plain: Sequence[str]) -> list[int]:
     return ids + rivals if ids else matches
 
 
-def _assign(wanted: list[str], found: dict[str, int], width: int, header: Sequence[str] | None) -> list[str]:
-    """Add the other roles to `found`. Returns those that cannot be told."""
+def _assign(
+    wanted: list[str], found: dict[str, int], width: int, header: Sequence[str] | None, feedback: str | None
+) -> list[str]:
+    """Add the other roles to `found`. Returns those that cannot be told. Clicks need no value."""
     plain = [_plain(name) for name in header or []]
     is_matrix = any(re.fullmatch(_COLUMN, name) for name in plain)  # elsewhere `row_id` numbers the lines
     for role, patterns in _NAMES.items():
@@ -217,6 +248,10 @@ def _assign(wanted: list[str], found: dict[str, int], width: int, header: Sequen
     free = [at for at in range(width) if at not in found.values()]
     if header:  # pandas' row numbers and times are never ids or ratings
         free = [at for at in free if plain[at] not in ("", "unnamed", "indexlevel0") and not _TIME.fullmatch(plain[at])]
+    if unnamed == ["value"] and header:  # nor is a further id, such as a session's
+        free = [at for at in free if not re.search("[_ ](?i:id)$|[a-z]I[dD]$", header[at])]
+    if "value" in unnamed and (feedback == CLICKS or (feedback != RATINGS and len(free) == len(unnamed) - 1)):
+        wanted, unnamed = wanted[:2], unnamed[:-1]
     spare = int("value" not in [*wanted, *found]) if header else _SPARE_COLUMNS + ("value" not in wanted)
     if header and free and re.fullmatch(f"(?:row)?{_KEY}", plain[free[0]]):  # it may number the lines
         spare = 0

@@ -1,4 +1,4 @@
-"""`rankfold fit`: from a file of ratings to a saved model."""
+"""`rankfold fit`: from a log of clicks, amounts or ratings to a saved model."""
 
 import warnings
 from contextlib import ExitStack
@@ -6,48 +6,48 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from rankfold.base.atomic import replacing
-from rankfold.base.phrases import counted, listed
+from rankfold.base.phrases import counted
 from rankfold.cli import file_flags as flags
+from rankfold.cli import ratings_files as shared
 from rankfold.cli import scale_flags
 from rankfold.cli.console import PAGE, Device, check_outputs, progress, reading, say, wrote
-from rankfold.cli.ratings_files import ItemColumn, Threads, UserColumn
 from rankfold.errors import ConvergenceWarning, InputError
 from rankfold.io.options import ReadOptions
 from rankfold.ratings.file_names import HISTORY, MODEL, history_path
 
 if TYPE_CHECKING:
-    from rankfold.ratings.log import Log
-    from rankfold.ratings.training import TrialFit
+    from rankfold.ratings.evaluation import TrialFit
 
 
 @flags.with_read_options()
 def command(
     options: ReadOptions,
-    ratings: Annotated[
-        Path, Argument(metavar="RATINGS", help="Rows of user, item, value: text, xlsx, Parquet, Matrix Market, or -.")
-    ],
+    ratings: shared.LogFile,
     output: Annotated[Path, Option("--output", "-o", metavar="MODEL", help="The model file to write (.npz).")],
     report: Annotated[Path | None, Option(metavar="PAGE", help="An HTML page on how far to trust the model.")] = None,
-    add_to: Annotated[
-        Path | None, Option(metavar="MODEL", help="Add RATINGS to this model's, and refit from it.")
-    ] = None,
+    add_to: Annotated[Path | None, Option(metavar="MODEL", help="Add LOG to this model's, and refit from it.")] = None,
     store_ratings: Annotated[
         bool | None,
-        Option(help="Save the ratings beside the model, for --add-to and lists. The default, except on a cluster."),
+        Option(help="Save the log beside the model, for --add-to and lists. The default, except on a cluster."),
     ] = None,
-    user: UserColumn = None,
-    item: ItemColumn = None,
-    value: Annotated[str | None, Option(metavar="COLUMN", help="The column of ratings.")] = None,
-    time: Annotated[str | None, Option(metavar="COLUMN", help="The column of times.")] = None,
-    day_first: Annotated[bool | None, Option("--day-first/--month-first", help="How to read 01/02/2024.")] = None,
-    rank: Annotated[int | None, Option(min=1, metavar="N", help="By default it is learned.")] = None,
-    max_rank: Annotated[int | None, Option(min=1, metavar="N", help="A limit on the learned rank.")] = None,
+    feedback: shared.Feedback = None,
+    rank_by: shared.RankBy = None,
+    user: shared.UserColumn = None,
+    item: shared.ItemColumn = None,
+    value: shared.ValueColumn = None,
+    time: shared.TimeColumn = None,
+    weight: shared.WeightColumn = None,
+    day_first: shared.DayFirst = None,
+    item_features: shared.ItemFeatures = None,
+    user_features: shared.UserFeatures = None,
+    rank: shared.Rank = None,
+    max_rank: shared.MaxRank = None,
     max_iter: Annotated[int | None, Option(min=1, metavar="N", help="A limit on sweeps over the data.")] = None,
-    seed: Annotated[int, Option(min=0, metavar="N", help="Of the random start and the held-out ratings.")] = 0,
-    threads: Threads = None,
+    seed: shared.Seed = 0,
+    threads: shared.Threads = None,
     device: Device = "cpu",
     memory: scale_flags.Memory = None,
     scratch: scale_flags.Scratch = None,
@@ -55,13 +55,16 @@ def command(
     workers: scale_flags.Workers = None,
     checkpoint: scale_flags.CheckpointFile = None,
 ) -> None:
-    """Learn a model from ratings, for `predict` and `recommend`."""
+    """Learn a model from clicks, amounts or ratings, for `predict` and `recommend`."""
     if "-" in (str(output), str(report)):
         raise InputError("Cannot write -: the model and the report each need a file. Name one.")
     history, inputs = history_path(output), [ratings, *([add_to, history_path(add_to)] if add_to else [])]
+    inputs += filter(None, [item_features, user_features])
     check_outputs([(output, MODEL), (history, HISTORY), (report, PAGE)], *inputs)
     scale_flags.check_checkpoint(checkpoint, output, history, report, *inputs)
-    in_memory_for = "--add-to" if add_to else "--device" if device != "cpu" else None
+    resident = {"--add-to": add_to, "--device": device != "cpu", "--weight": weight}
+    resident |= {"--item-features": item_features, "--user-features": user_features}
+    in_memory_for = next((flag for flag, given in resident.items() if given), None)
     placement = scale_flags.Placement(memory, scratch or output.resolve().parent, scheduler, workers, in_memory_for)
     stay = store_ratings is None and placement.on_cluster
     store_ratings = store_ratings is not False and not stay
@@ -73,7 +76,13 @@ def command(
     from rankfold.ratings.model import RatingsModel
     from rankfold.ratings.training import train, try_on_new, try_out
 
-    settings = {"rank": rank, "max_rank": max_rank, "max_iter": max_iter, "random_state": seed}
+    settings: dict[str, Any] = {
+        "rank_by": rank_by,
+        "rank": rank,
+        "max_rank": max_rank,
+        "max_iter": max_iter,
+        "random_state": seed,
+    }
     # Only the final fit's stop matters, and it is told below in terms of flags.
     with (
         using_threads(threads),
@@ -84,14 +93,16 @@ def command(
     ):
         start = RatingsModel.load(add_to) if add_to else None
         columns: dict[str, Any] = {"user": user, "item": item, "value": value, "time": time, "day_first": day_first}
+        columns |= {"feedback": feedback, "weight": weight}
         fitted, earlier = (start.settings, start.log().value_counts()) if start else (None, None)
         with reading():
+            features = shared.features(user_features, item_features)
             log = placement.read(cluster, ratings, options, **columns) or Log.read(
                 RatingsReader(ratings, options, fitted=fitted, **columns), earlier
             )
-        read = _read(log)
+        read = shared.read_line(log)
+        log = (start.log().followed_by(log) if start else log).described_by(features)
         if start:
-            log = start.log().followed_by(log)
             trial = try_on_new(start, log)
         else:
             with progress("Trial fit") as advance:
@@ -99,7 +110,7 @@ def command(
                 first = second if trial else first
         with progress("Fitting") as advance:
             model = train(log, start, callback=advance, checkpoint=first, **settings)
-        notes = _notes(log)
+        notes = shared.notes(log)
         with ExitStack() as files:  # both appear, or neither
             if report:
                 from rankfold.report.ratings import ratings_page
@@ -108,46 +119,35 @@ def command(
                 files.enter_context(replacing(report)).write_text(page, "utf-8", "replace")
             (model if store_ratings else replace(model, history=None)).save(output)
         fit, advice = model.fit, model.fit.stop_reason.advice.replace("max_iter", "--max-iter")
+        noun, verb = ("ratings", "rated") if model.has_ratings else ("pairs", "met")
         say(
             read,
             *notes,
-            f"Fitted {log.ratings.nnz:,} ratings at rank {fit.rank} in {fit.n_iter} sweeps.",
+            *_judgement(trial, "new {}, before the refit" if add_to else "held-out {}"),
+            f"Fitted {log.ratings.nnz:,} {noun} at rank {fit.rank} in {fit.n_iter} sweeps.",
             advice if fit.converged else f"Warning: {advice}",
-            _judgement(trial, "new ratings, before the refit" if add_to else "held-out ratings"),
             *[scale_flags.RATINGS_STAY] * stay,
             wrote(output, history if store_ratings else None, report)
-            + f" {history.name} says who rated what: share only the model." * store_ratings,
+            + f" {history.name} says who {verb} what: share only the model." * store_ratings,
         )
 
 
-def _read(log: "Log") -> str:
-    assert log.summary
-    values = log.summary.values
-    return (
-        f"Read {values.total:,} ratings, from {values.levels[0]:g} to {values.levels[-1]:g}, "
-        f"by {counted(len(log.users), 'user')} of {counted(len(log.items), 'item')} ({log.summary.description})."
-    )
-
-
-def _notes(log: "Log") -> list[str]:
-    summary = log.summary
-    assert summary
-    latest = f"the latest by {summary.time_name}" if summary.time_name else "the last in the file"
-    notes = {
-        f"Columns that are not used: {listed(summary.unused)}.": summary.unused,
-        f"Rows with no rating, left out: {summary.n_blank:,}.": summary.n_blank,
-        summary.wild_note(): summary.wild.total,
-        f"Where a user rated an item twice, {latest} counts.": log.repeats,
-        f"Ratings replaced by a later one for the same user and item: {log.repeats:,}.": log.repeats,
-    }
-    return [note for note, applies in notes.items() if applies]
-
-
-def _judgement(trial: "TrialFit | None", what: str) -> str:
-    if trial is None:
-        return "There were too few ratings to measure the error on."
-    errors = trial.errors()
-    return (
-        f"Error (RMSE) on {len(trial.truth):,} {what}: {errors['model']:.4g}, against {errors['item mean']:.4g} for "
-        f"item means and {errors['mean']:.4g} for the overall mean."
-    ) + " Low rank does not help here." * (not trial.helps)
+def _judgement(trial: "TrialFit | None", what: str) -> list[str]:
+    lines = []
+    if trial and (lists := trial.lists):
+        lines.append(
+            f"Lists of {lists.n} for {counted(lists.n_users, 'user')}, on {what.format('pairs')}: NDCG "
+            f"{lists.model.ndcg:.3f} and recall {lists.model.recall:.3f}, where the most popular items have "
+            f"{lists.popular.ndcg:.3f} and {lists.popular.recall:.3f}."
+            + " The lists are no better than those."
+            * (not lists.helps)
+        )
+    if trial and trial.ratings:
+        errors = trial.ratings.errors()
+        lines.append(
+            f"Error (RMSE) on {trial.n_held_out:,} {what.format('ratings')}: {errors['model']:.4g}, against "
+            f"{errors['item mean']:.4g} for item means and {errors['mean']:.4g} for the overall mean."
+            + " Low rank does not help here."
+            * (not trial.ratings.helps)
+        )
+    return lines or ["There were too few rows to measure the model on."]

@@ -28,7 +28,7 @@ def command(
     threads: Threads = None,
     device: Device = "cpu",
 ) -> None:
-    """Predict the rating of each pair of user and item."""
+    """Predict the rating, or else the score, of each pair of user and item."""
     check_output(output, model, pairs)
     if interval is not None:
         check_level(interval)

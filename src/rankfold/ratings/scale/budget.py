@@ -18,6 +18,8 @@ BYTES_OF_TIMES = 24  # per rating, on disk or on workers, while the times are re
 
 _CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SHARE = 0.75  # of the machine's memory, by default
+_BYTES_PER_NUMBER = 16  # four copies of a float32 factor
+_FIRST_WIDTH, _WIDEST = 63, 511
 _SAMPLE_BYTES = 1 << 20
 _BYTES_PER_ROW = 16  # of a worksheet or an array file, which is read whole in any case
 
@@ -64,6 +66,11 @@ def check_floor(memory: float, n_users: int = 0, n_items: int = 0) -> None:
         raise InputError(
             f"The memory limit is {readable(memory)}, and {what} about {readable(needed)}. Raise it with --memory."
         )
+
+
+def widest_factors(memory: float, n_ids: int) -> int:
+    """For the model of who meets what. `check_floor` has made sure of its first width."""
+    return int(min(max((memory - PROGRAM_BYTES) / (2 * _BYTES_PER_NUMBER * n_ids), _FIRST_WIDTH), _WIDEST))
 
 
 def check_disk(folder: Path, n_ratings: int, *, timed: bool = False) -> None:

@@ -131,13 +131,13 @@ def _shuffled(client: Client, readings: list[Future], earlier: ValueCounts | Non
     long, n_shards = sharding.longer_side(shape), _share_count(n_read, _SHARDS_PER_WORKER * len(workers))
     samples = client.map(_sample, readings, tables, long=long, shard_entries=n_read / n_shards, pure=False)
     cuts = sharding.cuts_between(gathered(client, samples), n_shards, shape[long])
-    layout = ShardLayout(shape, overall.values.dtype(), long, cuts)
+    layout = ShardLayout(shape, overall.dtype, long, cuts)
 
     dealt, shards = client.map(_deal, readings, tables, layout=layout, summary=overall, pure=False), []
     for address, share in shares(len(cuts) - 1, workers).items():
         hands = client.map(_hands, dealt, share=share, pure=False)  # one transfer for all of a worker's shards
         placement = {"workers": [address], "allow_other_workers": True, "pure": False}
-        shards += [client.submit(_assemble, hands, layout, number, **placement) for number in share]
+        shards += [client.submit(_assemble, hands, layout, number, overall.feedback, **placement) for number in share]
     del readings[:], tables, dealt, hands
     matrix = ShardedMatrix(ClusterStore(client, shards), *layout)
     return Log.summarised(users, items, overall, matrix)
@@ -226,5 +226,5 @@ def _hands(dealt: Sequence[LogPiece], share: range) -> dict[int, LogPiece]:
     return {number: dealt[number] for number in share}
 
 
-def _assemble(hands: Sequence[Mapping[int, LogPiece]], layout: ShardLayout, number: int) -> Shard:
-    return sharding.assemble([hand[number] for hand in hands], layout, number)
+def _assemble(hands: Sequence[Mapping[int, LogPiece]], layout: ShardLayout, number: int, feedback: str) -> Shard:
+    return sharding.assemble([hand[number] for hand in hands], layout, number, feedback)

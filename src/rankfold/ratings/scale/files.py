@@ -9,6 +9,7 @@ from rankfold.io.options import ReadOptions
 from rankfold.io.ratings import RatingsReader
 from rankfold.io.streams import Format, Source, is_pipe
 from rankfold.ratings.log import Log
+from rankfold.schema.log_values import RATINGS
 from rankfold.schema.logs import Intake, LogPiece
 from rankfold.schema.rating_times import first_time
 
@@ -47,7 +48,7 @@ class Request(NamedTuple):
 def read_latest(read: Callable[[Request], Log], request: Request) -> Log:
     """Times matter only if a pair was rated twice, so they are kept only then, if the input can be read again."""
     log = read(request := request._replace(timed=is_pipe(request.path)))
-    if request.timed or not (log.repeats and log.summary and log.summary.time_name):
+    if request.timed or not (log.repeats and log.feedback == RATINGS and log.summary and log.summary.time_name):
         return log
     del log
     return read(request._replace(timed=True))

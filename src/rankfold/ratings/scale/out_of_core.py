@@ -114,9 +114,10 @@ def _read(request: Request, workshop: Workshop) -> Log:
     budget.check_floor(workshop.memory, len(users), len(items))
     layout, dealt, hands = _deal(spool, pieces, (user_table, item_table), (len(users), len(items)), summary, workshop)
     del spool
-    matrix = ShardedMatrix(_assemble(dealt, hands, layout, workshop), *layout)
+    matrix = ShardedMatrix(_assemble(dealt, hands, layout, summary.feedback, workshop), *layout)
     del dealt
-    return Log.summarised(users, items, summary, matrix)
+    widest = budget.widest_factors(workshop.memory, len(users) + len(items))
+    return replace(Log.summarised(users, items, summary, matrix), widest=widest)
 
 
 def _deal(
@@ -137,15 +138,19 @@ def _deal(
 
     n_shards = math.ceil(summary.values.total / workshop.shard_entries)
     cuts = sharding.cuts_between(workshop.run(sample, numbers, spool), n_shards, shape[long])
-    layout = ShardLayout(shape, summary.values.dtype(), long, cuts)
+    layout = ShardLayout(shape, summary.dtype, long, cuts)
     return layout, dealt, workshop.run(deal, numbers, spool)
 
 
-def _assemble(dealt: Spill, hands: list[list[list[Extent]]], layout: ShardLayout, workshop: Workshop) -> DiskStore:
+def _assemble(
+    dealt: Spill, hands: list[list[list[Extent]]], layout: ShardLayout, feedback: str, workshop: Workshop
+) -> DiskStore:
     spill = Spill(workshop.folder)
 
     def write(number: int) -> tuple[list[Extent], tuple[int, int], tuple[int, int]]:
-        matrix, origin, _ = sharding.assemble([LogPiece(*dealt.read(hand[number])) for hand in hands], layout, number)
+        matrix, origin, _ = sharding.assemble(
+            [LogPiece(*dealt.read(hand[number])) for hand in hands], layout, number, feedback
+        )
         return spill.write([matrix.data, matrix.indices, matrix.indptr]), matrix.shape, origin
 
     written = workshop.run(write, range(len(layout.cuts) - 1), dealt)

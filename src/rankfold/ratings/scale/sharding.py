@@ -44,7 +44,7 @@ def cuts_between(samples: Sequence[Array], n_shards: int, length: int) -> Array:
 
 def deal(piece: LogPiece, tables: Sequence[Array], layout: ShardLayout, summary: LogSummary) -> list[LogPiece]:
     """The ratings of a piece that belong to each shard, with their codes put through `tables`."""
-    piece, way = piece.within(summary), summary.times.way
+    piece, way = piece.as_told(summary), summary.times.way
     shard_of = (np.searchsorted(layout.cuts, tables[layout.long], "right") - 1).astype(np.int32)
     piece = (
         LogPiece(*piece[:3], np.ascontiguousarray(piece.times[way]))
@@ -58,11 +58,10 @@ def deal(piece: LogPiece, tables: Sequence[Array], layout: ShardLayout, summary:
     return [LogPiece(*(column[start:end] for column in dealt)) for start, end in pairwise([0, *ends])]
 
 
-def assemble(hands: Sequence[LogPiece], layout: ShardLayout, number: int) -> Shard:
-    """A shard from what each piece dealt it. Of several ratings for one pair the latest counts, or else the last."""
+def assemble(hands: Sequence[LogPiece], layout: ShardLayout, number: int, feedback: str) -> Shard:
+    """A shard from what each piece dealt it."""
     entries, (first, last) = LogPiece.joined(hands), layout.cuts[number : number + 2].tolist()
     entries[layout.long][:] -= first
-    entries = entries._replace(values=entries.values.astype(layout.dtype, copy=False))
     if layout.long == ROWS:
-        return Shard(grouped(entries, (last - first, layout.shape[COLS]))[0], (first, 0))
-    return Shard(grouped(entries, (layout.shape[ROWS], last - first))[0], (0, first))
+        return Shard(grouped(entries, (last - first, layout.shape[COLS]), feedback)[0], (first, 0))
+    return Shard(grouped(entries, (layout.shape[ROWS], last - first), feedback)[0], (0, first))
