@@ -41,6 +41,111 @@ def test_reordered_polars_columns_are_refused():
         rf.RobustPCA().fit(table).clean(table[:, ::-1])
 
 
+def cleaned_and_reasons(table, slips):
+    """Checks that the `slips`, added to it, are all that is replaced. Returns the reasons of the other suspects."""
+    given = table.to_numpy(float, copy=True)
+    for cell, size in slips.items():
+        given[cell] += size
+    model = rf.RobustPCA().fit(given)
+    cleaned = model.clean(given)
+    assert sorted(map(tuple, np.argwhere(cleaned != given).tolist())) == sorted(slips)
+    assert_allclose(cleaned, table, atol=0.1 * min(map(abs, slips.values())))
+    return pd.DataFrame(model.suspects(given)).query("reason != 'error'")
+
+
+TAILS = {
+    "rain": lambda rng, n: ((rng.lognormal(-0.7, 1.6, n) + 0.1) * (rng.random(n) < 0.05)).round(1),
+    "rare rain": lambda rng, n: (rng.exponential(4, n) * (rng.random(n) < 0.005)).round(1),
+    "income": lambda rng, n: rng.lognormal(10, 1.2, n),
+    "debt": lambda rng, n: -rng.pareto(1.5, n),
+    "returns": lambda rng, n: rng.standard_t(3, n),
+    "children": lambda rng, n: rng.geometric(0.6, n) - 1,
+}
+
+
+@pytest.mark.parametrize("kind", TAILS)
+def test_a_long_tail_is_kept(kind):
+    table = readings(3000, 6).assign(tail=TAILS[kind](np.random.default_rng(1), 3000))
+    kept = cleaned_and_reasons(table, {(7, 1): 9, (900, 4): -9})
+    assert set(kept.reason) <= {"long tail"}
+    assert set(kept.column) <= {6}
+
+
+def test_a_value_beyond_a_long_tail_is_replaced():
+    rng = np.random.default_rng(0)
+    level = np.exp(rng.normal(size=(1500, 1)))
+    table = pd.DataFrame(level * rng.lognormal(0, 0.1, (1500, 6)))
+    assert set(cleaned_and_reasons(table, {(3, 2): 50}).reason) <= {"long tail", "group", "confirmed", "whole row"}
+
+
+@pytest.mark.parametrize(("columns", "share"), [("abc", 0.2), ("abc", 0.01), ("ab", 0.05), ("a", 0.1)])
+def test_an_effect_that_a_group_of_rows_shares_is_kept(columns, share):
+    table, treated = readings(1500, 16, 0.2), np.random.default_rng(0).random(1500) < share
+    table.loc[treated, list(columns)] += 4
+    kept = cleaned_and_reasons(table, {(int(treated.argmax()), 9): 10, (int(treated.argmin()), 0): -10})
+    assert set(kept.reason) <= {"group", "episode"}
+    later = table[treated][:1]
+    assert_array_equal(rf.RobustPCA().fit(table).clean(later), later)
+
+
+def test_episodes_whole_rows_and_events_that_a_related_column_confirms_are_kept():
+    table = readings(2000, 12)
+    table["b"] = table.a + np.random.default_rng(1).normal(0, 0.05, 2000)
+    table.loc[300:304, "e"] += 8
+    table.loc[700, ["a", "b"]] += 10
+    table.loc[900, list("cdefg")] += [30, -40, 50, 30, -20]
+    kept = cleaned_and_reasons(table, {(50, 0): 10, (1200, 4): 8})
+    assert sorted(set(kept.row)) == [300, 301, 302, 303, 304, 700, 900]
+    assert kept.groupby("row").reason.first()[[302, 900]].tolist() == ["episode", "whole row"]
+
+
+def test_a_single_event_is_confirmed_by_the_column_most_like_its_own():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(
+        rng.normal(size=(600, 2)) @ [[1, 1, 0, 0, 0.7, 0.7, -0.7, 0.5], [0, 0, 1, 1, 0.7, -0.7, 0.7, 1]]
+    )
+    table += rng.normal(0, 0.1, table.shape)
+    table.loc[70, [0, 1]] += 12
+    kept = cleaned_and_reasons(table, {(50, 0): 12})
+    assert kept[["row", "column", "reason"]].to_numpy().tolist() == [[70, 0, "confirmed"], [70, 1, "confirmed"]]
+
+
+@pytest.mark.parametrize("share", [0.002, 0.02, 0.1])
+def test_errors_that_meet_by_chance_are_replaced(share):
+    rng, table = np.random.default_rng(2), readings(1000, 20).to_numpy()
+    wrong = rng.random(table.shape) < share
+    changed = rf.RobustPCA().fit(given := table + 6 * wrong).clean(given) != given
+    assert changed[wrong].mean() > 0.99
+    assert changed[~wrong].mean() < 1e-3
+
+
+def test_the_command_lists_what_it_keeps_with_the_reason(cli, tmp_path):
+    table = readings(500)
+    table.loc[100:103, "c"] += 30
+    table.loc[7, "a"] += 10
+    table.round(3).to_csv(tmp_path / "t.csv", index=False)
+    assert "4 unusual cells, by reason: episode 4" in cli("separate", tmp_path / "t.csv").err
+    assert pd.read_csv(tmp_path / "t.suspects.csv").reason.tolist() == ["error", *["episode"] * 4]
+    assert np.argwhere(pd.read_csv(tmp_path / "t.cleaned.csv") != table.round(3)).tolist() == [[7, 0]]
+
+
+def test_a_pandas_index_in_parquet_comes_back(cli, tmp_path):
+    table = readings(400, 5).iloc[[*range(0, 150), 200, 390, 399]].query("a > 19")
+    table.to_parquet(tmp_path / "t.parquet")
+    assert cli("separate", tmp_path / "t.parquet").status == 0
+    pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "t.cleaned.parquet"), table)
+
+
+def test_real_tables_keep_their_cells_and_lose_added_errors(data):
+    table = pd.read_csv(data / "sensors/AirQualityUCI.csv", sep=";", decimal=",").iloc[:9357, 2:15]
+    table = table.replace(-200, np.nan).to_numpy()
+    wrong = (np.random.default_rng(0).random(table.shape) < 0.01) & ~np.isnan(table)
+    given = table + 6 * np.nanstd(table, 0) * wrong
+    changed = np.abs(rf.RobustPCA().fit(given).clean(given) - given) > 0
+    assert changed[wrong].mean() > 0.97
+    assert changed[~wrong].mean() < 1e-3
+
+
 COLUMNS = {
     "amount": lambda rng, n: rng.normal(50, 9, n).round(3),
     "answers": lambda rng, n: rng.integers(1, 6, n),

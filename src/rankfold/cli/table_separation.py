@@ -1,11 +1,13 @@
 """`rankfold separate` on a table."""
 
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
+from rankfold.base.arrays import Array
 from rankfold.base.phrases import counted, listed
 from rankfold.cli.console import progress, say, wrote
 from rankfold.cli.separation_outputs import plan_outputs
@@ -17,7 +19,7 @@ from rankfold.io.streams import holds_only_numbers, is_pipe, suffixes, writing
 from rankfold.io.tables import Table
 from rankfold.kernels.threads import using_threads
 from rankfold.robust.call import auto_limits
-from rankfold.robust.cleaning import Cleaner, Suspects
+from rankfold.robust.cleaning import Cleaner, Reason
 
 _MANY = 0.1  # of a column's cells
 
@@ -44,51 +46,49 @@ def separate_table(
         cleaner, fit = Cleaner.learn(table.values, cells, rng, auto_limits(callback=advance), rank, threshold)
         delivered(fit)
         found = cleaner.suspects(table.values, cells)
-    cleaned = np.full(cells.shape, np.nan)
-    cleaned[found.rows, found.cols] = found.expected
+    order = np.lexsort((-np.abs(found["deviations"]), found["reason"] != Reason.ERROR))
+    found, cleaned = found[order], np.full(cells.shape, np.nan)
+    cleaned[found["row"], found["column"]] = found["expected"]
     cleaned = table.rounded(cleaned)
-    found = found._replace(expected=cleaned[found.rows, found.cols])
+    found["expected"], kept = cleaned[found["row"], found["column"]], found[found["reason"] != Reason.ERROR]
+    cleaned[kept["row"], kept["column"]] = np.nan
     with ExitStack() as files:  # both appear, or neither does
         if listing:
             with writing(listing, files) as file:
-                dump_frame(_worst_first(table, found), listing, file, table.dialect)
+                dump_frame(_listing(table, found), listing, file, table.dialect)
         with writing(output, files) as file:
             table.dump(output, file, cleaned, ~np.isnan(cleaned))
     say(*table.describe(), *_summary(table, fit, found), wrote(output, listing))
 
 
-def _worst_first(table: Table, found: Suspects) -> pl.DataFrame:
-    order = np.argsort(-np.abs(found.deviations), kind="stable")
-    rows, cols, values, expected, deviations = (part[order] for part in found)
+def _listing(table: Table, found: Array) -> pl.DataFrame:
     labels = table.result(np.zeros(len(table.rows)), ["row"])[:, :-1]
-    columns = {
-        "row": pl.Series(rows + 1),
-        "column": pl.Series(table.names, dtype=pl.String).gather(cols),
-        "value": pl.Series(values),
-        "expected": pl.Series(expected),
-        "deviations": pl.Series(deviations.round(1)),
-    }
-    series = [*columns.values(), *(label.gather(rows) for label in labels)]
-    return pl.DataFrame(dict(zip(distinct([*columns, *labels.columns]), series, strict=True)))
+    own = pl.DataFrame({name: found[name] for name in found.dtype.names or ()}).with_columns(
+        pl.col("row") + 1,
+        pl.col("deviations").round(1),
+        column=pl.Series(table.names, dtype=pl.String).gather(found["column"]),
+    )
+    series = [*own, *(label.gather(found["row"]) for label in labels)]
+    return pl.DataFrame(dict(zip(distinct([*own.columns, *labels.columns]), series, strict=True)))
 
 
-def _summary(table: Table, fit: Fit, found: Suspects) -> list[str]:
-    def named(chosen: np.ndarray) -> str:
-        return listed([table.names[at] for at in np.flatnonzero(chosen)])
-
-    count, counts = len(found.rows), np.count_nonzero(~np.isnan(table.values), axis=0)
-    lines = [f"Rank {fit.rank}; stopped after {fit.n_iter} sweeps: {fit.stop_reason.replace('_', ' ')}."]
-    if count:
-        worst = int(np.argmax(np.abs(found.deviations)))
-        row, col = found.rows[worst], found.cols[worst]
+def _summary(table: Table, fit: Fit, found: Array) -> list[str]:
+    errors, counts = found[found["reason"] == Reason.ERROR], np.count_nonzero(~np.isnan(table.values), axis=0)
+    lines = [f"Rank {fit.left.shape[1]}; stopped after {fit.n_iter} sweeps: {fit.stop_reason.replace('_', ' ')}."]
+    if len(errors):
+        row, col, value, expected, *_ = errors[0]
         lines += [
-            f"Replaced {counted(count, 'suspect cell')} ({count / counts.sum():.2%}).",
-            f"Worst: {table.place(row, col)} is {table.values[row, col]:.6g}; expected {found.expected[worst]:.6g}.",
+            f"Replaced {counted(len(errors), 'suspect cell')} ({len(errors) / counts.sum():.2%}).",
+            f"Worst: {table.place(row, col)} is {value:.6g}; expected {expected:.6g}.",
         ]
     else:
         lines.append("No cell is suspect.")
-    if (many := np.bincount(found.cols, minlength=len(counts)) > np.maximum(_MANY * counts, 5)).any():
-        lines.append(f"Over {_MANY:.0%} suspect: {named(many)}. If such values are usual there, --ignore the column.")
+    if kept := Counter(found["reason"][len(errors) :].tolist()):
+        reasons = ", ".join(f"{reason} {count:,}" for reason, count in kept.most_common())
+        lines.append(f"Kept and listed {counted(kept.total(), 'unusual cell')}, by reason: {reasons}.")
+    if (many := np.bincount(errors["column"], minlength=len(counts)) > np.maximum(_MANY * counts, 5)).any():
+        names = listed([table.names[at] for at in np.flatnonzero(many)])
+        lines.append(f"Over {_MANY:.0%} suspect: {names}. If such values are usual there, --ignore the column.")
     if gaps := table.values.size - int(counts.sum()):
         lines.append(f"Gaps left as they are: {gaps:,}. `rankfold fill` fills them.")
     return lines

@@ -121,7 +121,9 @@ def split(cells: Cells, rng: np.random.Generator, limits: Limits, search: Search
 
         while fit.converged and search.scattered and solver.escape(exact=fit.stop_reason is StopReason.CONVERGED):
             fit = budget.run(go_on)
-    fit = replace(budget.result(fit), **solver.estimate()._asdict(), outliers=solver.rejected)
+    fit = replace(budget.result(fit), outliers=solver.rejected)
+    if solver.rejected is None or solver.rank != fit.left.shape[1]:  # the last test moved a few lines, or pruned
+        fit = replace(fit, **solver.estimate()._asdict())
     model, rows = solver.row_model(exact=fit.stop_reason is StopReason.CONVERGED)
     if fit.converged and solver.underdetermined():
         fit = replace(fit, stop_reason=StopReason.UNDERDETERMINED)

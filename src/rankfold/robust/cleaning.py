@@ -1,7 +1,7 @@
 """Robust PCA of a table of measurements, as `RobustPCA` and `rankfold separate` both do it."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from enum import StrEnum
 
 import numpy as np
 
@@ -12,24 +12,34 @@ from rankfold.data.cells.protocol import Cells
 from rankfold.errors import InputError
 from rankfold.kernels.cpu.products import paired_dots
 from rankfold.robust.call import split
+from rankfold.robust.company import Deviants, Groups, confirmed, in_episodes, in_odd_rows, nearest_columns
 from rankfold.robust.line_model import MEDIAN_SIZE, Folded, RobustRowModel
 from rankfold.robust.marginals import Marginals, Values, observed_columns, values_at
 from rankfold.robust.reweighted import Search
+from rankfold.robust.tails import LogScale, has_long_tail, tail_limit
 from rankfold.schema.limits import evident_bounds
 
 _LEAST_ROWS = 5
-_LONGEST_TAIL = 1.5  # in deviations of the column's values
+_SKEWED = 0.15  # a bend, in units
+_LONGEST_TAIL, _UNPREDICTED = 1.5, 0.5  # a limit and a noise, in deviations of the column's values
 
 
-class Suspects(NamedTuple):
-    """Cells in row order."""
+class Reason(StrEnum):
+    """Why a cell that lies far from the fit is kept, unless it is an `ERROR`."""
 
-    rows: Array
-    cols: Array
-    values: Array
-    expected: Array
-    deviations: Array
-    """Value minus fit, in deviations of the column's noise."""
+    ERROR = "error"
+    POINT_MASS = "common"
+    ROW = "whole row"
+    EPISODE = "episode"
+    GROUP = "group"
+    CONFIRMED = "confirmed"
+    LONG_TAIL = "long tail"
+
+
+SUSPECT = np.dtype(
+    [("row", int), ("column", int), ("value", float), ("expected", float), ("deviations", float), ("reason", "U9")]
+)
+"""`deviations` is value minus fit, in deviations of the column's noise."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +48,12 @@ class Cleaner:
 
     model: RobustRowModel
     marginals: Marginals
-    bounds: tuple[Array, Array]
+    scale: LogScale
+    tail: Array
+    """The residual on that scale up to which a column's own distribution explains a cell."""
+    partners: tuple[Array, Array]
+    groups: Groups | None = None
+    bounds: tuple[Array, Array] | None = None
 
     @classmethod
     def learn(
@@ -50,36 +65,91 @@ class Cleaner:
                 f"Telling errors from data takes at least {_LEAST_ROWS} rows and 2 columns of measurements, and the "
                 f"table has {cells.shape[0]:,} sample(s) of {cells.shape[1]:,} feature(s). Was it misread?"
             )
-        marginals = Marginals.of(values)
+        marginals = Marginals.of(values, cells.counts[1])
         fit, model, rows = split(cells, rng, limits, Search(rank=rank, steps=marginals.resolution))
-        noise = model.noise.copy()
+        scale, noise = LogScale.of(marginals), model.prediction_errors() * model.unit
         for at, lines, column in observed_columns(values, ~np.isnan(marginals.mass)):
-            residuals = (column - fit.left[lines] @ fit.right[at])[column != marginals.mass[at]]
-            noise[at] = max(noise[at], np.median(np.abs(residuals)) / MEDIAN_SIZE / model.unit[at])
+            others = column != marginals.mass[at]  # the fit's noise is that of the point mass
+            residuals = scale.residuals(column[others], fit.left[lines[others]] @ fit.right[at], at)
+            noise[at] = max(noise[at], np.median(np.abs(residuals)) / MEDIAN_SIZE)
+        normal = model.limit / model.noise * noise
         # What moves in a video looks like a long tail too, so only a table's limits may follow one this far.
-        limit = np.maximum(model.limit * noise / model.noise, model.tail.clip(max=_LONGEST_TAIL))
-        unbounded = np.full(len(limit), np.inf)
-        cleaner = cls(replace(model, limit=threshold * limit), marginals, (-unbounded, unbounded))
-        return replace(cleaner, bounds=_bounds(values, marginals, cleaner.suspects(values, cells, rows))), fit
+        model = replace(model, limit=np.maximum(normal / model.unit, model.tail.clip(max=_LONGEST_TAIL)))
+        cleaner = cls(model, marginals, scale, normal, nearest_columns(model.whitened, model.noise))
+        cleaner = cleaner._refined(values, cells, rows, fit, noise)
+        return replace(cleaner, model=replace(model, limit=threshold * model.limit), tail=threshold * cleaner.tail), fit
 
-    def suspects(self, values: Values, cells: Cells, rows: Folded | None = None) -> Suspects:
-        model, rows = self.model, rows or self.model.fold_in(cells)
-        found = model.outliers(cells, rows).tocoo()
-        given, (low, high) = values_at(values, found.row, found.col), self.bounds
-        is_whole = (self.marginals.step == 1) & (self.marginals.quantiles[1] % 1 == 0)
-        expected = paired_dots(on_host(rows.left), model.loadings, found.row, found.col)
-        expected = np.where(is_whole[found.col], expected.round(), expected)
-        deviations = found.data / (model.noise * model.unit)[found.col]
-        parts = found.row, found.col, given, expected.clip(low[found.col], high[found.col]), deviations
-        return Suspects(*(part[given != self.marginals.mass[found.col]] for part in parts))
+    def suspects(self, values: Values, cells: Cells, rows: Folded | None = None) -> Array:
+        """A `SUSPECT` for each outlier, in row order."""
+        rows = rows or self.model.fold_in(cells)
+        deviants, given, fitted = self._deviants(values, cells, rows)
+        found, cols = np.empty(len(given), SUSPECT), deviants.cols
+        found["row"], found["column"], found["value"] = deviants.rows, cols, given
+        found["deviations"] = deviants.residuals / self.model.noise[cols]
+        found["reason"] = self._reasons(deviants, given, fitted)
+        fitted = fitted.clip(*(end[cols] for end in self.bounds)) if self.bounds else fitted
+        is_whole = (self.marginals.step == 1) & (self.scale.median % 1 == 0)
+        found["expected"] = np.where(is_whole[cols], fitted.round(), fitted)
+        return found[deviants.is_outlier]
+
+    def _refined(self, values: Values, cells: Cells, rows: Folded, fit: Fit, noise: Array) -> "Cleaner":
+        """With the groups, tails and bounds that the fitted table's own outliers show."""
+        scale, unit, deviations = self.scale, self.model.unit, self.tail / noise
+        deviants, given, fitted = self._deviants(values, cells, rows)
+        reasons, misfit = self._reasons(deviants, given, fitted), np.abs(scale.residuals(given, fitted, deviants.cols))
+        is_skewed = np.abs(scale.bend) * unit > _SKEWED
+        # A fit that has given up on the long side of a skewed column predicts it no better than its own spread does.
+        crowded = deviants.without(reasons != Reason.ERROR).crowded_sides()
+        noise = np.maximum(noise, unit * is_skewed * crowded[2 * np.arange(len(unit)) + (scale.bend > 0)])
+        is_unpredicted = np.maximum(noise, self.marginals.step) > _UNPREDICTED * unit
+        for at, lines, column in observed_columns(values, is_skewed & ~is_unpredicted):
+            noise[at] = max(noise[at], scale.far_noise(column, fit.left[lines] @ fit.right[at], at))
+        tail = deviations * noise
+        in_tail = np.isin(reasons, (Reason.ERROR, Reason.LONG_TAIL, Reason.GROUP))
+        for at in np.intersect1d(deviants.cols, np.flatnonzero(is_unpredicted & has_long_tail(self.marginals))):
+            sizes = misfit[in_tail & (deviants.cols == at)] / noise[at]
+            tail[at] = max(tail[at], noise[at] * tail_limit(sizes, int(self.marginals.n_values[at])))
+        wrong = (reasons == Reason.ERROR) & deviants.is_outlier & (misfit > tail[deviants.cols])
+        bounds = _bounds(values, self.marginals, deviants.rows[wrong], deviants.cols[wrong], given[wrong])
+        return replace(self, tail=tail, groups=Groups.of(deviants.without(in_episodes(deviants))), bounds=bounds)
+
+    def _deviants(self, values: Values, cells: Cells, rows: Folded) -> tuple[Deviants, Array, Array]:
+        """With their values and their fit."""
+        model = self.model
+        found = replace(model, limit=model.limit / 2).outliers(cells, rows).tocoo()
+        row, col = (part.astype(int) for part in found.coords)
+        fitted, residuals = paired_dots(on_host(rows.left), model.loadings, *found.coords), found.data / model.unit[col]
+        is_outlier, given = np.abs(residuals) > model.limit[col] * on_host(rows.excuse)[row], fitted + found.data
+        given[is_outlier] = values_at(values, row[is_outlier], col[is_outlier])  # to the last bit
+        centre = np.where(np.isnan(self.marginals.mass), self.scale.median, self.marginals.mass)
+        is_outward = (given - centre[col]) / found.data > 0.5
+        return Deviants(cells.shape, row, col, residuals, is_outlier, is_outward), given, fitted
+
+    def _reasons(self, cells: Deviants, given: Array, fitted: Array) -> Array:
+        reasons = np.full(len(given), Reason.ERROR, SUSPECT["reason"])
+        if not cells.is_outlier.any():
+            return reasons
+        lasting = in_episodes(cells)
+        brief = cells.without(lasting)
+        in_groups = Groups.of(brief).members(cells) | (self.groups.members(cells) if self.groups else False)
+        for reason, applies in (  # the last that applies is given
+            (Reason.CONFIRMED, confirmed(cells, self.partners)),
+            (Reason.GROUP, in_groups),
+            (Reason.LONG_TAIL, np.abs(self.scale.residuals(given, fitted, cells.cols)) < self.tail[cells.cols]),
+            (Reason.EPISODE, lasting),
+            (Reason.ROW, in_odd_rows(brief)),
+            (Reason.POINT_MASS, given == self.marginals.mass[cells.cols]),
+        ):
+            reasons[applies] = reason
+        return reasons
 
 
-def _bounds(values: Values, marginals: Marginals, errors: Suspects) -> tuple[Array, Array]:
+def _bounds(values: Values, marginals: Marginals, rows: Array, cols: Array, errors: Array) -> tuple[Array, Array]:
     """The evident ones, apart from the errors. Without ties a column shows none but its sign."""
-    wrongly_negative = np.bincount(errors.cols, errors.values < 0, values.shape[1])
+    wrongly_negative = np.bincount(cols, errors < 0, values.shape[1])
     low = np.where(on_host((values < 0).sum(0)) > wrongly_negative, -np.inf, 0)
     high = np.full(len(low), np.inf)
-    for at, rows, column in observed_columns(values, marginals.resolution > 0):
-        column[np.isin(rows, errors.rows[errors.cols == at])] = np.nan
+    for at, lines, column in observed_columns(values, marginals.resolution > 0):
+        column[np.isin(lines, rows[cols == at])] = np.nan
         (low[at],), (high[at],) = evident_bounds(column[:, None])
     return low, high

@@ -18,7 +18,7 @@ from rankfold.data.devices import answer_for, using_device
 from rankfold.errors import InputError, check_amount, check_count
 from rankfold.kernels.threads import using_threads
 from rankfold.robust.call import auto_limits
-from rankfold.robust.cleaning import Cleaner
+from rankfold.robust.cleaning import Cleaner, Reason
 from rankfold.robust.line_model import Folded
 from rankfold.robust.marginals import Values
 from rankfold.schema.containers import Container, as_frame
@@ -32,7 +32,8 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     """Principal components that gross errors cannot move, and the errors themselves.
 
     NaN marks a gap, as does a cell absent from a sparse matrix. Text, ids, counters and times in a frame are passed
-    over. After `fit`, every method treats each row on its own. The data are not centred: a mean is part of the rank.
+    over. The data are not centred: a mean is part of the rank. After `fit`, each row is regressed on its own. A cell
+    far from the fit is an error only if it stands alone and its column's own distribution cannot explain it.
 
     Args:
         n_components: The rank. Directions that cannot be told from noise are left out. Default: chosen.
@@ -114,29 +115,40 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             return self._like(X, fitted, np.arange(cells.shape[1]))
 
     def clean(self, X: Any) -> Any:
-        """`X` with each outlier replaced by its expected value. All else, gaps included, is left as it is."""
+        """`X` with each error replaced by its expected value. All else, gaps included, is left as it is."""
         with self._folded(X) as (values, cells, rows):
-            found, frame = self.cleaner_.suspects(values, cells, rows), self._table(X)
-            given = frame.parsed(self.schema_.measured)[0] if frame and self.missing is not None else values
+            errors, table = _errors(self.cleaner_.suspects(values, cells, rows)), self._table(X)
+            given = table.parsed(self.schema_.measured)[0] if table and self.missing is not None else values
             cleaned: Any = given.astype(_float_type(cells))
-            cleaned[found.rows, found.cols] = found.expected
-            return self._like(X, cleaned, found.cols)
+            cleaned[errors["row"].copy(), errors["column"].copy()] = errors["expected"].copy()
+            return self._like(X, cleaned, errors["column"])
 
-    def outliers(self, X: Any) -> scipy.sparse.csr_array:
-        """Value minus fit at each gross error, with a column for each column of measurements."""
+    def suspects(self, X: Any) -> Array:
+        """A record for each cell far from the fit: its `row` and `column` in X, and the `reason` that it is kept.
+
+        The reason is "error" where `clean` puts the `expected` number in place of the `value`. `deviations` is value
+        minus fit, in deviations of the column's noise.
+        """
         with self._folded(X) as (values, cells, rows):
             found = self.cleaner_.suspects(values, cells, rows)
-        errors = found.deviations * self.noise_[found.cols]
-        return scipy.sparse.csr_array((errors, (found.rows, found.cols)), shape=cells.shape)
+        found["column"] = self.schema_.measured[found["column"]]
+        return found
+
+    def outliers(self, X: Any) -> scipy.sparse.csr_array:
+        """Value minus fit at each error, with a column for each column of measurements."""
+        with self._folded(X) as (values, cells, rows):
+            errors = _errors(self.cleaner_.suspects(values, cells, rows))
+        residuals = errors["deviations"] * self.noise_[errors["column"]]
+        return scipy.sparse.csr_array((residuals, (errors["row"], errors["column"])), shape=cells.shape)
 
     def residual_scores(self, X: Any) -> Any:
         """Each row's root-mean-square residual, in deviations of the noise: 1 for a usual row, NaN for an empty one."""
-        with self._folded(X) as (values, cells, rows):
-            found, spread = self.cleaner_.suspects(values, cells, rows), on_host(rows.spread)
+        with self._folded(X) as (_, cells, rows):
+            found, spread = self.cleaner_.model.outliers(cells, rows).tocoo(), on_host(rows.spread)
             # A row's other cells count at its robust spread, which is all that is kept of them.
-            excess = found.deviations.clip(-1e150, 1e150) ** 2 - spread[found.rows] ** 2
+            excess = (found.data / self.noise_[found.col]).clip(-1e150, 1e150) ** 2 - spread[found.row] ** 2
             counts = np.where(cells.counts[0] > 0, cells.counts[0], np.nan)
-            return answer_for(X, np.sqrt(spread**2 + np.bincount(found.rows, excess, len(counts)) / counts))
+            return answer_for(X, np.sqrt(spread**2 + np.bincount(found.row, excess, len(counts)) / counts))
 
     @contextmanager
     def _folded(self, X: Any) -> Iterator[tuple[Values, Cells, Folded]]:
@@ -192,6 +204,10 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         tags.input_tags.allow_nan = tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+def _errors(suspects: Array) -> Array:
+    return suspects[suspects["reason"] == Reason.ERROR]
 
 
 def _float_type(cells: Cells) -> type:

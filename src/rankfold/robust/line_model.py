@@ -12,6 +12,7 @@ import scipy.sparse
 from scipy.linalg import qr
 
 from rankfold.base.arrays import Array, DeviceArray, on_host
+from rankfold.core.factors import matrix_root
 from rankfold.core.loop import Prior
 from rankfold.data.cells.protocol import Cells, Regression
 
@@ -40,7 +41,7 @@ class Frame(NamedTuple):
 def choose_frame(prior: Prior, other: Array, counts: Array, cells_per_line: float, level: float) -> Frame:
     """`prior` describes the fitted lines. `other` is divided by its spreads, and has `counts` cells a row."""
     weighted = other * np.sqrt(counts / counts.sum())[:, None]
-    _, sizes, turn = np.linalg.svd(_triangle(weighted) if other.size else np.zeros((0, 0)))
+    _, sizes, turn = np.linalg.svd(triangle(weighted) if other.size else np.zeros((0, 0)))
     sizes = np.maximum(sizes, 1e-15 * sizes.max(initial=0) or 1.0)
     stretch = turn.T * sizes
     fitted, axes = np.linalg.eigh(stretch.T @ prior.covariance @ stretch)
@@ -52,7 +53,7 @@ def choose_frame(prior: Prior, other: Array, counts: Array, cells_per_line: floa
     return Frame(stretch @ axes, turn.T / sizes @ axes, prior.mean @ stretch @ axes, ridge)
 
 
-def _triangle(tall: Array) -> Array:
+def triangle(tall: Array) -> Array:
     if isinstance(tall, np.ndarray):  # NumPy's QR makes copies, which take longer than the work
         return qr(tall, mode="raw", overwrite_a=True, check_finite=False)[1]
     return on_host(np.linalg.qr(tall, mode="r"))
@@ -111,6 +112,21 @@ class RobustRowModel:
     def loadings(self) -> Array:
         """The column factor, in the data's own units."""
         return self.right * self.unit[:, None]
+
+    @property
+    def whitened(self) -> Array:
+        """The column factor for row factors that are uncorrelated and of variance 1."""
+        return self.right @ matrix_root(self.prior.covariance)
+
+    def prediction_errors(self) -> Array:
+        """Per column and in units: the noise, or what the rest of a row leaves open about a cell, if that is more.
+
+        A column with a direction nearly to itself is fitted far more closely than it can be predicted.
+        """
+        scaled = self.whitened / self.noise[:, None]
+        stacked = orthonormal(np.vstack([scaled, np.eye(scaled.shape[1])]))  # with the prior as further cells
+        leverage = np.square(stacked[: len(scaled)]).sum(1)
+        return self.noise * np.sqrt(leverage / (1 - leverage).clip(1e-15)).clip(1)
 
     def of_columns(self, kept: Array) -> "RobustRowModel":
         """The model of rows that have these columns alone."""

@@ -11,7 +11,7 @@ from rankfold.kernels.threads import slices
 
 Values: TypeAlias = DeviceArray | scipy.sparse.csr_array
 
-_SHARES = np.array([0.1, 0.5, 0.9])
+_SHARES = np.array([0.02, 0.1, 0.5, 0.9, 0.98])
 _SAMPLED_ROWS, _BLOCK_COLUMNS = 2048, 1024
 _SURVEY_LEVELS = 11
 _FEWEST_OTHERS = 3  # beside a point mass; with fewer, the column is a constant with slips
@@ -21,18 +21,21 @@ class Marginals(NamedTuple):
     """A member for each column."""
 
     quantiles: Array
-    """As rows: the first decile, the median and the last decile of the values beside a point mass."""
+    """As rows: those at 2%, 10%, 50%, 90% and 98% of the values beside a point mass."""
     mass: Array
     """The value of a quarter of the cells, such as no rain or a detection limit, or NaN. On a scale, three quarters."""
     step: Array
     """To which a coarse column is rounded, or 0."""
     resolution: Array
     """The step, or how far the nearer values lie from the point mass. Any closer fit would only match the ties."""
+    n_values: Array
+    """Beside the point mass."""
 
     @classmethod
-    def of(cls, values: Values) -> "Marginals":
+    def of(cls, values: Values, n_observed: Array) -> "Marginals":
         n_columns = values.shape[1]
-        found = cls(np.zeros((len(_SHARES), n_columns)), np.full(n_columns, np.nan), *np.zeros((2, n_columns)))
+        quantiles, (step, resolution) = np.zeros((len(_SHARES), n_columns)), np.zeros((2, n_columns))
+        found = cls(quantiles, np.full(n_columns, np.nan), step, resolution, n_observed.copy())
         has_ties = np.ones(n_columns, bool)
         # For a column without ties a sample serves, sorted on its own device.
         for block in () if scipy.sparse.issparse(values) else slices(n_columns, _BLOCK_COLUMNS):
@@ -50,9 +53,15 @@ class Marginals(NamedTuple):
             if share * len(column) <= counts.max(initial=-1) <= len(column) - _FEWEST_OTHERS:
                 found.mass[at] = mass = levels[counts.argmax()]
                 column = column[column != mass]
+                found.n_values[at] = len(column)
                 found.resolution[at] = np.quantile(np.abs(column - mass), 0.25)
             found.quantiles[:, at] = np.quantile(column, _SHARES, method="nearest") if len(column) else np.nan
         return found._replace(resolution=np.maximum(found.resolution, found.step))
+
+    @property
+    def distances(self) -> Array:
+        """Of the quantiles from the median. Rounding may hide half a step."""
+        return np.maximum(np.abs(self.quantiles - self.quantiles[2]), self.step / 2)
 
 
 def observed_columns(values: Values, chosen: Array) -> Iterator[tuple[int, Array, Array]]:

@@ -29,6 +29,7 @@ from rankfold.robust.line_model import (
     orthonormal,
     quantile,
     row_noise,
+    triangle,
     turned,
 )
 from rankfold.robust.optimality import Residuals
@@ -295,7 +296,8 @@ class Reweighted:
 
     def escape(self, exact: bool) -> bool:
         """Test the fit, and step off a local minimum as `optimality` describes. Returns whether to go on."""
-        self._prune(_EXACT_LIMIT if exact else _FAINT)
+        if self.rank:
+            self._prune(_EXACT_LIMIT if exact else _FAINT)
         model, folded = self.row_model(exact)
         rejected = self.rejected = model.outliers(self.cells, folded)
         factors, spreads = (
@@ -335,8 +337,7 @@ class Reweighted:
 
     def _prune(self, least: float) -> None:
         """Drop the directions that have come to less than `least` times the strongest of pure noise."""
-        scaled = (on_host(side.factor / side.spread[:, None]) for side in (self.rows, self.cols))
-        (_, left), (_, right) = map(np.linalg.qr, scaled)
+        left, right = (triangle(side.factor / side.spread[:, None]) for side in (self.rows, self.cols))
         u, sizes, vt = np.linalg.svd(left @ right.T)
         kept = sizes > least * self.level * (self.rows.n_lines**0.5 + self.cols.n_lines**0.5)
         if not kept.all():
