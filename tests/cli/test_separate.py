@@ -94,14 +94,16 @@ def write_video(path, frames, rate=Fraction(30000, 1001), rotation=0):
     with av.open(path, "w") as file:
         stream = file.add_stream("png" if path.suffix == ".mov" else "ffv1", rate)
         codec, grey = stream.codec_context, frames.shape[3] == 1
+        deep = frames.itemsize == 2
+        layout = ("gray16le" if grey else "rgb48le") if deep else "gray" if grey else "rgb24"
         codec.height, codec.width, codec.pix_fmt = (
             *frames.shape[1:3],
-            "gray" if grey else "rgb24" if codec.name == "png" else "bgr0",
+            layout if grey or deep else "rgb24" if codec.name == "png" else "bgr0",
         )
         if rotation:
             stream.set_display_rotation(rotation)
         for frame in frames:
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame.squeeze(), "gray" if grey else "rgb24")))
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame.squeeze(), layout)))
         file.mux(stream.encode())
     return path
 
@@ -119,6 +121,31 @@ def test_a_slow_object_is_foreground_in_every_segment(length):
     assert np.abs(np.array([one.background for one in layers], int) - background).mean() < 0.5
     moving = (np.array([one.foreground for one in layers]) != KEY).any(3)
     assert (moving != square).mean() < (1e-4 if length > 403 else 5e-3)
+
+
+@pytest.mark.parametrize(("noise", "changing", "start"), [(2, 0, 0), (0, 0, 40), (2, 1, 0), (2, 1, 66)])
+def test_figures_that_wait_for_almost_half_the_clip_leave_no_ghost(noise, changing, start):
+    background = scene(120, channels=1)[0]
+    background = background if changing else background[[0] * 120]
+    frames = (background + np.random.default_rng(0).normal(0, noise, background.shape)).round().astype(np.uint8)
+    frames[start : start + 54, 4:44, 8:20] = frames[start : start + 54, 10:30, 40:50] = 30
+    found = np.array([one.background for one in layers_of(frames)], int)
+    assert np.abs(found - background).max() < 8
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_sixteen_bits_keep_their_depth(cli, tmp_path, channels):
+    rng, square = np.random.default_rng(0), scene(40)[2]
+    still = rng.uniform(400, 1200, (48, 64, channels))
+    frames = (still + rng.normal(0, 3, (40, *still.shape)) + 100 * square[..., None]).round().astype(np.uint16)
+    source = write_video(tmp_path / "dim.mkv", frames)
+    assert "16-bit video to" in cli("separate", source, "-o", tmp_path / "behind.mov").err
+    assert cli("separate", source).status == 0
+    behind, before = (
+        np.array(list(Clip(tmp_path / f"dim.{name}.mp4").frames()), int) for name in ("background", "foreground")
+    )
+    assert np.abs(behind - still).max() < 5
+    assert ((np.abs(before - KEY).max(3) > 40) != square).mean() < 0.02
 
 
 def test_a_cut_to_another_scene_is_background():

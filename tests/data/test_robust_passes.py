@@ -96,7 +96,7 @@ def test_draw(channels):
     frame, images = rng.integers(0, 256, size, np.uint8), rng.integers(0, 200, (2, size)).astype(np.float32)
     mix, limits = np.array([2, -1], np.float32), rng.uniform(1, 2, size).astype(np.float32)
     background, foreground = np.empty(size, np.uint8), np.empty(3 * 4000, np.uint8)
-    count = draw(frame, channels, images, mix, (limits, np.float32(64)), background, foreground)
+    count = draw(frame, frame, channels, images, mix, (limits, np.float32(64)), background, foreground)
     fitted = (mix @ images).clip(0, 255)
     moving = (np.abs(frame - fitted) > 64 * limits).reshape(-1, channels).any(1, keepdims=True)
     assert_array_equal(background, fitted)

@@ -23,12 +23,14 @@ def separate_video(
     if outputs[2].suffix.lower() != ".png":
         raise InputError(f"Cannot write the contact sheet to {outputs[2]}. End its name in .png.")
     clip = Clip(source, grey=grey)
+    check_video_name(outputs[0], clip.is_deep)
     sheet, ranks, shares = ContactSheet(clip.rate, clip.pixel_aspect), set(), []
     with ExitStack() as files:
         *videos, picture = (files.enter_context(replacing(path)) for path in outputs)
         with ExitStack() as work:
             advance = work.enter_context(progress("Separating", clip.expected_frames or None))
-            background, foreground = (work.enter_context(encoding(path, clip)) for path in videos)
+            background = work.enter_context(encoding(videos[0], clip, clip.is_deep))
+            foreground = work.enter_context(encoding(videos[1], clip))
             # One decoder runs a segment ahead to learn, and the other follows to draw.
             ahead, behind = (work.enter_context(closing(clip.frames())) for _ in range(2))
             for segment in segments(ahead, rank=rank, seed=seed):
@@ -36,14 +38,14 @@ def separate_video(
                 for layers in segment.layers(behind, threshold):
                     background(layers.background)
                     foreground(layers.foreground)
-                    sheet.offer(layers[:3])
+                    sheet.offer(map(segment.shown, layers[:3]))
                     shares.append(layers.share)
                     advance()
         sheet.save(picture)
     height, width, channels = clip.shape
+    kind = "16-bit " * clip.is_deep + ("grey" if channels == 1 else "colour")
     say(
-        f"Read {len(shares):,} {'grey' if channels == 1 else 'colour'} frames of {width} × {height}, "
-        f"at {float(clip.rate):.4g} a second.",
+        f"Read {len(shares):,} {kind} frames of {width} × {height}, at {float(clip.rate):.4g} a second.",
         f"Background of rank {' or '.join(map(str, sorted(ranks)))}; "
         f"{np.mean(shares):.1%} of the pixels are foreground.",
         wrote(*outputs),

@@ -1,4 +1,4 @@
-"""Video files as 8-bit frames of shape (height, width, channels), read and written one at a time through PyAV."""
+"""Video files as frames of shape (height, width, channels), read and written one at a time through PyAV."""
 
 import warnings
 from collections.abc import Callable, Generator, Iterator
@@ -21,11 +21,15 @@ except ImportError:
 MAX_PIXELS = 8192 * 4320
 _H264 = {"preset": "veryfast", "crf": "18"}
 _CONTAINERS = {".mp4": "mp4", ".mov": "mov", ".mkv": "matroska", ".avi": "avi"}
+_LAYOUTS = {(1, 1): "gray", (3, 1): "rgb24", (1, 2): "gray16le", (3, 2): "rgb48le"}  # by channels and bytes
 _BT601, _LIMITED_RANGE = 6, 1  # FFmpeg's codes for what its conversion from RGB produces
 
 
 class Clip:
-    """The first video stream of a file, turned upright. Each call of `frames` reads it from the start."""
+    """The first video stream of a file, turned upright. Each call of `frames` reads it from the start.
+
+    Frames have 16 bits if the file's grey has more than 8, or its colour more than the 10 of a phone's; otherwise 8.
+    """
 
     def __init__(self, path: PathLike, *, grey: bool = False) -> None:
         self.path = Path(path)
@@ -45,7 +49,9 @@ class Clip:
             self._turns, self._size = round(first.rotation / 90) % 4, (first.width, first.height)
             aspect = _fraction(stream.sample_aspect_ratio or 1)
             self.pixel_aspect: Fraction = 1 / aspect if self._turns % 2 else aspect
-            self._format = "gray" if grey or first.format.name.startswith(("gray", "mono")) else "rgb24"
+            is_grey = first.format.name.startswith(("gray", "mono", "ya"))
+            self.is_deep: bool = first.format.components[0].bits > (8 if is_grey else 10)
+            self._format = _LAYOUTS[1 if grey or is_grey else 3, 1 + self.is_deep]
             self.shape = self._as_array(first).shape
 
     def frames(self) -> Generator[Array, None, None]:
@@ -85,30 +91,39 @@ def _fraction(ratio: Any) -> Fraction:
     return Fraction(ratio.numerator, ratio.denominator)
 
 
-def check_video_name(path: Path) -> None:
-    if path.suffix.lower() not in _CONTAINERS:
-        raise InputError(f"Cannot write a video to {path}. End its name in one of {', '.join(_CONTAINERS)}.")
+def check_video_name(path: Path, deep: bool = False) -> None:
+    suffixes = [suffix for suffix in _CONTAINERS if not (deep and suffix == ".mov")]
+    if path.suffix.lower() not in suffixes:
+        raise InputError(
+            f"Cannot write a {'16-bit ' * deep}video to {path}. End its name in one of {', '.join(suffixes)}."
+        )
 
 
 @contextmanager
-def encoding(path: Path, like: Clip) -> Iterator[Callable[[Array], None]]:
-    """Yield the function that appends a frame to an H.264 video with the size and rate of `like`."""
+def encoding(path: Path, like: Clip, deep: bool = False) -> Iterator[Callable[[Array], None]]:
+    """Yield the function that appends a frame to a video with the size and rate of `like`: H.264, or if `deep` FFV1."""
     file = av.open(f"file:{path}", "w", format=_CONTAINERS[path.suffix.lower()])
     try:
-        height, width, _ = like.shape
-        stream = file.add_stream("libx264", like.rate.limit_denominator(60_000), _H264)
+        height, width, channels = like.shape
+        stream: Any = file.add_stream(
+            "ffv1" if deep else "libx264", like.rate.limit_denominator(60_000), {} if deep else _H264
+        )
         codec, reformatter = stream.codec_context, av.video.reformatter.VideoReformatter()
         codec.width, codec.height, codec.sample_aspect_ratio = width, height, like.pixel_aspect
-        codec.pix_fmt = "yuv444p" if (width | height) & 1 else "yuv420p"  # halved chroma needs even sides
-        codec.colorspace, codec.color_range = _BT601, _LIMITED_RANGE
+        if deep:
+            codec.pix_fmt = _LAYOUTS[channels, 2]
+        else:
+            codec.pix_fmt = "yuv444p" if (width | height) & 1 else "yuv420p"  # halved chroma needs even sides
+            codec.colorspace, codec.color_range = _BT601, _LIMITED_RANGE
 
         def append(pixels: Array) -> None:
-            planes, layout = (pixels[..., 0], "gray") if pixels.shape[2] == 1 else (pixels, "rgb24")
-            frame = av.VideoFrame.from_numpy_buffer(planes, layout)
-            converted = reformatter.reformat(
-                frame, format=codec.pix_fmt, src_color_range="JPEG", dst_color_range="MPEG"
-            )
-            file.mux(stream.encode(converted))
+            planes = pixels[..., 0] if pixels.shape[2] == 1 else pixels
+            frame = av.VideoFrame.from_numpy_buffer(planes, _LAYOUTS[pixels.shape[2], pixels.itemsize])
+            if not deep:
+                frame = reformatter.reformat(
+                    frame, format=codec.pix_fmt, src_color_range="JPEG", dst_color_range="MPEG"
+                )
+            file.mux(stream.encode(frame))
 
         yield append
         file.mux(stream.encode())

@@ -1,6 +1,6 @@
 """A picture of a separated clip: a few evenly spaced frames, above their backgrounds and foregrounds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from fractions import Fraction
 from pathlib import Path
 
@@ -21,7 +21,7 @@ class ContactSheet:
         self.thumbnails: dict[int, list[Image.Image]] = {}
         self.count, self.stride = 0, 1
 
-    def offer(self, layers: Sequence[Array]) -> None:
+    def offer(self, layers: Iterable[Array]) -> None:
         if self.count % self.stride == 0:
             self.thumbnails[self.count] = [self._thumbnail(layer) for layer in layers]
         if len(self.thumbnails) > 4 * _COLUMNS:

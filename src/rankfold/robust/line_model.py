@@ -133,8 +133,11 @@ class RobustRowModel:
         parts = {name: getattr(self, name)[kept] for name in ("right", "unit", "noise", "limit", "counts", "tail")}
         return replace(self, **parts, cells_per_row=self.cells_per_row * len(kept) / len(self.right))
 
-    def fold_in(self, cells: Cells, dtype: type[np.floating] = np.float64) -> Folded:
-        """Regress each row on the columns, with cutoffs that close from the data's own spread down to the noise."""
+    def fold_in(self, cells: Cells, dtype: type[np.floating] = np.float64, start: Prior | None = None) -> Folded:
+        """Regress each row on the columns, with cutoffs that close from the data's own spread down to the noise.
+
+        A `start` tells more than the prior: its mean has a row for each row.
+        """
         right, unit, noise, counts = map(cells.on_device, (self.right, self.unit, self.noise, self.counts))
 
         def regress(cells: Cells, left: Array, cutoffs: Array, scale: Array) -> tuple[Array, Array]:
@@ -146,8 +149,9 @@ class RobustRowModel:
             refit = cells.refit(0, turned(left, frame.to_own), regression)
             return turned(refit.factor, frame.to_other.T), row_noise(refit.median, cells.on_device(cells.counts[0]))
 
-        left, lag = np.tile(cells.on_device(self.prior.mean), (cells.shape[0], 1)), np.zeros(cells.shape[0], like=noise)
-        apart = np.sqrt(noise**2 + np.sum(right @ self.prior.covariance * right, 1).clip(0))
+        left = cells.on_device(start.mean) if start else np.tile(cells.on_device(self.prior.mean), (cells.shape[0], 1))
+        lag = np.zeros(cells.shape[0], like=noise)
+        apart = np.sqrt(noise**2 + np.sum(right @ (start or self.prior).covariance * right, 1).clip(0))
         for stage, cutoff in _FOLD_STAGES:
             before = lag
             left, lag = regress(cells, left, cutoff * lag.clip(1), apart ** (1 - stage) * noise**stage)

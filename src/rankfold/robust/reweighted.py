@@ -78,7 +78,7 @@ class Reweighted:
         self.cells, self.rng, self.search = cells, rng, search
         self.n_observed = int(cells.counts[0].sum())
         deviation, magnitude = cells.columns()
-        steps = np.maximum(0.0 if search.steps is None else search.steps, cells.dtype == np.uint8)
+        steps = np.maximum(0.0 if search.steps is None else search.steps, cells.dtype in (np.uint8, np.uint16))
         magnitude = np.where(magnitude > 0, magnitude, quantile(magnitude[magnitude > 0]) if magnitude.any() else 1)
         varies = deviation > 1e-13 * magnitude
         unit = np.where(varies, deviation, np.where(steps > 0, np.minimum(steps, magnitude), magnitude)) / MEDIAN_SIZE

@@ -12,6 +12,7 @@ _BAND = 3 * 1024  # values at a time: whole pixels, whose sums stay in the cache
 @kernel
 def draw(
     frame: Array,
+    shown: Array,
     channels: int,
     images: Array,
     weights: Array,
@@ -21,12 +22,14 @@ def draw(
 ) -> int:
     """`background` = `weights @ images`, and `foreground` = the pixels that differ from it by more than their limit.
 
-    Frames are flat and 8-bit. `foreground` always has three channels, and `KEY` in its other pixels. `limits` has two
-    factors: one for each value, then one for the whole frame. Returns the number of foreground pixels.
+    Frames are flat, of 8 or 16 bits. `foreground` is drawn from `shown`, the frame in 8 bits. It always has three
+    channels, and `KEY` in its other pixels. `limits` has two factors: one for each value, then one for the whole frame.
+    Returns the number of foreground pixels.
     """
     fitted, differs, count = np.empty(_BAND, np.float32), np.empty(_BAND, np.uint8), 0
+    white = np.float32(np.iinfo(frame.dtype).max)
     for first in range(0, len(frame), _BAND):
-        seen, own_limit = frame[first : first + _BAND], limits[0][first:]
+        seen, picture, own_limit = frame[first : first + _BAND], shown[first:], limits[0][first:]
         behind, before = background[first:], foreground[3 * first // channels :]
         fitted[:] = 0
         for component in range(len(weights)):
@@ -34,7 +37,7 @@ def draw(
             for at in range(len(seen)):
                 fitted[at] += weight * image[at]
         for at in range(len(seen)):
-            value = min(max(fitted[at], np.float32(0)), np.float32(255))
+            value = min(max(fitted[at], np.float32(0)), white)
             behind[at] = np.int32(value + np.float32(0.5))
             differs[at] = abs(np.float32(seen[at]) - value) > own_limit[at] * limits[1]
         step = np.uint64(channels // 3)  # from one channel to the next; a grey value serves for all three
@@ -42,7 +45,7 @@ def draw(
             red = np.uint64(pixel * channels)
             green, blue = red + step, red + step + step
             moving = differs[red] | differs[green] | differs[blue]
-            colour = (seen[red], seen[green], seen[blue])
+            colour = (picture[red], picture[green], picture[blue])
             for channel in range(3):
                 before[3 * pixel + channel] = colour[channel] if moving else KEY[channel]
             count += moving
