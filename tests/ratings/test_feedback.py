@@ -120,7 +120,7 @@ def test_weights_tell_careless_ratings_from_careful_ones(cli):
         rf.Recommender().fit(X, y, -log.care.clip(1))
 
 
-def test_an_item_or_a_user_with_only_features_is_listed(cli):
+def test_an_item_or_a_user_with_only_features_is_listed_and_predicted(cli):
     log = rated_purchases().query("item < 72 and user > 0")
     items = pd.DataFrame(
         {"id": range(80), "tags": [f"g{at % 4}|h{at % 8}" for at in range(80)], "year": RNG.random(80)}
@@ -131,8 +131,9 @@ def test_an_item_or_a_user_with_only_features_is_listed(cli):
     added = rf.Recommender.load("model.npz").partial_fit(item_features=items[76:])
     for model in (added, rf.Recommender().fit(log, item_features=items, user_features=users)):
         lists = model.recommend(n=1, candidates=range(72, 80))
-        assert np.mean(lists.user.astype(int) % 4 == lists.item.astype(int) % 4) > 0.9
-        assert set(model.recommend(0, n=5).item.astype(int) % 4) == {0}
+        assert np.mean(lists.user.astype(int) % 8 == lists.item.astype(int) % 8) > 0.8
+        assert set(model.recommend(0, n=5).item.astype(int) % 8) == {0}
+        assert np.subtract(*model.predict([(6, 78), (2, 78)])) > 1
     for table, message in ((items.assign(id=items.id + 500), "look like"), (pd.concat([items, items]), "several rows")):
         with pytest.raises(rf.InputError, match=message):
             rf.Recommender().fit(log, item_features=table)

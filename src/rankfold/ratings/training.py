@@ -12,7 +12,6 @@ import numpy as np
 import scipy.linalg
 
 from rankfold.base.arrays import Array
-from rankfold.completion.call import complete
 from rankfold.core.fit import Fit
 from rankfold.core.loop import Prior, StopReason
 from rankfold.data.devices import using_device
@@ -24,6 +23,7 @@ from rankfold.ratings.interactions import InteractionModel
 from rankfold.ratings.lists import check_ranking
 from rankfold.ratings.log import HiddenPairs, Log, compressed, entries_at
 from rankfold.ratings.model import BY_CHANCE, CAUTION, RatingsModel
+from rankfold.ratings.values import fit_values
 from rankfold.schema.log_values import RATINGS
 from rankfold.schema.roles import LogSettings
 
@@ -134,7 +134,7 @@ def _fit_values(log: Log, start: RatingsModel | None, **settings: Any) -> Fit:
     ratings = log.ratings
     if log.weights is not None:
         settings["weights"] = compressed(log.weights, ratings.tocsr().indices, ratings.indptr, ratings.shape)
-    fit = complete(log.resident or ratings, init=start.fit if start else None, **settings)
+    fit = fit_values(ratings, resident=log.resident, start=start.fit if start else None, **log.designs, **settings)
     if fit.stop_reason is StopReason.DIVERGED:
         raise InputError("The fit broke down, so there is no model. Check the largest and smallest ratings.")
     return _aligned(fit, start.fit) if start and start.chosen_on else fit
