@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from support.gpu import Foreign
 
 import rankfold as rf
 from rankfold import planted
 from rankfold.data.cells import host
+from rankfold.data.devices import using_device
 from rankfold.data.entries import backend, least_squares
 from rankfold.data.operators import Bilinear, Quadratic, Stack
 from rankfold.kernels.gpu.runtime import INTERPRETED, download, upload
@@ -89,6 +91,17 @@ def test_a_run_repeats_exactly_and_follows_the_units():
 @pytest.mark.usefixtures("only")
 def test_constant_data(matrix):
     assert_allclose(rf.complete(matrix).to_dense(), np.nanmax(matrix))
+
+
+def test_counts_with_weights_get_the_answer_of_the_cpu(gpu):
+    rng = np.random.default_rng(0)
+    rate, exposure = np.exp(1 + np.outer(rng.normal(size=14), rng.normal(size=11)) / 2), rng.integers(20, 99, (14, 11))
+    X = np.where(rng.random(rate.shape) < 0.8, rng.poisson(rate * exposure) / exposure, np.nan)
+    with using_device("cpu"):
+        expected = rf.complete(X, weights=exposure, loss="poisson").to_dense()
+    fit = rf.complete(upload(X), weights=Foreign(upload(exposure)), loss="poisson")
+    assert relative_error(fit.predict(*np.indices(rate.shape)), expected) < 0.02
+    assert relative_error(expected, rate) < 0.06
 
 
 def test_a_fit_goes_on_from_a_checkpoint(tmp_path):

@@ -56,6 +56,7 @@ class NoiseLevels:
         self._solve, self._entries, self._limits = solve, entries, limits
         self._max_rank, self._assumptions = max_rank, assumptions
         self._rng = deepcopy(rng)  # so that no other stage's draws depend on whether this one ran, nor the reverse
+        self._is_full = 2 * entries.n_entries > math.prod(entries.shape)
         self._side: int | None = None
         self._last_error = np.inf
 
@@ -76,16 +77,19 @@ class NoiseLevels:
                 self._side = _unequal_side(self._sample, noise) if is_noisy else None
             return self._side is not None
 
-        is_full = 2 * self._entries.n_entries > math.prod(self._entries.shape)
         is_rounded = len(np.unique(self._entries.sample)) < len(self._entries.sample) / 10
-        first_check = _ROUND if is_full else 3 * _ROUND  # by when ratings have settled
-        return replace(limits, callback=watch) if is_full or is_rounded else limits
+        first_check = _ROUND if self._is_full else 3 * _ROUND  # by when ratings have settled
+        return replace(limits, callback=watch) if self._is_full or is_rounded else limits
 
     def tried(self, first: Fit) -> tuple[Fit, Scaling | None]:
         """The winner, with the history of all. If it has a scaling, it is a fit to the scaled entries."""
         side = self._side if (paused := first.stop_reason is StopReason.CALLBACK) else None
         if first.stop_reason in (StopReason.NOISE_FLOOR, StopReason.STALLED) and self._may_try(first.n_iter):
-            side = _unequal_side(self._sample, _noise_at(self._sample, first, first.counts)[0])
+            rows, cols, values, _ = sample = self._sample
+            if self._is_full:
+                side = _unequal_side(sample, _noise_at(sample, first, first.counts)[0])
+            else:  # no line has a direction to itself, so residuals will do, and ratings are spared the posterior
+                side = _unequal_side(sample, values - queried_dots(first.left, first.right, rows, cols))
         if side is None:
             return first, None
         fit, scaling = first, None

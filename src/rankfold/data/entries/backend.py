@@ -28,7 +28,7 @@ Recoding = Callable[[DeviceArray, DeviceArray | None], tuple[DeviceArray, Device
 
 _ROW_COST = 48  # the work on a row's factor, in entries
 _BLOCK_WORK = 100_000  # in entries: enough that the Python around a block is a small part of it
-_MOST_BLOCKS = 256
+_ENOUGH_BLOCKS, _MOST_BLOCKS = 48, 256  # past the first, blocks grow fourfold before there are more
 _BLOCK_ROWS = 4096
 
 
@@ -125,7 +125,8 @@ class LocalRows:
     def __init__(self, grouped: Grouped) -> None:
         self.grouped, n_rows = grouped, len(grouped.starts) - 1
         work = int(grouped.starts[-1] - grouped.starts[0]) + _ROW_COST * n_rows
-        self.blocks = grouped.blocks(min(1 + work // _BLOCK_WORK, _MOST_BLOCKS), _ROW_COST, taper=1.5)
+        n_blocks = min(1 + work // _BLOCK_WORK, max(work // (4 * _BLOCK_WORK), _ENOUGH_BLOCKS), _MOST_BLOCKS)
+        self.blocks = grouped.blocks(n_blocks, _ROW_COST, taper=1.5)
         self.totals = grouped.totals
         self.factor = self.regressors = np.empty((n_rows, 0), np.float32)
 
