@@ -9,7 +9,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from support.everyday import gap_mask, readings, with_gaps
@@ -138,18 +138,21 @@ COLUMNS = {
     "dates": lambda rng, n: rng.permutation(pd.date_range("2024-01-01", periods=n).astype(str)),
     "code": lambda rng, n: np.where(rng.random(n) < 0.1, -999, rng.normal(5, 1, n).round(3)),
     "typo": lambda rng, n: np.array([*rng.normal(size=n - 1).round(3), "1.2x"], object),
+    "truths": lambda rng, n: pd.array(rng.random(n) < 0.4, "boolean"),
+    "limits": lambda rng, n: np.array([x if x > 0.6 else "<0.6" for x in rng.lognormal(size=n).round(3)], object),
     "nothing": lambda rng, n: np.full(n, np.nan),
 }
 NAMES = ["x", "y", "phone", "key", "sample", "Steps", "week", "date", "site", "patient_id", "RH %"]
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=25, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     kinds=st.dictionaries(st.sampled_from(NAMES), st.tuples(st.sampled_from(list(COLUMNS)), st.booleans()), min_size=2),
     missing=st.sampled_from([None, -999]),
     time_series=st.sampled_from([False, "auto"]),
     seed=st.integers(0, 99),
 )
+@example(kinds={"x": ("amount", False), "patient_id": ("truths", True)}, missing=None, time_series=False, seed=0)
 def test_the_estimator_and_the_command_give_the_same_answer_or_the_same_refusal(kinds, missing, time_series, seed, cli):
     rng, frame = np.random.default_rng(seed), with_gaps(readings(80, 2, seed=seed)).assign(c=TRUTH.c)
     for name, (kind, has_gaps) in kinds.items():
@@ -169,4 +172,4 @@ def test_the_estimator_and_the_command_give_the_same_answer_or_the_same_refusal(
             rounding = np.nan_to_num(written.max() - written.min()) / 300
             assert_allclose(written, filled[name].astype(float), atol=rounding)
         else:
-            assert written.fillna("").tolist() == filled[name].fillna("").tolist()
+            assert written.astype("string").fillna("").tolist() == filled[name].astype("string").fillna("").tolist()

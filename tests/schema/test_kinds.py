@@ -200,7 +200,7 @@ def test_a_column_that_a_group_never_has_is_named_and_may_be_left(cli):
 @pytest.mark.parametrize("settings", [{}, {"time_column": "week", "group_column": "patient_id"}])
 def test_a_height_from_the_first_visit_is_carried_to_the_others(settings):
     height = np.random.default_rng(0).normal(170, 9, N // 4).round(1).repeat(4)
-    visits = BASE.assign(patient_id=np.arange(N) // 4, week=np.tile([0, 2, 6, 12], N // 4))
+    visits = BASE.assign(patient_id=[f"P{k // 4}" for k in range(N)], week=np.tile([0, 2, 6, 12], N // 4))
     assert_array_equal(
         fill(visits.assign(height=np.where(visits.week == 0, height, np.nan)), **settings).height, height
     )

@@ -29,9 +29,10 @@ from rankfold.io.rows import Records, RowReader
 from rankfold.io.streams import Format, Source, damage_reported
 from rankfold.kernels.threads import map_blocks, slices
 from rankfold.schema.codes import as_codes, is_code
-from rankfold.schema.containers import FileCells, Polars, with_words
+from rankfold.schema.containers import Polars, with_words
 from rankfold.schema.kinds import Kind
 from rankfold.schema.labels import are_whole, names_a_time
+from rankfold.schema.views import FileCells
 
 if TYPE_CHECKING:
     from rankfold.io.formats.excel import SheetReader

@@ -23,9 +23,9 @@ from rankfold.io.options import ReadOptions
 from rankfold.io.percentages import Percentages
 from rankfold.io.rows import Rows
 from rankfold.io.streams import ENCODING_BYTES, Format, Source, damage_reported, is_pipe
-from rankfold.schema.containers import FileCells
 from rankfold.schema.kinds import Kind
 from rankfold.schema.labels import are_whole
+from rankfold.schema.views import FileCells
 
 _PIECE_CELLS = 1 << 19
 

@@ -25,10 +25,11 @@ from rankfold.io.options import ReadOptions
 from rankfold.io.streams import Source, format_named, holds_only_numbers, is_standard, suffix_of, writing
 from rankfold.schema.categories import as_words
 from rankfold.schema.cells import MeasuredCells
-from rankfold.schema.containers import FileCells, with_words
+from rankfold.schema.containers import with_words
 from rankfold.schema.kinds import Kind
 from rankfold.schema.settings import DataSettings
 from rankfold.schema.table import Schema, find_schema
+from rankfold.schema.views import FileCells
 
 
 @dataclass(frozen=True)

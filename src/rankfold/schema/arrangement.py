@@ -10,7 +10,7 @@ import polars as pl
 
 from rankfold.base.arrays import Array
 from rankfold.schema.cells import MeasuredCells
-from rankfold.schema.containers import Container, SomeRows
+from rankfold.schema.containers import Container
 from rankfold.schema.kinds import Censored, Column, Kind
 from rankfold.schema.limits import extremes
 from rankfold.schema.long_tables import Pivot, find_pivot
@@ -19,6 +19,7 @@ from rankfold.schema.settings import DataSettings
 from rankfold.schema.summaries import Summaries, summary_rows
 from rankfold.schema.table import Schema
 from rankfold.schema.timeline import Timeline, find_timeline
+from rankfold.schema.views import SomeRows
 
 _MOST_DUMMIES = 20  # series, beyond which the column that names them is no predictor
 
@@ -120,14 +121,14 @@ def arrange(
 
     times, groups = timeline.times if times is None else times, timeline.groups if groups is None else groups
     series = None if groups is None else np.unique(groups.astype(str), return_inverse=True)[1]
+    told = {table.titles[at] for at in settings.told_kinds(table)}
     if series is not None and series.shape == values.shape[:1]:
         for at in np.flatnonzero(constant_within(values, series)).tolist():
-            columns[at] = replace(columns[at], per_subject=True)
+            columns[at] = replace(columns[at], per_subject=columns[at].name not in told)
     if in_order and all(part is None or part.shape == values.shape[:1] for part in (times, series)):
         order = np.arange(len(values)) if times is None else np.argsort(times, kind="stable")
         series = np.zeros(len(values), np.int8) if series is None else series
         order = order[np.argsort(series[order], kind="stable")]
-        told = {table.titles[at] for at in settings.told_kinds(table)}
         columns = with_totals(columns, values, order, series[order], told)
     if (censored := arranged.censored) is not None:
         for at in np.unique(censored.cols[~censored.above]).tolist():

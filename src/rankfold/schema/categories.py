@@ -26,8 +26,9 @@ def word_column(
 ) -> Column:
     """A category with the words that the column holds, or else text. One that the user `told` of is never text."""
     name, stored = table.titles[at], table.stored.get(at)
+    otherwise = Kind.ID if ID_NAME.fullmatch(name) else Kind.TEXT
     if told is None and stored is not Kind.CATEGORY and 2 * table.cells(at).n_unique() > max(table.n_rows, 20) + 20:
-        return Column(name, Kind.TEXT, missing=missing)
+        return Column(name, otherwise, missing=missing)
     words, codes = table.words(at)
     counts, is_told = np.bincount(codes, minlength=len(words)), _told_gap(missing)
     if stored not in _TYPED:
@@ -43,9 +44,10 @@ def word_column(
     else:
         is_filled_in = np.average([bool(word) for word in words], weights=counts) >= _LEAST_GIVEN
         is_category = len(labels) > 1 and is_filled_in and np.sum(sizes == 1) <= _MOST_UNSEEN * sizes.sum()
-        is_category &= not (ID_NAME.fullmatch(name) or _NOTE_NAME.fullmatch(name))
+        is_named = otherwise is Kind.ID or _NOTE_NAME.fullmatch(name)
+        is_category &= not is_named or {*map(_same_truth, labels)} == {"true", "false"}
     if not (labels and (is_category or told)):
-        return Column(name, Kind.TEXT if labels else Kind.EMPTY, missing=missing)
+        return Column(name, otherwise if labels else Kind.EMPTY, missing=missing)
     if isinstance(told, list):
         if unlisted := [label for label in labels if label not in told]:
             raise InputError(f"The levels given for {name!r} lack {unlisted[0]!r}. List them all, in order.")

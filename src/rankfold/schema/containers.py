@@ -1,11 +1,11 @@
-"""One view of a table, be it an array, a pandas or polars frame, or the cells of a file.
+"""One view of a table, be it an array, a pandas frame or a polars frame.
 
 Each library is called on whole blocks of columns, since a call per column would cost more than filling a row.
 """
 
 import re
 import sys
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from decimal import Decimal
 from functools import cached_property
 from numbers import Integral, Real
@@ -16,7 +16,6 @@ import numpy as np
 from rankfold.base.arrays import Array
 from rankfold.errors import InputError
 from rankfold.schema.codes import are_gaps, is_gap
-from rankfold.schema.columns import find_columns
 from rankfold.schema.kinds import Kind
 
 if TYPE_CHECKING:
@@ -131,7 +130,7 @@ class Container:
 
     def values(self, positions: Array) -> Array:
         """These columns as floats, with NaN in their gaps."""
-        return _columns(self.table, positions)
+        return self.table if _is_all(positions, self.table) else self.table.take(positions, 1)
 
     def parsed(self, positions: Array) -> tuple[Array, Array]:
         """As `values`, for columns of any type; and which cells hold text, and so are NaN though they are no gaps."""
@@ -174,72 +173,6 @@ class Container:
         result = self.table.copy()
         result[:, positions] = values
         return result
-
-
-class FileCells(Container):
-    """Rows of a file, whose cells have been read as numbers where they are such."""
-
-    uses_flags = True
-
-    def __init__(
-        self,
-        source: str,
-        names: list[str],
-        values: Array,
-        is_text: Array,
-        column: Callable[[int], "pl.Series"],
-        place: Callable[[int, int], str],
-        *,
-        stored: Mapping[int, Kind] | None = None,
-        percentages: Collection[int] = (),
-        has_labels: bool = True,
-    ) -> None:
-        super().__init__(values)
-        self.source, self.names, self.stored = source, names, dict(stored or {})
-        self.percentages, self.has_labels = percentages, has_labels
-        self._is_text, self._column, self._place = is_text, column, place
-
-    def positions(self, wanted: Sequence[Hashable], setting: str) -> list[int]:
-        return find_columns(self.source, self.names, list(map(str, wanted)), "--" + setting.replace("_", "-"))
-
-    def place(self, row: int, at: int) -> str:
-        return self._place(row, at)
-
-    def spelled(self, setting: str, value: object = None, *, column: int | None = None) -> str:
-        return f"--{setting}={value!r}" if column is None else f"--{setting} {column + 1}"
-
-    def _as_cells(self, at: int) -> "pl.Series":
-        return as_cells(self._column(at))
-
-    def has_gaps(self, at: int) -> bool:
-        return bool((np.isnan(self.table[:, at]) & ~self._is_text[:, at]).any())
-
-    def parsed(self, positions: Array) -> tuple[Array, Array]:
-        return self.values(positions), _columns(self._is_text, positions)
-
-
-class SomeRows(Container):
-    def __init__(self, whole: Container, rows: Array) -> None:
-        super().__init__(rows)
-        self._whole, self._rows, self.source, self.uses_flags = whole, rows, whole.source, whole.uses_flags
-        self.names, self.stored, self.has_labels = whole.names, whole.stored, whole.has_labels
-
-    @property
-    def times(self) -> Array | None:
-        return None if (times := self._whole.times) is None else times[self._rows]
-
-    def positions(self, wanted: Sequence[Hashable], setting: str) -> list[int]:
-        return self._whole.positions(wanted, setting)
-
-    def place(self, row: int, at: int) -> str:
-        return self._whole.place(int(self._rows[row]), at)
-
-    def _as_cells(self, at: int) -> "pl.Series":
-        return self._whole.cells(at).gather(self._rows)
-
-    def parsed(self, positions: Array) -> tuple[Array, Array]:
-        values, is_text = self._whole.parsed(positions)
-        return values[self._rows], is_text[self._rows]
 
 
 class Pandas(Container):
@@ -446,10 +379,6 @@ def _moments(index: Any) -> Array | None:
     index = index.to_timestamp() if hasattr(index, "to_timestamp") else index
     index = index.tz_convert(None) if getattr(index, "tz", None) else index
     return moments if index.dtype.kind in "mM" and (moments := index.to_numpy()).dtype != object else None
-
-
-def _columns(cells: Array, positions: Array) -> Array:
-    return cells if _is_all(positions, cells) else cells.take(positions, 1)
 
 
 def _is_all(positions: Array, table: Any) -> bool:

@@ -74,6 +74,8 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     rank_, n_iter_ : int
     """
 
+    _frame_names: list[Any] | None  # see `checked_table`
+
     def __init__(
         self,
         *,
@@ -168,7 +170,8 @@ class LowRankImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         """An imputer that fills as the saved one did. Its parameters, which only a new `fit` uses, are the defaults."""
         self = cls()
         self._adopt(Imputation.load(path))
-        self.n_features_in_, self._frame_names = len(self.schema_.columns), None
+        self.n_features_in_ = len(self.schema_.columns)
+        self._frame_names = list(range(self.n_features_in_)) if self.schema_.worded else None
         if self._imputation.arrangement.is_named:
             self._frame_names = [column.name for column in self.schema_.columns]
             self.feature_names_in_ = np.array(self._frame_names, object)
