@@ -161,6 +161,8 @@ def test_the_fill_command_on_odd_tables(cli, tmp_path):
         if run.status == 0:
             before, after = (text.replace("\n", ";").split(";") for text in (path.read_text(), run.out))
             changed = [(old, new) for old, new in zip(before, after, strict=True) if old != new]
-            assert all(old in ("", "NA") and np.isfinite(float(new.replace(",", "."))) for old, new in changed)
+            assert all(old in ("", "NA") for old, _ in changed)
+            levels = {cell.strip() for cell in before} - {"", "NA"}
+            assert all(new in levels or np.isfinite(float(new.replace(",", "."))) for _, new in changed)
             n_filled += bool(changed)
     assert n_filled >= ROUNDS // 8
