@@ -1,39 +1,34 @@
 """An array with three or more axes, completed by choosing and averaging its unfoldings (docs/completion.md).
 
 An array of low rank, in any of the usual senses, has unfoldings of low rank, but they differ several times over in how
-well they predict. With some cells hidden, each is fitted briefly and weighed. The whole default method is then a trial,
-for one unfolding after another while it wins. At last those that count are given the hidden cells too.
+well they predict. With some cells hidden, each is fitted briefly and weighed. Two trials follow: the whole default
+method, for one unfolding after another while it wins; and coupling, in which each is refitted with the average's fills
+as faint entries, and so learns what the others have seen. At last those that count are given the hidden cells too.
 """
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rankfold.base.arrays import Array
-from rankfold.core.array_fit import ArrayFit, Axes, Unfolding, real_shape, shares_of
+from rankfold.completion.blend import HiddenCells
+from rankfold.core.array_fit import ArrayFit, Axes, Unfolding, averaged, real_shape
 from rankfold.core.fit import Fit
-from rankfold.core.holdout import HELPS, hide_like_gaps, wins
+from rankfold.core.holdout import hide_like_gaps
 from rankfold.core.likelihoods import LIKELIHOODS
 from rankfold.core.loop import HISTORY, StopReason, continued
 from rankfold.data.entries.triplets import no_entries_error
 from rankfold.errors import InputError
 
-_BRIEF_SWEEPS, _LAST_SWEEPS = 25, 40
+_BRIEF_SWEEPS, _FURTHER_SWEEPS = 25, 12
 _MOST_UNFOLDINGS = 15  # all those of five axes
-_LEAST_SHARE = 0.03  # of the average, below which an unfolding is not worth its time
-_LOG_WEIGHT_VARIANCE = 0.5  # a priori; among few hidden cells it keeps the average from resting on a lucky unfolding
+_FILL_WEIGHT = 0.1  # of a fill, as a share of an entry's; from 0.03 to 0.15 it hardly matters
+_DOMINANT = 0.9  # an unfolding with this share has nothing to learn from the others
 _QUANTILES = 201
-
-
-class _Blend(NamedTuple):
-    weights: dict[Axes, float]
-    """The unfolding with the most say is first."""
-    shares: dict[Axes, float]
-    misses: Array
-    deviations: Array
 
 
 def complete_array(
@@ -58,104 +53,89 @@ def complete_array(
         groups, weights = np.stack([groups] * 2, -1), None if weights is None else np.stack([weights] * 2, -1)
     if init is not None and not (isinstance(init, ArrayFit) and real_shape(init.shape, init.dtype) == array.shape):
         raise InputError(f"For an array, init must be an ArrayFit of the same shape and type, {shape}.")
-    judge, given = _Judge(array, groups), np.where(groups > 0, np.nan, array)
-    runs = _Runs(weights, solve)
-    starts = init.unfoldings if init else {}
-    fits = {}
-    for columns in _candidates(array.shape, len(shape)):
-        fits[columns] = runs.fit(given, columns, starts.get(columns), _BRIEF_SWEEPS)
-        if runs.stopped:
-            break
-    blend, thorough = judge.blend(fits), set()
-    while not runs.stopped and (columns := next((key for key in blend.weights if key not in thorough), ())):
-        rivals = {key: fits[key] for key in blend.weights} | {columns: runs.fit(given, columns, starts.get(columns))}
-        if not judge.prefers(trial := judge.blend(rivals), blend):
-            break
-        fits, blend = rivals, trial
-        thorough.add(columns)
-    kept = {columns: fits[columns] for columns in blend.weights}
-    for columns, fit in kept.items():
-        if not runs.stopped:
-            kept[columns] = runs.fit(array, columns, fit, None if columns in thorough else _LAST_SWEEPS)
-    first = next(iter(kept.values()))
+    search = _UnfoldingSearch(array, weights, groups, solve)
+    with suppress(_Stopped):
+        search.run(_candidates(array.shape, len(shape)), init.unfoldings if init else {})
+    best, first = search.best, next(iter(search.best.fits.values()))
     # An exact fit's misses are rounding, and a likelihood's intervals are not those of a deviation.
-    calibrated = blend.misses.size and first.stop_reason is not StopReason.CONVERGED and not first.likelihood
-    ratios = np.abs(blend.misses) / blend.deviations.clip(np.finfo(float).tiny)
+    calibrated = best.misses.size and first.stop_reason is not StopReason.CONVERGED and not first.likelihood
+    ratios = np.abs(best.misses) / best.deviations.clip(np.finfo(float).tiny)
     return ArrayFit(
         shape=shape,
         dtype=dtype,
-        unfoldings=kept,
-        weights=np.array(list(blend.weights.values())),
-        stop_reason=runs.stopped or _stop_reason([kept[columns] for columns in kept if columns in thorough]),
-        history=runs.history,
-        noise=first.noise * math.sqrt(2 if dtype.kind == "c" else 1),
+        unfoldings=best.fits,
+        weights=best.weights,
+        stop_reason=search.stop_reason,
+        history=search.history,
+        noise=(search.noise or first.noise) * math.sqrt(2 if dtype.kind == "c" else 1),
         miss_quantiles=np.quantile(ratios, np.linspace(0, 1, _QUANTILES)) if calibrated else np.empty(0),
     )
 
 
-class _Runs:
-    """Fits to unfoldings, with their one history."""
+class _Stopped(Exception):
+    """By the user's callback, or by Ctrl-C."""
 
-    def __init__(self, weights: Array | None, solve: Callable[..., Fit]) -> None:
-        self._weights, self._solve, self.history = weights, solve, np.empty(0, HISTORY)
-        self.stopped: StopReason | None = None
-        """Set once the user has asked to stop."""
 
-    def fit(self, array: Array, columns: Axes, start: Fit | None, sweeps: int | None = None) -> Fit:
+class _UnfoldingSearch:
+    """`best` is an answer after any fit."""
+
+    def __init__(self, array: Array, weights: Array | None, groups: Array, solve: Callable[..., Fit]) -> None:
+        self._array, self._weights, self._solve = array, weights, solve
+        self._hidden, self._given = HiddenCells(array, groups), np.where(groups > 0, np.nan, array)
+        self.history, self.stop_reason = np.empty(0, HISTORY), StopReason.NOISE_FLOOR
+        self.noise: float | None = None
+        """Set if the fits are coupled, since their own then counts the fills."""
+
+    def run(self, candidates: list[Axes], starts: dict[Axes, Fit]) -> None:
+        fits: dict[Axes, Fit] = {}
+        for columns in candidates:
+            fits[columns] = self._fit(self._given, self._weights, columns, starts.get(columns), _BRIEF_SWEEPS)
+            if self._is_stopped:
+                break
+        self.best, thorough = self._hidden.weigh(fits), []
+        for columns in list(self.best.fits):
+            if columns in self.best.fits:
+                whole = self._fit(self._given, self._weights, columns, starts.get(columns))
+                if not self._wins(self.best.fits | {columns: whole}):
+                    break
+                thorough.append(columns)
+        first = next(iter(self.best.fits.values()))
+        if self.best.shares[0] < _DOMINANT and not first.likelihood and self._wins(self._coupled(self._given)):
+            self.noise, self.best = first.noise, self.best._replace(fits=self._coupled(self._array))
+            return
+        for columns, fit in (fits := self.best.fits).items():
+            sweeps = None if columns in thorough else _FURTHER_SWEEPS
+            fits[columns] = self._fit(self._array, self._weights, columns, fit, sweeps)
+        if not self._is_stopped:
+            self.stop_reason = _stop_reason([fit for columns, fit in fits.items() if columns in thorough])
+
+    @property
+    def _is_stopped(self) -> bool:
+        return self.stop_reason in (StopReason.INTERRUPTED, StopReason.CALLBACK)
+
+    def _wins(self, fits: dict[Axes, Fit]) -> bool:
+        if won := self._hidden.prefer(trial := self._hidden.weigh(fits), self.best):
+            self.best = trial
+        return won
+
+    def _coupled(self, array: Array) -> dict[Axes, Fit]:
+        gaps, filled = np.isnan(array), array.copy()
+        filled[gaps] = averaged(self.best.fits, self.best.weights, array.shape, np.nonzero(gaps))[0]
+        weights = np.ones(array.shape, np.float32) if self._weights is None else self._weights
+        weights = np.where(gaps, _FILL_WEIGHT * np.median(weights[~gaps]), weights)
+        return {key: self._fit(filled, weights, key, fit, _FURTHER_SWEEPS) for key, fit in self.best.fits.items()}
+
+    def _fit(
+        self, array: Array, weights: Array | None, columns: Axes, start: Fit | None, sweeps: int | None = None
+    ) -> Fit:
+        if self._is_stopped:
+            raise _Stopped
         unfolded = Unfolding(array.shape, columns).of
-        fit = self._solve(unfolded(array), None if self._weights is None else unfolded(self._weights), start, sweeps)
+        fit = self._solve(unfolded(array), None if weights is None else unfolded(weights), start, sweeps)
         self.history = continued(self.history, fit.history)
         if fit.stop_reason in (StopReason.INTERRUPTED, StopReason.CALLBACK):
-            self.stopped = fit.stop_reason
+            self.stop_reason = fit.stop_reason
         return fit
-
-
-class _Judge:
-    """Weighs fits to unfoldings by their squared misses on the hidden cells."""
-
-    def __init__(self, array: Array, groups: Array) -> None:
-        self._shape, self._cells = array.shape, np.nonzero(groups)
-        self._truth, self._groups = array[self._cells], groups[self._cells]
-        self._n_gaps = len(np.unique(self._groups))
-
-    def prefers(self, trial: _Blend, incumbent: _Blend) -> bool:
-        """With nothing to judge by, the whole method is trusted over a part of it."""
-        return self._n_gaps < 2 or wins(np.abs(trial.misses), HELPS * np.abs(incumbent.misses), self._groups)
-
-    def blend(self, fits: dict[Axes, Fit]) -> _Blend:
-        answers = {}
-        for columns, fit in fits.items():
-            at = Unfolding(self._shape, columns).cells(self._cells)
-            answers[columns] = fit.predict(*at) - self._truth, fit.posterior.deviation(*at)
-        if not self._truth.size:
-            return _Blend({next(iter(fits)): 1.0}, {}, np.empty(0), np.empty(0))
-        useful = _weighed(answers, self._n_gaps).shares
-        return _weighed(
-            {columns: answers[columns] for columns in useful if useful[columns] > _LEAST_SHARE}, self._n_gaps
-        )
-
-
-def _weighed(answers: dict[Axes, tuple[Array, Array]], n_gaps: int) -> _Blend:
-    """The most probable weights, given these misses and deviations in so many independent gaps."""
-    from scipy.optimize import minimize  # slow to import
-
-    misses, deviations = np.array(list(answers.values())).swapaxes(0, 1)
-    scaled, even = misses / (np.abs(misses).max() or 1), shares_of(np.ones(len(answers)), deviations)
-
-    def objective(logs: Array) -> tuple[float, Array]:
-        shares = np.exp(logs)[:, None] * even
-        shares /= shares.sum(0)
-        averaged = np.einsum("uc,uc->c", shares, scaled)
-        squares = averaged @ averaged + np.finfo(float).tiny
-        slopes = (shares * (scaled - averaged)) @ averaged / squares
-        prior = logs / _LOG_WEIGHT_VARIANCE
-        return float(n_gaps * math.log(squares) + logs @ prior) / 2, n_gaps * slopes + prior
-
-    logs = minimize(objective, np.zeros(len(answers)), jac=True, bounds=[(-20, 20)] * len(answers), tol=1e-6).x
-    shares, keys = shares_of(np.exp(logs), deviations), list(answers)
-    order = np.argsort(-shares.mean(1))
-    weights, mean_shares = ({keys[at]: float(part[at]) for at in order} for part in (np.exp(logs), shares.mean(1)))
-    return _Blend(weights, mean_shares, (shares * misses).sum(0), (shares * deviations).sum(0))
 
 
 def _candidates(shape: tuple[int, ...], n_axes: int) -> list[Axes]:

@@ -54,6 +54,21 @@ def shares_of(weights: Array, deviations: Array) -> Array:
     return shares / shares.sum(0)
 
 
+def averaged(
+    fits: dict[Axes, Fit], weights: Array, shape: tuple[int, ...], cells: tuple[Array, ...], level: float | None = None
+) -> Array:
+    """The predictions at these cells, and after them the ends of the intervals if there is a `level`."""
+    result = np.empty((3 if level else 1, cells[0].size))
+    for block in slices(cells[0].size, _BLOCK):
+        answers, deviations = [], []
+        for columns, fit in fits.items():
+            at = Unfolding(shape, columns).cells(tuple(index.flat[block] for index in cells))
+            answers.append([fit.predict(*at), *(fit.interval(*at, level=level) if level else ())])
+            deviations.append(fit.posterior.deviation(*at) if len(fits) > 1 else np.ones(len(at[0])))
+        result[:, block] = np.einsum("uc,uac->ac", shares_of(weights, np.array(deviations)), np.array(answers))
+    return result.reshape(len(result), *cells[0].shape)
+
+
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class ArrayFit:
     """An array with three or more axes, kept as fits to unfoldings of it. It is used as a `Fit` is."""
@@ -150,14 +165,7 @@ class ArrayFit:
         )
 
     def _averaged(self, cells: tuple[Array, ...], level: float | None = None) -> Array:
-        """The predictions, and after them the ends of the intervals if there is a `level`."""
-        answers, deviations = [], []
-        for columns, fit in self.unfoldings.items():
-            at = Unfolding(real_shape(self.shape, self.dtype), columns).cells(tuple(map(np.ravel, cells)))
-            answers.append([fit.predict(*at), *(fit.interval(*at, level=level) if level else ())])
-            deviations.append(fit.posterior.deviation(*at) if len(self.weights) > 1 else np.ones(len(at[0])))
-        averaged = np.einsum("uc,uac->ac", shares_of(self.weights, np.array(deviations)), np.array(answers))
-        return averaged.reshape(len(averaged), *cells[0].shape)
+        return averaged(self.unfoldings, self.weights, real_shape(self.shape, self.dtype), cells, level)
 
     def _positions(self, indices: tuple[ArrayLike, ...]) -> tuple[Array, ...]:
         if len(indices) != len(self.shape):
