@@ -67,11 +67,11 @@ def pose(case):
     return truth, truth + case.noise * truth.std() * errors, observed_cells(case, rng)
 
 
-def judge(case):
+def judge(case, told_rank=False):
     """The outcome, the fit, its error on the missing cells, and the share of those that its 90% intervals cover."""
     truth, noisy, seen = pose(case)
     with warnings.catch_warnings(action="ignore", category=rf.ConvergenceWarning):
-        fit = rf.complete(np.where(seen, noisy, np.nan))
+        fit = rf.complete(np.where(seen, noisy, np.nan), rank=case.rank if told_rank else None)
     missing = np.nonzero(~seen)
     error = planted.relative_error(fit.predict(*missing), truth[missing])
     low, high = fit.interval(*missing)
@@ -111,10 +111,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=600)
     parser.add_argument("--first-seed", type=int, default=2000)
+    parser.add_argument("--told-rank", action="store_true", help="pass the true rank as rank=")
     parser.add_argument("-o", "--output", help="where to draw the phase diagram")
     options = parser.parse_args()
     cases = [draw_case(options.first_seed + number) for number in range(options.count)]
-    outcomes = [judge(case)[0] for case in cases]
+    outcomes = [judge(case, options.told_rank)[0] for case in cases]
     tally = Counter((case.pattern, outcome) for case, outcome in zip(cases, outcomes, strict=True))
     row = table("gaps", *OUTCOMES)
     for pattern in PATTERNS:

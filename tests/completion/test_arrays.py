@@ -153,3 +153,27 @@ def test_a_noisy_complex_matrix_reaches_the_error_of_its_degrees_of_freedom(tmp_
 def test_bad_input(X, options, message):
     with pytest.raises(rf.InputError, match=message):
         rf.complete(X, **options)
+
+
+@pytest.mark.parametrize("noise", [0, 0.05])
+def test_blocks_of_an_array_that_share_only_one_axis_are_flagged(noise):
+    X = planted_array((20, 20, 8), 2, noise=noise)[1]
+    X[:10, 10:] = X[10:, :10] = np.nan
+    with pytest.warns(rf.ConvergenceWarning, match="too little data"):
+        rf.complete(X)
+
+
+def test_an_array_whose_sweeps_run_out_says_so(cube):
+    with pytest.warns(rf.ConvergenceWarning, match="max_iter"):
+        rf.complete(cube[2], max_iter=3)
+
+
+def test_an_array_of_counts():
+    rates = np.exp(1 + 0.6 * planted_array((20, 18, 16), 2)[0].clip(-3, 3))
+    rng = np.random.default_rng(1)
+    counts, gaps = rng.poisson(rates), rng.random(rates.shape) < 0.4
+    fit = rf.complete(np.where(gaps, np.nan, counts), loss="poisson")
+    low, high = fit.interval(*np.nonzero(gaps))
+    assert relative_error(fit.to_dense()[gaps], rates[gaps]) < 0.6 * relative_error(counts[gaps], rates[gaps])
+    assert low.min() >= 0
+    assert np.mean((low - 1e-9 <= counts[gaps]) & (counts[gaps] <= high + 1e-9)) > 0.85

@@ -54,3 +54,10 @@ def test_entries_are_parted_and_no_line_is_emptied(share):
     assert set(given.rows) == set(entries.rows)
     assert set(given.cols) == set(entries.cols)
     assert 0.05 < len(hidden.values) / len(entries.values) < 0.13
+
+
+def test_hidden_cells_lie_in_the_slices_that_have_the_gaps():
+    rng = np.random.default_rng(0)
+    missing = rng.random((30, 40, 20)) < np.repeat([0, 0.1, 0.3], 10)[:, None, None]
+    hidden = (hide_like_gaps(missing, rng) > 0).reshape(3, -1).sum(1)
+    np.testing.assert_allclose(hidden / hidden.sum(), [0, 0.25, 0.75], atol=0.04)

@@ -16,6 +16,7 @@ import numpy as np
 
 from rankfold.base.arrays import Array
 from rankfold.completion.blend import HiddenCells
+from rankfold.completion.identifiability import has_too_few_entries
 from rankfold.core.array_fit import ArrayFit, Axes, Unfolding, averaged, real_shape
 from rankfold.core.fit import Fit
 from rankfold.core.holdout import hide_like_gaps
@@ -28,6 +29,7 @@ _BRIEF_SWEEPS, _FURTHER_SWEEPS = 25, 12
 _MOST_UNFOLDINGS = 15  # all those of five axes
 _FILL_WEIGHT = 0.1  # of a fill, as a share of an entry's; from 0.03 to 0.15 it hardly matters
 _DOMINANT = 0.9  # an unfolding with this share has nothing to learn from the others
+_EXACT = 1e-6  # a relative residual
 _QUANTILES = 201
 
 
@@ -92,22 +94,24 @@ class _UnfoldingSearch:
             fits[columns] = self._fit(self._given, self._weights, columns, starts.get(columns), _BRIEF_SWEEPS)
             if self._is_stopped:
                 break
-        self.best, thorough = self._hidden.weigh(fits), []
+        self.best, whole = self._hidden.weigh(fits), {}
         for columns in list(self.best.fits):
             if columns in self.best.fits:
-                whole = self._fit(self._given, self._weights, columns, starts.get(columns))
-                if not self._wins(self.best.fits | {columns: whole}):
+                whole[columns] = self._fit(self._given, self._weights, columns, starts.get(columns))
+                if not self._wins(self.best.fits | {columns: whole[columns]}):
                     break
-                thorough.append(columns)
         first = next(iter(self.best.fits.values()))
         if self.best.shares[0] < _DOMINANT and not first.likelihood and self._wins(self._coupled(self._given)):
             self.noise, self.best = first.noise, self.best._replace(fits=self._coupled(self._array))
-            return
-        for columns, fit in (fits := self.best.fits).items():
-            sweeps = None if columns in thorough else _FURTHER_SWEEPS
-            fits[columns] = self._fit(self._array, self._weights, columns, fit, sweeps)
+        else:
+            for columns, fit in (fits := self.best.fits).items():
+                if fit is whole.get(columns):
+                    fits[columns] = whole[columns] = self._fit(self._array, self._weights, columns, fit)
+                else:
+                    fits[columns] = self._fit(self._array, self._weights, columns, fit, _FURTHER_SWEEPS)
         if not self._is_stopped:
-            self.stop_reason = _stop_reason([fit for columns, fit in fits.items() if columns in thorough])
+            leader = next((columns for columns in self.best.fits if columns in whole), next(iter(whole)))
+            self.stop_reason = _stop_reason(whole[leader], alone=len(self.best.fits) == 1)
 
     @property
     def _is_stopped(self) -> bool:
@@ -147,12 +151,13 @@ def _candidates(shape: tuple[int, ...], n_axes: int) -> list[Axes]:
     return [(*columns, *range(n_axes, len(shape))) for columns in shorter]
 
 
-def _stop_reason(thorough: list[Fit]) -> StopReason:
-    """One unfolding may leave open what another settles. Brief fits that a full one could not beat have settled."""
-    reasons = [fit.stop_reason for fit in thorough] or [StopReason.NOISE_FLOOR]
-    if StopReason.MAX_ITER in reasons:
-        return StopReason.MAX_ITER
-    return next((reason for reason in reasons if reason.converged), reasons[0])
+def _stop_reason(leader: Fit, *, alone: bool) -> StopReason:
+    """From the whole default method on the leading unfolding, even if it lost: only it checks the pattern of gaps."""
+    is_exact = leader.history["residual"][-1] < _EXACT
+    filled_by_others = is_exact and not alone and has_too_few_entries(leader)
+    return (
+        StopReason.NOISE_FLOOR if filled_by_others or leader.stop_reason is StopReason.STALLED else leader.stop_reason
+    )
 
 
 def _as_array(given: Any, name: str, kinds: str) -> Array:

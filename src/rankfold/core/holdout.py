@@ -18,6 +18,7 @@ HELPS = 0.98  # an error above this share of a simple rule's is no gain worth th
 LEVELS = (0.5, 0.8, 0.9, 0.95)  # of the intervals whose coverage is measured
 _SHARE, _ENOUGH = 0.1, 20_000  # of the observed cells are hidden, but no more than this many
 _SAMPLED_GAPS = 200
+_MOST_FAVOURED = 3  # times the average, so that no slice loses most of what it has
 _SPARSE = 0.05  # with a smaller share observed, a gap has no shape to speak of
 
 
@@ -53,15 +54,16 @@ class Holdout(NamedTuple):
         else:
             missing = np.ones(shape, bool)
             missing[rows, cols] = False
-            groups = hide_like_gaps(missing, rng)[rows, cols]
+            groups = hide_like_gaps(missing, rng, evenly=True)[rows, cols]
         hidden = groups > 0
         return cls(entries.take(~hidden), entries.take(hidden), hidden, groups[hidden])
 
 
-def hide_like_gaps(missing: Array, rng: np.random.Generator) -> Array:
+def hide_like_gaps(missing: Array, rng: np.random.Generator, *, evenly: bool = False) -> Array:
     """For an array with any number of axes: 0 where a cell is left alone, and elsewhere the number of its made gap.
 
-    The made gaps are copies, at random places, of the boxes of missing cells around a sample of the real ones.
+    The made gaps are copies of the boxes of missing cells around a sample of the real ones. They are put in the slices
+    that the real ones favour, or `evenly` where every line must be judged.
     """
     shape, gaps = np.array(missing.shape), np.flatnonzero(missing)
     wanted = _hidden_share(missing.size - len(gaps)) * missing.size
@@ -69,23 +71,34 @@ def hide_like_gaps(missing: Array, rng: np.random.Generator) -> Array:
     # Nothing predicts a slice that is missing whole, so its copies would tell no two fits apart.
     boxes = [box for box in (_box_around(cell, missing) for cell in sampled) if np.sum(box < shape) > 1]
     kinds, counts = np.unique(boxes or [np.ones_like(shape)], axis=0, return_counts=True)
+    others = [(*range(axis), *range(axis + 1, missing.ndim)) for axis in range(missing.ndim)]
+    chances = [_chances(missing.mean(axes) * (not evenly)) for axes in others]
     groups, made = np.zeros(missing.shape, np.int32), 0
-    for box, cells in zip(kinds, wanted * counts / counts.sum(), strict=True):
+    for box, volume in zip(kinds, wanted * counts / counts.sum(), strict=True):
         while box.prod() > max(wanted / 4, 1):  # several copies must fit; an axis that is spanned is cut last
             box[np.argmax(np.where((box == shape) & (box > 1), 1.5, box))] //= 2
-        copies = int(cells / box.prod() + rng.random())
-        corners, offsets = rng.integers(shape, size=(copies, len(shape))), np.indices(box).reshape(len(box), 1, -1)
-        groups[tuple((corners.T[..., None] + offsets) % shape[:, None, None])] = made + 1 + np.arange(copies)[:, None]
+        copies = int(volume / box.prod() + rng.random())
+        corners = np.array([rng.choice(len(along), copies, p=along) for along in chances]) - box[:, None] // 2
+        cells = (corners[..., None] + np.indices(box).reshape(len(box), 1, -1)) % shape[:, None, None]
+        groups[tuple(cells)] = made + 1 + np.arange(copies)[:, None]
         made += copies
     groups[missing] = 0
-    hidden, axes = groups > 0, range(missing.ndim)
-    for others in (tuple(other for other in axes if other != axis) for axis in axes):
-        groups *= ~(missing | hidden).all(others, keepdims=True)
+    unseen = missing | (groups > 0)
+    for axes in others:
+        groups *= ~unseen.all(axes, keepdims=True)
     return groups
 
 
 def _hidden_share(n_observed: int) -> float:
     return min(_SHARE, _ENOUGH / max(n_observed, 1))
+
+
+def _chances(missing_shares: Array) -> Array:
+    """Of each slice, by its odds of a gap: hidden cells are then spread as the gaps are."""
+    if not (odds := missing_shares / np.where(missing_shares < 1, 1 - missing_shares, np.inf)).any():
+        odds = np.ones(len(odds))
+    odds = odds.clip(max=_MOST_FAVOURED * odds.mean())
+    return odds / odds.sum()
 
 
 def _leaves_some(positions: tuple[Array, Array], hidden: Array) -> Array:
