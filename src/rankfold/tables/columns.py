@@ -15,7 +15,7 @@ from rankfold.tables.holdout import STRETCH
 
 Bounds = tuple[ArrayLike | None, ArrayLike | None]
 
-_SKEWED, _VERY_SKEWED = 1.0, 1.5
+SKEWED, _VERY_SKEWED = 1.0, 1.5
 _CHUNK_CELLS = 2**19
 _ZERO_OFFSET = 0.25  # of its mean, added to a column with zeros before a logarithm
 _MEAN_HEADROOM, _TAIL_HEADROOM = 1.0, 3.0  # how far above the largest logarithm seen a fill, or an interval, may go
@@ -115,12 +115,12 @@ class Scale:
         """The scale worth a trial, if some column with no negative value has a right tail that a logarithm cures."""
         wide = np.flatnonzero(allowed & (self.least >= 0) & (self.least < self.most / 2))  # else it is nearly straight
         skew = np.zeros(len(self.least))
-        skew[wide] = _skew(self.of_columns(wide).scores(values.take(wide, 1)))
+        skew[wide] = skewness(self.of_columns(wide).scores(values.take(wide, 1)))
         if not (skew > _VERY_SKEWED).any():
             return None
         offset = np.where(self.least == 0, _ZERO_OFFSET * np.maximum(self.centre, 1e-9 * self.most), 0)
-        bent = replace(self, logged=skew > _SKEWED, offset=offset)._standardising(values)
-        cured = bent.logged & (np.abs(_skew(bent.scores(values))) < skew / 2)
+        bent = replace(self, logged=skew > SKEWED, offset=offset)._standardising(values)
+        cured = bent.logged & (np.abs(skewness(bent.scores(values))) < skew / 2)
         if not (cured & (skew > _VERY_SKEWED)).any():
             return None
         centre, spread = np.where(cured, bent.centre, self.centre), np.where(cured, bent.spread, self.spread)
@@ -171,7 +171,7 @@ class Scale:
         return replace(self, centre=middle + centre * size, spread=np.where(spread > 1e-9, spread, 1) * size)
 
 
-def _skew(scores: Array) -> Array:
+def skewness(scores: Array) -> Array:
     seen = ~np.isnan(scores)
     return np.where(seen, scores * scores * scores, 0).sum(0) / seen.sum(0)
 

@@ -7,6 +7,7 @@ as its own gaps allow. Series, factor models and cells with limits get Gaussian 
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtr
@@ -17,6 +18,7 @@ from rankfold.tables.learned import EncodedRows, Learned
 from rankfold.tables.levels import Levels, level_shares
 from rankfold.tables.mixture import ComponentMoments, MixedRows, Mixture
 from rankfold.tables.predictor import Forecast, Prediction, with_fills
+from rankfold.tables.skewed import LogNormal, skewed_columns
 
 _BURN_IN, _STEPS, _MIXTURE_STEPS = 8, 5, 2
 _MOST_ROWS = 20_000  # that a chain learns from
@@ -67,7 +69,8 @@ def _augmented(learned: Learned, model: GaussianModel, rows: EncodedRows, rng: n
     codes = [levels.codes(rows.values[:, levels.col]) for levels in learned.levels]
     kept = slice(None, None, 1 + len(rows.scores) // _MOST_ROWS)
     whole, part = (rows.scores, codes), (np.ascontiguousarray(rows.scores[kept]), [code[kept] for code in codes])
-    ensemble, gaussians = learned.ensemble, _gaussian_chain(model, learned.levels, part, rng)
+    start = _Parameters(model, learned.levels, skewed_columns(part[0], learned.scale, learned.encoding.is_amount, rng))
+    ensemble, gaussians = learned.ensemble, _gaussian_chain(start, part, rng)
     weights = np.ones(1)
     if ensemble:
         weights = np.vstack([ensemble.number_weights, np.ones(ensemble.number_weights.shape[1])])
@@ -80,30 +83,42 @@ def _augmented(learned: Learned, model: GaussianModel, rows: EncodedRows, rng: n
                 drawn = _next_mixture(fitted, *_from_mixture(drawn, learned.levels, part, rng), learned.levels, rng)
             yield _from_mixture(drawn, learned.levels, whole, rng)[0]
         else:
-            yield _from_gaussian(*next(gaussians), whole, rng)
+            yield _from_gaussian(next(gaussians), whole, rng)
 
 
-def _gaussian_chain(
-    fitted: GaussianModel, levels: list[Levels], given: _Draw, rng: np.random.Generator
-) -> Iterator[tuple[GaussianModel, list[Levels]]]:
-    model, current, n, steps = fitted, levels, len(given[0]), _BURN_IN
+class _Parameters(NamedTuple):
+    model: GaussianModel
+    levels: list[Levels]
+    skewed: list[LogNormal]
+
+
+def _gaussian_chain(start: _Parameters, given: _Draw, rng: np.random.Generator) -> Iterator[_Parameters]:
+    fitted, current, n, steps = start.model, start, len(given[0]), _BURN_IN
     prior = np.array([max(fitted.count - n, 0) + len(fitted.mean) + 2])
     while True:
         for _ in range(steps):
-            filled, codes = _from_gaussian(model, current, given, rng)
+            filled, codes = _from_gaussian(current, given, rng)
             seen = ComponentMoments.of(filled, np.empty((n, 0)), np.zeros(n, int), 1)
             means, covariances = _drawn_parameters(prior, fitted.mean[None], fitted.covariance[None], seen, rng)
-            model = GaussianModel(means[0], covariances[0], fitted.count)
-            current = [
+            levels = [
                 replace(old, shares=(prior * old.shares + n * level_shares(code, len(old.values))) / (prior + n))
-                for old, code in zip(levels, codes, strict=True)
+                for old, code in zip(start.levels, codes, strict=True)
             ]
+            skewed = [column.refitted(filled, rng) for column in start.skewed]
+            current = _Parameters(GaussianModel(means[0], covariances[0], fitted.count), levels, skewed)
         steps = _STEPS
-        yield model, current
+        yield current
 
 
-def _from_gaussian(model: GaussianModel, levels: list[Levels], given: _Draw, rng: np.random.Generator) -> _Draw:
+def _from_gaussian(parameters: _Parameters, given: _Draw, rng: np.random.Generator) -> _Draw:
+    model, levels, skewed = parameters
     scores, codes = _with_levels(lambda scores: model.predict(scores, None), levels, given, rng)
+    for column in skewed:
+        if len(rows := np.flatnonzero(np.isnan(scores[:, column.col]))):
+            own = np.nonzero(np.isnan(scores[rows]))[1] == column.col
+            found = Prediction(*(side[own] for side in model.predict(scores[rows], None)))
+            marginal = model.mean[column.col], model.covariance[column.col, column.col]
+            scores[rows, column.col] = column.draw(found, *marginal, rng)
     return with_fills(scores, model.draw(scores, None, rng)), codes
 
 

@@ -31,11 +31,11 @@ class Recipe(NamedTuple):
     sweeps: int
 
 
-_RECIPES = (Recipe((4, 8, 16), 40, 1.5, 2), Recipe((32, 48, 64), 12, 0.3, 4))  # smooth, and detailed
+_RECIPES = (Recipe((6, 16), 40, 1.5, 2), Recipe((32, 64), 12, 0.3, 4))  # smooth, and detailed
 _FEWEST_ROWS, _MOST_ROWS, _MOST_COORDINATES = 100, 10_000, 128
 _LEAST_VARIANCE, _NOISE_SHARE, _LEVEL_VARIANCE = 1e-3, 0.1, 0.1  # the floors under a component's variances
 _POOLED_SPREAD, _COLUMN_SPREAD = 0.3, 0.2  # the prior standard deviations of the weights
-_PROBED_CELLS, _PROBED_ROWS, _NEIGHBOURS, _PROBED_CORRELATION = 600, 1536, 6, 0.15
+_PROBED_CELLS, _PROBED_ROWS, _NEIGHBOURS, _PROBED_CORRELATION = 400, 1536, 6, 0.15
 _BLOCK_ROWS = 4096
 
 
@@ -117,14 +117,14 @@ class EnsembleTrial:
         if self._counted:
             return True
         cells = np.arange(0, len(holdout.truth), 1 + len(holdout.truth) // _PROBED_CELLS)
-        others = np.linspace(0, n - 1, min(n, _PROBED_ROWS) // _NEIGHBOURS * _NEIGHBOURS).astype(int)
+        each = min(n, max(holdout.given.size // 40, _PROBED_ROWS // 4), _PROBED_ROWS) // _NEIGHBOURS
+        others = np.linspace(0, n - 1, each * _NEIGHBOURS).astype(int).reshape(each, -1).T.ravel()
         filled, cols = with_fills(holdout.given, fills), holdout.cols[cells, None]
         queries, points = (filled[some].clip(-9, 9).astype(np.float32) for some in (holdout.rows[cells], others))
-        nearness = queries @ points.T - np.einsum("ij,ij->i", points, points) / 2
-        nearness -= np.where(np.isnan(holdout.given[others]).T, np.float32(np.inf), 0)[cols[:, 0]]
-        nearest = nearness.reshape(len(cells), _NEIGHBOURS, -1).argmax(2) + np.arange(
-            0, len(others), len(others) // _NEIGHBOURS
-        )
+        unfit = np.where(np.isnan(holdout.given[others]).T, np.inf, (points**2).sum(1) / 2)  # by column
+        nearness = queries @ points.T
+        nearness -= np.ascontiguousarray(unfit)[cols[:, 0]]
+        nearest = nearness.reshape(len(cells), _NEIGHBOURS, each).argmax(2) + each * np.arange(_NEIGHBOURS)
         hints = rows.residuals(filled[others])[nearest, cols].mean(1) / rows.noise[cols[:, 0]]
         misses = (holdout.truth - linear.mean)[cells] / np.sqrt(linear.variance[cells])
         hints, misses = (np.tanh(side / (2 * np.abs(side).mean() + 1e-300)) for side in (hints, misses))

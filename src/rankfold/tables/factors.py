@@ -97,7 +97,8 @@ class FactorTrial:
         """`judge` is given the predictions at `cells`."""
         self._scores, self._judge, self._cells, self._seed = scores, judge, cells, seed
         self._weights, self._usual_square, self.error = np.ones(scores.shape[1]), np.inf, np.inf
-        self._solver = self._start(None)
+        self._solver, self._n_sweeps = self._start(None), 0
+        self._predicted: tuple[int, Prediction] | None = None
 
     @property
     def model(self) -> Factors:
@@ -106,13 +107,15 @@ class FactorTrial:
 
     @property
     def prediction(self) -> Prediction:
-        return self.model.predict(self._scores, None)
+        if not self._predicted or self._predicted[0] != self._n_sweeps:
+            self._predicted = self._n_sweeps, self.model.predict(self._scores, None)
+        return self._predicted[1]
 
     def sweeps(self) -> Iterator[None]:
         rescalings = 2
         while True:
             for sweep in range(_ROUND):
-                settled = self._solver.step().stop_reason
+                settled = self._step()
                 if not sweep and np.isinf(self.error):
                     self.error = self._error()
                 yield
@@ -127,7 +130,7 @@ class FactorTrial:
         self._scores = scores
         self._solver = self._start(self._estimate())
         for _ in range(3):
-            self._solver.step()
+            self._step()
             yield
 
     def widened(self, scores: Array) -> Factors:
@@ -161,6 +164,11 @@ class FactorTrial:
     def _start(self, start: Estimate | None) -> LearnedDamping:
         entries = LocalBackend.from_triplets(as_triplets((self._scores / self._weights).astype(np.float32)))
         return LearnedDamping(entries, max_rank=_MAX_RANK, seed=self._seed, start=start)
+
+    def _step(self) -> bool:
+        """Whether the solver has settled."""
+        self._n_sweeps += 1
+        return self._solver.step().stop_reason is not None
 
     def _estimate(self) -> Estimate:
         return self._solver.estimate()

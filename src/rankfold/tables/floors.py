@@ -13,12 +13,12 @@ from rankfold.base.arrays import Array
 from rankfold.tables.censoring import NO_FLOORS, Floors, together
 from rankfold.tables.predictor import RowModel, with_fills
 
-_LOW, _SURE = -0.25, 4  # how far below its mean a suspect's fills lie, in standard deviations and in standard errors
+_LOW, _SURE = -0.25, 3  # how far below its mean a suspect's fills lie, in standard deviations and in standard errors
 _HIGH, _MOST_FALLEN = -0.75, 0.15  # a fill that no floor would explain, and a share of the rows
 _LEAST_VALUES, _LEAST_SEEN = 20, 0.2  # the number and share of its values that can show a column's lower edge
 _EVIDENCE = 10  # a log likelihood ratio
 _MOST_BACKGROUND = 0.5  # the share of a column's gaps that its floor may leave unexplained
-_MOST_ROWS, _MOST_TURNS, _STEPS = 2000, 12, 20
+_MOST_ROWS, _MOST_TURNS, _MOST_PATTERNS, _STEPS = 2000, 12, 64, 20
 _DRIVERS = 8  # the columns from which a rival's index is made
 # The parameters: x's intercept, slope and log deviation; the index's terms in 1, x and two regressors; logit ρ.
 _OWN_VALUE, _REGRESSORS = np.array([1, 1, 1, 1, 1, 0, 0, 1]), np.array([1, 1, 1, 1, 0, 1, 1, 1])
@@ -27,16 +27,30 @@ _START, _PRIOR_PRECISION = np.array([0, 1, 0, -1, 0, 0, 0, -4]), np.array([0, 1,
 
 def find_floors(scores: Array, gaps: Array, fills: Array, model: RowModel, allowed: Array) -> Floors:
     """`gaps` marks the missing cells that have no stated limit, and `fills` are `model`'s for those."""
-    places, cols = np.divmod(np.flatnonzero(gaps), len(allowed))
-    # A few rows that lose several high values at once may have fallen in those columns, and say nothing of chance gaps.
-    high = np.bincount(places, fills > _HIGH, len(gaps))
-    fallen = together(high, high.mean())
-    if fallen.any() and fallen.mean() < _MOST_FALLEN:
+    n, p = gaps.shape
+    places, cols = np.divmod(np.flatnonzero(gaps), p)
+    counts, low = np.bincount(cols, minlength=p), np.bincount(cols, fills < _HIGH, p)
+    allowed = allowed & (n - counts >= max(_LEAST_VALUES, _LEAST_SEEN * n))
+    if not (allowed & (low > np.maximum(_SURE, -_LOW * counts))).any():
+        return NO_FLOORS
+    if 0 < (fallen := _fallen_rows(gaps, places[fills > _HIGH], cols[fills > _HIGH])).mean() < _MOST_FALLEN:
         cols, fills, scores, gaps = cols[~fallen[places]], fills[~fallen[places]], scores[~fallen], gaps[~fallen]
-    counts, sums, squares = (np.bincount(cols, part, len(allowed)) for part in (None, fills, fills**2))
-    allowed = allowed & (len(gaps) - counts >= max(_LEAST_VALUES, _LEAST_SEEN * len(gaps)))
-    suspects = np.flatnonzero(allowed & (sums < _LOW * counts) & (sums < -_SURE * np.sqrt(squares)))
+    counts, sums, squares = (np.bincount(cols, part, p) for part in (None, fills, fills**2))
+    run_length = counts / np.maximum((gaps[1:] > gaps[:-1]).sum(0), 1)  # the cells of one outage count once
+    suspects = np.flatnonzero(allowed & (sums < _LOW * counts) & (sums < -_SURE * np.sqrt(squares * run_length)))
     return _tested(scores, gaps, model, suspects) if len(suspects) else NO_FLOORS
+
+
+def _fallen_rows(gaps: Array, places: Array, cols: Array) -> Array:
+    """Rows that lose several high values at once, which says nothing of chance gaps, and all that lose those columns.
+
+    `places` and `cols` are those of the gaps whose fills are high.
+    """
+    high = np.zeros_like(gaps)
+    high[places, cols] = True
+    patterns, counts = np.unique(high[together(high.sum(1), len(places) / len(gaps))], axis=0, return_counts=True)
+    patterns = patterns[np.argsort(-counts)[:_MOST_PATTERNS]].astype(np.float32)
+    return np.asarray((~gaps @ patterns.T == 0).any(1))
 
 
 def _tested(scores: Array, gaps: Array, model: RowModel, suspects: Array) -> Floors:

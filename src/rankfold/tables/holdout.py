@@ -11,7 +11,7 @@ SHARE, _MOST_SHARE, _ENOUGH_GAPS = 0.06, 0.12, 1000
 _MOST_COMPARED = 512  # columns, beyond which their patterns are not compared
 _ROUNDS = 6
 _MOST_TAKEN = 0.8  # of the rows; beyond it, too few would be left to judge the complete columns by
-_REPEATED = 0.05  # the share of rows from which repeats matter
+_REPEATED, _MOST_HASHED = 0.05, 24  # the share of rows from which repeats matter, and the columns that show them
 STRETCH = 128  # rows that are sampled together
 _ENOUGH_ROWS, _ENOUGH_ROWS_PER_COLUMN = 30_000, 300
 _ENOUGH_COLUMNS, _ENOUGH_COLUMNS_PER_ROW = 1500, 25
@@ -76,12 +76,12 @@ def sample_columns(missing: Array, rng: np.random.Generator) -> Array | None:
 
 
 def find_twins(table: Array) -> Array | None:
-    """Each row's first copy, if many rows repeat another in all the columns with gaps, and chance cannot explain it."""
+    """Each row's first copy, if many rows repeat another in the columns with gaps, and chance cannot explain it."""
     gappy = np.isnan(table).any(0)
-    bits = np.ascontiguousarray(np.nan_to_num(table[:, gappy] if gappy.any() else table, nan=np.pi)).view(np.uint64)
-    keys = (bits ^ bits >> np.uint64(32)) @ (
-        np.random.default_rng(0).integers(2**63, size=bits.shape[1], dtype="u8") | 1
-    )
+    part = table.take(np.flatnonzero(gappy | ~gappy.any())[:_MOST_HASHED], 1)
+    part.put(np.flatnonzero(np.isnan(part)), np.pi)  # NaN has many bit patterns
+    bits, mixers = part.view(np.uint64), np.random.default_rng(0).integers(2**63, size=part.shape[1], dtype="u8") | 1
+    keys = (bits ^ bits >> np.uint64(32)) @ mixers
     if np.count_nonzero(np.diff(np.sort(keys))) >= (1 - _REPEATED) * len(table) - 1:
         return None
     firsts, which = np.unique(keys, return_index=True, return_inverse=True)[1:]

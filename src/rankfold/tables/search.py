@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from rankfold.base.arrays import Array
+from rankfold.core.holdout import HELPS
 from rankfold.core.loop import Estimate, Step, StopReason
 from rankfold.schema.kinds import Censored, Column
 from rankfold.tables.calibration import Calibration
@@ -220,16 +221,9 @@ class Search:
         else:
             trial = self._start(holdout)
         yield from trial.sweeps()
-        rivals = plain, Scaled(scale, holdout, trial)
-
-        def loss(rival: Scaled) -> float:
-            """Errors in the table's units rest on a few cells of a long tail, so those of the logarithms count too."""
-            fills = _hidden_fills(rival)
-            raw, logs = (np.abs(on.scale.scores_at(fills, holdout.cols) - on.holdout.truth) for on in rivals)
-            return float(raw.sum() * np.linalg.norm(raw) * logs.sum())
-
-        if loss(rivals[1]) < loss(plain):
-            self._best = rivals[1]
+        logged = Scaled(scale, holdout, trial)
+        if _scale_loss(logged, plain, logged) < HELPS**4 * _scale_loss(plain, plain, logged):  # it has four factors
+            self._best = logged
 
     def _learn_limits(self, scores: Array) -> Iterator[None]:
         """Where cells have limits, learn their model, and go on with their expected values put into `scores`."""
@@ -281,9 +275,16 @@ class Search:
                 self._ensemble = ensemble
 
 
-def _hidden_fills(scaled: Scaled) -> Array:
-    """In the table's units."""
-    holdout = scaled.holdout
-    mean, variance = (side[holdout.cells] for side in scaled.trial.prediction)
-    fills = scaled.scale.values(mean, holdout.cols, variance * np.mean((mean - holdout.truth) ** 2) / variance.mean())
-    return fills.clip(np.where(scaled.scale.least >= 0, 0, -np.inf)[holdout.cols])
+def _scale_loss(judged: Scaled, plain: Scaled, logged: Scaled) -> float:
+    """A product of errors. Those in the table's units rest on a few cells of a long tail, and so on the seed.
+
+    So the errors of the logarithms count too, and the residuals of all cells of the other columns, which show on which
+    scale the skewed ones are linear to them.
+    """
+    (scale, holdout, trial), prediction = judged, judged.trial.prediction
+    mean, variance = (side[holdout.cells] for side in prediction)
+    fills = scale.values(mean, holdout.cols, variance * np.mean((mean - holdout.truth) ** 2) / variance.mean())
+    fills = fills.clip(np.where(scale.least >= 0, 0, -np.inf)[holdout.cols])
+    raw, logs = (np.abs(on.scale.scores_at(fills, holdout.cols) - on.holdout.truth) for on in (plain, logged))
+    others = trial.model.residuals(with_fills(holdout.given, prediction.mean))[:, ~logged.scale.logged]
+    return float(raw.sum() * np.linalg.norm(raw) * logs.sum() * (np.sum(others**2) + 0.01 * raw @ raw))
