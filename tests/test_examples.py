@@ -17,6 +17,7 @@ RESULTS = {
     "hyperspectral": ("rankfold: RMS error of", (0.002, 0.012), "median filter: RMS error of", 0.130),
     "positions_from_distances": ("rankfold: position error", (0.2, 0.8), "MDS-MAP: position error", 28.5),
     "protein_expression": ("rankfold: RMS error of", (0.15, 0.27), "nearest samples: RMS error of", 0.643),
+    "radar_imaging": ("rankfold: relative error", (1, 3), "Compressed sensing: relative error", 9.3),
     "recommendation": ("rankfold", (0.8, 0.865), "user and item means", 0.915),
     "sensor_outages": ("rankfold: RMS error of", (0.12, 0.25), "Interpolation: RMS error of", 0.857),
     "spectral_signals": ("rank 6 that it found:", (0.5, 1.5), "at its best:", 16.9),

@@ -7,6 +7,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 
 from rankfold.experiments.trials import diverged, sensing_trial, steps_to
+from rankfold.methods.alecton.solver import Angular
 from rankfold.methods.gd import GD
 from rankfold.methods.scaled_gd import ScaledGD
 from rankfold.planted import relative_error
@@ -27,6 +28,12 @@ def test_a_broken_method_fails_its_claim_and_the_command(cli, tmp_path, monkeypa
     run = cli("reproduce", "invariance", "-o", tmp_path)
     assert (run.status, "FAILED" in run.out) == (1, True)
     assert "**FAILED**" in (tmp_path / "invariance.md").read_text(encoding="utf-8")
+
+
+def test_the_radial_phase_is_put_to_the_test(cli, tmp_path, monkeypatch):
+    assert cli("reproduce", "alecton-radial", "-o", tmp_path).status == 0
+    monkeypatch.setattr(Angular, "radial", lambda self, count: None)
+    assert "FAILED" in cli("reproduce", "alecton-radial", "-o", tmp_path).out
 
 
 def test_chlorine_is_skipped_without_its_file(cli, tmp_path):

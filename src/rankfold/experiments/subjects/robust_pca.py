@@ -2,7 +2,8 @@
 
 A 150 × 150 matrix of rank 3, with up to 2% of each row and column corrupt, from the spectral start with η = 0.5.
 At full size it is 1000 × 1000, of rank 10, with 10% corrupt. The start does depend on κ: setting the errors to
-zero disturbs it by about 0.03 σ₁ here, so that at κ = 50 it misses the weakest direction. See `robust-limit`.
+zero disturbs it by about 0.03 σ₁ here, so that at κ = 50 it misses the weakest direction: a quarter of the problems
+fail, and the rest take up to three times the steps. So κ stops at 20, as the authors' does. See `robust-limit`.
 """
 
 from functools import partial
