@@ -114,7 +114,7 @@ def test_words_help_to_fill_numbers_and_a_new_level_is_no_error():
     mass = np.array([9, 4, 30])[breed] + rng.normal(0, 0.5, N)
     frame = BASE.assign(breed=np.array(["pug", "toy", "boxer"])[breed], mass=np.where(GAPS, np.nan, mass))
     imputer = LowRankImputer().fit(frame)
-    assert rms((imputer.transform(frame).mass - mass)[GAPS]) < mass.std() / 3
+    assert rms((imputer.transform(frame).mass - mass)[GAPS]) < 0.7  # the noise is 0.5
     later = imputer.transform(frame[GAPS][:2].assign(breed=["collie", None]))
     assert later.breed.iloc[0] == "collie"
     assert later.notna().all(axis=None)
@@ -255,3 +255,13 @@ def test_the_report_shows_categories(cli):
     FIELDS.to_csv("t.csv", index=False)
     cli("fill", "t.csv", "--report", "page.html")
     assert 'soil <small>None, clay, sand, "fine"</small>' in html.unescape(Path("page.html").read_text("utf-8"))
+
+
+def test_a_meter_and_a_wind_vane_get_values_that_they_could_show():
+    rng, lost = np.random.default_rng(0), np.repeat(gap_mask(N // 4, 0.1), 4)
+    vane = np.rint(20 * np.sin(np.arange(N) / 9) + rng.normal(0, 4, N)).astype(int) % 360
+    log = pd.DataFrame({"meter": 9000 + rng.poisson(rng.gamma(0.5, 20, N)).cumsum(), "vane": vane}, dtype="Int64")
+    filled = fill(log.mask(lost[:, None] | [False, False]), time_series=True)
+    assert filled.dtypes.tolist() == log.dtypes.tolist()
+    assert filled.meter.is_monotonic_increasing
+    assert abs((filled.vane - vane + 180) % 360 - 180).max() < 30
