@@ -113,3 +113,12 @@ def test_skewed_counts_beat_their_mean_in_few_sweeps(spreads):
     assert (fit.converged, fit.n_iter < 200) == (True, True)
     assert rms(fit.predict(*at) - truth) < 0.9 * rms(given.data.mean() - truth)
     assert rms(fit.predict(*at) - truth) < rms(early.predict(*at) - truth)
+
+
+def test_skewed_amounts_in_communities_are_not_started_again():
+    given, at, truth = skewed_counts(1, 1.3, 1.0)
+    kept = (given.row % 4 == given.col % 4) | (np.arange(given.nnz) % 9 == 0)
+    amounts = given.data[kept] * np.random.default_rng(0).uniform(0.9, 1.1, kept.sum())
+    fit = rf.complete(scipy.sparse.coo_array((amounts, (given.row[kept], given.col[kept])), given.shape))
+    assert (fit.converged, fit.n_iter < 250) == (True, True)
+    assert rms(fit.predict(*at) - truth) < rms(amounts.mean() - truth)

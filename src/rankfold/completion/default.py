@@ -37,7 +37,8 @@ class DefaultMethod(NamedTuple):
         fit, scaling = levels.tried(self.run(entries, first_limits, init, checkpoint))
         if scaling is None:
             return restarts.checked(fit)
-        if is_clustered(entries):  # hidden cells vouch for the fit, but not for the links between its parts
+        # Hidden cells vouch for the fit, but not for the links between its parts. Amounts are too noisy for seams.
+        if not scaling.is_capped and is_clustered(entries):
             scaled = as_entries(scaling.applied(entries.triplets()))
             assert isinstance(scaled, ResidentEntries)
             fit = Restarts(self.run, scaled, limits, self.rng).checked(fit)

@@ -64,7 +64,7 @@ class NoiseLevels:
         """These pause a first fit that would go on to spend a direction on each noisy line.
 
         The entries must not be likely to prove exact: so the stated error has stopped halving as the sweeps double,
-        and they are either too many for that to be a lack of samples, or plainly rounded.
+        and they are either too many for that to be a lack of samples, or plainly counts or amounts.
         """
 
         def watch(progress: Progress) -> bool:
@@ -77,9 +77,11 @@ class NoiseLevels:
                 self._side = _unequal_side(self._sample, noise) if is_noisy else None
             return self._side is not None
 
-        is_rounded = len(np.unique(self._entries.sample)) < len(self._entries.sample) / 10
+        values = self._entries.sample
+        is_rounded = len(np.unique(values)) < len(values) / 2
+        is_skewed = values.min() >= 0 and values.mean(dtype=float) > 3 * np.median(values)
         first_check = _ROUND if self._is_full else 3 * _ROUND  # by when ratings have settled
-        return replace(limits, callback=watch) if self._is_full or is_rounded else limits
+        return replace(limits, callback=watch) if self._is_full or is_rounded or is_skewed else limits
 
     def tried(self, first: Fit) -> tuple[Fit, Scaling | None]:
         """The winner, with the history of all. If it has a scaling, it is a fit to the scaled entries."""

@@ -43,9 +43,14 @@ class Logistic:
         return 1 / (1 + np.exp(-logits.clip(-_LARGEST, _LARGEST)))
 
     def interval(self, logits: Array, deviations: Array, level: float, weights: Array) -> tuple[Array, Array]:
-        """Of the chance, since one of a new entry would nearly always run from 0 to 1."""
-        margin = scipy.special.ndtri((1 + level) / 2) * deviations
-        return self.mean(logits - margin), self.mean(logits + margin)
+        """Of the chance, since one of a new entry would nearly always run from 0 to 1.
+
+        Fitted logits are those of the expected chance, and so nearer zero than the true ones by as much as they are
+        uncertain. The gain that undoes this is the probit approximation's, with the variance doubled as measured.
+        """
+        margin, gain = scipy.special.ndtri((1 + level) / 2) * deviations, np.sqrt(1 + np.pi / 4 * deviations**2)
+        low, high = np.minimum(gain * (logits - margin), logits), np.maximum(gain * (logits + margin), logits)
+        return self.mean(low), self.mean(high)
 
 
 @dataclass(frozen=True)
