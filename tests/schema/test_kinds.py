@@ -192,6 +192,8 @@ def test_a_column_that_a_group_never_has_is_named_and_may_be_left(cli):
         assert fill(frame).births.notna().all()
     with pytest.warns(UserWarning, match="Those gaps are kept"):
         assert_array_equal(fill(frame, keep_absent=True).births.isna(), sex == "male")
+    with pytest.warns(UserWarning, match="births where sex is male. Those gaps are kept"):
+        assert_array_equal(fill(frame, keep_absent=True, group_column="sex").births.isna(), sex == "male")
     frame.to_csv("t.csv", index=False)
     assert "births where sex is male" in cli("fill", "t.csv", "--keep-absent").err
     assert_array_equal(read("t.filled.csv").births.isna(), sex == "male")

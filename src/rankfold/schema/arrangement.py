@@ -120,12 +120,14 @@ def arrange(
         columns, values = [schema.columns[at] for at in schema.measured], arranged.values
 
     times, groups = timeline.times if times is None else times, timeline.groups if groups is None else groups
-    series = None if groups is None else np.unique(groups.astype(str), return_inverse=True)[1]
+    # One of the wrong length is refused by the model.
+    labels = groups.astype(str) if groups is not None and groups.shape == values.shape[:1] else None
+    series = None if labels is None else np.unique(labels, return_inverse=True)[1]
     told = {table.titles[at] for at in settings.told_kinds(table)}
-    if series is not None and series.shape == values.shape[:1]:
+    if series is not None:
         for at in np.flatnonzero(constant_within(values, series)).tolist():
             columns[at] = replace(columns[at], per_subject=columns[at].name not in told)
-    if in_order and all(part is None or part.shape == values.shape[:1] for part in (times, series)):
+    if in_order and (times is None or times.shape == values.shape[:1]):
         order = np.arange(len(values)) if times is None else np.argsort(times, kind="stable")
         series = np.zeros(len(values), np.int8) if series is None else series
         order = order[np.argsort(series[order], kind="stable")]
@@ -140,7 +142,8 @@ def arrange(
         decided = dict(zip(schema.measured.tolist(), columns, strict=True))
         schema = replace(schema, columns=tuple(decided.get(at, column) for at, column in enumerate(schema.columns)))
     remembered = timeline._replace(times=None, groups=None)
-    arrangement = Arrangement(schema, columns, remembered, pivot, find_absences(columns, values), table.has_labels)
+    absences = find_absences(columns, values, labels)
+    arrangement = Arrangement(schema, columns, remembered, pivot, absences, table.has_labels)
     return arrangement, _with_limits(arranged, columns)._replace(timeline=timeline)
 
 

@@ -24,8 +24,9 @@ class Absence(NamedTuple):
     """A column that is never observed where another has a certain level, as pregnancies are not among men."""
 
     column: int
-    by: int
-    level: float
+    by: int | None
+    """None for the table's series, each of which has a label for its level."""
+    level: float | str
 
 
 def number_columns(columns: Sequence[Column], values: Array, ends: Array, is_exact: Array) -> list[Column]:
@@ -105,28 +106,29 @@ def constant_within(values: Array, subjects: Array) -> Array:
     return ~(high > low).any(0) & differ & ((n_values - n_subjects >= _EVIDENCE) | is_once)
 
 
-def find_absences(columns: Sequence[Column], values: Array) -> list[Absence]:
+def find_absences(columns: Sequence[Column], values: Array, groups: Array | None) -> list[Absence]:
     """Where the column's rate of observation elsewhere would have given many values."""
-    groupings = [at for at, column in enumerate(columns) if 1 < len(column.levels) < 127][:_MOST_GROUPINGS]
+    levelled = [at for at, column in enumerate(columns) if 1 < len(column.levels) < 127][:_MOST_GROUPINGS]
+    groupings: list[tuple[int | None, Array, Array]] = [
+        (at, np.array(columns[at].levels), values[:, at]) for at in levelled
+    ]
+    if groups is not None and 1 < len(labels := np.unique(groups)) <= _MOST_GROUPINGS:
+        groupings.append((None, labels, groups))
     if not groupings or len(values) > 64 * _JUDGED_ROWS:
         return []
     seen = values == values
     gappy = np.flatnonzero((counts := seen.sum(0)) < len(values))
-    bits, found = np.packbits(seen[:, gappy], axis=1), dict[int, list[Absence]]()
-    for by in groupings if len(gappy) else ():
-        codes = np.searchsorted(columns[by].levels, values[:, by]).astype(np.int8)  # a gap comes last
-        order, sizes = np.argsort(codes, kind="stable"), np.bincount(codes, minlength=len(columns[by].levels))
+    bits, widest = np.packbits(seen[:, gappy], axis=1), dict[int, tuple[int, list[Absence]]]()
+    for by, levels, cells in groupings if len(gappy) else ():
+        codes = np.searchsorted(levels, cells).astype(np.int8)  # a gap comes last
+        order, sizes = np.argsort(codes, kind="stable"), np.bincount(codes)
         present = np.flatnonzero(sizes)
         ever = np.bitwise_or.reduceat(bits.take(order, 0), (sizes.cumsum() - sizes)[present])
-        for place, col in np.argwhere(np.unpackbits(ever, axis=1, count=len(gappy)) == 0).tolist():
-            code, at = present[place], int(gappy[col])
-            is_clear = sizes[code] * counts[at] >= _EVIDENCE * (len(values) - sizes[code]) and sizes[code] >= _EVIDENCE
-            if is_clear and code < len(columns[by].levels):
-                found.setdefault(at, []).append(Absence(at, by, columns[by].levels[code]))
-
-    def widest(some: list[Absence]) -> list[Absence]:
-        """Those of the grouping that accounts for most gaps."""
-        shares = {a.by: np.isin(values[:, a.by], [b.level for b in some if b.by == a.by]).sum() for a in some}
-        return [absence for absence in some if absence.by == max(shares, key=shares.__getitem__)]
-
-    return [absence for at in sorted(found) for absence in widest(found[at])]
+        size = sizes[present, None]
+        is_clear = (size * counts[gappy] >= _EVIDENCE * (len(values) - size)) & (size >= _EVIDENCE)
+        is_absent = is_clear & (np.unpackbits(ever, axis=1, count=len(gappy)) == 0) & (present < len(levels))[:, None]
+        for col in np.flatnonzero(is_absent.any(0)).tolist():
+            at, absent = int(gappy[col]), present[is_absent[:, col]]
+            if (n_gaps := sizes[absent].sum()) > widest.get(at, (0, []))[0]:  # the grouping that accounts for most
+                widest[at] = n_gaps, [Absence(at, by, level) for level in levels[absent].tolist()]
+    return [absence for at in sorted(widest) for absence in widest[at][1]]

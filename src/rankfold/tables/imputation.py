@@ -91,11 +91,13 @@ class Imputation:
 
     def remarks(self, way_to_keep: str) -> list[str]:
         """What the user should know about gaps that are not missing at random."""
-        columns, groups, lines = self.arrangement.columns, dict[tuple[int, int], list[str]](), []
+        columns, groups, lines = self.arrangement.columns, dict[tuple[int, str], list[str]](), []
         for at, by, level in self.arrangement.absences:
-            groups.setdefault((at, by), []).append(columns[by].spelled(level))
+            name = columns[by].name if by is not None else " and ".join(self.arrangement.timeline.group_names)
+            spelled = str(level) if by is None else columns[by].spelled(float(level))
+            groups.setdefault((at, name or "the group"), []).append(spelled)
         absent = [
-            f"{columns[at].name} where {columns[by].name} is {listed(levels, 3).replace(', ', ' or ')}"
+            f"{columns[at].name} where {by} is {listed(levels, 3).replace(', ', ' or ')}"
             for (at, by), levels in groups.items()
         ]
         if absent:
@@ -132,12 +134,14 @@ class Imputation:
         absences = self.arrangement.absences if self.keep_absent else ()
         # By the best fill of the group, so that every copy has the same gaps.
         best = self.model.fill(values, **context(arranged)) if absences else values
+        labels = np.asarray(arranged.timeline.groups if absences else None).astype(str)
         for copy in copies:
             if np.isnan(copy).any():
                 raise InputError("The fit broke down, and gives no fills. Check the table's largest values.")
             copy[:, whole] = np.where(np.isnan(values[:, whole]), np.rint(copy[:, whole]), copy[:, whole])
             for at, by, level in absences:
-                copy[np.isnan(values[:, at]) & (abs(best[:, by] - level) < 0.5), at] = np.nan
+                is_member = labels == level if by is None else abs(best[:, by] - float(level)) < 0.5
+                copy[np.isnan(values[:, at]) & is_member, at] = np.nan
         return list(map(arranged.restored, copies))
 
 
