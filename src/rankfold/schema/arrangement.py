@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -62,6 +63,16 @@ class Arrangement:
     is_named: bool
     """Whether the columns have names, or only positions."""
 
+    @cached_property
+    def marked(self) -> dict[int, Column]:
+        """The columns that are more than plain amounts. A wide table has few."""
+        plain = Column("")
+        return {
+            at: column
+            for at, column in enumerate(self.columns)
+            if column.kind is not plain.kind or column.per_subject or column.bounds is not plain.bounds
+        }
+
     def read(self, table: Container, given: MeasuredCells) -> ArrangedTable:
         """A later table, of which `Schema.read` has `given` the cells."""
         arranged, rows = _as_matrix(table, self.schema, given, self.pivot)
@@ -75,7 +86,7 @@ class Arrangement:
     def from_json(cls, text: str) -> "Arrangement":
         schema, wide, timeline, pivot, absences, is_named = json.loads(text)
         schema = Schema.from_json(schema)
-        columns = Schema.from_json(wide).columns if pivot else [schema.columns[at] for at in schema.measured]
+        columns = Schema.from_json(wide).columns if pivot else [schema.columns[at] for at in schema.measured.tolist()]
         return cls(
             schema, columns, Timeline(*timeline), pivot and Pivot(*pivot), [Absence(*a) for a in absences], is_named
         )
@@ -101,23 +112,22 @@ def arrange(
         schema = schema.with_kinds({variable: Kind.VARIABLE} | dict.fromkeys(others, Kind.TEXT))
         given = schema.read(table)
     arranged, rows = _as_matrix(table, schema, given, pivot)
-    columns, values = [schema.columns[at] for at in schema.measured], arranged.values
+    columns, values = [schema.columns[at] for at in schema.measured.tolist()], arranged.values
     if pivot:
         value = columns.pop([column.name for column in columns].index(pivot.value))
         is_exact = np.full(len(pivot.variables), table.stored.get(table.position_of(pivot.value)) is Kind.WHOLE)
         variables = [Column(name, bounds=value.bounds) for name in pivot.variables]
         columns += number_columns(variables, wide := values[:, len(columns) :], extremes(wide), is_exact)
 
-    numeric = [at for at, column in enumerate(columns) if not column.is_class]
-    judged = values[:, numeric[:16]] if table.has_labels else values[:, :0]
+    judged = values[:, [at for at, column in enumerate(columns[:64]) if not column.is_class][:16] * table.has_labels]
     timeline = find_timeline(rows, schema, judged, settings, wanted=in_order and times is None)
-    if timeline.groups is None and groups is None:
+    if timeline.groups is None and groups is None and table.has_labels:
         timeline = _with_subjects(rows, schema, values, timeline)
     many = [table.position_of(name) for name in timeline.group_names if timeline.times is not None and not pivot]
     if many := [at for at in many if len(schema.columns[at].levels) > _MOST_DUMMIES and not table.has_gaps(at)]:
         schema = schema.with_kinds(dict.fromkeys(many, Kind.GROUP))
         arranged = _as_matrix(table, schema, schema.read(table), None)[0]
-        columns, values = [schema.columns[at] for at in schema.measured], arranged.values
+        columns, values = [schema.columns[at] for at in schema.measured.tolist()], arranged.values
 
     times, groups = timeline.times if times is None else times, timeline.groups if groups is None else groups
     # One of the wrong length is refused by the model.
@@ -138,7 +148,7 @@ def arrange(
             columns[at] = replace(
                 columns[at], limit=float(np.fmin.reduce(values[:, at]) if np.isnan(stated) else stated)
             )
-    if not pivot:
+    if not pivot and (in_order or series is not None or censored is not None):
         decided = dict(zip(schema.measured.tolist(), columns, strict=True))
         schema = replace(schema, columns=tuple(decided.get(at, column) for at, column in enumerate(schema.columns)))
     remembered = timeline._replace(times=None, groups=None)
@@ -154,7 +164,7 @@ def _as_matrix(
     values, censored = given.values, given.censored
     if pivot:
         rows, codes = pivot.places(table)
-        value = [schema.columns[at].name for at in schema.measured].index(pivot.value)
+        value = [schema.columns[at].name for at in schema.measured.tolist()].index(pivot.value)
         shape = rows.max() + 1, values.shape[1] - 1 + len(pivot.variables)
         cols = np.arange(values.shape[1])
         origins = rows[:, None] * shape[1] + cols - (cols > value)

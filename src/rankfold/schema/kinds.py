@@ -32,10 +32,10 @@ class Kind(StrEnum):
     @property
     def is_measured(self) -> bool:
         """Whether a model sees such a column. The others pass through as they are."""
-        return self in _MEASURED
+        return self in MEASURED
 
 
-_MEASURED = {Kind.AMOUNT, Kind.WHOLE, Kind.BINARY, Kind.ORDINAL, Kind.CATEGORY, Kind.ANGLE, Kind.TOTAL}
+MEASURED = {Kind.AMOUNT, Kind.WHOLE, Kind.BINARY, Kind.ORDINAL, Kind.CATEGORY, Kind.ANGLE, Kind.TOTAL}
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,8 +46,8 @@ def find_pivot(table: Container, schema: Schema, values: Array) -> tuple[Pivot, 
 
     Those, such as a unit or a flag, differ between the rows of one occasion.
     """
-    numeric = [at for at in schema.measured.tolist() if not schema.columns[at].is_class]
-    if not (table.has_labels and 0 < len(numeric) <= _MOST_NUMBERS):
+    numeric = [at for at in schema.measured.tolist() if not schema.columns[at].is_class] if table.has_labels else []
+    if not 0 < len(numeric) <= _MOST_NUMBERS:
         return None
     measured, n_rows = dict(zip(schema.measured.tolist(), values.T, strict=True)), len(values)
     words = [at for at in measured if at not in numeric and not np.isnan(measured[at]).any()]

@@ -20,7 +20,7 @@ from rankfold.schema.categories import level_codes, numbered_column, word_column
 from rankfold.schema.cells import CodedColumns, MeasuredCells, by_codes, refuse_others, split_limits, without_codes
 from rankfold.schema.codes import as_codes, is_code, refuse_codes
 from rankfold.schema.containers import Container, as_frame
-from rankfold.schema.kinds import Column, Kind
+from rankfold.schema.kinds import MEASURED, Column, Kind
 from rankfold.schema.labels import find_labels
 from rankfold.schema.limits import extremes
 from rankfold.schema.measures import as_kind, number_columns
@@ -42,7 +42,7 @@ class Schema:
     @cached_property
     def measured(self) -> Array:
         """The positions of the columns that a model sees."""
-        return np.flatnonzero([column.kind.is_measured for column in self.columns])
+        return np.flatnonzero([column.kind in MEASURED for column in self.columns])
 
     @cached_property
     def left(self) -> dict[int, Kind]:
@@ -153,7 +153,7 @@ class Schema:
 
     @cached_property
     def _codes(self) -> CodedColumns:
-        return by_codes([self.columns[at].missing for at in self.measured if not self.columns[at].labels])
+        return by_codes([column.missing for at in self.measured.tolist() if not (column := self.columns[at]).labels])
 
 
 def find_schema(table: Container, settings: DataSettings, *, stream: bool = False, mixed: bool = False) -> Schema:
@@ -165,33 +165,16 @@ def find_schema(table: Container, settings: DataSettings, *, stream: bool = Fals
     codes, everything = settings.codes(table), np.arange(len(table.names))
     values, is_text = without_codes(table, everything, by_codes(codes))
     least, most = spans = extremes(values)
-    kinds = {at: Kind.TEXT if kind.is_measured else kind for at, kind in find_labels(table, values, is_text).items()}
     told = settings.told_kinds(table) if mixed else {}
-    numeric = table.numeric() if isinstance(settings.ignore, list) and not (settings.ignore or table.uses_flags) else []
-    for at in (*settings.positions(table, "use"), *numeric):
-        kinds.pop(at, None)
-    for at, kind in told.items():
-        kinds.pop(at, None)
-        is_worded = is_text[:, at].any() or table.stored.get(at) in (Kind.TEXT, Kind.CATEGORY, Kind.ORDINAL)
-        if isinstance(kind, list) or not kind.is_measured or (is_worded and kind in _LEVELLED):
-            kinds[at] = Kind.TEXT if isinstance(kind, list) or kind.is_measured else kind
-    for at in np.flatnonzero(np.isnan(least)).tolist():
-        is_padding = table.has_labels and table.titles[at] == f"column {at + 1}" != table.titles[0]
-        if (is_padding or not stream) and not is_text[:, at].any() and kinds.get(at) is not Kind.TEXT:
-            kinds[at] = Kind.EMPTY
-    for setting, kind in (("ignore", Kind.IGNORED), ("time_column", Kind.TIME), ("group_column", Kind.GROUP)):
-        kinds |= dict.fromkeys(settings.positions(table, setting), kind)
-
-    measured = np.setdiff1d(everything, np.array(list(kinds), int))
+    kinds = _set_aside(table, settings, told, values, is_text, np.isnan(least), stream)
+    measured = np.delete(everything, list(kinds))
     if len(measured) < len(everything):
         values, is_text = values.take(measured, 1), is_text[:, measured]
     if not stream:
         refuse_others(table, measured, values, split_limits(table, measured, values, is_text)[1] if mixed else is_text)
-    called = (measured + 1).tolist() if table.uses_flags else [table.names[at] for at in measured]
-    keep = [
-        *settings.kept,
-        *(end for at, kind in told.items() if kind is Kind.CATEGORY for end in (least[at], most[at])),
-    ]
+    called = (measured + 1).tolist() if table.uses_flags else [table.names[at] for at in measured.tolist()]
+    classes = [at for at, kind in told.items() if kind is Kind.CATEGORY]  # whose codes may lie anywhere
+    keep = [*settings.kept, *spans[:, classes].flat]
     refuse_codes(values, keep, lambda row, at: table.place(row, measured[at]), flags=table.uses_flags, columns=called)
 
     ends = settings.ends(table, measured)
@@ -204,21 +187,50 @@ def find_schema(table: Container, settings: DataSettings, *, stream: bool = Fals
         columns[at] = replace(columns[at], bounds=tuple(ends[:, at].tolist()))
     if not mixed:
         return Schema(tuple(columns))
-    is_exact = np.array([table.stored.get(at) is Kind.WHOLE for at in measured.tolist()])
-    found = (
-        number_columns([columns[at] for at in measured], values, spans[:, measured], is_exact) if len(measured) else []
-    )
-    for place, (at, column) in enumerate(zip(measured.tolist(), found, strict=True)):
-        said = told.get(at)
-        columns[at] = (
-            as_kind(columns[at], said, values[:, place], is_exact[place]) if isinstance(said, Kind) else column
-        )
+    is_exact = np.isin(measured, [at for at, kind in table.stored.items() if kind is Kind.WHOLE])
+    amounts = [columns[at] for at in measured.tolist()]
+    for at, column in zip(
+        measured.tolist(), number_columns(amounts, values, spans[:, measured], is_exact), strict=True
+    ):
+        columns[at] = column
+    for at, said in told.items():
+        if at not in kinds and isinstance(said, Kind):
+            place = int(measured.searchsorted(at))
+            columns[at] = as_kind(amounts[place], said, values[:, place], is_exact[place])
     for at, kind in kinds.items():
         if kind is Kind.TEXT and told.get(at) is not Kind.TEXT:
             columns[at] = word_column(table, at, codes[at], settings.kept, told.get(at))
         elif kind is Kind.ID and at not in told:
             columns[at] = numbered_column(table, at, columns[at])
     return Schema(tuple(columns), "kept" if "limits" in settings.kept else "filled")
+
+
+def _set_aside(
+    table: Container,
+    settings: DataSettings,
+    told: Mapping[int, Kind | list[str]],
+    values: Array,
+    is_text: Array,
+    has_no_number: Array,
+    stream: bool,
+) -> dict[int, Kind]:
+    """The columns that hold no measured numbers. Those of words are text, until they prove to be categories."""
+    kinds = {at: Kind.TEXT if kind.is_measured else kind for at, kind in find_labels(table, values, is_text).items()}
+    numeric = table.numeric() if isinstance(settings.ignore, list) and not (settings.ignore or table.uses_flags) else []
+    for at in (*settings.positions(table, "use"), *numeric):
+        kinds.pop(at, None)
+    for at, kind in told.items():
+        kinds.pop(at, None)
+        is_worded = is_text[:, at].any() or table.stored.get(at) in (Kind.TEXT, Kind.CATEGORY, Kind.ORDINAL)
+        if isinstance(kind, list) or not kind.is_measured or (is_worded and kind in _LEVELLED):
+            kinds[at] = Kind.TEXT if isinstance(kind, list) or kind.is_measured else kind
+    for at in np.flatnonzero(has_no_number).tolist():
+        is_padding = table.has_labels and table.titles[at] == f"column {at + 1}" != table.titles[0]
+        if (is_padding or not stream) and not is_text[:, at].any() and kinds.get(at) is not Kind.TEXT:
+            kinds[at] = Kind.EMPTY
+    for setting, kind in (("ignore", Kind.IGNORED), ("time_column", Kind.TIME), ("group_column", Kind.GROUP)):
+        kinds |= dict.fromkeys(settings.positions(table, setting), kind)
+    return kinds
 
 
 def frame_matrix(X: Any, missing: Codes | Mapping[Hashable, Codes] = None, keep: Codes = None) -> Any:

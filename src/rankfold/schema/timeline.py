@@ -71,7 +71,7 @@ def find_timeline(
     kinds = (Kind.TEXT, Kind.ID, Kind.COUNTER, Kind.TIME)
     labels = [at for at, kind in schema.left.items() if kind in kinds][: _MOST_LABELS * wanted]
     timely = time or [at for at in labels if schema.left[at] is Kind.TIME]
-    classes = [at for at, column in enumerate(schema.columns) if wanted and column.is_class and not table.has_gaps(at)]
+    classes = [at for at, column in enumerate(schema.columns * wanted) if column.is_class and not table.has_gaps(at)]
     series_labels = sorted(labels + classes)[: _MOST_LABELS * wanted]
     if wanted and not time and table.has_labels:  # shuffled rows may have a year and a month among their measurements
         timely += [at for at in schema.measured.tolist() if names_a_time(table.titles[at]) and _is_regular(table, at)]

@@ -53,11 +53,13 @@ class Imputation:
         arrangement, arranged = arrange(
             table, schema, given, settings, in_order=bool(time_series), times=times, groups=groups
         )
-        arranged, columns = beside(arranged, times, groups), arrangement.columns
-        low, high = np.array([column.bounds for column in columns]).T
+        arranged, marked = beside(arranged, times, groups), arrangement.marked
+        low, high = np.full((2, len(arrangement.columns)), np.nan)
+        for at, column in marked.items():
+            low[at], high[at] = column.bounds
         model = fit_table(
             arranged.values,
-            columns=columns,
+            columns=arrangement.columns if marked else None,
             bounds=(low, high),
             time_series=time_series,
             **context(arranged),
@@ -129,8 +131,8 @@ class Imputation:
             return cls(arrangement, from_arrays(arrays), bool(arrays["keep_absent"]))
 
     def _finished(self, arranged: ArrangedTable, copies: Sequence[Array]) -> list[Array]:
-        columns, values = self.arrangement.columns, arranged.values
-        whole = [at for at, column in enumerate(columns) if _is_rounded_here(column)]
+        values = arranged.values
+        whole = [at for at, column in self.arrangement.marked.items() if _is_rounded_here(column)]
         absences = self.arrangement.absences if self.keep_absent else ()
         # By the best fill of the group, so that every copy has the same gaps.
         best = self.model.fill(values, **context(arranged)) if absences else values
