@@ -15,6 +15,8 @@ from pyrpca import rpca_pcp_ialm
 from rpca import RobustPCA
 
 import rankfold as rf
+from rankfold.io.options import ReadOptions
+from rankfold.io.tables import read_table
 from rankfold.io.video import Clip
 from rankfold.planted import low_rank, relative_error
 
@@ -98,6 +100,35 @@ def new_rows():
         row(f"clean, {count:,} row{'s' * (count > 1)}", timed(lambda count=count: model.clean(data[:count]), 2)[0])
 
 
+def cleaning(data):
+    """What is replaced in real tables as they are, and after errors of 3 and 6 deviations are added to 1% of cells."""
+    row = table(
+        "Table",
+        "Replaced",
+        "Kept and listed",
+        *(f"{what} at {size}" for size in (3, 6) for what in ("Listed", "Replaced")),
+    )
+    tables = {
+        "sensors/temp_normal.txt.gz": (),
+        "sensors/AirQualityUCI.csv": ("-200",),
+        "biology/Data_Cortex_Nuclear.csv": (),
+        "chlorine/chlorine_1000x166.txt.gz": (),
+        "mixed/nhanes.csv.gz": (),
+    }
+    for name, codes in tables.items():
+        values = read_table(data / name, ReadOptions(missing=codes)).values
+        seen, found = ~np.isnan(values), rf.RobustPCA().fit(values).suspects(values)
+        shares = [np.sum(chosen) / seen.sum() for chosen in (found["reason"] == "error", found["reason"] != "error")]
+        for size in (3, 6):
+            rng = np.random.default_rng(size)
+            wrong = (rng.random(values.shape) < 0.01) & seen
+            given = values + wrong * size * np.nanstd(values, 0) * rng.choice([-1, 1], values.shape)
+            found = rf.RobustPCA().fit(given).suspects(given)
+            reasons = found["reason"][wrong[found["row"], found["column"]]]
+            shares += [len(reasons) / wrong.sum(), np.sum(reasons == "error") / wrong.sum()]
+        row(Path(name).name, *(f"{share:.2%}" for share in shares))
+
+
 def commands(data):
     row = table("rankfold separate", "Seconds", "Plays for", "Peak MB")
     with tempfile.TemporaryDirectory() as folder:
@@ -113,4 +144,5 @@ if __name__ == "__main__":
     survival()
     new_rows()
     if settings.data:
+        cleaning(settings.data)
         commands(settings.data)

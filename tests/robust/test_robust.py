@@ -142,6 +142,13 @@ def test_a_huge_offset_changes_nothing():
     assert np.abs(model.inverse_transform(model.transform(Y + 1e9)) - 1e9 - M).max() < 0.3
 
 
+def test_a_rank_that_fades_into_the_noise_is_reported():
+    rng = np.random.default_rng(0)
+    M = rng.normal(size=(200, 80)) @ rng.normal(size=(80, 140)) / 80**0.5
+    with pytest.warns(rf.ConvergenceWarning, match="too little data for this rank"):
+        rf.robust_pca(M + rng.normal(0, 0.05, M.shape) + 6 * (rng.random(M.shape) < 0.03))
+
+
 def test_a_rank_of_two_fifths_of_the_columns_is_found():
     rng = np.random.default_rng(0)
     M = rng.normal(size=(200, 48)) @ rng.normal(size=(48, 120)) / 48**0.5
@@ -277,6 +284,21 @@ def test_constant_matrix_with_one_error(value):
     fit = rf.robust_pca(Y)
     assert_allclose(fit.to_dense(), value, atol=1e-6)
     assert [list(part) for part in fit.outliers.nonzero()] == [[3], [4]]
+
+
+@pytest.mark.parametrize("tol", [0.1, 1e-3])
+def test_a_loose_tolerance_keeps_the_directions_found(tol):
+    M, Y, _ = corrupted(kappa=2)
+    fit = rf.robust_pca(Y, tol=tol)
+    assert (fit.rank, fit.stop_reason) == (3, "converged")
+    assert relative_error(fit.to_dense(), M) < 2 * tol
+
+
+def test_the_callback_sees_every_sweep_of_a_fit_that_goes_on():
+    M, rng = two_kinds(8, 0)
+    seen = []
+    fit = rf.robust_pca(M + rng.normal(0, 0.01, M.shape), callback=lambda now: seen.append(now.n_iter))
+    assert (fit.rank, seen) == (2, list(range(1, fit.n_iter + 1)))
 
 
 def test_budget_restart_and_saving(tmp_path):

@@ -19,12 +19,13 @@ from rankfold.core.factors import matrix_root
 from rankfold.data.cells.protocol import Cells
 from rankfold.robust.line_model import EXCUSED_SPREAD, FINAL_CUTOFF, SEARCH_CUTOFF, orthonormal
 
-_CHANCE = 1e-3  # that a sound line is examined
+_CHANCE, _SHORT = 1e-3, 50  # that a sound line of up to so many cells is examined; less for a longer one
 _BLOCK_CELLS = 1 << 17
 _STEPS = 8  # of power iteration, and of each half of a regression
-_MARGIN = 1.5  # over the largest singular value that chance gives
+_MARGIN = 1.2  # over the largest singular value that chance gives
 _NOISY, _WRONG = 2.0, 2 * EXCUSED_SPREAD  # a line's spread
 _LEAST_SHARE = 0.2  # of the large residuals of noisy or crowded lines, that a direction must explain
+_PAYS = 0.25  # the share of a batch of lines that must move for the next to be tried
 _MOST_SLACK = 10.0
 _FINEST = 1e-3  # of those residuals
 _WIDEST, _FAR = 1e3, 1e30  # in units
@@ -80,10 +81,10 @@ class Residuals:
             # A fit can always trade a few cells for others, and a line that stays mostly rejected has found nothing.
             better = (gain > 1.5 + np.sqrt(loss) / 2) & (loss < 0.6 * self.cells.counts[axis][lines])
             n_ambiguous += _n_ambiguous(np.where(better[:, None], after, before) / loose, even)
-            if not better.any():
-                break
             found.append((lines[better], change[better], loose[better, 0]))
             n_cells += gain[better].sum()
+            if better.mean() < _PAYS:
+                break
         lines, changes, noise = map(np.concatenate, zip(*found, strict=True))
         return Moves(lines, changes, noise, n_cells, n_ambiguous)
 
@@ -98,7 +99,7 @@ class Residuals:
             # Sound columns differ in their noise, and unless they are the long side, the probes see any few of a kind.
             noisy = spread > (_NOISY if axis == 0 else _WRONG if len(counts) > self.cells.shape[0] else np.inf)
             lines = rng.permutation(np.flatnonzero(crowded | noisy))
-            if len(lines := np.sort(lines[: _batch_size(self.cells.shape[1 - axis], 16)])) > 1:
+            if len(lines := np.sort(lines[: _batch_size(self.cells.shape[1 - axis], 16)])) > 3:
                 # Errors are a minority of a line, so any pattern counts in lines that are wrong throughout.
                 least = _LEAST_SHARE * (np.median(spread[lines]) < _WRONG)
                 found.append(self._pattern(axis, lines, least, rng))
@@ -110,7 +111,8 @@ class Residuals:
         # Errors that all lean one way are no pattern.
         gradient = sums[:, :-1] - sums[:, -1:] * basis.mean(0)
         chi_square = np.square(gradient).sum(1) * len(basis) / _per_line(rejected, axis).clip(1)
-        chi_square[(self.spreads[0] > EXCUSED_SPREAD) if axis == 0 else []] += (bar := chdtri(basis.shape[1], _CHANCE))
+        bar = chdtri(basis.shape[1], _CHANCE * min(_SHORT / len(basis), 1))
+        chi_square[(self.spreads[0] > EXCUSED_SPREAD) if axis == 0 else []] += bar
         lines = np.flatnonzero(chi_square >= bar)
         return lines[np.argsort(-chi_square[lines], kind="stable")]
 

@@ -5,7 +5,8 @@ scaled gradient of Tukey's loss with an exact line search, damped by a prior lea
 threshold follows the median residual of its row and column, so on exact data it closes in on zero with the error.
 
 The rank starts at 0 and grows as `probes` describes. Units, level and spreads are those of `line_model`.
-Every array with a value for each line is held on the device of the cells, and leaves it only between stages.
+Where the continuation ends, `escape` applies the test of `optimality`, and reopens it if that fails.
+Every array with a value for each line is on the device of the cells, and leaves it only between stages.
 """
 
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ _NORMAL_TAIL_MASS = 0.0027  # the share of normal noise between 3 and 6 deviatio
 _SHORT_TAIL = 0.015  # the most that chance and small errors add to that share
 _NORMAL_ENERGY = 0.3  # of a cell of normal noise within the search cutoff, in squared deviations
 _FALSE_ALARMS = 0.01  # expected in the whole of a matrix with normal noise
-_PROBE_SWEEPS = 6  # before probes that have found nothing are believed
+_PROBE_SWEEPS = 6  # that probes get to find something
 _MOST_PROBES = 16
 # How far cutoffs may close ahead of the slowest lines: while those may yet catch up, and before their weights would
 # be lost in rounding.
@@ -52,7 +53,7 @@ _REOPENED, _PACE = 0.03, 0.5
 _FEW_LINES = 0.003  # so small a share of an axis hardly bears on the other factor
 _MOST_FAILURES = 2  # steps after which no fewer cells are rejected
 _EXACT_LIMIT, _FINEST = 100.0, 1e-7  # an exact fit's own error has long tails: its limit in deviations, and in units
-_FAINT = 0.3  # of the strongest direction of pure noise
+_FAINT = 0.3  # of the noise
 _BLOATED_RANK = 8  # narrow tables rightly spend half their cells on fewer directions
 _MOST_CATCH_UP_PASSES = 16
 _CATCH_UP_NOISE = 0.01  # in units: as far as a few passes over one side can close its cutoffs
@@ -97,7 +98,7 @@ class Reweighted:
         self.lag, self.lead, self.waiting = np.zeros(len(left), like=unit), _LEAD, False
         self.pace, self.tail = 0.0, np.zeros(len(right), like=unit)
         self._set_noise(start.noise / unit if start and start.noise else self.magnitude)
-        self.finishing = self.ambiguous = self.starved = False
+        self.finishing = self.ambiguous = self.unresolved = False
         self.promised, self.n_failures = np.inf, 0
         self.rejected: scipy.sparse.csr_array | None = None  # the outliers, while the factors stay as they were tested
         self.energy = self.tail_mass = self.long_tail = self.movement = 0.0
@@ -146,7 +147,7 @@ class Reweighted:
         bloated = self.rank > _BLOATED_RANK and degrees_of_freedom(shape, self.rank) > 0.9 * self.n_observed
         return (
             self.ambiguous
-            or self.starved
+            or self.unresolved
             or outvoted
             or bloated
             or parameters(self.rows, self.cols) > 0.9 * self.n_observed
@@ -219,7 +220,7 @@ class Reweighted:
         self.energy, self.tail_mass = float(refit.energy @ scale**-2), refit.tail_mass.sum() / self.n_observed
         if axis == 0:
             self.leverage = other.factor**2 @ (1 / (per_line + frame.ridge)) / other.spread**2
-        if not self.finishing or len(self.trail) < 3:  # then the noise is held, so that the loss stands still
+        if not self.finishing or len(self.trail) < 3:  # then the noise is fixed, so that the loss stands still
             if axis == 0:
                 self.lag = row_noise(refit.median, own.counts)
                 self._set_row_spread()
@@ -231,7 +232,7 @@ class Reweighted:
         """The error of predicting a cell from the rest of its row, which a column cannot lower by capturing the fit."""
         leverage = self.leverage + self.cols.freedom / self.cols.counts.clip(1) / 2  # the median allows for the rest
         measured = medians / MEDIAN_SIZE / (1 - leverage.clip(max=0.8))
-        # The fewer cells a column has, the less it is believed to be quieter than the others.
+        # The fewer cells a column has, the less it can be shown to be quieter than the others.
         least = np.maximum(0.2, 1 - (self.cols.counts - self.cols.freedom).clip(0) / 100)
         return np.maximum(measured, least * quantile(measured[self.typical]))
 
@@ -297,7 +298,7 @@ class Reweighted:
     def escape(self, exact: bool) -> bool:
         """Test the fit, and step off a local minimum as `optimality` describes. Returns whether to go on."""
         if self.rank:
-            self._prune(_EXACT_LIMIT if exact else _FAINT)
+            self._prune(max(_FAINT * self.level, exact * min(_EXACT_LIMIT * self.level, 10 * _FINEST)))
         model, folded = self.row_model(exact)
         rejected = self.rejected = model.outliers(self.cells, folded)
         factors, spreads = (
@@ -335,11 +336,11 @@ class Reweighted:
         self._begin_stage(self.cols.probes)
         return True
 
-    def _prune(self, least: float) -> None:
-        """Drop the directions that have come to less than `least` times the strongest of pure noise."""
+    def _prune(self, noise: float) -> None:
+        """Drop the directions that have come to less than the strongest one of this much noise."""
         left, right = (triangle(side.factor / side.spread[:, None]) for side in (self.rows, self.cols))
         u, sizes, vt = np.linalg.svd(left @ right.T)
-        kept = sizes > least * self.level * (self.rows.n_lines**0.5 + self.cols.n_lines**0.5)
+        kept = sizes > noise * (self.rows.n_lines**0.5 + self.cols.n_lines**0.5)
         if not kept.all():
             self.rows.factor = turned(self.rows.factor, right.T @ vt[kept].T / sizes[kept])
             self.cols.factor = turned(self.cols.factor, left.T @ u[:, kept])
@@ -347,6 +348,8 @@ class Reweighted:
     def _grow(self, settled: bool) -> bool:
         rows, cols = self.rows, self.cols
         found = probed_directions(rows, cols, self.energy)
+        if self.rank > _BLOATED_RANK:  # the spectrum of a high rank is flat, and what is left of it nearly so
+            found = found._replace(chance=0.85 * found.chance)
         if self.search.rank:
             useful = found.share > min(found.chance, 0.2)
         else:
@@ -356,8 +359,11 @@ class Reweighted:
             useful &= settled or found.share[0] > 0.2
             is_high = self.rank > 2 * _BLOATED_RANK
             if parameters(rows, cols) >= self.n_observed * (0.75 if is_high else 0.5):  # or errors could not show
-                self.starved = is_high and bool(useful.any())
+                self.unresolved |= is_high and bool(useful.any())
                 return False
+            if useful.any():  # a costly rank whose last directions barely beat chance has no end to be seen
+                is_costly = is_high and parameters(rows, cols) > self.n_observed / 5
+                self.unresolved = is_costly and found.share[0] < 1.5 * found.chance and self.tail_mass < _SHORT_TAIL
         if self.waiting:  # a few lines that are wrong throughout then hold most of the energy, yet are only noise
             beats_noise = found.share * self.energy > found.chance * _NORMAL_ENERGY * self.n_observed
             useful &= beats_noise | (found.cover > 0.05)

@@ -70,7 +70,7 @@ class HostCells(ABC):
             deviations = np.abs(samples / 2 - _medians(samples)[:, None] / 2)
             return np.array([2 * _medians(deviations), _medians(np.where(samples == 0, np.nan, np.abs(samples)))])
 
-        return ColumnMedians(*np.hstack(map_blocks(work, self._blocks[1])))
+        return ColumnMedians(*np.hstack(map_blocks(work, self._sampled_blocks())))
 
     def on_device(self, array: Array) -> DeviceArray:
         return array
@@ -111,6 +111,9 @@ class HostCells(ABC):
         starts = np.cumsum(counts, dtype=np.int32 if len(found) < 2**31 else np.int64)
         form = scipy.sparse.csc_array if axis else scipy.sparse.csr_array
         return form((errors, found, starts), shape=self.shape).tocsr()
+
+    def _sampled_blocks(self) -> list[slice]:
+        return self._blocks[1]
 
     def _sample_columns(self, block: slice) -> Array:
         counts, lines = self.counts[1][block], self._read(1, block)
@@ -171,6 +174,10 @@ class DenseCells(HostCells):
         # Lines that cut through the layout are read a cache line at a time, unless that is much of the matrix.
         least = 0 if axis == self._stored_axis else min(LINE_BYTES // self.dtype.itemsize, n_lines // 8)
         return slices(n_lines, max(_BLOCK_CELLS // n_places, least, 1))
+
+    def _sampled_blocks(self) -> list[slice]:
+        has_gaps = self.counts[1].min() < self.shape[0]  # without any, only the samples are read
+        return self._blocks[1] if has_gaps else slices(self.shape[1], _BLOCK_CELLS // COLUMN_SAMPLES)
 
     def _sample_columns(self, block: slice) -> Array:
         if (self.counts[1][block] < self.shape[0]).any():
