@@ -56,6 +56,7 @@ def write_ratings(size, folder):
     stars = (2 * ratings.data).round().clip(1, 10) / 2
     frame = pl.DataFrame({"user": users[ratings.row], "item": items[ratings.col], "rating": stars})
     frame.write_csv(folder / "ratings.csv")
+    frame[:, :2].write_csv(folder / "clicks.csv")
     frame[:PAIRS, :2].write_csv(folder / "pairs.csv")
     return len(frame)
 
@@ -72,7 +73,9 @@ def commands(n_ratings, folder):
             theirs = peer_seconds, peer_peak // 10**6, peer_seconds / seconds
         row(name, seconds, peak // 10**6, round(peak / n_ratings), *theirs)
 
-    run("fit", ["fit", ratings, "-o", model], SURPRISE_FIT, ratings, dump)
+    run("fit --rank-by rating", ["fit", ratings, "-o", model, "--rank-by", "rating"], SURPRISE_FIT, ratings, dump)
+    run("fit, as clicks", ["fit", folder / "clicks.csv", "-o", model])
+    run("fit", ["fit", ratings, "-o", model])
     run("fit --report", ["fit", ratings, "-o", model, "--report", folder / "page.html"])
     run("predict", ["predict", model, pairs, "-o", out], SURPRISE_PREDICT, dump, pairs, out)
     run("predict --interval", ["predict", model, pairs, "-o", out, "--interval", 0.9])
@@ -95,7 +98,7 @@ def calls(folder):
         peer_seconds = theirs and timed(theirs, repeats)[0]
         row(name, 1e3 * seconds, *((peer, 1e3 * peer_seconds, peer_seconds / seconds) if theirs else ("", "", "")))
 
-    recommender = rf.Recommender.load(folder / "m.npz")
+    recommender, by_chance = (rf.Recommender.load(folder / "m.npz", rank_by=how) for how in ("rating", "chance"))
     model, pairs = recommender.model_, pd.read_csv(folder / "pairs.csv", dtype=str)
     twin, rated = implicit_twin(model)
     user, item = pairs.iloc[0]
@@ -113,6 +116,7 @@ def calls(folder):
     race(
         "top 10 of one user", lambda: recommender.recommend(user), "implicit", lambda: twin.recommend(0, rated[0]), 200
     )
+    race("the same, by chance", lambda: by_chance.recommend(user), repeats=200)
     few = scipy.sparse.csr_matrix(([5, 1] * 5, range(10), [0, 10]), (1, rated.shape[1]), "f4")
     given = dict(zip(recommender.items_[:10], few.data.tolist(), strict=True))
     theirs = lambda: twin.recommend(0, few, recalculate_user=True)  # noqa: E731

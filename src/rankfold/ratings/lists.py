@@ -1,7 +1,7 @@
 """Top-N lists, similar items, and the reasons for a listed item.
 
 Lists go by the chance that the user meets an item, which the model of interactions scores. For ratings that is
-multiplied by the chance of a liking, which is a probit of the predicted rating. They may go by that rating alone.
+multiplied by the root of the chance of a liking, a probit of the predicted rating. They may go by that rating alone.
 """
 
 from collections.abc import Iterator
@@ -265,8 +265,9 @@ class Lister:
         return queried_dots(askers.factors, self.model.fit.right, owners, np.maximum(cols, 0)) + self._bonus[cols]
 
     def _chances(self, meeting: Array, ratings: Array) -> Array:
+        """Damping flattens the scores of meeting, and the root flattens the other chance to match."""
         liking = scipy.special.ndtr((ratings - self.model.liked) / max(self.model.fit.noise, _LEAST_NOISE))
-        return np.where(meeting > 0, meeting.clip(0) * liking, meeting)
+        return np.where(meeting > 0, meeting.clip(0) * np.sqrt(liking), meeting)
 
     def _length(self, n: int) -> int:
         if not (type(n) is int and n > 0):  # the check would be a sixth of a live query
