@@ -57,7 +57,7 @@ def test_python_and_the_command_give_the_same_personal_lists(cli, extra, feedbac
     assert f"Read {len(log):,} {feedback}" in said
     assert "NDCG" in said
     assert "no better" not in said
-    assert "The model beats the simple rules." in Path("page.html").read_text("utf-8")
+    assert "The model beats the simple rules" in Path("page.html").read_text("utf-8")
     lists, model = pd.read_csv(io.StringIO(cli("recommend", "model.npz", "-n", 5).out)), rf.Recommender().fit(log)
     assert model.feedback_ == feedback
     assert share_from_own_group(lists) > 0.95
@@ -67,8 +67,14 @@ def test_python_and_the_command_give_the_same_personal_lists(cli, extra, feedbac
     assert newcomer["item"].tolist() == model.recommend_new([1, 5, 9]).item.tolist()
     assert set(newcomer["item"] % 4) == {1}
     assert set(model.similar_items(2).item % 4) == {2}
-    with pytest.raises(rf.InputError, match="Intervals are for ratings"):
-        model.interval([(1, 1)])
+
+
+def test_amounts_are_predicted_on_their_own_scale():
+    log = numbered_log()
+    log = log.assign(plays=np.ceil(np.exp(log.rating / 2))).drop(columns="rating")
+    model = rf.Recommender().fit(log[600:])
+    assert model.feedback_ == "amounts"
+    assert model.score(log[:600], log.plays[:600]) > 0.5
 
 
 def test_amounts_add_up_and_none_is_no_interest():
@@ -80,11 +86,13 @@ def test_amounts_add_up_and_none_is_no_interest():
 
 def test_a_model_keeps_its_kind():
     model = rf.Recommender().fit(purchases(40, 16))
+    with pytest.raises(rf.InputError, match="Intervals are for ratings"):
+        model.interval([(1, 1)])
     with pytest.raises(rf.InputError, match="was fitted on clicks"):
         model.partial_fit([(1, 1, 5), (1, 2, 1)])
     with pytest.raises(rf.InputError, match="ratings cannot be added"):
         model.set_params(feedback="ratings").partial_fit([(1, 1, 5)])
-    with pytest.raises(rf.InputError, match="Only ratings can be ranked by rating"):
+    with pytest.raises(rf.InputError, match="Clicks cannot be ranked by rating"):
         rf.Recommender(rank_by="rating").fit(purchases(40, 16))
 
 

@@ -357,7 +357,7 @@ def test_the_input_is_left_as_it_was_and_each_pair_is_answered_alone(world, mode
 
 @pytest.mark.filterwarnings("ignore::rankfold.errors.ConvergenceWarning")  # single huge values take directions
 def test_predictions_of_positive_values_are_positive(world):
-    model = rf.Recommender(feedback="ratings").fit(world.pairs, np.exp(2 * world.values))
+    model = rf.Recommender().fit(world.pairs, np.exp(2 * world.values))
     assert model.fit_.to_dense().min() < 0 == model.predict(world.others).min() == model.interval(world.others)[0].min()
 
 

@@ -80,7 +80,7 @@ class Recommender(RegressorMixin, BaseEstimator):
         The ids, as integers if they were given so and otherwise as text, in the order of the fit's rows and columns.
     feedback_ : str
     fit_ : Fit
-        Of the ratings, or else of the clicks or amounts.
+        Of the ratings or amounts, or else of the clicks.
     n_repeats_ : int
         The rows that repeated a pair, in the last call to `fit` or `partial_fit`.
     """
@@ -154,7 +154,7 @@ class Recommender(RegressorMixin, BaseEstimator):
         return self._adopt(serving.without(self.model_, _as_list(users), _as_list(items), **self._solving))
 
     def predict(self, X: Any, *, return_known: bool = False) -> Any:
-        """The rating of each (user, item) row, or else its low-rank score.
+        """The rating or amount of each (user, item) row; for clicks, its low-rank score.
 
         An unseen user or item is taken to be an average one.
         That draws a warning, unless `return_known` asks for a second array that says whether each row's user (column 0)
@@ -172,9 +172,9 @@ class Recommender(RegressorMixin, BaseEstimator):
             return predictions, answer_for(X, np.column_stack([rows, cols]) != UNKNOWN)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """The coefficient of determination of the predicted ratings `y`; for any other log, the lists' NDCG@10."""
+        """The coefficient of determination of the predicted values `y`; without them, the lists' NDCG@10."""
         self._check_fitted()
-        if y is None or not self.model_.has_ratings:
+        if y is None or not self.model_.has_values:
             test = Log.read(FrameLog(X, y, settings=self._settings(self.model_)))
             with using_threads(self.n_threads), using_device(self.device):
                 trial = judge_lists(self._lister, self.model_.log().unseen_in(test), 10)

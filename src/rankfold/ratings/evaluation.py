@@ -78,7 +78,7 @@ def judge(model: RatingsModel, held_out: HiddenPairs, n: int = 10, most_users: i
     """`held_out` is not in the model's history, and may have `UNKNOWN` users and items."""
     # The copy of the fit takes with it the large arrays that intervals leave behind.
     model = replace(model, fit=replace(model.fit))
-    ratings = _judge_ratings(model, held_out) if model.has_ratings else None
+    ratings = _judge_ratings(model, held_out) if model.has_values else None
     return TrialFit(len(held_out.rows), judge_lists(Lister(model), held_out, n, most_users), ratings, model.fit.history)
 
 

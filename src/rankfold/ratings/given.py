@@ -12,7 +12,7 @@ from rankfold.errors import InputError
 from rankfold.ratings.log import Log
 from rankfold.ratings.model import RatingsModel
 from rankfold.schema.log_frames import FrameLog, frame_features
-from rankfold.schema.log_values import AMOUNTS, RATINGS
+from rankfold.schema.log_values import CLICKS, RATINGS
 from rankfold.schema.roles import LogSettings
 
 
@@ -52,11 +52,11 @@ def read_given(
 def _remarks(log: Log) -> list[str]:
     summary = log.summary
     assert summary
-    is_guess = summary.is_guess and summary.roles.named_feedback != AMOUNTS
+    is_guess = summary.is_guess and (log.feedback == CLICKS or summary.roles.named_feedback == RATINGS)
     n_replaced = log.repeats * (log.feedback == RATINGS)
     which = f"latest by {summary.time_name}" if summary.time_name else "last"
     found = {
-        f"The values are taken for {log.feedback}, so `predict` gives scores. Settle it with feedback=.": is_guess,
+        f"The values are taken for {log.feedback}, and not for ratings. Settle it with feedback=.": is_guess,
         f"{n_replaced:,} ratings repeat a (user, item) pair; the {which} of each counts.": n_replaced,
         summary.wild_note(): summary.wild.total,
         f"These columns of X are not used: {listed(summary.unused)}.": summary.unused,

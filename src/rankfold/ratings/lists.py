@@ -82,7 +82,7 @@ class Lister:
         self.model, self.caution = model, model.caution if caution is None else caution
         self.rank_by = rank_by or model.rank_by
         check_amount("caution", self.caution, zero_allowed=True)
-        check_ranking(self.rank_by, model.has_ratings)
+        check_ranking(self.rank_by, model.has_values)
         if self.rank_by == BY_CHANCE and model.interactions is None:
             raise InputError(f"This model was fitted to rank by {BY_RATING!r} alone. Fit it again to rank by chance.")
         self.interactions = model.interactions if self.rank_by == BY_CHANCE else None
@@ -153,7 +153,7 @@ class Lister:
         """The list of a user who is not in the fit."""
         cols, values, unknown = self.model.newcomer(given)
         factor = self.model.fold_in(cols, values)
-        habit = self.interactions.fold_in(cols, values) if self.interactions and self.model.has_ratings else factor
+        habit = self.interactions.fold_in(cols, values) if self.interactions and self.model.has_values else factor
         chosen, predictions, scores = self._one(factor, habit, cols, values, self._length(n), False, allowed)
         return Shortlist(self.model.items.labels[chosen], predictions, scores, unknown)
 
@@ -183,7 +183,7 @@ class Lister:
             habits = self.interactions.fit.left[rows]
             if (unseen := rows == UNKNOWN).any():
                 habits[unseen] = self.interactions.fold_in(rows[:0], np.empty(0))
-        return Askers(factors if self.model.has_ratings else habits, habits, rows, own, skip)
+        return Askers(factors if self.model.has_values else habits, habits, rows, own, skip)
 
     def best(self, askers: Askers, n: int, allowed: Array | None = None) -> tuple[Array, Array]:
         """Each user's best `n` items, in order and -1 where they run out, and their scores."""
@@ -246,7 +246,7 @@ class Lister:
             return _top(np.where(np.isin(chosen, allowed), chosen, -1), scores, n)
 
         def best(some: Askers) -> tuple[Array, Array]:
-            if self.model.has_ratings:
+            if self.model.has_ratings or not self.interactions:
                 scores = some.factors @ self.model.fit.right[allowed].T + self._bonus[allowed]
             if self.interactions:
                 meeting = self.interactions.scores(some.habits, rows_of(some.own, some.rows), allowed)
@@ -303,11 +303,11 @@ class Lister:
             return Ranker(self._profiles, self._profiles, np.zeros(len(self._profiles)))
 
 
-def check_ranking(rank_by: str, has_ratings: bool) -> None:
+def check_ranking(rank_by: str, has_values: bool) -> None:
     check_choice("rank_by", rank_by, (BY_CHANCE, BY_RATING))
-    if rank_by == BY_RATING and not has_ratings:
+    if rank_by == BY_RATING and not has_values:
         raise InputError(
-            "Only ratings can be ranked by rating. If these values are such, say --feedback ratings (feedback=)."
+            "Clicks cannot be ranked by rating. If these values are such, say --feedback ratings (feedback=)."
         )
 
 

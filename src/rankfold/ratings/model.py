@@ -18,7 +18,7 @@ from rankfold.ratings.file_names import MODEL
 from rankfold.ratings.interactions import InteractionModel
 from rankfold.ratings.log import Log
 from rankfold.schema.ids import UNKNOWN, Ids
-from rankfold.schema.log_values import AMOUNTS, RATINGS, as_ratings
+from rankfold.schema.log_values import AMOUNTS, CLICKS, RATINGS, as_ratings
 from rankfold.schema.roles import LogSettings
 
 if TYPE_CHECKING:  # this brings Numba, which a model that only predicts may never need
@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # this brings Numba, which a model that only predicts may nev
 CAUTION = 1.0
 BY_CHANCE, BY_RATING = "chance", "rating"
 USERS, ITEMS = 0, 1
-_MEETING = "meeting_"  # starts the members of the interactions' fit, where the model has a fit of ratings too
+_MEETING = "meeting_"  # starts the members of the interactions' fit, where the model has a fit of values too
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -35,7 +35,7 @@ class RatingsModel:
     """Row i of `fit` is `users.labels[i]`, and column j is `items.labels[j]`."""
 
     fit: Fit
-    """Of the ratings. For clicks and amounts, that of `interactions`."""
+    """Of the ratings or amounts. For clicks, that of `interactions`."""
     users: Ids
     items: Ids
     bounds: tuple[float, float] = (-np.inf, np.inf)
@@ -60,6 +60,10 @@ class RatingsModel:
             raise ValueError("the fit must be real, with a row for each user and a column for each item")
         if self.interactions.fit.shape != self.fit.shape if self.interactions else self.rank_by != BY_RATING:
             raise ValueError("ranking by chance needs a model of interactions, of the same shape")
+
+    @property
+    def has_values(self) -> bool:
+        return self.feedback != CLICKS
 
     @property
     def has_ratings(self) -> bool:
@@ -89,7 +93,7 @@ class RatingsModel:
             )
 
     def predict(self, rows: Array, cols: Array) -> Array:
-        """The rating, or else the low-rank score. An `UNKNOWN` user or item is taken to be an average one."""
+        """The value, or for clicks the low-rank score. An `UNKNOWN` user or item is taken to be an average one."""
         return self._ask(Fit.predict, rows, cols).clip(*self.bounds)
 
     def predict_few(self, pairs: list[Any]) -> Array | None:
@@ -105,8 +109,8 @@ class RatingsModel:
         return np.array(answers, float)
 
     def interval(self, rows: Array, cols: Array, level: float) -> tuple[Array, Array]:
-        if not self.has_ratings:
-            raise InputError(f"Intervals are for ratings, and this model was fitted on {self.feedback}.")
+        if not self.has_values:
+            raise InputError("Intervals are for ratings and amounts, and this model was fitted on clicks.")
         ends = self._ask(lambda fit, i, j: np.array(fit.interval(i, j, level=level)), rows, cols)
         low, high = ends.clip(*self.bounds, out=ends)
         return low, high
@@ -134,7 +138,7 @@ class RatingsModel:
 
     def fold_in(self, cols: Array, values: Array) -> Array:
         """A new user's factor in `fit`."""
-        side = self.interactions if self.interactions and not self.has_ratings else self.fit.posterior.rows
+        side = self.interactions if self.interactions and not self.has_values else self.fit.posterior.rows
         return side.fold_in(cols, values)
 
     def predict_new(self, given: Any, cols: Array) -> Array:
@@ -147,7 +151,7 @@ class RatingsModel:
             return replace(self, history=None)
         rows, cols = self.users.codes_of(users), self.items.codes_of(items)
         interactions = self.interactions.rearranged(rows, cols) if self.interactions else None
-        fit = interactions.fit if interactions and not self.has_ratings else rearranged(self.fit, rows, cols)
+        fit = interactions.fit if interactions and not self.has_values else rearranged(self.fit, rows, cols)
         return replace(self, fit=fit, interactions=interactions, users=users, items=items, history=None)
 
     def save(self, path: PathLike) -> None:
@@ -158,7 +162,7 @@ class RatingsModel:
         arrays["settings"] = storage.settings_to_array(self.settings, caution=float(self.caution), **told)
         if self.interactions:
             arrays |= self.interactions.to_arrays()
-            if self.has_ratings:
+            if self.has_values:
                 arrays |= {_MEETING + name: array for name, array in self.interactions.fit.to_arrays().items()}
         storage.write_model(path, arrays, self.history)
 
@@ -171,7 +175,7 @@ class RatingsModel:
             told = storage.settings_from_array(arrays["settings"]) if "settings" in arrays else {}
             if own := {name.removeprefix(_MEETING): arrays[name] for name in arrays if name.startswith(_MEETING)}:
                 storage.check_fit(meeting := Fit.from_arrays(own))
-            if own or told.get("feedback", RATINGS) != RATINGS:
+            if own or told.get("feedback") == CLICKS:
                 told["interactions"] = InteractionModel.from_arrays(arrays, meeting)
             model = cls(fit=fit, users=users, items=items, bounds=storage.bounds_from_array(arrays["bounds"]), **told)
             found = storage.read_history(path, arrays, users, items) if ratings else model.no_history

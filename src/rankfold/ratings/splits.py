@@ -23,7 +23,7 @@ class Evaluation(NamedTuple):
     recall: Array
     coverage: Array
     rmse: Array
-    """Of the model and of item means. NaN unless the values are ratings."""
+    """Of the model and of item means. NaN for clicks."""
     n_users: Array
     """Whose lists were judged: those with a pair in the fit, and a wanted item in the test."""
 

@@ -1,7 +1,7 @@
 """From a coded log to a model, and a trial fit that says how far to trust it.
 
-Every log gets a model of who meets what, whose settings are chosen on held-out pairs. Ratings also get a model of their
-values, and only that if they are to be ranked by rating. Both go on from a `start` in its basis and at its width.
+Every log gets a model of who meets what, whose settings are chosen on held-out pairs. Ratings and amounts also get a
+model of their values, and only that if lists are to go by it. Both go on from a `start` in its basis and at its width.
 """
 
 import warnings
@@ -24,7 +24,7 @@ from rankfold.ratings.lists import check_ranking
 from rankfold.ratings.log import HiddenPairs, Log, compressed, entries_at
 from rankfold.ratings.model import BY_CHANCE, CAUTION, RatingsModel
 from rankfold.ratings.values import fit_values
-from rankfold.schema.log_values import RATINGS
+from rankfold.schema.log_values import CLICKS, RATINGS
 from rankfold.schema.roles import LogSettings
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 100_000
@@ -45,7 +45,7 @@ def train(
 ) -> RatingsModel:
     """Fit with the `settings` of `complete`. Ids that `start` knows begin where it left them."""
     rank_by = rank_by or (start.rank_by if start else BY_CHANCE)
-    check_ranking(rank_by, log.feedback == RATINGS)
+    check_ranking(rank_by, log.feedback != CLICKS)
     told = log.summary.remembered() if log.summary else start.settings if start else LogSettings()
     caution = start.caution if start else CAUTION
     if start and log.ratings.nnz > _OUTGROWN * (start.chosen_on or np.inf):
@@ -56,7 +56,7 @@ def train(
     start = start.rearranged(log.users, log.items) if start else None
     with using_threads(n_threads), using_device(device):
         interactions = start.interactions if start else None
-        values = _fit_values(log, start, **settings) if log.feedback == RATINGS else None
+        values = _fit_values(log, start, **settings) if log.feedback != CLICKS else None
         if interactions is None and rank_by == BY_CHANCE and len(places := _hidden_places(log, **settings)):
             held_out = entries_at(log.ratings, places)
             with log.hiding(places) as rest:
@@ -74,12 +74,12 @@ def try_out(log: Log, *, rank_by: str | None = None, **settings: Any) -> tuple[R
 
     The model that is returned serves as the `start` of the fit to all of it.
     """
-    check_ranking(rank_by := rank_by or BY_CHANCE, log.feedback == RATINGS)
+    check_ranking(rank_by := rank_by or BY_CHANCE, log.feedback != CLICKS)
     if not len(places := _hidden_places(log, **settings)):
         return None, None
     held_out = entries_at(log.ratings, places)
     with log.hiding(places) as rest:
-        values = _fit_values(rest, None, **settings) if log.feedback == RATINGS else None
+        values = _fit_values(rest, None, **settings) if log.feedback != CLICKS else None
         interactions = _fit_interactions(rest, None, held_out, **settings) if rank_by == BY_CHANCE else None
         model = _assembled(rest, values, interactions, rank_by)
         return replace(model, history=None), judge(model, held_out, most_users=_MOST_USERS_JUDGED)
@@ -107,15 +107,16 @@ def _assembled(log: Log, values: Fit | None, interactions: InteractionModel | No
         assert interactions
         return RatingsModel(fit=interactions.fit, interactions=interactions, rank_by=rank_by, **shared)
     counts = log.value_counts()
-    scale: dict[str, Any] = {"bounds": counts.bounds(), "liked": counts.liked()}
+    scale: dict[str, Any] = {"bounds": counts.bounds() if log.feedback == RATINGS else (0.0, np.inf)}
+    scale["liked"] = counts.liked()
     return RatingsModel(fit=values, interactions=interactions, rank_by=rank_by, **scale, **shared)
 
 
 def _fit_interactions(
     log: Log, start: InteractionModel | None, held_out: HiddenPairs | None, random_state: Any = 0, **settings: Any
 ) -> InteractionModel:
-    """With ratings, the settings are those of the model of values."""
-    names = ("max_iter",) if log.feedback == RATINGS else ("max_iter", "rank", "max_rank", "callback")
+    """Where there are values, the settings are those of the model of values."""
+    names = ("max_iter",) if log.feedback != CLICKS else ("max_iter", "rank", "max_rank", "callback")
     told = {name: settings.get(name) for name in names}
     if not (start or told.get("rank") or told.get("max_rank")):
         told["max_rank"] = log.widest

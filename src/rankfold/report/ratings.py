@@ -42,6 +42,7 @@ def ratings_page(model: RatingsModel, trial: TrialFit | None, *, title: str, not
         cautions=cautions(fit.stop_reason, coverage, n_held_out) + notes,
         shape=fit.shape,
         has_ratings=model.has_ratings,
+        has_values=model.has_values,
         lists=trial.lists if trial else None,
         n_ratings=model.ratings.nnz,
         n_held_out=n_held_out,
@@ -69,7 +70,7 @@ def _verdict(trial: TrialFit | None) -> Verdict:
         reason = f"predicting {rule} does as well"
         if trial.ratings.helps:
             reason = f"the error is {1 - errors['model'] / rival:.0%} below that of {rule}"
-        findings["predicted ratings"] = trial.ratings.helps, f"On ratings hidden from the fit, {reason}."
+        findings["predicted values"] = trial.ratings.helps, f"On values hidden from the fit, {reason}."
     if not findings:
         return Verdict("poor", "The model could not be checked.", "There are too few pairs to hold any out.")
     good, reason = (

@@ -67,5 +67,5 @@ def command(
     )
     say(
         f"Judged lists of {top} on {pairs}."
-        + " Popularity's RMSE is that of item means." * (whole.feedback == "ratings")
+        + " Popularity's RMSE is that of item means." * (whole.feedback != "clicks")
     )

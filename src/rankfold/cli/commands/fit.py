@@ -123,7 +123,7 @@ def command(
         say(
             read,
             *notes,
-            *_judgement(trial, "new {}, before the refit" if add_to else "held-out {}"),
+            *_judgement(trial, "new {}, before the refit" if add_to else "held-out {}", log.feedback),
             f"Fitted {log.ratings.nnz:,} {noun} at rank {fit.rank} in {fit.n_iter} sweeps.",
             advice if fit.converged else f"Warning: {advice}",
             *[scale_flags.RATINGS_STAY] * stay,
@@ -132,7 +132,7 @@ def command(
         )
 
 
-def _judgement(trial: "TrialFit | None", what: str) -> list[str]:
+def _judgement(trial: "TrialFit | None", what: str, feedback: str) -> list[str]:
     lines = []
     if trial and (lists := trial.lists):
         lines.append(
@@ -145,9 +145,9 @@ def _judgement(trial: "TrialFit | None", what: str) -> list[str]:
     if trial and trial.ratings:
         errors = trial.ratings.errors()
         lines.append(
-            f"Error (RMSE) on {trial.n_held_out:,} {what.format('ratings')}: {errors['model']:.4g}, against "
+            f"Error (RMSE) on {trial.n_held_out:,} {what.format(feedback)}: {errors['model']:.4g}, against "
             f"{errors['item mean']:.4g} for item means and {errors['mean']:.4g} for the overall mean."
-            + " Low rank does not help here."
+            + " Low rank does not help to predict them."
             * (not trial.ratings.helps)
         )
     return lines or ["There were too few rows to measure the model on."]
