@@ -6,12 +6,13 @@ import numpy as np
 import scipy.io
 from harness import options, table, timed
 from scipy.linalg import LinAlgError, cho_factor, cho_solve
+from threadpoolctl import threadpool_limits
 
 import rankfold as rf
 
 SETS = {"dino_trimmed": (4, 1.084673), "giraffe": (6, 0.322795), "face_trimmed": (4, 0.022461)}
 CLOSE_ENOUGH = 1.0005
-SEEDS = range(3)
+SEEDS = range(4)
 
 
 def numpy_varpro(X, rank, goal, rng):
@@ -53,18 +54,27 @@ def until_solved(X, rank, goal, seed):
     return next((start for start in range(1, 31) if numpy_varpro(X, rank, goal, rng) <= goal), np.inf)
 
 
-def race(folder):
-    row = table("set", "best known RMS", "our worst RMS", "s", "NumPy's starts", "s", "times sooner")
+def mean_time(work):
+    """Over the seeds; and the results."""
+    seconds, results = zip(*(timed(partial(work, seed), 1) for seed in SEEDS), strict=True)
+    return float(np.mean(seconds)), results
+
+
+def race(name, X, rank, best, row):
+    goal = CLOSE_ENOUGH * best
+    ours = partial(rf.complete, X, rank=rank, method="varpro")
+    whole, fits = mean_time(lambda seed: ours(random_state=seed))
+    worst = max(np.sqrt(np.nanmean((fit.to_dense() - X) ** 2)) for fit in fits)
+    relative_goal = goal / np.sqrt(np.nanmean(X**2))
+    matched, _ = mean_time(lambda seed: ours(random_state=seed, callback=lambda now: now.residual <= relative_goal))
+    with threadpool_limits(1):  # at these sizes NumPy's and SciPy's threads only hinder each other
+        theirs, starts = mean_time(partial(until_solved, X, rank, goal))
+    row(name, str(best), f"{worst:.6f}", whole, matched, float(np.mean(starts)), theirs, theirs / matched)
+
+
+if __name__ == "__main__" and (folder := options(__doc__).data):
     rf.complete(np.eye(4) + 1, rank=2, method="varpro")
-    for name, (rank, best) in SETS.items():
-        file = scipy.io.loadmat(folder / f"sfm/{name}.mat")
-        X = np.where(file["W"] != 0, file["M"], np.nan)
-        ours = [timed(partial(rf.complete, X, rank=rank, method="varpro", random_state=seed), 1) for seed in SEEDS]
-        theirs, starts = np.mean([timed(partial(until_solved, X, rank, CLOSE_ENOUGH * best, s), 1) for s in SEEDS], 0)
-        worst = max(np.sqrt(np.nanmean((fit.to_dense() - X) ** 2)) for _, fit in ours)
-        seconds = np.mean([seconds for seconds, _ in ours])
-        row(name, str(best), f"{worst:.6f}", seconds, starts, theirs, theirs / seconds)
-
-
-if __name__ == "__main__" and (data := options(__doc__).data):
-    race(data)
+    line = table("set", "best known RMS", "our worst", "s", "s to within 0.05%", "NumPy's starts", "s", "times sooner")
+    for title, (its_rank, its_best) in SETS.items():
+        file = scipy.io.loadmat(folder / f"sfm/{title}.mat")
+        race(title, np.where(file["W"] != 0, file["M"], np.nan), its_rank, its_best, line)

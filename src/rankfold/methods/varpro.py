@@ -24,7 +24,7 @@ from rankfold.errors import InputError, check_rank_fits
 from rankfold.kernels.cpu.projection import reduced_hessian, regress_lines
 from rankfold.kernels.threads import map_blocks, slices
 
-MOST_UNKNOWNS = 8000  # H and its Cholesky factor then take 1 GB
+MOST_UNKNOWNS = 8000  # H then takes half a gigabyte
 _FIRST_DAMPING, _LEAST_DAMPING, _MOST_DAMPING = 1e-4, 1e-14, 1e8  # of H's mean diagonal
 _LONGEST = 8  # multiple of a step that is tried, and likewise the shortest
 _SETTLED = 1e-9  # the relative fall of the squared residual in a step
@@ -72,13 +72,13 @@ class VariableProjection:
         self._norm, self._damping = float(np.linalg.norm(scaled)) or 1.0, _FIRST_DAMPING
         self._n_blocks = 1 + lines.nnz // _BLOCK_ENTRIES
         short = np.hstack([start[:: self._order][1], rng.standard_normal((min(shape), rank))])[:, :rank]
+        self._room = np.zeros(short.shape * 2)
         self._point = self._projected(short * (self.counts[:: self._order][1] > 0)[:, None])
 
     def step(self) -> Step:
-        before, hessian = self._point, self._hessian()
-        level = np.trace(hessian) / len(hessian)
-        while self._point is before and level > 0 and self._damping < _MOST_DAMPING:
-            move = _damped_solution(hessian, before.downhill.ravel(), self._damping * level)
+        before = self._point
+        while self._point is before and self._damping < _MOST_DAMPING:
+            move = _damped_solution(self._hessian(), before.downhill.ravel(), self._damping)
             if move is not None and move @ before.downhill.ravel() <= _SETTLED * before.squares:
                 break
             length = 0.0 if move is None else self._search(move.reshape(before.short.shape))
@@ -127,18 +127,17 @@ class VariableProjection:
         (short, long, basis, *_), places, lines = self._point, self._places, self._lines
         pairs = zip(*np.tril_indices(long.shape[1]), strict=True)
         outers = np.column_stack([np.bincount(self._pattern, long[:, a] * long[:, b]) for a, b in pairs])
-        layout, out = (places.indptr, places.data, places.indices, self._ends, lines.indices), np.zeros(short.shape * 2)
+        layout, out = (places.indptr, places.data, places.indices, self._ends, lines.indices), self._room
         dealt = [np.arange(first, len(short), self._n_blocks) for first in range(min(self._n_blocks, len(short)))]
         map_blocks(lambda rows: reduced_hessian(rows, *layout, basis, outers, out), dealt)
         return out.reshape(short.size, short.size)
 
 
 def _damped_solution(hessian: Array, downhill: Array, damping: float) -> Array | None:
-    """None if rounding has left the matrix short of positive definite."""
-    damped = hessian.copy()
-    damped.flat[:: len(damped) + 1] += damping
+    """None if rounding has left the matrix short of positive definite. It is overwritten, since it is large."""
+    hessian.flat[:: len(hessian) + 1] += damping * hessian.diagonal().mean()
     try:
-        factored = cho_factor(damped.T, lower=True, overwrite_a=True, check_finite=False)
+        factored = cho_factor(hessian.T, lower=True, overwrite_a=True, check_finite=False)
     except LinAlgError:
         return None
     return cho_solve(factored, downhill, check_finite=False)
