@@ -109,7 +109,7 @@ def draw_diagram(cases, outcomes, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=600)
+    parser.add_argument("--count", type=int, default=300)
     parser.add_argument("--first-seed", type=int, default=2000)
     parser.add_argument("--told-rank", action="store_true", help="pass the true rank as rank=")
     parser.add_argument("-o", "--output", help="where to draw the phase diagram")

@@ -28,6 +28,7 @@ MOST_UNKNOWNS = 8000  # H then takes half a gigabyte
 _FIRST_DAMPING, _LEAST_DAMPING, _MOST_DAMPING = 1e-4, 1e-14, 1e8  # of H's mean diagonal
 _LONGEST = 8  # multiple of a step that is tried, and likewise the shortest
 _SETTLED = 1e-9  # the relative fall of the squared residual in a step
+_ROUNDING = 1e-14  # of the data's norm
 _RIDGE = 1e-20  # gives a line with fewer entries than the rank its shortest solution
 _BLOCK_ENTRIES = 8000
 
@@ -83,9 +84,10 @@ class VariableProjection:
                 break
             length = 0.0 if move is None else self._search(move.reshape(before.short.shape))
             self._damping = max(self._damping * (0.1 if length >= 1 else 3 if length else 10), _LEAST_DAMPING)
-        settled = self._point.squares >= (1 - _SETTLED) * before.squares
-        residual = self._point.squares**0.5 / self._norm
-        return Step(residual, before.short.shape[1], StopReason.NOISE_FLOOR if settled else None)
+        residual, reason = self._point.squares**0.5 / self._norm, None
+        if self._point.squares >= (1 - _SETTLED) * before.squares:
+            reason = StopReason.CONVERGED if residual < _ROUNDING else StopReason.NOISE_FLOOR
+        return Step(residual, before.short.shape[1], reason)
 
     def _search(self, move: Array) -> float:
         """Go to the best of the multiples of `move` that doubling or halving finds; return that multiple, or 0.
