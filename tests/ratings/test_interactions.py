@@ -9,8 +9,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from rankfold import ConvergenceWarning
 from rankfold.data.entries.sharded import Shard, ShardedMatrix
+from rankfold.ratings import neighbours
 from rankfold.ratings.interaction_path import fit_interactions
-from rankfold.ratings.interactions import PAIR_DAMPING, InteractionModel
+from rankfold.ratings.interactions import PAIR_DAMPING, InteractionModel, NeighbourTable
+from rankfold.ratings.neighbours import fit_neighbours
 from rankfold.ratings.scale.out_of_core import DiskStore, Workshop
 from rankfold.ratings.scale.spill import Spill
 
@@ -20,6 +22,11 @@ def grouped_log(n_users=300, n_items=90, groups=3, inside=0.35, seed=0):
     rng = np.random.default_rng(seed)
     chance = np.where(np.arange(n_users)[:, None] % groups == np.arange(n_items) % groups, inside, inside / 30)
     return ((rng.random(chance.shape) < chance) * rng.geometric(0.3, chance.shape)).astype(np.float32)
+
+
+def bundles():
+    """Items go in threes, and each user takes about three of the 200 bundles."""
+    return np.repeat(np.random.default_rng(0).random((1500, 200)) < 0.015, 3, axis=1) * 1.0
 
 
 def split(table):
@@ -39,8 +46,8 @@ def met():
 
 @pytest.fixture(scope="module")
 def model(met):
-    fitted = fit_interactions(met, amounts=True, start=searched(met.toarray()))
-    return replace(fitted, tuning=fitted.tuning._replace(blend=0.3))
+    fitted = searched(met.toarray())
+    return fit_interactions(met, amounts=True, start=replace(fitted, tuning=fitted.tuning._replace(blend=0.5)))
 
 
 def test_lists_come_from_the_users_own_group(model, met):
@@ -61,12 +68,59 @@ def test_lists_are_the_best_of_the_dense_scores(model, met, users, n):
     assert_allclose(np.take_along_axis(scores, chosen, 1)[chosen >= 0], best[chosen >= 0], atol=1e-5)
 
 
+def test_one_user_of_a_large_catalogue_gets_the_list_of_a_batch(model):
+    rng, n_items = np.random.default_rng(0), 30_000
+    right = (rng.normal(size=(n_items, 40)) * rng.uniform(0.9, 1, (n_items, 1)) + 3).astype(np.float32)
+    table = NeighbourTable(rng.integers(n_items, size=(n_items, 4), dtype=np.int32), rng.random((n_items, 4), "f4"))
+    large = InteractionModel(replace(model.fit, right=right), model.tuning._replace(blend=8.0), table)
+    factors, own = rng.normal(size=(6, 40)), scipy.sparse.random_array((6, n_items), density=0.05, format="csr", rng=0)
+    chosen, scores = large.best(factors, own, 30, own)
+    for user in range(6):
+        alone = large.best(factors[[user]], own[[user]], 30, own[[user]])
+        assert_array_equal(alone[0][0], chosen[user])
+        assert_allclose(alone[1][0], scores[user], atol=1e-4)
+
+
+def test_votes_are_the_slopes_of_each_items_ridge_regression(monkeypatch):
+    monkeypatch.setattr(neighbours, "_STEPS", 30)
+    monkeypatch.setattr(neighbours, "_NEIGHBOURS", 8)
+    X = np.sign(grouped_log(200, 30)).astype(float)
+    nearest, slopes = fit_neighbours(scipy.sparse.csr_array(X), np.random.default_rng(0))
+    weights = X.sum(1).clip(1) ** -0.5
+    gram = (X.T * weights) @ X * X.sum() / (weights @ X).sum()
+    totals = np.diag(gram)
+    cosines = (gram - np.diag(totals)) / np.sqrt(totals + 20)
+    assert_allclose(np.sort(np.take_along_axis(cosines, nearest, 1)), np.sort(cosines)[:, -8:], rtol=1e-5)
+    for item in range(30):
+        voters, places = np.nonzero(nearest == item)
+        exact = np.linalg.solve(gram[np.ix_(voters, voters)] + np.diag(10 + 2 * totals[voters]), gram[voters, item])
+        discount = ((totals[item] + 1) / (totals.mean() + 1)) ** -0.15
+        assert_allclose(slopes[voters, places], discount * exact, atol=1e-5)
+
+
+def test_neighbours_find_more_bundles_than_the_rank_can_hold():
+    table = bundles()
+    (rest, (rows, cols)), model = split(table), searched(table, rank=8)
+    with_votes, without = (model.best(model.fit.left, own, 3, rest)[0] for own in (rest, None))
+    assert np.mean((with_votes[rows] == cols[:, None]).any(1)) > 0.9
+    assert np.mean((without[rows] == cols[:, None]).any(1)) < 0.4
+
+
+def test_the_search_widens_for_many_bundles_and_beats_the_usual_settings():
+    table = bundles()
+    (rest, (rows, cols)), model = split(table), searched(table)
+    usual = fit_interactions(rest, amounts=True)
+    found = [np.mean((m.best(m.fit.left, None, 2, rest)[0][rows] == cols[:, None]).any(1)) for m in (model, usual)]
+    assert model.fit.left.shape[1] > 63
+    assert found[0] > found[1] + 0.05
+
+
 @pytest.mark.parametrize("n_own", [3, 80])
 def test_a_new_user_solves_the_normal_equations_and_the_parts_add_up(model, n_own):
     cols, amounts, right = np.arange(n_own), np.arange(1.0, n_own + 1), model.fit.right.astype(float)
     faint, damping, _, typical = model.tuning
     weights = np.pad(0.5 + np.log2(1 + amounts / typical) / 2, (0, 90 - n_own))
-    ridge = damping * (PAIR_DAMPING * weights.sum() + faint * 90) * np.eye(right.shape[1])
+    ridge = damping * (PAIR_DAMPING[0] * weights.sum() + faint * 90) * np.eye(right.shape[1])
     factor = model.fold_in(cols, amounts)
     assert_allclose(factor, np.linalg.solve((right.T * (weights + faint)) @ right + ridge, weights @ right), atol=1e-5)
     own, listed = scipy.sparse.csr_array((amounts, cols, [0, n_own]), (1, 90)), np.arange(82, 90)
@@ -135,7 +189,8 @@ def test_shards_give_the_same_model(tmp_path):
     found, expected = (fit_interactions(met, amounts=True, held_out=held_out) for met in (on_disk, rest))
     assert_allclose(found.tuning, expected.tuning, rtol=1e-5)
     assert_allclose(found.fit.to_dense(), expected.fit.to_dense(), atol=5e-3)
-    assert_allclose(found.neighbours.similarity, expected.neighbours.similarity, atol=1e-5)
+    found, expected = (fit_neighbours(met, np.random.default_rng(0)) for met in (on_disk, rest))
+    assert_array_equal(found, expected)
 
 
 @pytest.mark.parametrize("table", [[[1]], [[1, 0, 2]], [[1], [3], [0]], np.ones((4, 5)), np.eye(6)])
@@ -159,9 +214,9 @@ def test_saved_members_give_the_same_lists(model, met):
     assert_array_equal(again.best(model.fit.left, met, 5, met), model.best(model.fit.left, met, 5, met))
 
 
-@pytest.mark.parametrize("name", ["tuning", "nearest", "similarity"])
+@pytest.mark.parametrize("name", ["tuning", "nearest", "slopes"])
 @pytest.mark.parametrize("damage", [lambda a: a[1:], lambda a: a + 10**7, lambda a: a * np.nan])
 def test_damaged_members_are_refused(model, name, damage):
     arrays = model.to_arrays()
-    with pytest.raises(ValueError, match=r"settings|neighbour|similarity"):
+    with pytest.raises(ValueError, match=r"settings|neighbour|slopes"):
         InteractionModel.from_arrays(arrays | {(key := f"interactions_{name}"): damage(arrays[key])}, model.fit)

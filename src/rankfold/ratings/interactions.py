@@ -3,6 +3,7 @@
 docs/clicks.md gives the method, and `interaction_path` fits it. Loading one needs neither Numba nor SciPy's matrices.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
 
 _SCORES_PER_BLOCK, _USERS_PER_BLOCK = 1 << 22, 256
 _PREFIX = "interactions_"
-PAIR_DAMPING = 4  # so much more does a pair's weight damp than a zero's; up to 1% better lists than at 1
+PAIR_DAMPING = 16, 3  # for users and for items: how much more a pair's weight damps than a zero's
+TYPICAL_AMOUNTS = 1e-30, 1e30  # within float32
+_WORTH_BYTES = 1 << 20  # numbers in the item factor, past which they outgrow the caches
 
 
 class Tuning(NamedTuple):
@@ -38,13 +41,11 @@ class Tuning(NamedTuple):
         """Each doubling of a large amount adds a half."""
         if not self.typical:
             return np.ones(len(amounts), np.float32)
-        return 0.5 + np.log(1 + amounts / self.typical) / float(np.log(4))
+        return 0.5 + (np.log(amounts + self.typical) - math.log(self.typical)) / math.log(4)
 
-    def ballots(self, offsets: Array, values: Array) -> Array:
-        """The weight of each own item's vote. Together they grow as the root of a user's number of items."""
-        sizes = np.diff(offsets)
-        each = (self.blend / np.sqrt(sizes.clip(1))).repeat(sizes)
-        return (each * self.confidence(values)).astype(np.float32)
+    def ballots(self, amounts: Array) -> Array:
+        """The weight of each own item's vote."""
+        return (self.blend * self.confidence(amounts)).astype(np.float32)
 
     def as_entries(self, amounts: Array, _: Array | None) -> tuple[Array, Array | None]:
         """A `Recoding`."""
@@ -52,10 +53,14 @@ class Tuning(NamedTuple):
 
 
 class NeighbourTable(NamedTuple):
-    """For each item, the same number of others. A place that is not needed has a similarity of zero."""
+    """For each item, the same number of others. A place that is not needed has a slope of zero."""
 
     nearest: Array
-    similarity: Array
+    slopes: Array
+
+    @classmethod
+    def empty(cls, n_items: int) -> "NeighbourTable":
+        return cls(np.empty((n_items, 0), np.int32), np.empty((n_items, 0), np.float32))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,21 +77,28 @@ class InteractionModel:
 
     def best(self, factors: Array, own: "csr_array | None", n: int, skip: "csr_array | None") -> tuple[Array, Array]:
         """Each user's best `n` items outside `skip`, in order and -1 where they run out, and their scores."""
-        from rankfold.kernels.cpu.neighbours import add_neighbours, list_best
+        from rankfold.kernels.cpu.neighbours import add_neighbours, list_best, scores_by_bytes
 
-        factors, right = np.asarray(factors, np.float32), self.fit.right
+        factors, right = np.ascontiguousarray(factors, np.float32), self.fit.right
         chosen, best = np.empty((len(factors), n), np.int32), np.empty((len(factors), n), np.float32)
         none = np.zeros(len(factors) + 1, np.int32), np.empty(0, np.int32)
         starts, skipped = none if skip is None else (skip.indptr, skip.indices)
+        by_bytes = len(factors) == 1 and right.size > _WORTH_BYTES
 
         def search(block: slice) -> None:
-            scores, ends = factors[block] @ right.T, slice(block.start, block.stop + 1)
+            scores = np.zeros((1, len(right)), np.float32) if by_bytes else factors[block] @ right.T
+            ends = slice(block.start, block.stop + 1)
             if own is not None and self.tuning.blend:
-                span = slice(own.indptr[block.start], own.indptr[block.stop])
-                offsets = own.indptr[ends] - own.indptr[block.start]
-                add_neighbours(
-                    offsets, own.indices[span], self.tuning.ballots(offsets, own.data[span]), *self.neighbours, scores
+                span, offsets = (
+                    slice(*own.indptr[[block.start, block.stop]]),
+                    own.indptr[ends] - own.indptr[block.start],
                 )
+                add_neighbours(
+                    offsets, own.indices[span], self.tuning.ballots(own.data[span]), *self.neighbours, scores
+                )
+            if by_bytes:
+                scores[0, skipped] = -np.inf
+                scores_by_bytes(factors[0], right, *self._bytes, scores[0], best, chosen)
             list_best(scores, starts[ends], skipped, best[block], chosen[block])
 
         if len(factors) == 1:
@@ -98,7 +110,7 @@ class InteractionModel:
 
     def votes(self, own: "csr_array") -> "csr_array":
         """The item-to-item part of these users' scores."""
-        return type(own)((self.tuning.ballots(own.indptr, own.data), own.indices, own.indptr), own.shape) @ self._graph
+        return type(own)((self.tuning.ballots(own.data), own.indices, own.indptr), own.shape) @ self._graph
 
     def fold_in(self, cols: Array, values: Array) -> Array:
         """The factor of a new user. With no items it is the average user's, which lists popular ones."""
@@ -108,7 +120,7 @@ class InteractionModel:
         """What each of a user's items adds to each listed one's score, were the user folded in."""
         if not len(cols):
             return np.zeros((len(listed), 0))
-        votes = self._graph[cols][:, listed].toarray().T * self.tuning.ballots(np.array([0, len(cols)]), values)
+        votes = self._graph[cols][:, listed].toarray().T * self.tuning.ballots(values)
         return self.fit.right[listed] @ self._shares(cols, values).T + votes
 
     def similar(self, col: int, n: int) -> tuple[Array, Array]:
@@ -120,14 +132,14 @@ class InteractionModel:
 
     def rearranged(self, rows: Array, cols: Array) -> "InteractionModel":
         """The model of these rows and columns. One that is -1 is new."""
-        fit, (nearest, similarity) = self.fit, self.neighbours
+        fit, (nearest, slopes) = self.fit, self.neighbours
         left = np.where(rows[:, None] < 0, self._average_user, fit.left[rows])
         right = np.where(cols[:, None] < 0, 0, fit.right[cols])
         counts = np.where(rows < 0, 0, self._counts[0][rows]), np.where(cols < 0, 0, self._counts[1][cols])
         codes = np.full(len(nearest), -1, np.int32)
         codes[cols[cols >= 0]] = np.flatnonzero(cols >= 0)
         nearest = codes[nearest[cols]]
-        neighbours = NeighbourTable(nearest.clip(0), similarity[cols] * ((nearest >= 0) & (cols[:, None] >= 0)))
+        neighbours = NeighbourTable(nearest.clip(0), slopes[cols] * ((nearest >= 0) & (cols[:, None] >= 0)))
         return InteractionModel(replace(fit, left=left, right=right, counts=counts), self.tuning, neighbours)
 
     def to_arrays(self) -> dict[str, Array]:
@@ -138,26 +150,26 @@ class InteractionModel:
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array], fit: Fit) -> "InteractionModel":
         """Everything is checked, because kernels index without checks."""
-        tuning, nearest, similarity = (arrays[_PREFIX + name] for name in ("tuning", *NeighbourTable._fields))
-        if tuning.shape != (4,) or tuning.dtype.kind != "f" or not np.all((tuning >= 0) & (tuning < 1e300)):
+        tuning, nearest, slopes = (arrays[_PREFIX + name] for name in ("tuning", *NeighbourTable._fields))
+        if tuning.shape != (4,) or tuning.dtype != float or not np.all((tuning >= 0) & (tuning <= TYPICAL_AMOUNTS[1])):
             raise ValueError("the settings of the interactions must be four amounts")
-        if not np.all((tuning[:2] > 1e-30) & (tuning[:3].max() < 1e6)):
+        if tuning[:2].min() < 1e-30 or tuning[:3].max() > 1e6 or 0 < tuning[3] < TYPICAL_AMOUNTS[0]:
             raise ValueError("the settings of the interactions are out of range")
-        if nearest.ndim != 2 or nearest.shape != similarity.shape or len(nearest) != fit.shape[1]:
+        if nearest.ndim != 2 or nearest.shape != slopes.shape or len(nearest) != fit.shape[1]:
             raise ValueError("the neighbours need a row for each item")
         if nearest.dtype != np.int32 or not np.all((nearest >= 0) & (nearest < len(nearest))):
             raise ValueError("a neighbour is no item")
-        if similarity.dtype != np.float32 or not np.all(np.abs(similarity) < 1e6):
-            raise ValueError("a similarity is out of range")
+        if slopes.dtype != np.float32 or not np.all(np.abs(slopes) < 1e6):
+            raise ValueError("a neighbour's slope is out of range")
         if fit.counts is None or not fit.left.dtype == fit.right.dtype == np.float32:
             raise ValueError("the fit of the interactions needs counts, and factors in float32")
-        return cls(fit, Tuning(*tuning.tolist()), NeighbourTable(*map(np.ascontiguousarray, (nearest, similarity))))
+        return cls(fit, Tuning(*tuning.tolist()), NeighbourTable(*map(np.ascontiguousarray, (nearest, slopes))))
 
     def _shares(self, cols: Array, values: Array) -> Array:
         """Each item's part of the factor that solves a user's normal equations."""
         (faint, damping, *_), (energy, axes) = self.tuning, self._gram
         weights = self.tuning.confidence(np.asarray(values, float)).astype(float)
-        ridge = damping * (PAIR_DAMPING * weights.sum() + faint * np.count_nonzero(self._counts[1]))
+        ridge = damping * (PAIR_DAMPING[0] * weights.sum() + faint * np.count_nonzero(self._counts[1]))
         scales, roots = (faint * energy + ridge) ** -0.5, np.sqrt(weights)[:, None]
         white = roots * (self.fit.right[cols] @ axes) * scales
         if len(white) < len(axes):
@@ -182,6 +194,16 @@ class InteractionModel:
         return energy.clip(0), axes
 
     @cached_property
+    def _bytes(self) -> tuple[Array, Array, Array]:
+        """The item factor in a byte a number, each row's unit, and the length of each row's rounding error."""
+        units = np.abs(self.fit.right).max(1, initial=1e-30) / 127
+        scaled = self.fit.right / units[:, None]
+        rounded = np.rint(scaled).astype(np.int8)
+        scaled -= rounded
+        padded = np.pad(rounded, ((0, 0), (0, -rounded.shape[1] % 32)))  # to whole vectors
+        return padded, units, units * (np.linalg.norm(scaled, axis=1) + np.float32(0.01))
+
+    @cached_property
     def _lengths(self) -> Array:
         lengths = np.linalg.norm(self.fit.right, axis=1)
         return np.where(lengths > 0, lengths, 1)
@@ -190,8 +212,8 @@ class InteractionModel:
     def _graph(self) -> "csr_array":
         from scipy.sparse import csr_array
 
-        (nearest, similarity), (n, length) = self.neighbours, self.neighbours.nearest.shape
-        return csr_array((similarity.ravel(), nearest.ravel(), length * np.arange(n + 1)), (n, n))
+        (nearest, slopes), (n, length) = self.neighbours, self.neighbours.nearest.shape
+        return csr_array((slopes.ravel(), nearest.ravel(), length * np.arange(n + 1)), (n, n))
 
 
 def user_blocks(n_users: int, n_items: int) -> list[slice]:

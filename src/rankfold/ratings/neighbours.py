@@ -1,22 +1,30 @@
 """The sparse item-to-item part of the model of who meets what."""
 
+from collections.abc import Callable
+from functools import reduce
+from operator import iadd
 from typing import TypeAlias
 
 import numpy as np
 import scipy.sparse
 
 from rankfold.base.arrays import Array
+from rankfold.data.entries.grouped import Grouped
 from rankfold.data.entries.sharded import ShardedMatrix
-from rankfold.kernels.cpu.neighbours import nearest_items
+from rankfold.kernels.cpu.neighbours import add_gram_product, column_dots, nearest_items
 from rankfold.kernels.threads import map_blocks, slices
 from rankfold.ratings.interactions import NeighbourTable
 
 Pairs: TypeAlias = scipy.sparse.csr_array | ShardedMatrix
 
-_NEIGHBOURS = 50
+_NEIGHBOURS = 128
+_SHRINKAGE = 20  # users, added to an item's in the cosine that picks neighbours
+_RIDGE, _RIDGE_PER_USER = 10, 2
+_STEPS = 3  # more give no better lists
+_POPULARITY_DISCOUNT = 0.15  # a power of the count; the low-rank score already favours popular items
 _LARGEST_BASKET = 200
-_SAMPLED, _SAMPLED_PER_ITEM = 1 << 21, 50
-_BLOCKS = 32
+_SAMPLED, _SAMPLED_PER_ITEM = 1 << 21, 100
+_SEARCH_BLOCKS, _PRODUCT_BLOCKS = 32, 4  # each of the latter fills a table of its own
 
 
 def rows_at(pairs: Pairs, rows: Array) -> scipy.sparse.csr_array:
@@ -36,24 +44,67 @@ def sample_of_rows(pairs: Pairs) -> tuple[Array, scipy.sparse.csr_array]:
     return rows, rows_at(pairs, rows)
 
 
-def find_neighbours(pairs: Pairs, rng: np.random.Generator) -> NeighbourTable:
-    """By the cosine between items' columns, in which a busy user counts for less. A long log is sampled."""
-    n_items, (baskets, shares) = pairs.shape[1], _baskets(sample_of_rows(pairs)[1], rng)
-    by_item, weights = baskets.tocsc(), baskets.T @ shares
-    scales = np.where(weights > 0, weights, 1) ** np.float32(-0.5)
-    similarity = np.zeros((n_items, min(_NEIGHBOURS, n_items)), np.float32)
-    nearest = np.zeros(similarity.shape, np.int32)
+def fit_neighbours(pairs: Pairs, rng: np.random.Generator) -> NeighbourTable:
+    """An item votes for those that most share its users. The votes are slopes of each item's ridge regression."""
+    baskets, shares = _baskets(sample_of_rows(pairs)[1], rng)
+    totals = baskets.T @ shares
+    nearest, common = _nearest(baskets, shares, totals)
+    ends, items = baskets.indptr, baskets.indices
 
-    def search(block: slice) -> None:
-        arrays = by_item.indptr, by_item.indices, baskets.indptr, baskets.indices
-        nearest_items(*arrays, shares, scales, block.start, similarity[block], nearest[block])
+    def gram_product(slopes: Array) -> Array:
+        def part(block: slice) -> Array:
+            product = np.zeros_like(slopes)
+            add_gram_product(ends[block.start : block.stop + 1], items, shares[block], nearest, slopes, product)
+            return product
 
-    map_blocks(search, slices(n_items, -(-n_items // _BLOCKS)))
-    return NeighbourTable(nearest, similarity * scales[:, None])
+        return reduce(iadd, map_blocks(part, Grouped(ends, items).blocks(_PRODUCT_BLOCKS, 0)))
+
+    slopes = _regressions(gram_product, totals[:, None], nearest, common)
+    slopes *= (((totals + 1) / (totals + 1).mean()) ** np.float32(-_POPULARITY_DISCOUNT))[nearest]
+    return NeighbourTable(nearest, slopes)
+
+
+def _nearest(baskets: scipy.sparse.csr_array, shares: Array, totals: Array) -> tuple[Array, Array]:
+    """By the cosine of their columns; and the weight of the baskets that each shares with the item."""
+    by_item, n_items, scales = baskets.tocsc(), len(totals), 1 / np.sqrt(totals + _SHRINKAGE)
+    common = np.zeros((n_items, min(_NEIGHBOURS, n_items)), np.float32)
+    nearest, arrays = (
+        np.zeros(common.shape, np.int32),
+        (by_item.indptr, by_item.indices, baskets.indptr, baskets.indices),
+    )
+    blocks = slices(n_items, -(-n_items // _SEARCH_BLOCKS))
+    map_blocks(lambda block: nearest_items(*arrays, shares, scales, block.start, common[block], nearest[block]), blocks)
+    common /= scales[nearest]
+    return nearest, common
+
+
+def _regressions(gram_product: Callable[[Array], Array], totals: Array, nearest: Array, residual: Array) -> Array:
+    """Every item's at once, by conjugate gradients with the diagonal as preconditioner. `residual` starts as XᵀX."""
+
+    def dots(first: Array, second: Array) -> Array:
+        column_dots(nearest, first, second, sums := np.full(len(first), 1e-30))
+        return sums
+
+    ridge, is_used = _RIDGE + _RIDGE_PER_USER * totals, residual > 0
+    slopes, direction, size = np.zeros_like(residual), np.zeros_like(residual), np.ones(len(totals))
+    for _ in range(_STEPS):
+        descent = residual / (totals + ridge)
+        descent *= is_used
+        before, size = size, dots(residual, descent)
+        direction *= (size / before).astype(np.float32)[nearest]
+        direction += descent
+        del descent
+        image = gram_product(direction)
+        image += ridge * direction
+        step = (size / dots(direction, image)).astype(np.float32)[nearest]
+        residual -= np.multiply(step, image, out=image)
+        slopes += np.multiply(step, direction, out=step)
+        del step, image  # each is as large as the factors
+    return slopes
 
 
 def _baskets(rows: scipy.sparse.csr_array, rng: np.random.Generator) -> tuple[scipy.sparse.csr_array, Array]:
-    """Rows of ones and their weights. A long row is dealt into several, so that its cost is linear in its length."""
+    """Rows of ones, and weights that average 1. A long row is dealt into several, which makes its cost linear."""
     sizes, items = np.diff(rows.indptr), rows.indices.copy()
     hands = -(-sizes // _LARGEST_BASKET)
     for row in np.flatnonzero(hands > 1):
@@ -62,4 +113,4 @@ def _baskets(rows: scipy.sparse.csr_array, rng: np.random.Generator) -> tuple[sc
     turns = np.arange(len(owners)) - (hands.cumsum() - hands)[owners]
     ends = np.r_[rows.indptr[owners] + turns * sizes[owners] // hands[owners], len(items)].astype(items.dtype)
     baskets = scipy.sparse.csr_array((np.ones(len(items), np.float32), items, ends), (len(owners), rows.shape[1]))
-    return baskets, (sizes[owners] ** -0.5).astype(np.float32)
+    return baskets, (sizes[owners] ** -0.5 * len(items) / np.sqrt(sizes).sum()).astype(np.float32)

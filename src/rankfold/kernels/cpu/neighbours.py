@@ -1,6 +1,6 @@
 """Items that the same users meet, and lists from scores that they add to.
 
-A table of neighbours has a row of equal length for each item. A place that is not needed has a similarity of zero.
+A table of neighbours has a row of equal length for each item. A place that is not needed holds zero.
 """
 
 import numpy as np
@@ -46,13 +46,72 @@ def nearest_items(
 
 
 @kernel
-def add_neighbours(starts: Array, own: Array, votes: Array, nearest: Array, similarity: Array, scores: Array) -> None:
-    """Each of a user's `own` items adds its vote, times the similarity, to the scores of its neighbours."""
+def add_gram_product(ends: Array, items: Array, shares: Array, nearest: Array, slopes: Array, out: Array) -> None:
+    """out += Xᵀ diag(shares) X B at the table's places, for baskets X and the sparse B with `slopes` there."""
+    fitted, length = np.zeros(len(nearest), np.float32), nearest.shape[1]
+    for basket in range(len(shares)):
+        own, share = items[ends[basket] : ends[basket + 1]], shares[basket]
+        for item in own:
+            for at in range(length):
+                fitted[np.uint32(nearest[np.uint32(item), at])] += slopes[np.uint32(item), at]
+        for item in own:
+            for at in range(length):
+                out[np.uint32(item), at] += share * fitted[np.uint32(nearest[np.uint32(item), at])]
+        if 16 * len(own) * length > len(fitted):
+            for other in range(len(fitted)):
+                fitted[other] = 0
+        else:
+            for item in own:
+                for at in range(length):
+                    fitted[np.uint32(nearest[np.uint32(item), at])] = 0
+
+
+@kernel
+def column_dots(nearest: Array, first: Array, second: Array, out: Array) -> None:
+    """Add to `out` the inner products of the columns of two sparse matrices with the table's places."""
+    for item in range(len(nearest)):
+        for at in range(nearest.shape[1]):
+            out[np.uint32(nearest[item, at])] += first[item, at] * second[item, at]
+
+
+@kernel
+def add_neighbours(starts: Array, own: Array, votes: Array, nearest: Array, slopes: Array, scores: Array) -> None:
+    """Each of a user's `own` items adds its vote, times the slopes, to the scores of its neighbours."""
     for user in range(len(scores)):
         for entry in range(starts[user], starts[user + 1]):
             item, vote = own[entry], votes[entry]
             for at in range(nearest.shape[1]):
-                scores[user, np.uint32(nearest[item, at])] += vote * similarity[item, at]
+                scores[user, np.uint32(nearest[item, at])] += vote * slopes[item, at]
+
+
+@kernel
+def scores_by_bytes(
+    user: Array, items: Array, rounded: Array, units: Array, errors: Array, scores: Array, heap: Array, places: Array
+) -> None:
+    """Add user · item to the `scores` of items that may be among the best, which fill `heap`; the rest become -inf.
+
+    One user's list is limited by memory. The `rounded` items are a quarter of it, and rule out nearly all.
+    """
+    squares, wide = np.float32(0), np.zeros(rounded.shape[1], np.float32)
+    for column in range(len(user)):
+        wide[column] = user[column]
+        squares += user[column] * user[column]
+    length = np.sqrt(squares)
+    for at in range(heap.shape[1]):
+        heap[0, at] = -np.inf
+    for item in range(len(scores)):
+        product = np.float32(0)
+        for column in range(rounded.shape[1]):
+            product += wide[column] * np.float32(rounded[item, column])
+        if scores[item] + product * units[item] + length * errors[item] < heap[0, 0]:
+            scores[item] = -np.inf
+            continue
+        product = np.float32(0)
+        for column in range(len(user)):
+            product += user[column] * items[item, column]
+        scores[item] += product
+        if scores[item] > heap[0, 0]:
+            _replace_least(heap, places, 0, scores[item], item)
 
 
 @kernel
