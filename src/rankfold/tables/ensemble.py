@@ -13,6 +13,7 @@ import numpy as np
 
 from rankfold.base.arrays import Array
 from rankfold.core.holdout import wins
+from rankfold.kernels.cpu.mixture import LANES
 from rankfold.kernels.threads import map_blocks, slices
 from rankfold.tables.forest import Forest
 from rankfold.tables.holdout import HeldOut
@@ -37,6 +38,7 @@ _LEAST_VARIANCE, _NOISE_SHARE, _LEVEL_VARIANCE = 1e-3, 0.1, 0.1  # the floors un
 _POOLED_SPREAD, _COLUMN_SPREAD = 0.3, 0.2  # the prior standard deviations of the weights
 _PROBED_CELLS, _PROBED_ROWS, _NEIGHBOURS, _PROBED_CORRELATION = 400, 1536, 6, 0.15
 _BLOCK_ROWS = 4096
+_BANK_ENTRIES = 7500  # coordinates squared × banks of components: what stays in a core's second-level cache
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,7 @@ class EnsembleTrial:
             rng = np.random.default_rng([seed, at])
             return mixture(*plans[at], rng) if at < len(plans) else forest(self._counted[at - len(plans)], rng)
 
-        plans = [(recipe, k) for recipe in _RECIPES for k in recipe.components]
+        plans = _plans(given.shape[1])
         parts = map_blocks(grown, range(len(plans) + len(counted)))
         mixtures = _by_recipe([part for part in parts if isinstance(part, Mixture)])
         forests = [part for part in parts if isinstance(part, Forest)]
@@ -206,9 +208,15 @@ class EnsembleTrial:
             self.model = model
 
 
+def _plans(p: int) -> list[tuple[Recipe, int]]:
+    """The recipe and size of each mixture. A component's cost grows as p², so wider tables get fewer."""
+    banks = _BANK_ENTRIES // p**2
+    return [(r, min(k, LANES * max(banks, 1))) for r in _RECIPES for k in r.components[0 if banks > 1 else -1 :]]
+
+
 def _by_recipe(mixtures: list[Mixture]) -> list[list[Mixture]]:
-    waiting = iter(mixtures)
-    return [[next(waiting) for _ in recipe.components] for recipe in _RECIPES]
+    each = len(mixtures) // len(_RECIPES)
+    return [mixtures[at : at + each] for at in range(0, len(mixtures), each)]
 
 
 def _forest_inputs(scores: Array, levels: Levels, rows: RowModel) -> Array:

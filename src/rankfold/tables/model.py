@@ -236,6 +236,10 @@ def fit_table(
         raise InputError(f"time_series must be True, False or 'auto'; got {time_series!r}.")
     budget = Limits(max_iter=MAX_ITER if max_iter is None else max_iter, callback=callback)
     table = as_dense(values, "values")
+    if columns is not None and len(columns) != table.shape[1]:
+        raise InputError(f"columns describes {len(columns)} columns, and the table has {table.shape[1]}.")
+    if columns and {(column.kind, column.per_subject) for column in columns} == {(Kind.AMOUNT, False)}:
+        columns = None  # a very wide table is spared several passes over them
     fences, order = _fences(table, columns), row_order(len(table), times, groups)
     scan = TableScan.of(table, order.rows, fences)
     seen, modelled = scan.columns, np.flatnonzero(scan.columns.varying)
@@ -293,8 +297,6 @@ def fit_table(
 
 def _fences(table: Array, columns: Sequence[Column] | None) -> Fences:
     """A level is never wild, however far its code lies from the others."""
-    if columns is not None and len(columns) != table.shape[1]:
-        raise InputError(f"columns describes {len(columns)} columns, and the table has {table.shape[1]}.")
     fences, coded = Fences.of(table), [col for col, column in enumerate(columns or ()) if column.levels]
     fences.low[coded] = fences.high[coded] = np.nan
     return fences

@@ -32,7 +32,9 @@ class ValidValues:
             return np.bincount(cols, minlength=len(low)) > 0
 
         known = list(enumerate(columns or ()))
-        periods = np.array([c.period if c.kind is Kind.ANGLE else 0.0 for c in columns or ()] or np.zeros(len(low)))
+        periods = np.array(
+            [c.period if c.kind is Kind.ANGLE else 0.0 for c in columns] if columns else np.zeros(len(low))
+        )
         given = np.array([column.bounds[0] for column in columns or ()] or low)
         starts = np.where(np.isnan(given), np.where(low < 0, -periods / 2, 0), given)
         return cls(
