@@ -12,6 +12,7 @@ PARTS = [
     "arrays",
     "varpro",
     "tables",
+    "mixed_tables",
     "files",
     "recommender",
     "robust",
