@@ -17,6 +17,7 @@ from rankfold.tables.levels import Levels, discriminant
 from rankfold.tables.predictor import Forecast
 
 _PRIOR_ROWS = 5  # the least weight of the pooled covariance
+_FEWEST_ROWS = 3  # of a component; the mean of a smaller one would put somebody's row into a saved model
 _NO_CELLS, _NO_MOMENTS = np.empty((0, 0), np.float32), np.empty((0, 0, 0), np.float32)
 
 
@@ -128,7 +129,9 @@ class ComponentMoments(NamedTuple):
         covariances = self.scatters + self.scatters.sum(0) * (prior / self.counts.sum())
         covariances /= (self.counts + prior)[:, None, None]
         covariances += np.diag(floor + 1e-4 * covariances.diagonal(0, 1, 2).max(0))  # what float32 can invert
-        return Mixture(self.counts, self.means, covariances, self.shares(classes), classes)
+        kept = self.counts >= min(_FEWEST_ROWS, self.counts.max())
+        shares = [part[kept] for part in self.shares(classes)]
+        return Mixture(self.counts[kept], self.means[kept], covariances[kept], shares, classes)
 
     def shares(self, classes: list[Levels]) -> list[Array]:
         parts = np.split(self.level_counts, np.cumsum([len(levels.values) for levels in classes], dtype=int), axis=1)
