@@ -34,6 +34,7 @@ _FIRST_DAMPING = 0.5  # of that which would just erase a matrix of random pairs
 _LEAST_DAMPING = 0.07  # with less, the factors gain only what the neighbours already give
 _DAMPING_STEP, _ZEROS_STEP = 0.65, 2.5
 _FIRST_SWEEPS, _TRIAL_SWEEPS = 4, 2  # with new directions, and with new settings
+_HEAD_START = 1.01  # about what a trial gains from its further sweeps alone
 _WORTH_WIDENING = 1.03  # a doubling that gains less is the last, since the next costs four times as much
 _DENSE = 0.025  # above this share of filled cells, neighbours cost more than the factors and add under 1%
 _BLENDS, _USUAL_BLEND = (0.0, 0.6, 1.2, 2.5, 5.0), 2.5
@@ -213,7 +214,7 @@ class _Path:
         """Multiply the settings by these while that clearly gains. Also returns the gains of the step too far."""
         while best.damping * damping > _LEAST_DAMPING:
             trial = yield from self._trial(judge, best.zeros * zeros, best.damping * damping)
-            if not wins(-trial.gains, -best.gains):
+            if not wins(-trial.gains, -_HEAD_START * best.gains):
                 self._sweeps.load(best.factors)
                 return best, trial.gains
             best = trial
