@@ -31,6 +31,7 @@ def small_scale(monkeypatch):
     """Shrinks the sizes, so that 10,000 ratings overflow LIMIT and make several pieces, shards and blocks."""
     monkeypatch.setattr(budget, "PROGRAM_BYTES", 1)
     monkeypatch.setattr(budget, "BYTES_PER_ID", 1)
+    monkeypatch.setattr(budget, "_BYTES_PER_NUMBER", 0.01)
     monkeypatch.setattr(out_of_core, "_FEWEST_ENTRIES", 2000)
     monkeypatch.setattr("rankfold.io.ratings._BATCH_ROWS", 1500)
     monkeypatch.setattr("rankfold.data.entries.sharded._BLOCK_ENTRIES", 3000)
@@ -294,6 +295,13 @@ def test_bad_flags_are_explained(flags, message, cli, tmp_path, monkeypatch):
     run = cli("fit", write_folder(messy_log(400, 120), tmp_path / "log"), "-o", "m.npz", *flags)
     assert run.status == 1
     assert message in run.err
+
+
+def test_lists_are_fitted_no_wider_than_the_limit_allows(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "_BYTES_PER_NUMBER", 20)
+    monkeypatch.setattr(budget, "_FIRST_WIDTH", 1)
+    cli("fit", write_folder(messy_log(400, 120).drop("rating"), tmp_path / "log"), "-o", tmp_path / "m.npz", *LIMIT)
+    assert rf.load(tmp_path / "m.npz").left.shape[1] == 9  # half of 200 kB, for some 500 ids
 
 
 def test_sizes_are_read_with_their_units():
