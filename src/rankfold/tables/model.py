@@ -21,7 +21,7 @@ from rankfold.tables.holdout import sample_columns, sample_rows
 from rankfold.tables.learned import EncodedRows, Learned
 from rankfold.tables.order import RowOrder, row_order
 from rankfold.tables.predictor import Forecast
-from rankfold.tables.search import Sample, Search, SearchResult
+from rankfold.tables.search import Sample, SearchResult, TableSearch
 from rankfold.tables.valid import ValidValues, nearest_level
 from rankfold.tables.validation import Validation, checked, described, unchecked
 
@@ -266,8 +266,8 @@ def fit_table(
             )
             rng = np.random.default_rng(random_state)
 
-            def searched(sample: Sample, cols: Array, to_widen: bool) -> tuple[Search, SearchResult, Validation]:
-                search = Search(sample, time_series=time_series, log_scale=log_scale, rng=rng)
+            def searched(sample: Sample, cols: Array, to_widen: bool) -> tuple[TableSearch, SearchResult, Validation]:
+                search = TableSearch(sample, time_series=time_series, log_scale=log_scale, rng=rng)
                 reason, history = iterate(search, budget)
                 if reason is StopReason.INTERRUPTED:
                     raise KeyboardInterrupt

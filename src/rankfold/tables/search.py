@@ -76,7 +76,7 @@ class SearchResult(NamedTuple):
     """In the table's own standard scores, in which errors are reported."""
 
 
-class Search:
+class TableSearch:
     """A `Solver`, whose residual is the held-out error. `outcome` is usable after any sweep."""
 
     def __init__(
