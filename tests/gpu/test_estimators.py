@@ -50,10 +50,10 @@ def test_robust_pca_answers_in_tensors_what_it_would_in_arrays(dtype):
     ],
 )
 def test_a_recommender_reads_the_same_log(given, monkeypatch):
-    expected = rf.Recommender(max_iter=1, device="cuda").fit(RATINGS)
+    expected = rf.Recommender(rank_by="rating", max_iter=1, device="cuda").fit(RATINGS)
     monkeypatch.setattr("rankfold.ratings.log.latest", None)
     monkeypatch.setattr("rankfold.data.entries.gpu.triplets._from_stored", None)  # which uploads
-    model = rf.Recommender(max_iter=1).fit(*given())
+    model = rf.Recommender(rank_by="rating", max_iter=1).fit(*given())
     assert (model.users_.tolist(), model.items_.tolist(), model.n_repeats_) == ([9, -2, 10, 100], [5, 6, 7], 1)
     assert_array_equal(model.model_.ratings.toarray(), expected.model_.ratings.toarray())
     assert_allclose(model.fit_.to_dense(), expected.fit_.to_dense())
