@@ -35,7 +35,9 @@ def main():
 
     spectra = given.reshape(-1, cube.shape[2])
     model = rf.RobustPCA().fit(spectra)
-    repaired = model.clean(spectra).reshape(cube.shape)
+    # `clean` would keep a stripe, whose pixels deviate alike. Here that is known to be damage, so every suspect goes.
+    suspects, repaired = model.suspects(spectra), given.copy()
+    repaired.reshape(spectra.shape)[suspects["row"], suspects["column"]] = suspects["expected"]
 
     cubes = {"Damaged": given, "3 × 3 × 3 median filter": median_filter(given, 3), "rankfold": repaired}
     band, figure = cube.shape[2] // 7, Figure(figsize=(10, 2.9), layout="constrained")

@@ -67,7 +67,7 @@ TAILS = {
 def test_a_long_tail_is_kept(kind):
     table = readings(3000, 6).assign(tail=TAILS[kind](np.random.default_rng(1), 3000))
     kept = cleaned_and_reasons(table, {(7, 1): 9, (900, 4): -9})
-    assert set(kept.reason) <= {"long tail"}
+    assert set(kept.reason) <= {"long tail", "common"}
     assert set(kept.column) <= {6}
 
 
@@ -144,6 +144,12 @@ def test_real_tables_keep_their_cells_and_lose_added_errors(data):
     changed = np.abs(rf.RobustPCA().fit(given).clean(given) - given) > 0
     assert changed[wrong].mean() > 0.95
     assert changed[~wrong].mean() < 1e-3
+
+
+def test_a_real_trial_keeps_its_high_bilirubin_and_the_levels_of_its_scales(data):
+    table = pd.read_csv(data / "mixed/pbcseq.csv.gz")[:1000]
+    kept = ["bili", "edema", "stage"]
+    pd.testing.assert_frame_equal(rf.RobustPCA().fit(table).clean(table)[kept], table[kept])
 
 
 COLUMNS = {

@@ -8,6 +8,7 @@ import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.utils.estimator_checks import parametrize_with_checks
+from support.everyday import readings
 
 import rankfold as rf
 from rankfold.experiments.corruption import corrupted as sign_problem
@@ -275,6 +276,12 @@ def test_empty_and_constant_lines():
     estimate = rf.robust_pca(Y).to_dense()
     assert np.isfinite(estimate).all()
     assert_allclose(estimate[1:, 1:], np.c_[np.zeros(120), np.full(120, -7), M[:, 3:]][1:], atol=0.05)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_constant_columns_add_no_rank_to_a_narrow_table(seed):
+    Y = readings(seed=seed).assign(b=5.0, d=0.0)
+    assert rf.robust_pca(Y).rank == 3
 
 
 @pytest.mark.parametrize("value", [0, 5])

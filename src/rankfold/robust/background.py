@@ -23,7 +23,7 @@ from rankfold.errors import InputError
 from rankfold.kernels.cpu.frames import draw
 from rankfold.kernels.threads import slices, using_threads
 from rankfold.robust.call import auto_limits, split
-from rankfold.robust.reweighted import Search
+from rankfold.robust.reweighted import RobustSettings
 
 SEGMENT_FRAMES = 2048
 LEAST_FRAMES = 5
@@ -115,7 +115,9 @@ def _fit(traces: Array, stills: dict[int, Array], n_new: int, rank: int | None, 
     """`traces` is (values, frames), and `stills` are by their column of it. Only the last `n_new` frames are kept."""
     max_rank = None if rank else max(len(stills) // _STILLS_PER_RANK, 2)
     span, traces = (float(traces.min()), float(traces.max())), traces[_unoccupied(traces)]
-    fit, model, _ = split(as_cells(traces), rng, auto_limits(), Search(rank=rank, max_rank=max_rank, scattered=False))
+    fit, model, _ = split(
+        as_cells(traces), rng, auto_limits(), RobustSettings(rank=rank, max_rank=max_rank, scattered=False)
+    )
     delivered(fit)
     regressors = np.c_[np.ones(len(traces)), _medians(traces[:, list(stills)])]
     foretelling = np.linalg.lstsq(regressors, fit.left)[0]

@@ -16,7 +16,7 @@ from rankfold.data.devices import using_device
 from rankfold.errors import InputError, check_amount, check_choice, check_count, check_ranks
 from rankfold.kernels.threads import using_threads
 from rankfold.robust.line_model import Folded, RobustRowModel
-from rankfold.robust.reweighted import Reweighted, Search
+from rankfold.robust.reweighted import Reweighted, RobustSettings
 from rankfold.robust.sampled_start import started
 from rankfold.schema.containers import frame_values
 
@@ -61,13 +61,13 @@ def robust_pca(
     check_choice("method", method, METHODS)
     with using_threads(n_threads), using_device(device, Y):
         cells, rng = as_cells(frame_values(Y)), np.random.default_rng(random_state)
-        search = Search(rank=rank, max_rank=max_rank)
+        settings = RobustSettings(rank=rank, max_rank=max_rank)
         if method == "auto":
             for name, value in {"outlier_share": outlier_share, "step": step}.items():
                 if value is not None:
                     raise InputError(f"{name} belongs to method='scaled_gd' and 'gd'; 'auto' learns it. Leave it out.")
             limits = auto_limits(max_iter, tol, callback)
-            return delivered(with_outliers(split(cells, rng, limits, search, init), cells))
+            return delivered(with_outliers(split(cells, rng, limits, settings, init), cells))
 
         from rankfold.methods.named import NAMED_MAX_ITER, named_solver
         from rankfold.robust.trimmed import TrimmedProblem
@@ -75,7 +75,7 @@ def robust_pca(
         limits = auto_limits(NAMED_MAX_ITER if max_iter is None else max_iter, tol, callback)
         _check_published(cells, method, outlier_share)
         if outlier_share is None or (rank is None and init is None):
-            pilot = with_outliers(split(cells, rng, auto_limits(), search), cells)
+            pilot = with_outliers(split(cells, rng, auto_limits(), settings), cells)
             rank = rank or (max(pilot.rank, 1) if init is None else None)
             outlier_share = _worst_share(pilot) if outlier_share is None else outlier_share
         problem = TrimmedProblem(cells.dense(), outlier_share)
@@ -101,16 +101,18 @@ def auto_limits(max_iter: int | None = None, tol: float | None = None, callback:
     )
 
 
-def split(cells: Cells, rng: np.random.Generator, limits: Limits, search: Search, init: Fit | None = None) -> Split:
+def split(
+    cells: Cells, rng: np.random.Generator, limits: Limits, settings: RobustSettings, init: Fit | None = None
+) -> Split:
     """Run "auto". Call it inside `using_threads`, and pass its fit through `delivered`."""
-    check_count("rank", search.rank)
-    check_ranks(search.rank, search.max_rank)
+    check_count("rank", settings.rank)
+    check_ranks(settings.rank, settings.max_rank)
     if not cells.counts[0].any():
         raise InputError("The matrix has no observed cell. Missing cells are NaN, masked, or absent if it is sparse.")
     if init is None:
-        solver = started(cells, rng, search)
+        solver = started(cells, rng, settings)
     else:
-        solver = Reweighted(cells, rng, search, _start(init, cells, search.rank or search.max_rank))
+        solver = Reweighted(cells, rng, settings, _start(init, cells, settings.rank or settings.max_rank))
     fit = solve(solver, limits, "auto", cells.counts)
     with SweepBudget(fit, limits) as budget:
 
@@ -119,7 +121,7 @@ def split(cells: Cells, rng: np.random.Generator, limits: Limits, search: Search
             shown = replace(rest, callback=show and (lambda now: show(replace(now, n_iter=done + now.n_iter))))
             return solve(solver, shown, "auto", cells.counts)
 
-        while fit.converged and search.scattered and solver.escape(exact=fit.stop_reason is StopReason.CONVERGED):
+        while fit.converged and settings.scattered and solver.escape(exact=fit.stop_reason is StopReason.CONVERGED):
             fit = budget.run(go_on)
     fit = replace(budget.result(fit), outliers=solver.rejected)
     if solver.rejected is None or solver.rank != fit.left.shape[1]:  # the last test moved a few lines, or pruned

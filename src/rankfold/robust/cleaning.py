@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import numpy as np
+from scipy.special import ndtri
 
 from rankfold.base.arrays import Array, on_host
 from rankfold.core.fit import Fit
@@ -15,12 +16,13 @@ from rankfold.robust.call import split
 from rankfold.robust.company import Deviants, Groups, confirmed, in_episodes, in_odd_rows, nearest_columns
 from rankfold.robust.line_model import MEDIAN_SIZE, Folded, RobustRowModel
 from rankfold.robust.marginals import Marginals, Values, observed_columns, values_at
-from rankfold.robust.reweighted import Search
+from rankfold.robust.reweighted import RobustSettings
 from rankfold.robust.tails import LogScale, has_long_tail, tail_limit
 from rankfold.schema.limits import evident_bounds
 
 _LEAST_ROWS = 5
-_SKEWED = 0.15  # a bend, in units
+_MOST_GROWTH = 1.6  # of the noise, on the log scale
+_SKEWED = 0.25  # how much flatter the log scale is at a column's decile
 _LONGEST_TAIL, _UNPREDICTED = 1.5, 0.5  # a limit and a noise, in deviations of the column's values
 
 
@@ -28,7 +30,7 @@ class Reason(StrEnum):
     """Why a cell that lies far from the fit is kept, unless it is an `ERROR`."""
 
     ERROR = "error"
-    POINT_MASS = "common"
+    COMMON = "common"
     ROW = "whole row"
     EPISODE = "episode"
     GROUP = "group"
@@ -66,7 +68,7 @@ class Cleaner:
                 f"table has {cells.shape[0]:,} sample(s) of {cells.shape[1]:,} feature(s). Was it misread?"
             )
         marginals = Marginals.of(values, cells.counts[1])
-        fit, model, rows = split(cells, rng, limits, Search(rank=rank, steps=marginals.resolution))
+        fit, model, rows = split(cells, rng, limits, RobustSettings(rank=rank, steps=marginals.resolution))
         scale, noise = LogScale.of(marginals), model.prediction_errors() * model.unit
         for at, lines, column in observed_columns(values, ~np.isnan(marginals.mass)):
             others = column != marginals.mass[at]  # the fit's noise is that of the point mass
@@ -97,15 +99,19 @@ class Cleaner:
         scale, unit, deviations = self.scale, self.model.unit, self.tail / noise
         deviants, given, fitted = self._deviants(values, cells, rows)
         reasons, misfit = self._reasons(deviants, given, fitted), np.abs(scale.residuals(given, fitted, deviants.cols))
-        is_skewed = np.abs(scale.bend) * unit > _SKEWED
-        # A fit that has given up on the long side of a skewed column predicts it no better than its own spread does.
-        crowded = deviants.without(reasons != Reason.ERROR).crowded_sides()
-        noise = np.maximum(noise, unit * is_skewed * crowded[2 * np.arange(len(unit)) + (scale.bend > 0)])
+        every = np.arange(len(unit))
+        decile = np.where(scale.bend > 0, self.marginals.quantiles[3], self.marginals.quantiles[1])  # on the long side
+        is_skewed = scale.bend * (decile - scale.median) > _SKEWED
+        # A fit that has given up on that side predicts it no better than the column's own spread does.
+        crowded = deviants.without(reasons != Reason.ERROR).crowded_sides(0)[2 * every + (scale.bend > 0)]
+        spread = np.abs(scale.residuals(decile, scale.median, every)) / ndtri(0.9)
+        noise = np.where(is_skewed & crowded, np.maximum(noise, spread), noise)
         is_unpredicted = np.maximum(noise, self.marginals.step) > _UNPREDICTED * unit
         for at, lines, column in observed_columns(values, is_skewed & ~is_unpredicted):
-            noise[at] = max(noise[at], scale.far_noise(column, fit.left[lines] @ fit.right[at], at))
+            far_noise = scale.far_noise(column, fit.left[lines] @ fit.right[at], at)
+            noise[at] = np.clip(far_noise, noise[at], _MOST_GROWTH * noise[at])
         tail = deviations * noise
-        in_tail = np.isin(reasons, (Reason.ERROR, Reason.LONG_TAIL, Reason.GROUP))
+        in_tail = ~np.isin(reasons, (Reason.EPISODE, Reason.ROW)) & (given != self.marginals.mass[deviants.cols])
         for at in np.intersect1d(deviants.cols, np.flatnonzero(is_unpredicted & has_long_tail(self.marginals))):
             sizes = misfit[in_tail & (deviants.cols == at)] / noise[at]
             tail[at] = max(tail[at], noise[at] * tail_limit(sizes, int(self.marginals.n_values[at])))
@@ -138,7 +144,7 @@ class Cleaner:
             (Reason.LONG_TAIL, np.abs(self.scale.residuals(given, fitted, cells.cols)) < self.tail[cells.cols]),
             (Reason.EPISODE, lasting),
             (Reason.ROW, in_odd_rows(brief)),
-            (Reason.POINT_MASS, given == self.marginals.mass[cells.cols]),
+            (Reason.COMMON, self.marginals.is_common(given, cells.cols)),
         ):
             reasons[applies] = reason
         return reasons

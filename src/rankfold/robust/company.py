@@ -47,11 +47,11 @@ class Deviants(NamedTuple):
         """In which these cells are no outliers."""
         return self._replace(is_outlier=self.is_outlier & ~explained)
 
-    def crowded_sides(self) -> Array:
+    def crowded_sides(self, least_share: float) -> Array:
         """Those with far more outliers than a typical column has."""
         counts = np.bincount(self.sides, self.is_outlier, 2 * self.shape[1])
         usual = np.quantile(counts.reshape(-1, 2).sum(1), 0.5, method="lower")
-        return (counts >= _GROUP_SHARE * self.shape[0]) & _beyond_chance(counts, usual + 0.5, _CHANCE / len(counts))
+        return (counts >= least_share * self.shape[0]) & _beyond_chance(counts, usual + 0.5, _CHANCE / len(counts))
 
     def by_side(self, chosen: Array, values: Array | float = 1.0) -> scipy.sparse.csr_array:
         places, values = (self.rows[chosen], self.sides[chosen]), np.broadcast_to(values, len(chosen))[chosen]
@@ -159,7 +159,7 @@ def nearest_columns(loadings: Array, noise: Array) -> tuple[Array, Array]:
 def _sizes(cells: Deviants) -> Array:
     sides, residuals = cells.sides[cells.is_outlier], cells.residuals[cells.is_outlier]
     sizes = np.full(2 * cells.shape[1], np.nan)
-    for side in np.flatnonzero(cells.crowded_sides()):
+    for side in np.flatnonzero(cells.crowded_sides(_GROUP_SHARE)):
         low, middle, high = np.quantile(residuals[sides == side], [0.25, 0.5, 0.75])
         sizes[side] = middle if high - low < abs(middle) / 2 else np.nan
     return sizes

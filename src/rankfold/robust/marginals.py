@@ -58,6 +58,12 @@ class Marginals(NamedTuple):
             found.quantiles[:, at] = np.quantile(column, _SHARES, method="nearest") if len(column) else np.nan
         return found._replace(resolution=np.maximum(found.resolution, found.step))
 
+    def is_common(self, values: Array, cols: Array) -> Array:
+        """Which values are their column's point mass, or among the usual levels of a short scale."""
+        low, high = self.quantiles[0, cols], self.quantiles[-1, cols]
+        is_level = (low <= values) & (values <= high) & (high - low < _SURVEY_LEVELS * self.step[cols])
+        return is_level | (values == self.mass[cols])
+
     @property
     def distances(self) -> Array:
         """Of the quantiles from the median. Rounding may hide half a step."""

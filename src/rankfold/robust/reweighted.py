@@ -60,7 +60,7 @@ _CATCH_UP_NOISE = 0.01  # in units: as far as a few passes over one side can clo
 
 
 @dataclass(frozen=True, kw_only=True)
-class Search:
+class RobustSettings:
     """What a robust fit is told beside the data."""
 
     rank: int | None = None
@@ -75,11 +75,13 @@ class Search:
 class Reweighted:
     """A `Solver` on `Cells`."""
 
-    def __init__(self, cells: Cells, rng: np.random.Generator, search: Search, start: Estimate | None = None) -> None:
-        self.cells, self.rng, self.search = cells, rng, search
+    def __init__(
+        self, cells: Cells, rng: np.random.Generator, settings: RobustSettings, start: Estimate | None = None
+    ) -> None:
+        self.cells, self.rng, self.settings = cells, rng, settings
         self.n_observed = int(cells.counts[0].sum())
         deviation, magnitude = cells.columns()
-        steps = np.maximum(0.0 if search.steps is None else search.steps, cells.dtype in (np.uint8, np.uint16))
+        steps = np.maximum(0.0 if settings.steps is None else settings.steps, cells.dtype in (np.uint8, np.uint16))
         magnitude = np.where(magnitude > 0, magnitude, quantile(magnitude[magnitude > 0]) if magnitude.any() else 1)
         varies = deviation > 1e-13 * magnitude
         unit = np.where(varies, deviation, np.where(steps > 0, np.minimum(steps, magnitude), magnitude)) / MEDIAN_SIZE
@@ -94,7 +96,7 @@ class Reweighted:
         left, right = (np.zeros((length, 0)) for length in cells.shape) if start is None else start[:2]
         self.rows = Side(*map(cells.on_device, (cells.counts[0], np.ones(len(left)), np.ones(len(left)), left)))
         self.cols = Side(*map(cells.on_device, (cells.counts[1], unit, np.ones(len(right)), right / unit[:, None])))
-        self.ceiling = min(search.rank or search.max_rank or len(left), self.rows.n_lines, self.cols.n_lines)
+        self.ceiling = min(settings.rank or settings.max_rank or len(left), self.rows.n_lines, self.cols.n_lines)
         self.lag, self.lead, self.waiting = np.zeros(len(left), like=unit), _LEAD, False
         self.pace, self.tail = 0.0, np.zeros(len(right), like=unit)
         self._set_noise(start.noise / unit if start and start.noise else self.magnitude)
@@ -218,7 +220,10 @@ class Reweighted:
         own.factor, own.probes = refit.factor, refit.probed * (own.balance / scale)[:, None]
         own.inliers, own.freedom = refit.inliers, float(np.sum(per_line / (per_line + frame.ridge)))
         self.energy, self.tail_mass = float(refit.energy @ scale**-2), refit.tail_mass.sum() / self.n_observed
-        if axis == 0:
+        if axis:  # a constant column has no residual, beside which the others' noise would look like a direction
+            is_live = self.typical | (refit.energy > _NORMAL_ENERGY / 100 * scale**2 * own.counts)
+            self.live_share = float((own.counts * is_live).sum() / self.n_observed)
+        else:
             self.leverage = other.factor**2 @ (1 / (per_line + frame.ridge)) / other.spread**2
         if not self.finishing or len(self.trail) < 3:  # then the noise is fixed, so that the loss stands still
             if axis == 0:
@@ -245,7 +250,7 @@ class Reweighted:
         self._set_row_spread()
 
     def _set_row_spread(self) -> None:
-        """A row that is behind the others keeps a cutoff as wide as its own residuals, or it would be locked out."""
+        """A row that is behind the others keeps a cutoff as wide as its own residuals, or it would never catch up."""
         self.level = max(self.level, quantile(self.lag[self.rows.seen]))
         self.rows.spread = (self.lag / self.level).clip(1)
 
@@ -347,10 +352,10 @@ class Reweighted:
 
     def _grow(self, settled: bool) -> bool:
         rows, cols = self.rows, self.cols
-        found = probed_directions(rows, cols, self.energy)
+        found = probed_directions(rows, cols, self.energy / self.live_share)
         if self.rank > _BLOATED_RANK:  # the spectrum of a high rank is flat, and what is left of it nearly so
             found = found._replace(chance=0.85 * found.chance)
-        if self.search.rank:
+        if self.settings.rank:
             useful = found.share > min(found.chance, 0.2)
         else:
             # A direction must outweigh the noise's long tails. Weak ones wait until the errors are out, for what is
