@@ -126,8 +126,11 @@ class NoiseLevels:
         from_above = gained = len(given.values) > _FEWEST_PER_LINE * given.shape[side]
         while gained and self._budget.left > left / 2 + 4 * _ROUND:
             trial = self._relevelled(self._relevelled(best, standard, True) if from_above else best, standard)
-            from_above, gained = False, self._beats(trial, best, standard)
-            best = best if self._beats(best, trial, standard) else trial
+            if self._beats(best, trial, standard):
+                break
+            # A direction that is fading out gains too little in one round for the hidden cells to show it.
+            gained = trial.fit.rank < best.fit.rank or self._beats(trial, best, standard)
+            from_above, best = False, trial
         units = standard
         if entries.values.min() >= 0 < given.values.max():
             amounts = self._round(sizes := Scaling.by_size(given))

@@ -60,7 +60,7 @@ def is_code(values: Array, codes: ArrayLike) -> Array:
 
 def is_customary_code(values: Array) -> Array:
     """Which values are written as codes are: 99, -9999, 65535, 1e20 and the like."""
-    large = np.unique(values[abs(values) >= 9])
+    large = np.unique(values[(abs(values) >= 9) & np.isfinite(values)])
     candidates = large[(large == large.round()) | (np.floor(abs(large)) % 10 == 9)]
     return np.isin(values, [value for value in candidates if _CUSTOMARY.fullmatch(_text(value))])
 
