@@ -26,6 +26,7 @@ nav:
       - Files and fill: files.md
       - Recommendations: ratings.md
       - Serving them: serving.md
+      - Who meets what: clicks.md
       - The report: report.md
       - Robust PCA: robust.md
       - Matrix sensing: sensing.md

@@ -15,6 +15,7 @@ PARTS = [
     "mixed_tables",
     "files",
     "recommender",
+    "clicks",
     "robust",
     "sensing",
     "streaming",

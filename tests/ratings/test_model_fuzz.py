@@ -3,6 +3,7 @@
 import io
 import shutil
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,13 +12,17 @@ from support.scale import members as members_of
 import rankfold as rf
 from rankfold import planted
 from rankfold.base.archive import read_archive, write_archive
+from rankfold.ratings.neighbours import fit_neighbours
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     ratings = planted.ratings(40, 20, 900, np.random.default_rng(0), rank=1)
     model = rf.Recommender().fit([(f"u{u}", i, v) for u, i, v in zip(*ratings.coords, ratings.data, strict=True)])
-    model.save(path := tmp_path_factory.mktemp("fuzz") / "model.npz")
+    fitted, meeting = model.model_, model.model_.interactions
+    neighbours = fit_neighbours(fitted.ratings, np.random.default_rng(0))  # so dense a log gets none by itself
+    meeting = replace(meeting, tuning=meeting.tuning._replace(blend=1.0), neighbours=neighbours)
+    replace(fitted, interactions=meeting).save(path := tmp_path_factory.mktemp("fuzz") / "model.npz")
     return path
 
 

@@ -62,7 +62,8 @@ def fit_interactions(
     The `held_out` rows and columns, which `met` lacks, choose the settings. A `start` keeps its own, and its basis.
     """
     check_ranks(rank, max_rank)
-    rng, limits = np.random.default_rng(random_state), Limits(max_iter=max_iter or MAX_ITER, callback=callback)
+    rng = np.random.default_rng(random_state)
+    limits = Limits(max_iter=MAX_ITER if max_iter is None else max_iter, callback=callback)
     typical = (start and start.tuning.typical) or (_typical_amount(met) if amounts else 0.0)
     with using_threads():
         judge = _ListJudge(met, held_out) if held_out and not start else None
