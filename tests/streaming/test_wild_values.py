@@ -46,6 +46,16 @@ def test_wild_values_are_kept_and_named_and_spoil_nothing(cells, value, half_lif
     assert np.array_equal(np.argwhere(named), np.argwhere(planted)[-1000:])
 
 
+@pytest.mark.parametrize(("half_life", "row"), [(16, 0), (30, 3), (60, 20)])
+def test_a_spike_in_a_short_first_block_is_not_learned(half_life, row):
+    rows = np.where(GAPS, np.nan, TRUTH)[:150]
+    rows[row, 2] = 12_345.6
+    model = rf.StreamingPCA(standardize=True, half_life=half_life)
+    with pytest.warns(UserWarning, match=f"row {row}, column 2 holds 12345.6"):
+        filled = model.follow(rows)[1]
+    assert np.sqrt(np.mean((filled - TRUTH[:150])[50:][GAPS[50:150]] ** 2)) < 0.3
+
+
 @pytest.mark.filterwarnings("ignore:Kept")
 def test_a_spike_is_left_out_however_the_rows_are_batched():
     rows = TRUTH[:2100].copy()

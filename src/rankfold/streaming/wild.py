@@ -81,10 +81,7 @@ def _spikes(block: Array, ends: Array, past: Summary, n_earlier: int) -> tuple[A
     """Some columns, and which of their cells are spikes."""
     # In a wide row one cell must go further to matter, and a pixel that a car passes is no error.
     leeway = max(1, np.sqrt(block.shape[1] / WIDEST_TABLE) * 2)
-    # A few rows hardly show how far values go.
-    usual = (
-        np.where(past.known, np.abs(past.extremes).max(0), 0) * _FAR * leeway * (1 + (_FEW / max(n_earlier, 1)) ** 2)
-    )
+    usual = np.where(past.known, np.abs(past.extremes).max(0), 0) * _margin(n_earlier) * leeway
     is_suspect = np.maximum(-ends[0], ends[1]) > usual
     if (is_new := is_suspect & (usual == 0)).any():
         sample = np.sort(_sample(block).compress(is_new, 1), 0)
@@ -97,11 +94,25 @@ def _spikes(block: Array, ends: Array, past: Summary, n_earlier: int) -> tuple[A
     values, usual = block[:, columns], usual[columns]
     fences = Fences.of(values)
     is_far = np.abs(2 * values - fences.low - fences.high) > leeway * (fences.high - fences.low)
+    if 2 < len(block) < _FEW:  # too short to show a tail, so a column with no past is judged by its other values
+        is_far |= _lone_extremes(values, leeway)
     is_wild = (is_far | ((usual > 0) & (len(block) < _LONG))) & (np.abs(values) > usual)
     is_out = is_wild | ((np.abs(values) > usual / 2) & (usual > 0))
     is_last = np.logical_and.accumulate((is_out | np.isnan(values))[::-1])[::-1] & is_out
     is_level = (is_last.sum(0) > 1) & is_last[: max(len(block) - _LASTING + 1, 0)].any(0)
     return columns, is_wild & ~(is_last & is_level)
+
+
+def _margin(n_rows: ArrayLike) -> Array:
+    """How many times as far out as any of so many rows a spike lies. A few hardly show how far values go."""
+    return _FAR * (1 + (_FEW / np.maximum(n_rows, 1)) ** 2)
+
+
+def _lone_extremes(values: Array, leeway: float) -> Array:
+    counts, ordered = (values == values).sum(0), np.sort(values, 0)
+    distances = np.abs(values - ordered[counts // 2, np.arange(len(counts))])
+    second = -np.sort(-distances, 0)[1]
+    return (distances > second * _margin(counts - 1) * leeway) & (second > 0)
 
 
 def _coded(block: Array, ends: Array, side: int, past: Summary, origin: Array, unit: float, known: Array) -> list[int]:
