@@ -118,6 +118,8 @@ def log_of(items, encoding):
         ("euc_kr", ["녹차"]),
         ("cp1253", ["καφές"]),
         ("shift_jis", ["緑茶", "コーヒー"]),
+        ("shift_jis", ["山田", "田中", "スズキ"]),
+        ("big5", ["台北", "台南"]),
     ],
 )
 def test_another_script_is_not_taken_for_windows_1252(encoding, items):
@@ -131,6 +133,11 @@ def test_another_script_is_not_taken_for_windows_1252(encoding, items):
     ["é", "São João ação", "Jyväskylä ää Hyvää Töölö", "Þórður", "Größe", "€€€", "9\xa0€", "µg/m³", "«\xa0été\xa0»"],
 )
 def test_western_text_is_windows_1252(item):
+    assert read(log_of(["plain", item], "cp1252"))["item"].to_list() == ["plain", item]
+
+
+@pytest.mark.parametrize("item", ["rock’n’roll", "µg·m-3", "“A” and “B”", "a–b–c", "°C", "“Œuvre”", "“so…”"])
+def test_western_symbols_are_no_double_bytes(item):
     assert read(log_of(["plain", item], "cp1252"))["item"].to_list() == ["plain", item]
 
 

@@ -15,8 +15,12 @@ from rankfold.io.streams import Source
 MAX_LINE = 1 << 26
 _BOM = "\ufeff"
 # Windows-1252 decodes almost any bytes. But its accents stand among ASCII letters, whereas other scripts fill whole
-# words, and UTF-8 gives pairs such as Ã©.
-_NOT_WESTERN = re.compile(rb"[\xa1-\xff]{3,}|(?<![A-Za-z])[\xa1-\xff]{2}(?![A-Za-z])|\xc3[\xa1-\xbf]")
+# words, and UTF-8 gives pairs such as Ã©. In Big5 and Shift-JIS every other byte is a symbol, as in ¥x¥_; of the
+# symbols, only the likes of ’ – · stand so in Western words.
+_NOT_WESTERN = re.compile(
+    rb"(?:[\x81-\x91\x93-\x95\x97-\x9f\xa4-\xb6\xb8-\xbf][@-~\x80-\x9f\xa1-\xfe]){2,}"
+    rb"|[\xa1-\xff]{3,}|(?<![A-Za-z])[\xa1-\xff]{2}(?![A-Za-z])|\xc3[\xa1-\xbf]"
+)
 
 
 @dataclass
