@@ -14,6 +14,8 @@ WHEN = pd.Timestamp("2024-02-20") + pd.to_timedelta(HOURS, "h")
 SPELLINGS = [
     *("%Y-%m-%dT%H:%M:%S", "%Y-%m-%d %H:%M", "%Y-%m-%dT%H:%M:%S.%fZ", "%Y/%m/%d %H:%M"),
     *("%d.%m.%Y %H:%M", "%m/%d/%y %I:%M %p", "%d %b %Y %H:%M", "%B %d, %Y %H:%M"),
+    *("%a, %d %b %Y %H:%M:%S GMT", "%a %b %d %H:%M:%S %Y", "%a %b %d %H:%M:%S +0000 %Y"),
+    *("%A, %B %dth, %Y %H:%M", "%d/%b/%Y:%H:%M:%S +0100", "%a %d.%m.%Y %H:%M"),
 ]
 LABELS = {
     **{spelling: {"when": WHEN.strftime(spelling)} for spelling in SPELLINGS},

@@ -14,6 +14,13 @@ _CLOCK = (
 )
 _DATE = r"(?:[0-9]{1,4}|[A-Z]{3,9})(?:[-/., ]+(?:[0-9]{1,4}|[A-Z]{3,9})){1,2}?|[0-9]{8}"
 _ISO = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}"
+# What mail, web servers and `date` write is brought to the usual order: no weekday, no "th", the year before the time.
+_RESPELLINGS = {
+    r"^(?:MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*[.,]* +": "",
+    r"([0-9])(?:ST|ND|RD|TH)\b": "$1",
+    r"^([A-Z]+ +[0-9]{1,2}) ([0-9]{1,2}:.*) ([0-9]{4})$": "$1 $3 $2",
+    r"^([0-9]{1,2}/[A-Z]+/[0-9]{4}):": "$1 ",
+}
 _N, _WORD = "[0-9]{1,2}", "[A-Z]+"
 # The shape of a date, once its marks are hyphens, and its readings: day first, then year first, then month first.
 _FORMATS = {
@@ -39,6 +46,9 @@ def read_dates(cells: pl.Series) -> list[Array]:
         with suppress(pl.exceptions.PolarsError):
             return [cells.str.to_datetime(time_unit="us", time_zone="UTC").dt.epoch("us").to_numpy() / 1e6]
     cells, pattern = cells.str.to_uppercase(), f"^(?P<date>{_DATE})(?:(?:T|,? +){_CLOCK})?$"
+    if cells.filter(cells != "").head(1).str.contains("[A-Z]{3}").any():
+        for spelling, usual in _RESPELLINGS.items():
+            cells = cells.str.replace(spelling, usual)
     if not cells.filter(cells != "").head(1).str.contains(pattern).any():
         return []
     parts = cells.str.extract_groups(pattern).struct.unnest()
