@@ -113,6 +113,27 @@ def test_rare_ends_of_a_scale_are_not_wild():
     assert (learned(model), model.feedback_) == (given_in(log), "ratings")
 
 
+@pytest.mark.parametrize(
+    ("levels", "shares", "code"),
+    [
+        ([-1, *np.arange(1, 11) / 2], [7, 1, 3, 2, 7, 5, 20, 13, 26, 8, 13], -1),
+        (range(-1, 11), [7, 1, 1, 2, 3, 5, 9, 14, 22, 20, 10, 7], -1),
+        (range(6), [25, 6, 11, 27, 34, 21], 0),
+        (range(11), [5, 1, 2, 2, 3, 7, 7, 12, 20, 16, 25], None),
+        (range(-1, 3), [10, 20, 40, 30], None),
+        (range(-2, 8), [4, 5, 6, 9, 12, 20, 20, 12, 8, 4], None),
+    ],
+)
+def test_a_code_close_to_the_scale_is_told_from_its_lowest_step(levels, shares, code):
+    log = star_log(60, 40, 0)
+    log["rating"] = np.random.default_rng(0).permutation(np.resize(np.repeat(levels, shares), len(log)))
+    if code is not None:
+        with pytest.raises(ValueError, match=f"missing={code} "):
+            rf.Recommender().fit(log)
+    model = rf.Recommender(missing=code, rank_by="rating").fit(log)
+    assert set(learned(model).values()) == set(levels) - {code}
+
+
 def test_a_scale_that_starts_at_zero_is_no_code():
     log = star_log().eval("rating = rating - 1")
     assert learned(rf.Recommender(max_iter=1).fit(log)) == given_in(log)

@@ -16,7 +16,8 @@ _LONG_LOG = 2_000_000
 _EXACT_ENDS, _MIDDLE_LEVELS, _SAMPLE = 256, 2048, 20_000
 _FEWEST_STEPS, _MOST_STEPS = 3, 21  # of a rating scale
 _PILE = 0.02  # a share of the ratings that is no accident
-_SPIKE = 8  # the lowest step of a real scale has at most some three times the ratings of the next
+# The lowest step of a real scale has at most some three times the ratings of the next, or more if both are rare.
+_SPIKE, _RARE_SPIKE = 3, 8
 _FEWEST_TO_COMPARE = 10
 _RETURNS = 0.05  # the most negative values that amounts have, as returned goods
 _TOP_STEP = 0.03  # the least share of ratings at the top of a scale; the 99th percentile of counts has fewer
@@ -178,11 +179,16 @@ def tame_range(found: ValueCounts, earlier: ValueCounts, told: Sequence[str]) ->
 
 
 def _not_rated(levels: Array, counts: Array) -> int | None:
-    """An end of a scale with many ratings, if it is farther from the rest than they span, or a spike at 0."""
+    """An end of a scale with many ratings, if it is farther from the rest than they span, or a spike at 0.
+
+    Or the one negative step of a scale that goes much further up, such as -1 below 0 to 10.
+    """
     if not _FEWEST_STEPS < len(levels) <= _MOST_STEPS + 1:
         return None
     is_pile = counts >= max(_PILE * counts.sum(), _FEWEST_TO_COMPARE)
-    is_spike = levels[0] == 0 and _SPIKE * counts[1] < counts[0] and 2 * counts[1] < counts[2:].max()
-    if is_pile[0] and (is_spike or levels[1] - levels[0] > levels[-1] - levels[1]):
+    ratio = _SPIKE if counts[0] > counts.mean() else _RARE_SPIKE
+    is_spike = levels[0] == 0 and ratio * counts[1] < counts[0] and 2 * counts[1] < counts[2:].max()
+    is_lone_negative = levels[0] < 0 <= levels[1] and levels[-1] > -3 * levels[0]
+    if is_pile[0] and (is_spike or is_lone_negative or levels[1] - levels[0] > levels[-1] - levels[1]):
         return 0
     return -1 if is_pile[-1] and levels[-1] - levels[-2] > levels[-2] - levels[0] else None
