@@ -1,8 +1,10 @@
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 from support.everyday import gap_mask, readings
 
+import rankfold as rf
 from rankfold.schema.summaries import summary_rows
 
 KINDS = {
@@ -71,3 +73,18 @@ def test_a_total_above_the_table_is_found_among_subtotals():
     values = readings(40).to_numpy()
     parts = {21: ("Subtotal", values[:20].sum(0)), 42: ("Subtotal", values[20:].sum(0))}
     assert found(values, parts | {0: ("Total", values.sum(0))}) == [0, 21, 42]
+
+
+def test_cleaning_a_typed_table_leaves_its_total_alone(cli, tmp_path):
+    table = readings(120, 8).mask(gap_mask((120, 8), 0.1))
+    table.loc[120] = table.sum()
+    sound = readings(120, 8).iloc[5, 2]
+    table.iloc[5, 2] = sound + 60
+    table.insert(0, "site", [*(f"s{at}" for at in range(120)), "Total"])
+    table.to_parquet(tmp_path / "t.parquet")
+    assert cli("separate", tmp_path / "t.parquet").status == 0
+    model = rf.RobustPCA().fit(table)
+    assert model.suspects(table)[["row", "column"]].tolist() == [(5, 3)]
+    for cleaned in (model.clean(table), pd.read_parquet(tmp_path / "t.cleaned.parquet")):
+        assert cleaned.iloc[5, 3] == pytest.approx(sound, abs=1)
+        pd.testing.assert_frame_equal(cleaned.drop(index=5), table.drop(index=5))

@@ -20,6 +20,7 @@ from rankfold.io.tables import Table
 from rankfold.kernels.threads import using_threads
 from rankfold.robust.call import auto_limits
 from rankfold.robust.cleaning import Cleaner, Reason
+from rankfold.schema.summaries import without_summaries
 
 _MANY = 0.1  # of a column's cells
 
@@ -41,11 +42,12 @@ def table_outputs(source: Path, output: Path | None, outliers: Path | None) -> t
 def separate_table(
     table: Table, output: Path, listing: Path | None, *, rank: int | None, threshold: float, seed: int
 ) -> None:
+    values = without_summaries(table.cells.row_labels, table.values)
     with using_threads(), progress("Fitting") as advance:
-        rng, cells = np.random.default_rng(seed), as_cells(table.values)
-        cleaner, fit = Cleaner.learn(table.values, cells, rng, auto_limits(callback=advance), rank, threshold)
+        rng, cells = np.random.default_rng(seed), as_cells(values)
+        cleaner, fit = Cleaner.learn(values, cells, rng, auto_limits(callback=advance), rank, threshold)
         delivered(fit)
-        found = cleaner.suspects(table.values, cells)
+        found = cleaner.suspects(values, cells)
     order = np.lexsort((-np.abs(found["deviations"]), found["reason"] != Reason.ERROR))
     found, cleaned = found[order], np.full(cells.shape, np.nan)
     cleaned[found["row"], found["column"]] = found["expected"]

@@ -25,6 +25,7 @@ from rankfold.schema.containers import Container, as_frame
 from rankfold.schema.estimators import checked_table
 from rankfold.schema.kinds import Column
 from rankfold.schema.settings import Codes, DataSettings, Names
+from rankfold.schema.summaries import without_summaries
 from rankfold.schema.table import Schema, find_schema
 
 
@@ -81,7 +82,7 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         check_amount("threshold", self.threshold)
         rng = np.random.default_rng(self.random_state)
         with using_threads(self.n_threads), using_device(self.device, X):
-            limits, (values, cells) = auto_limits(self.max_iter, self.tol), self._read(X, reset=True)
+            limits, (values, cells) = auto_limits(self.max_iter, self.tol), self._read(X, reset=True, judged=True)
             self.cleaner_, fit = Cleaner.learn(values, cells, rng, limits, self.n_components, self.threshold)
             delivered(fit)
             # Not `fit.svd()`, which would drop every direction beside a huge mean.
@@ -116,9 +117,10 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     def clean(self, X: Any) -> Any:
         """`X` with each error replaced by its expected value. All else, gaps included, is left as it is."""
-        with self._folded(X) as (values, cells, rows):
+        with self._folded(X, judged=True) as (values, cells, rows):
             errors, table = _errors(self.cleaner_.suspects(values, cells, rows)), self._table(X)
-            given = table.parsed(self.schema_.measured)[0] if table and self.missing is not None else values
+            is_blanked = table and (self.missing is not None or table.row_labels is not None)
+            given = table.parsed(self.schema_.measured)[0] if table and is_blanked else values
             cleaned: Any = given.astype(_float_type(cells))
             cleaned[errors["row"].copy(), errors["column"].copy()] = errors["expected"].copy()
             return self._like(X, cleaned, errors["column"])
@@ -129,14 +131,14 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         The reason is "error" where `clean` puts the `expected` number in place of the `value`. `deviations` is value
         minus fit, in deviations of the column's noise.
         """
-        with self._folded(X) as (values, cells, rows):
+        with self._folded(X, judged=True) as (values, cells, rows):
             found = self.cleaner_.suspects(values, cells, rows)
         found["column"] = self.schema_.measured[found["column"]]
         return found
 
     def outliers(self, X: Any) -> scipy.sparse.csr_array:
         """Value minus fit at each error, with a column for each column of measurements."""
-        with self._folded(X) as (values, cells, rows):
+        with self._folded(X, judged=True) as (values, cells, rows):
             errors = _errors(self.cleaner_.suspects(values, cells, rows))
         residuals = errors["deviations"] * self.noise_[errors["column"]]
         return scipy.sparse.csr_array((residuals, (errors["row"], errors["column"])), shape=cells.shape)
@@ -151,20 +153,21 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             return answer_for(X, np.sqrt(spread**2 + np.bincount(found.row, excess, len(counts)) / counts))
 
     @contextmanager
-    def _folded(self, X: Any) -> Iterator[tuple[Values, Cells, Folded]]:
+    def _folded(self, X: Any, judged: bool = False) -> Iterator[tuple[Values, Cells, Folded]]:
         check_is_fitted(self)
         with using_threads(self.n_threads), using_device(self.device, X):
-            values, cells = self._read(X)
+            values, cells = self._read(X, judged=judged)
             yield values, cells, self.cleaner_.model.fold_in(cells)
 
-    def _read(self, X: Any, reset: bool = False) -> tuple[Values, Cells]:
+    def _read(self, X: Any, reset: bool = False, judged: bool = False) -> tuple[Values, Cells]:
+        """Where the cells are to be `judged`, a row of totals or averages is blank."""
         if not (is_gpu_array(X) or scipy.sparse.issparse(X)):
             table = checked_table(self, X, reset)
             if reset:
                 self.schema_ = find_schema(table, DataSettings.of(self))
             if not len(self.schema_.measured):
                 raise InputError(f"The table has no column of measurements. {' '.join(self.schema_.describe())}")
-            values = self.schema_.values(table)
+            values = without_summaries(table.row_labels if judged else None, self.schema_.values(table))
             if type(X) is np.ndarray and X.dtype == np.uint8 and np.array_equal(X, values):
                 values = X  # an eighth of the memory to read
             return values, as_cells(np.ascontiguousarray(values) if as_frame(X) else values, "X")  # as from a file

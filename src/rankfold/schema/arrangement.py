@@ -17,7 +17,7 @@ from rankfold.schema.limits import extremes
 from rankfold.schema.long_tables import Pivot, find_pivot
 from rankfold.schema.measures import Absence, constant_within, find_absences, number_columns, with_totals
 from rankfold.schema.settings import DataSettings
-from rankfold.schema.summaries import Summaries, summary_rows
+from rankfold.schema.summaries import typed_summaries
 from rankfold.schema.table import Schema
 from rankfold.schema.timeline import Timeline, find_timeline
 from rankfold.schema.views import SomeRows
@@ -170,8 +170,9 @@ def _as_matrix(
         origins = rows[:, None] * shape[1] + cols - (cols > value)
         origins[:, value] = np.where(codes < 0, -1, rows * shape[1] + values.shape[1] - 1 + codes)
         chosen = np.unique(rows, return_index=True)[1]
-    elif (observations := _observations(table, values)) is not None:
-        chosen, shape, origins = observations, (len(observations), values.shape[1]), np.full(values.shape, -1)
+    elif (is_summary := typed_summaries(table.row_labels, values)) is not None:
+        chosen = np.flatnonzero(~is_summary)
+        shape, origins = (len(chosen), values.shape[1]), np.full(values.shape, -1)
         origins[chosen] = np.arange(shape[0] * shape[1]).reshape(shape)
     else:
         return ArrangedTable(given, values, censored, Timeline(), None), table
@@ -183,14 +184,6 @@ def _as_matrix(
         rows, cols = np.divmod(places[kept], shape[1])
         censored = Censored(rows, cols, censored.limits[kept], censored.above[kept])
     return ArrangedTable(given, matrix, censored, Timeline(), origins), SomeRows(table, chosen)
-
-
-def _observations(table: Container, values: Array) -> Array | None:
-    """The rows that are no totals or averages, if some are. A text file's reader has left those out already."""
-    labels = table.row_labels
-    if labels is None or not Summaries().may_be(labels).any():
-        return None
-    return np.flatnonzero(~found) if (found := summary_rows(labels, values.astype(float))).any() else None
 
 
 def _with_subjects(table: Container, schema: Schema, values: Array, timeline: Timeline) -> Timeline:

@@ -168,3 +168,15 @@ def summary_rows(labels: pl.Series, values: Array) -> Array:
     found = (summaries := Summaries()).find(labels, values, is_last=True)
     found[np.flatnonzero(~found)[-1:]] = summaries.ends_with_sums
     return found
+
+
+def typed_summaries(labels: pl.Series | None, values: Array) -> Array | None:
+    """Which rows of a frame or Parquet file are summaries, if some are. A text file's reader has left those out."""
+    if labels is None or not Summaries().may_be(labels).any():
+        return None
+    return found if (found := summary_rows(labels, values.astype(float))).any() else None
+
+
+def without_summaries(labels: pl.Series | None, values: Array) -> Array:
+    """With gaps in place of such rows."""
+    return values if (found := typed_summaries(labels, values)) is None else np.where(found[:, None], np.nan, values)
