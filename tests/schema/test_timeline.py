@@ -16,6 +16,7 @@ SPELLINGS = [
     *("%d.%m.%Y %H:%M", "%m/%d/%y %I:%M %p", "%d %b %Y %H:%M", "%B %d, %Y %H:%M"),
     *("%a, %d %b %Y %H:%M:%S GMT", "%a %b %d %H:%M:%S %Y", "%a %b %d %H:%M:%S +0000 %Y"),
     *("%A, %B %dth, %Y %H:%M", "%d/%b/%Y:%H:%M:%S +0100", "%a %d.%m.%Y %H:%M"),
+    *("%d%b%Y:%H:%M:%S", "%Y%m%dT%H%M%SZ", "%Y年%m月%d日 %H:%M"),
 ]
 LABELS = {
     **{spelling: {"when": WHEN.strftime(spelling)} for spelling in SPELLINGS},

@@ -14,12 +14,15 @@ _CLOCK = (
 )
 _DATE = r"(?:[0-9]{1,4}|[A-Z]{3,9})(?:[-/., ]+(?:[0-9]{1,4}|[A-Z]{3,9})){1,2}?|[0-9]{8}"
 _ISO = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}"
-# What mail, web servers and `date` write is brought to the usual order: no weekday, no "th", the year before the time.
+# Other ways to write a date, each with its usual form: no weekday or "th", marks between the parts, and the time last.
 _RESPELLINGS = {
     r"^(?:MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*[.,]* +": "",
     r"([0-9])(?:ST|ND|RD|TH)\b": "$1",
     r"^([A-Z]+ +[0-9]{1,2}) ([0-9]{1,2}:.*) ([0-9]{4})$": "$1 $3 $2",
     r"^([0-9]{1,2}/[A-Z]+/[0-9]{4}):": "$1 ",
+    r"^([0-9]{1,2})([A-Z]{3})([0-9]{4}|[0-9]{2})\b:?": "$1-$2-$3 ",
+    r"^([0-9]{8})T([0-9]{2})([0-9]{2})([0-9]{2})": "$1 $2:$3:$4",
+    r"^([0-9]{4})[年년] ?([0-9]{1,2})[月월] ?([0-9]{1,2})[日일]": "$1-$2-$3",
 }
 _N, _WORD = "[0-9]{1,2}", "[A-Z]+"
 # The shape of a date, once its marks are hyphens, and its readings: day first, then year first, then month first.
@@ -46,9 +49,9 @@ def read_dates(cells: pl.Series) -> list[Array]:
         with suppress(pl.exceptions.PolarsError):
             return [cells.str.to_datetime(time_unit="us", time_zone="UTC").dt.epoch("us").to_numpy() / 1e6]
     cells, pattern = cells.str.to_uppercase(), f"^(?P<date>{_DATE})(?:(?:T|,? +){_CLOCK})?$"
-    if cells.filter(cells != "").head(1).str.contains("[A-Z]{3}").any():
-        for spelling, usual in _RESPELLINGS.items():
-            cells = cells.str.replace(spelling, usual)
+    for spelling, usual in _RESPELLINGS.items():
+        if cells.filter(cells != "").head(1).str.contains(spelling).any():
+            cells = cells.str.replace(spelling, usual).str.strip_chars()
     if not cells.filter(cells != "").head(1).str.contains(pattern).any():
         return []
     parts = cells.str.extract_groups(pattern).struct.unnest()
