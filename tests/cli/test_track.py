@@ -304,3 +304,10 @@ def test_a_live_pipe_is_answered_row_by_row_and_a_signal_keeps_the_state(expecte
         assert process.wait(120) != 0
     assert read(io.StringIO("".join(answers)))["score"].to_numpy() == pytest.approx(expected[0][:79], rel=1e-3)
     assert rf.StreamingPCA.load("state.npz").n_samples_seen_ == 79
+
+
+def test_a_restart_adds_to_an_output_whose_header_was_marked_as_text(cli):
+    TABLE.rename(columns={"a": "-log10(p)"}).to_csv("t.csv", index=False)
+    for _ in range(2):
+        assert cli("track", "t.csv", "--state", "s.npz", "-o", "out.csv").status == 0
+    assert pd.read_csv("out.csv", dtype=str)["id"].tolist() == 2 * TABLE["id"].tolist()

@@ -9,6 +9,7 @@ import polars as pl
 
 from rankfold.base.arrays import Array
 from rankfold.base.atomic import PathLike
+from rankfold.io.formulas import unmarked
 from rankfold.io.frames import dialect_for, distinct, frame_bytes
 from rankfold.io.pieces import Piece, TableStream
 
@@ -31,6 +32,7 @@ class ScoredRows:
         text = io.StringIO(start.decode(self.dialect.encoding, "replace").removeprefix("\ufeff"), newline="")
         first, labels = next(csv.reader(text, delimiter=self.dialect.separator)), [self.names[at] for at in self.labels]
         names = [*([self.line_name, *labels] if self.scores_only else self.names), self.score_name]
+        first, names = (unmarked(pl.Series(part, dtype=pl.String)).to_list() for part in (first, names))
         self.started = first == names if self.stream.has_header else len(first) == len(names)
         return self.started
 
