@@ -92,7 +92,7 @@ def test_a_log_keeps_the_last_value_of_each_pair(seed, count, dtype):
         rng.integers(3, size=count).astype(dtype),
     )
     latest = dict(zip(zip(rows.tolist(), cols.tolist(), strict=True), values.tolist(), strict=True))
-    log = log_of(np.c_[rows, cols], values)
+    log = log_of(np.c_[rows, cols], values, feedback="ratings")
     kept = log.ratings.tocoo()
     assert list(
         zip(zip(log.users.labels[kept.row], log.items.labels[kept.col], strict=True), kept.data.tolist(), strict=True)

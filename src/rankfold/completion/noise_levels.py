@@ -27,6 +27,7 @@ from rankfold.kernels.cpu.queries import queried_dots
 
 _ROUND = 10  # sweeps
 _GAIN = 0.998  # of the misses; a round that leaves more is the last
+_SETTLING = 3  # rounds; one line's level matters to its intervals, but too little for all hidden cells to show it
 _FAR_CLOSER = 2
 _SAMPLE = 15_000  # entries, to show whether levels differ
 _UNEQUAL = 0.5, 0.2  # the deviation of the log of a row's level, and of a column's, that is worth a trial
@@ -123,14 +124,13 @@ class NoiseLevels:
         # Centring helps a random start, but would spend a direction that a limit on the rank may not allow.
         standard = Scaling.standard(given, side)
         best = self._round(standard.uncentred() if self._max_rank else standard)
-        from_above = gained = len(given.values) > _FEWEST_PER_LINE * given.shape[side]
+        gained, n_rounds = len(given.values) > _FEWEST_PER_LINE * given.shape[side], 0
         while gained and self._budget.left > left / 2 + 4 * _ROUND:
-            trial = self._relevelled(self._relevelled(best, standard, True) if from_above else best, standard)
+            trial = self._relevelled(self._relevelled(best, standard, True) if n_rounds == 0 else best, standard)
             if self._beats(best, trial, standard):
                 break
-            # A direction that is fading out gains too little in one round for the hidden cells to show it.
-            gained = trial.fit.rank < best.fit.rank or self._beats(trial, best, standard)
-            from_above, best = False, trial
+            n_rounds += 1
+            gained, best = n_rounds < _SETTLING or self._beats(trial, best, standard), trial
         units = standard
         if entries.values.min() >= 0 < given.values.max():
             amounts = self._round(sizes := Scaling.by_size(given))
@@ -161,14 +161,17 @@ class NoiseLevels:
         """Another round, with each line's noise brought to the common level.
 
         A direction that serves one line is really its noise, and would take hundreds of sweeps to fade. Levels set
-        `from_above`, at the error of a new entry, leave it no use.
+        `from_above`, at the error of a new entry, leave it no use, and that round starts afresh.
         """
         (fit, scaling, _), given, length = last, self._holdout.given, len(standard.centres)
         sample = scaling.applied(given.take(one_in(1 + len(given.values) // (_PER_LINE * length), len(given.values))))
         noise, deviations = _noise_at(sample, fit, fit.counts)
         logs = np.log(line_levels(lines_of(sample, scaling.side), noise * deviations if from_above else noise, length))
-        level = scaling.times(np.exp(logs - logs.mean()), standard.centres)
-        return self._round(level, scaling.carried(fit, level))
+        # A constant line has no noise to measure, and its level would fall in every round.
+        lines = lines_of(given, scaling.side)
+        varies = np.bincount(lines, ~np.isclose(given.values, standard.centres[lines], 1e-12, 0), length) > 0
+        level = scaling.times(np.exp(varies * (logs - logs @ varies / max(varies.sum(), 1))), standard.centres)
+        return self._round(level, None if from_above else scaling.carried(fit, level))
 
     def _round(self, scaling: Scaling, start: Estimate | None = None, most: int = _ROUND) -> ScaledFit:
         fit = self._sweeps(scaling.applied(self._holdout.given), start, most)
