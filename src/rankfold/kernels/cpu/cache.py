@@ -5,7 +5,6 @@ any error in reading or writing the cache escape, on every run.
 """
 
 import hashlib
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -18,8 +17,7 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 class KernelCache(FunctionCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        stamp = _digest(Path(function.__code__.co_filename))
-        self._cache_file = _CheckedFiles(self._cache_path, self._impl.filename_base, stamp)
+        self._cache_file = _CheckedFiles(self._cache_path, self._impl.filename_base, _sources_digest())
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
@@ -46,9 +44,5 @@ class _CheckedFiles(IndexDataCacheFile):
 
 
 @cache
-def _digest(path: Path) -> bytes:
-    """Of a kernel's file and of the kernel files that it imports."""
-    source = path.read_bytes()
-    imported = re.findall(rb"^from rankfold\.kernels\.cpu\.(\w+) ", source, re.MULTILINE)
-    others = (_digest(Path(__file__).with_name(f"{name.decode()}.py")) for name in imported)
-    return hashlib.sha256(source + b"".join(others)).digest()
+def _sources_digest() -> bytes:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).digest()

@@ -7,7 +7,7 @@ import numpy as np
 
 from rankfold.base.arrays import Array
 from rankfold.kernels.cpu.jit import helper, kernel
-from rankfold.kernels.cpu.ranking import NO_ITEM, _replace_least
+from rankfold.kernels.cpu.ranking import NO_ITEM, replace_least
 
 _STRETCH = 32  # scores that one vector comparison passes over
 
@@ -41,7 +41,7 @@ def nearest_items(
         sums[item] = 0
         for other in touched[:length]:
             if sums[other] * scales[other] > similarity[row, 0]:
-                _replace_least(similarity, nearest, row, sums[other] * scales[other], np.int64(other))
+                replace_least(similarity, nearest, row, sums[other] * scales[other], np.int64(other))
             sums[other] = 0
 
 
@@ -111,7 +111,7 @@ def scores_by_bytes(
             product += user[column] * items[item, column]
         scores[item] += product
         if scores[item] > heap[0, 0]:
-            _replace_least(heap, places, 0, scores[item], item)
+            replace_least(heap, places, 0, scores[item], item)
 
 
 @kernel
@@ -127,7 +127,7 @@ def list_best(scores: Array, starts: Array, skipped: Array, best: Array, chosen:
             if first + _STRETCH > len(row) or _any_above(row, first, best[user, 0]):
                 for item in range(first, min(first + _STRETCH, len(row))):
                     if row[item] > best[user, 0]:
-                        _replace_least(best, chosen, user, row[item], item)
+                        replace_least(best, chosen, user, row[item], item)
         _sort(best[user], chosen[user])
 
 

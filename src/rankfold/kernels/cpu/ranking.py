@@ -58,7 +58,7 @@ def keep_best(users: Array, tiles: Array, ceilings: Array, marks: Array, scores:
                 lane = trailing_zeros(better)  # type: ignore[call-arg]
                 better &= better - np.uint64(1)
                 if found[lane] > scores[user, 0]:
-                    _replace_least(scores, places, user, found[lane], tile * TILE + np.int64(lane))
+                    replace_least(scores, places, user, found[lane], tile * TILE + np.int64(lane))
 
 
 @kernel
@@ -116,7 +116,7 @@ def _sort(chosen: Array, values: Array, length: int) -> None:
 
 
 @helper
-def _replace_least(scores: Array, places: Array, user: int, score: float, place: int) -> None:
+def replace_least(scores: Array, places: Array, user: int, score: float, place: int) -> None:
     at, size = 0, scores.shape[1]
     while 2 * at + 1 < size:
         first, second = 2 * at + 1, min(2 * at + 2, size - 1)
