@@ -59,7 +59,7 @@ def test_the_values_dtypes_and_scalars_are_those_of_numpy(work):
     assert_allclose(on_host(found), expected, rtol=1e-13, strict=True)
 
 
-@pytest.mark.parametrize("work", [np.asarray, np.cumsum, np.exp, np.add.reduce, lambda x: np.ones(6).__iadd__(x)])
+@pytest.mark.parametrize("work", [np.asarray, np.cumsum, np.tan, np.add.reduce, lambda x: np.ones(6).__iadd__(x)])
 def test_nothing_falls_back_to_the_host(work):
     with pytest.raises(TypeError):
         work(GpuArray(upload(COUNTS)))

@@ -89,7 +89,7 @@ def stored(cells, values=None, shape=(50, 4)):
         (stored([(0, 0)], [np.nan]), "no observed entry"),
         (scipy.sparse.csr_array((3, 3)), "no observed entry"),
         (np.full((2, 2), np.nan), "no observed entry"),
-        (stored([(0, 0)], [1j]), "real numbers"),
+        (stored([(0, 0), (7, 2)], [1j, np.inf]), r"X\[7, 2\] is infinite"),
         (np.ones(3), "must be a matrix"),
         (scipy.sparse.eye_array(3), "DIA format"),
     ],
@@ -116,8 +116,9 @@ def compressed(starts, positions):
         (lambda: upload(np.eye(4)).to_sparse(1), "dense blocks"),
         (lambda: upload([[1, np.inf]]), r"X\[0, 1\] is infinite"),
         (lambda: upload([[np.nan]]), "no observed entry"),
-        (lambda: upload([[1j]]), "real numbers"),
-        (lambda: upload(np.ones((2, 2, 2))), "must be a matrix"),
+        (lambda: upload([[1j, np.inf]]), r"X\[0, 1\] is infinite"),
+        (lambda: upload(np.full((2, 2, 2), np.nan)), "no observed"),
+        (lambda: upload(np.ones(3)), "must be a matrix"),
     ],
 )
 @pytest.mark.usefixtures("gpu")

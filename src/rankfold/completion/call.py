@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
-from rankfold.base.arrays import Array
+from rankfold.base.arrays import Array, on_host
 from rankfold.base.atomic import PathLike
 from rankfold.completion import identifiability
 from rankfold.completion.checkpoint import Checkpoint, as_checkpoint
@@ -115,13 +115,13 @@ def complete(
         if getattr(X, "ndim", 2) > 2 and not scipy.sparse.issparse(X):
             if method != "auto" or resumable:
                 raise InputError(f"An array with {X.ndim} axes needs method='auto' and no checkpoint. Or reshape it.")
-            return delivered(complete_array(fetched(X), fetched(weights), loss, init, rng, request.solved))
+            return delivered(complete_array(on_host(fetched(X)), fetched(weights), loss, init, rng, request.solved))
         if is_complex:
             if method != "auto":
                 check_rank_fits(rank, X.shape)
             watch = callback and complex_callback(callback)
             doubled = request._replace(rank=rank and 2 * rank, max_rank=max_rank and 2 * max_rank, callback=watch)
-            return delivered(complete_complex(fetched(X), weights, init, doubled.solved))
+            return delivered(complete_complex(on_host(fetched(X)), weights, init, doubled.solved))
         return delivered(request.solved(X, weights, init))
 
 

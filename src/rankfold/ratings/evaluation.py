@@ -14,7 +14,7 @@ from rankfold.ratings.lists import Lister
 from rankfold.ratings.log import HiddenPairs
 from rankfold.ratings.model import RatingsModel
 from rankfold.ratings.neighbours import rows_at
-from rankfold.ratings.ranking import Ranker
+from rankfold.ratings.ranking import device_ranker
 from rankfold.schema.ids import UNKNOWN
 
 _LISTED_PER_BLOCK = 1 << 16
@@ -95,7 +95,7 @@ def judge_lists(lister: Lister, held_out: HiddenPairs, n: int, most_users: int |
     users, wanted = (part[:: -(-len(users) // (most_users or len(users)))] for part in (users, wanted))
     cells = (held_out.rows.astype(np.int64) * n_items + held_out.cols)[is_wanted & (held_out.cols != UNKNOWN)]
     popularity, n = model.fit.counts[1] if model.fit.counts else np.zeros(n_items), min(n, n_items)
-    by_popularity = Ranker(np.zeros((1, 1)), np.zeros((n_items, 1)), popularity.astype(float))
+    by_popularity = device_ranker(np.zeros((1, 1)), np.zeros((n_items, 1)), popularity.astype(float))
     lists: tuple[list[Array], list[Array]] = [], []
     for block in slices(len(users), -(-_LISTED_PER_BLOCK // n)):
         own, rows = rows_at(ratings, users[block]), np.arange(len(users[block]), dtype=np.int32)

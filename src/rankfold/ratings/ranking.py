@@ -4,13 +4,19 @@ Around the average user and item, the score is (a term of the user) + offset + a
 by that bound and users grouped by |a|, so most tiles of items are ruled out for a user without being scored.
 """
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 import scipy.sparse
 
 from rankfold.base.arrays import Array
+from rankfold.data.devices import on_gpu
 from rankfold.kernels.cpu.lanes import aligned_zeros
 from rankfold.kernels.cpu.ranking import NO_ITEM, ROUNDING, TILE, WILDEST, keep_best, list_for_one, mark_rated
 from rankfold.kernels.threads import map_blocks, slices
+
+if TYPE_CHECKING:
+    from rankfold.ratings.gpu_ranking import GpuRanker
 
 _USERS_PER_BLOCK = 256
 _MARKS_PER_BLOCK = 1 << 20
@@ -82,3 +88,12 @@ def _balanced(users: Array, items: Array) -> tuple[Array, Array]:
     energy, axes = np.linalg.eigh(tastes.T @ tastes)
     scales = np.maximum(energy / (energy.max(initial=0) or 1), 1e-12) ** 0.25
     return core.T @ axes / scales, basis @ axes * scales
+
+
+def device_ranker(users: Array, items: Array, bonus: Array) -> "Ranker | GpuRanker":
+    """For blocks of users, on the device in use."""
+    if not on_gpu():
+        return Ranker(users, items, bonus)
+    from rankfold.ratings.gpu_ranking import GpuRanker
+
+    return GpuRanker(items, bonus)
