@@ -4,11 +4,22 @@ from typing import NamedTuple
 
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
+from hypothesis.internal.constants_ast import Constants
 
 from rankfold.cli.app import main
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("repeatable")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def repeatable_examples():
+    """Hypothesis draws literals from the modules imported so far, so that even derandomized examples change with the
+    order of the tests and with any edit of the source. It has no setting for that; the patch raises if its name goes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(providers, "_get_local_constants", Constants)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from support.everyday import readings
@@ -172,6 +172,7 @@ COLUMNS = {
     ),
     seed=st.integers(0, 99),
 )
+@example(kinds={"x": "amount", "y": "counter"}, told={}, seed=0)
 def test_the_estimator_and_the_command_give_the_same_table_or_the_same_refusal(kinds, told, seed, cli, tmp_path):
     rng, table = np.random.default_rng(seed), readings(120, 6, seed=seed)
     table = table.mask(rng.random(table.shape) < 0.03) + 15 * (rng.random(table.shape) < 0.01)

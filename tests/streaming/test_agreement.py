@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from support.everyday import readings, with_gaps
 
@@ -38,7 +38,8 @@ def streams(draw):
 
 
 @settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(streams())
+@given(stream=streams())
+@example(stream=(readings(20, 5).assign(b=lambda frame: frame["b"].mask(frame.index == 0, np.inf)), {}))
 def test_the_same_rows_give_the_same_answer_or_the_same_refusal(cli, tmp_path, stream):
     frame, said = stream
     frame.to_csv(path := tmp_path / "in.csv", index=False)
