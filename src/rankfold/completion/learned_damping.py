@@ -95,13 +95,14 @@ class LearnedDamping:
         assumptions: Assumptions = NO_ASSUMPTIONS,
     ) -> None:
         self.entries, self.max_rank, self.seed = entries, max_rank, seed
-        self._n_entries = int(entries.counts[ROWS].sum())
-        self._lengths = [int(np.count_nonzero(counts)) for counts in entries.counts]
+        self._n_entries, self._lengths = int(entries.counts[COLS].sum()), entries.lengths
         self._likelihood = likelihood = assumptions.likelihood
         self._units = Units(likelihood.centre, 1.0) if likelihood else entries.units
         self._fixed_noise = None if assumptions.noise is None else (assumptions.noise / self._unit) ** 2
         self._histograms = [total_histogram(totals) for totals in entries.totals]
-        self._given_weight = float(entries.totals[ROWS].sum(dtype=float) / self._n_entries)
+        typical, shown = self._histograms[ROWS]
+        self._histograms[ROWS] = typical, shown * (self._lengths[ROWS] / shown.sum())  # the rows may be a sample
+        self._given_weight = float(entries.totals[COLS].sum(dtype=float) / self._n_entries)
         self._is_weighted = bool(likelihood) or not all(map(np.array_equal, entries.totals, entries.counts))
         self._regressors = [
             None if features is None else orthogonal_regressors(features, counts)
@@ -190,7 +191,8 @@ class LearnedDamping:
                 root = np.vstack([root, np.sqrt(regressors[1] / self._lengths[side])[:, None] * slopes @ transform])
             priors.append(Prior(mean, root.T @ root))
         noise = float(np.sqrt(min(self.schedule.noise, self._noise_target()) + self._cut_energy()) * self._unit)
-        by_row, by_col = (totals / totals.sum(dtype=float) * self._n_entries for totals in self.entries.totals)
+        weight = self.entries.totals[COLS].sum(dtype=float) / self._n_entries
+        by_row, by_col = (totals / weight for totals in self.entries.totals)
         totals = (by_row, by_col) if self._is_weighted else None
         likelihood = self.likelihood and replace(self.likelihood, centre=0.0)
         return Estimate(factors[ROWS], factors[COLS], noise, (priors[ROWS], priors[COLS]), totals, likelihood)

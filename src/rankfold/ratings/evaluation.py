@@ -143,5 +143,5 @@ def _means(ratings: scipy.sparse.csr_array | ShardedMatrix) -> tuple[float, Arra
         for part in slices(ratings.nnz, max(1 << 18, n_items)):
             sums += np.bincount(ratings.indices[part], ratings.data[part], n_items)
             counts += np.bincount(ratings.indices[part], minlength=n_items)
-    mean = sums.sum() / ratings.nnz
+    mean = sums.sum() / counts.sum()
     return mean, np.where(counts > 0, sums / counts.clip(1), mean)

@@ -21,8 +21,8 @@ class FaintSweeps:
     def __init__(self, met: object, typical: float, rng: np.random.Generator) -> None:
         self.entries = entries = as_entries(met).backend(RAW, Tuning(0, 0, 0, typical).as_entries)
         self._typical, self._rng, self._relaxation = typical, rng, 1.0
-        self.lengths = [int(np.count_nonzero(counts)) for counts in entries.counts]
-        self._weight = float(entries.totals[ROWS].sum(dtype=float))
+        self.lengths = entries.lengths
+        self._weight = float(entries.totals[COLS].sum(dtype=float))
         self.load((np.empty((entries.shape[ROWS], 0)), np.empty((entries.shape[COLS], 0))))
 
     @property

@@ -14,6 +14,7 @@ import numpy as np
 from rankfold.base.arrays import Array, DeviceArray
 from rankfold.data.entries.grouped import COLS, ROWS, Grouped, Units, group, record_type, standard_units
 from rankfold.data.entries.triplets import Triplets
+from rankfold.data.problem import occupied_shape
 from rankfold.kernels.cpu.blocks import add_moments, improve_rows
 from rankfold.kernels.cpu.gather import OVERHANG, width_tag
 from rankfold.kernels.cpu.lanes import aligned_empty
@@ -69,6 +70,9 @@ class Moments(NamedTuple):
 class Backend(Protocol):
     shape: tuple[int, int]
     counts: tuple[Array, Array]
+    lengths: tuple[int, int]
+    """The rows and the columns that have entries. A cluster may show only a random sample of the rows in `shape`,
+    `counts`, `totals` and `export`. These, the moments and all that is said of columns still cover every row."""
     totals: tuple[Array, Array]
     """In float32. A step with a likelihood rewrites its side's in place, and `assign` heeds what is written there."""
     units: Units
@@ -94,6 +98,7 @@ class LocalBackend:
         self._sides, self.units = (LocalRows(by_row), LocalRows(by_col)), units
         self.counts, self.totals = (by_row.counts, by_col.counts), (self._sides[ROWS].totals, self._sides[COLS].totals)
         self.shape = len(self.counts[ROWS]), len(self.counts[COLS])
+        self.lengths = occupied_shape(self.counts)
 
     @classmethod
     def from_triplets(

@@ -23,6 +23,7 @@ from rankfold.data.entries.backend import (
     summed,
 )
 from rankfold.data.entries.grouped import Grouped, Units
+from rankfold.data.problem import occupied_shape
 from rankfold.kernels.cpu.gather import width_tag
 from rankfold.kernels.cpu.lanes import LINE_BYTES, aligned_empty
 from rankfold.kernels.cpu.padding import padded
@@ -189,7 +190,7 @@ class ShardedBackend:
         self, workers: ShardWorkers, long: int, counts: tuple[Array, Array], totals: Sequence[Array], units: Units
     ) -> None:
         self.counts, self.units, self.shape = counts, units, (len(counts[0]), len(counts[1]))
-        self._workers, self._long = workers, long
+        self._workers, self._long, self.lengths = workers, long, occupied_shape(counts)
         self._sides = [LocalRows(Grouped(np.r_[0, np.cumsum(count)], np.empty(0))) for count in counts]
         self.totals = self._sides[0].totals, self._sides[1].totals
         self.totals[0][:], self.totals[1][:] = totals

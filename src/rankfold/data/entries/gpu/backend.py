@@ -11,6 +11,7 @@ from rankfold.data.entries.backend import HalfSweep, Linearisation, Moments
 from rankfold.data.entries.gpu.grouped import group, standard_units
 from rankfold.data.entries.gpu.triplets import GpuTriplets
 from rankfold.data.entries.grouped import Units
+from rankfold.data.problem import occupied_shape
 from rankfold.kernels.gpu.array import unwrapped, wrapped
 from rankfold.kernels.gpu.gather import Chunked, residuals, row_totals
 from rankfold.kernels.gpu.products import DEPTH, grams, times
@@ -26,6 +27,7 @@ class GpuBackend:
     def __init__(self, triplets: GpuTriplets, weights: Tensor | None = None, units: Units | None = None) -> None:
         self.shape, self.units = triplets.shape, units or standard_units(triplets.values, weights)
         self._entries, self.counts = group(triplets, self.units, torch.float32, weights)
+        self.lengths = occupied_shape(self.counts)
         by_row, by_col = self.counts if weights is None else (download(row_totals(side)) for side in self._entries)
         self.totals = by_row.astype(np.float32), by_col.astype(np.float32)
         self._totals = [upload(totals) for totals in self.totals]
