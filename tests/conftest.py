@@ -16,7 +16,7 @@ settings.load_profile("repeatable")
 @pytest.fixture(scope="session", autouse=True)
 def repeatable_examples():
     """Hypothesis draws literals from the modules imported so far, so that even derandomized examples change with the
-    order of the tests and with any edit of the source. It has no setting for that; the patch raises if its name goes."""
+    order of the tests and with any edit of the source. It has no setting for that; the patch raises if that is gone."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(providers, "_get_local_constants", Constants)
         yield
