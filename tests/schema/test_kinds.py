@@ -93,7 +93,7 @@ def test_polars_gets_the_same_levels(dtype):
     assert filled.rows() == list(fill(given).itertuples(index=False))
 
 
-@pytest.mark.parametrize(("source", "target"), [(a, b) for a in ("csv", "xlsx", "parquet") for b in {a, "csv"}])
+@pytest.mark.parametrize(("source", "target"), [(a, b) for a in ("csv", "xlsx", "parquet") for b in sorted({a, "csv"})])
 def test_files_get_the_levels_that_python_gives(source, target, cli):
     frame = FIELDS.assign(wet=pd.Series(THIRD > 0, dtype="boolean").mask(GAPS[::-1]))
     getattr(pl.from_pandas(frame), "write_" + source.replace("xlsx", "excel"))(f"t.{source}")
