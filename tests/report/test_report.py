@@ -210,7 +210,7 @@ def test_the_pages_in_a_browser(table, ratings, tmp_path):
     command = [chromium, *flags, "--dump-dom", (tmp_path / "frames.html").as_uri()]
     shown = subprocess.run(command, capture_output=True, check=True, timeout=90, encoding="utf-8").stdout
     measured = json.loads(html.unescape(re.search("<pre>(.*)</pre>", shown)[1]))
-    assert len(measured) == 4
-    for page in measured:
+    with_lists = [SECTIONS[0], "lists", *SECTIONS[1:]]
+    for page, sections in zip(measured, [SECTIONS, SECTIONS, with_lists, with_lists], strict=True):
         assert MARKUP in page.pop("errors")
-        assert page == {"title": MARKUP, "sections": SECTIONS, "overflow": 0, "foreign": 0, "blank": 0, "styled": "5px"}
+        assert page == {"title": MARKUP, "sections": sections, "overflow": 0, "foreign": 0, "blank": 0, "styled": "5px"}
