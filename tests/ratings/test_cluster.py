@@ -153,6 +153,15 @@ def threaded_cluster(n_workers, **scheduler):
         yield own
 
 
+def test_the_number_of_workers_changes_no_bit_of_either_model(folder):
+    found = []
+    for n_workers in (1, 3, 5):
+        with threaded_cluster(n_workers) as own:
+            model = training.train(read(own, folder))
+        found.append([model.fit.left, model.fit.right, model.interactions.fit.left, model.interactions.fit.right])
+    np.testing.assert_equal(found[1:], [found[0]] * 2)
+
+
 def test_an_adaptive_cluster_with_no_worker_is_woken(log, expected):
     with threaded_cluster(0) as own:
         own.cluster.adapt(minimum=0, maximum=1, interval="100ms", wait_count=20)
@@ -204,7 +213,7 @@ def test_traffic_does_not_grow_with_the_ratings_and_none_reaches_the_client(clie
         train(read(client, tmp_path / f"{n_ratings}.parquet"), callback=note)
         largest.append([size for size in moved[marks[1] : marks[2]] if size > 50_000])
         totals.append(sum(size for size in moved[first:] if size > 50_000))
-    assert len(largest[0]) == len(largest[1]) == 2  # one sum for each item, from each worker
+    assert len(largest[0]) == len(largest[1]) == 1  # one sum for each item, from the first worker
     assert largest[0] == pytest.approx(largest[1], rel=0.01)
     assert totals[1] < totals[0] + 1_000_000  # under a byte a rating
 
@@ -255,8 +264,8 @@ def test_a_worker_killed_in_the_shuffle_and_sweeps_through_the_scheduler(client,
 
 
 def test_a_killed_worker_costs_only_time_and_a_new_one_takes_its_share(client, folder, expected, monkeypatch):
-    monkeypatch.setattr(worker_pool, "_FEWEST_KEPT_STEPS", 2)
     monkeypatch.setattr(connection, "POLL_SECONDS", 0.05)
+    undisturbed = train(read(client, folder)).fit
     sizes, start = [], worker_pool.WorkerPool._start_actors
 
     def counted(self):
@@ -274,7 +283,9 @@ def test_a_killed_worker_costs_only_time_and_a_new_one_takes_its_share(client, f
             time.sleep(2 * connection.POLL_SECONDS)
 
     monkeypatch.setattr(worker_pool.WorkerPool, "_start_actors", counted)
-    assert_same_fit(train(read(client, folder), callback=meddle).fit, expected.fit_)
+    disturbed = train(read(client, folder), callback=meddle).fit
+    assert_same_fit(disturbed, expected.fit_)
+    np.testing.assert_array_equal(disturbed.left, undisturbed.left)
     assert sizes[0] == 2 <= sizes[-1]
     assert len(sizes) >= 3
 

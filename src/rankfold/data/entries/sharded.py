@@ -167,6 +167,10 @@ class ShardedMatrix:
 
     def _locate(self, places: Array) -> tuple[list[Array], list[Array]]:
         """For each shard, which of the places it has, and where among its own entries."""
+        if self.long == ROWS:
+            firsts = self.indptr[self.cuts]
+            owned = np.split(np.arange(len(places)), np.searchsorted(places, firsts[1:-1]))
+            return owned, [places[chosen] - first for chosen, first in zip(owned, firsts, strict=False)]
         rows = np.searchsorted(self.indptr, places, "right") - 1
         ranks = places - self.indptr[rows]  # within the row, less what earlier shards have of it
         owned, local = [], []
@@ -214,8 +218,7 @@ def pooled(parts: Sequence[Units], sizes: Sequence[float]) -> Units:
 
 def _row_spans(shard: Shard, rows: Array) -> tuple[Array, Array]:
     """Where each of these rows of the whole matrix starts and ends among the shard's entries."""
-    offsets, local = shard.matrix.indptr, rows - shard.origin[ROWS]
-    return offsets.take(local, mode="clip"), offsets.take(local + 1, mode="clip")
+    return shard.matrix.indptr[rows], shard.matrix.indptr[rows + 1]
 
 
 def _entries_at(shard: Shard, places: Array) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ A likelihood adds one more, and the rows' totals.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -25,7 +25,7 @@ from rankfold.data.entries.backend import (
 from rankfold.data.entries.grouped import Grouped, Units
 from rankfold.data.problem import occupied_shape
 from rankfold.kernels.cpu.gather import width_tag
-from rankfold.kernels.cpu.lanes import LINE_BYTES, aligned_empty
+from rankfold.kernels.cpu.lanes import LINE_BYTES, aligned_zeros
 from rankfold.kernels.cpu.padding import padded
 from rankfold.kernels.cpu.row_step import TINY
 from rankfold.kernels.cpu.split_step import add_curvatures, add_gradients, find_directions
@@ -50,8 +50,8 @@ class NegativeGradient(NamedTuple):
 
 class LongStep(NamedTuple):
     moments: Moments
-    totals: Array
-    """Of the long rows, under a likelihood; otherwise empty."""
+    totals: list[Array]
+    """Of each shard's long rows, under a likelihood; otherwise none."""
     gradient: NegativeGradient
     """Of the estimate after the step, which saves the short side a round trip."""
 
@@ -80,16 +80,6 @@ class ShardWorkers(Protocol):
         """(U d)ᵀ W (U d) over each short row's entries."""
 
 
-def joined_steps(parts: Sequence[LongStep]) -> LongStep:
-    """Of consecutive workers."""
-    moments, totals, gradients = zip(*parts, strict=True)
-    return LongStep(summed(list(moments), len(moments[0].plain)), np.concatenate(totals), joined_gradients(gradients))
-
-
-def joined_gradients(parts: Sequence[NegativeGradient]) -> NegativeGradient:
-    return NegativeGradient(*(reduce(np.add, terms) for terms in zip(*parts, strict=True)))
-
-
 class ShardWorker:
     """`ShardWorkers` for consecutive shards in this process, each grouped by its long rows and by the short ones.
 
@@ -104,7 +94,6 @@ class ShardWorker:
     ) -> None:
         self._n_threads, self._release = n_threads, release
         self._factor = np.empty((0, 0), np.float32)
-        self._buffers = np.empty((2, 0, 0), np.float32)  # kept, since fresh pages cost more than the work on them
         self._shards = []
         for by_long, by_short in shards:
             n_blocks = 1 + (len(by_short.records) + _ROW_COST * len(by_short.starts)) // _BLOCK_WORK
@@ -112,7 +101,7 @@ class ShardWorker:
             release()
 
     def load(self, factor: Array, regressors: Array) -> None:
-        self._factor, first = _aligned(factor), 0
+        self._factor, first = aligned(factor), 0
         for rows, _, _ in self._shards:
             span = slice(first, first := first + len(rows.factor))
             rows.factor, rows.regressors = self._factor[span], regressors[span]
@@ -121,16 +110,13 @@ class ShardWorker:
         return self._factor
 
     def step(self, short: Array, plan: HalfSweep) -> LongStep:
-        if self._buffers.shape[1:] != short.shape:
-            self._buffers = aligned_empty((2, *short.shape), np.float32)
-        self._buffers[0], self._buffers[1] = short, 0
-        (short, sums), moments = self._buffers, []
-        gradient = self._gradient(short, plan.likelihood, sums, lambda rows: moments.append(rows.improve(short, plan)))
-        totals = np.concatenate([rows.totals if plan.likelihood else rows.totals[:0] for rows, _, _ in self._shards])
+        moments: list[Moments] = []
+        gradient = self._gradient(short, plan.likelihood, lambda rows: moments.append(rows.improve(short, plan)))
+        totals = [rows.totals for rows, _, _ in self._shards if plan.likelihood]
         return LongStep(summed(moments, len(plan.own)), totals, gradient)
 
     def gradient(self, short: Array, likelihood: Linearisation | None) -> NegativeGradient:
-        return self._gradient(short, likelihood, np.zeros(short.shape, np.float32), lambda _: None)
+        return self._gradient(short, likelihood, lambda _: None)
 
     def curvatures(self, directions: Array, at: Linearised | None) -> Array:
         sums = np.zeros(len(directions), np.float32)
@@ -142,9 +128,9 @@ class ShardWorker:
         return sums
 
     def _gradient(
-        self, short: Array, likelihood: Linearisation | None, sums: Array, before: Callable[[LocalRows], None]
+        self, short: Array, likelihood: Linearisation | None, before: Callable[[LocalRows], None]
     ) -> NegativeGradient:
-        totals = np.zeros(len(short) if likelihood else 0, np.float32)
+        sums, totals = aligned_zeros(short.shape, np.float32), np.zeros(len(short) if likelihood else 0, np.float32)
 
         def add(entries: Grouped, rows: slice, long: Array) -> float:
             if likelihood:
@@ -175,7 +161,7 @@ class ShardWorker:
         return results
 
 
-def _aligned(factor: Array) -> Array:
+def aligned(factor: Array) -> Array:
     """A factor that came over the network may start anywhere, and gathers are slower across cache lines."""
     return factor if factor.flags.writeable and not factor.ctypes.data % LINE_BYTES else padded(factor, np.float32)
 
@@ -205,7 +191,8 @@ class ShardedBackend:
         if side != self._long:
             return self._improve_short(plan)
         moments, totals, gradient = self._workers.step(self._sides[1 - side].transformed(plan.other), plan)
-        self.totals[side][: len(totals)] = totals
+        if totals:
+            self.totals[side][:] = np.concatenate(totals)
         self._foreseen = plan, gradient
         return moments
 

@@ -32,7 +32,8 @@ from rankfold.schema.logs import Intake, LogPiece, LogSource, LogSummary
 Result = TypeVar("Result")
 Sides = tuple[Ids, Ids]
 
-_SHARDS_PER_WORKER = 2  # at least, so that a worker which joins can be given some
+_FEWEST_ENTRIES, _ENTRIES_PER_SHORT_ROW = 1 << 18, 64  # in a shard, which costs a sweep a sum for each short row
+_SHARD_MULTIPLE, _ENOUGH_SHARDS = 8, 256
 _MERGED_AT_ONCE = 8
 _GATHERED_AT_ONCE = 64
 _WORKER_BYTES = 40  # per rating: its shard, that shard's copy for the trial fit, and both groupings
@@ -123,14 +124,16 @@ def _shuffled(client: Client, readings: list[Future], earlier: ValueCounts | Non
         for reading, (summary, digest) in zip(readings, found, strict=True)
         if summary.values.total
     ]
-    ids = _all_ids(client, readings)
+    merged = _tree(client, _merged, client.map(operator.attrgetter("ids"), readings, pure=False))
+    ids = client.submit(_ordered, merged, pure=False)
     ((users, items),) = gathered(client, [ids])
     tables = client.map(_tables, readings, all_ids=ids, pure=False)
 
     shape, workers = (len(users), len(items)), workers_of(client)
-    long, n_shards = sharding.longer_side(shape), _share_count(n_read, _SHARDS_PER_WORKER * len(workers))
-    samples = client.map(_sample, readings, tables, long=long, shard_entries=n_read / n_shards, pure=False)
-    cuts = sharding.cuts_between(gathered(client, samples), n_shards, shape[long])
+    long = sharding.longer_side(shape)
+    histograms = client.map(_histogram, readings, tables, long=long, length=shape[long], pure=False)
+    (counts,) = gathered(client, [_tree(client, _added, histograms)])
+    cuts = sharding.cuts_between(counts, _shard_count(n_read, shape[1 - long]), shape[long])
     layout = ShardLayout(shape, overall.dtype, long, cuts)
 
     dealt, shards = client.map(_deal, readings, tables, layout=layout, summary=overall, pure=False), []
@@ -138,7 +141,7 @@ def _shuffled(client: Client, readings: list[Future], earlier: ValueCounts | Non
         hands = client.map(_hands, dealt, share=share, pure=False)  # one transfer for all of a worker's shards
         placement = {"workers": [address], "allow_other_workers": True, "pure": False}
         shards += [client.submit(_assemble, hands, layout, number, overall.feedback, **placement) for number in share]
-    del readings[:], tables, dealt, hands
+    del readings[:], merged, tables, dealt, hands
     matrix = ShardedMatrix(ClusterStore(client, shards), *layout)
     return Log.summarised(users, items, overall, matrix)
 
@@ -146,6 +149,12 @@ def _shuffled(client: Client, readings: list[Future], earlier: ValueCounts | Non
 def _share_count(n_ratings: int, multiple: int) -> int:
     """The least multiple that cuts the ratings into shares of a shard's size or less."""
     return multiple * math.ceil(n_ratings / (multiple * SHARD_ENTRIES))
+
+
+def _shard_count(n_ratings: int, n_short: int) -> int:
+    """It does not depend on the workers, so that neither does the fit."""
+    worthwhile = min(n_ratings / max(_FEWEST_ENTRIES, _ENTRIES_PER_SHORT_ROW * n_short), _ENOUGH_SHARDS)
+    return _SHARD_MULTIPLE * math.ceil(max(worthwhile, n_ratings / SHARD_ENTRIES) / _SHARD_MULTIPLE)
 
 
 def _check_room(client: Client, n_ratings: int, bytes_each: int) -> None:
@@ -157,12 +166,11 @@ def _check_room(client: Client, n_ratings: int, bytes_each: int) -> None:
         )
 
 
-def _all_ids(client: Client, readings: Sequence[Future]) -> Future:
-    level = client.map(operator.attrgetter("ids"), readings, pure=False)
+def _tree(client: Client, merge: Callable[..., Any], level: list[Future]) -> Future:
     while len(level) > 1:
         groups = [level[first : first + _MERGED_AT_ONCE] for first in range(0, len(level), _MERGED_AT_ONCE)]
-        level = [client.submit(_merged, *group, pure=False) for group in groups]
-    return client.submit(_ordered, level[0], pure=False)
+        level = [client.submit(merge, *group, pure=False) for group in groups]
+    return level[0]
 
 
 # What follows runs on the workers.
@@ -212,9 +220,13 @@ def _tables(reading: Reading, all_ids: Sides) -> list[Array]:
     return [whole.codes_of(own) for whole, own in zip(all_ids, reading.ids, strict=True)]
 
 
-def _sample(reading: Reading, tables: Sequence[Array], long: int, shard_entries: float) -> Array:
+def _histogram(reading: Reading, tables: Sequence[Array], long: int, length: int) -> Array:
     assert reading.piece
-    return sharding.sample_codes(reading.piece, tables, long, shard_entries)
+    return sharding.histogram(reading.piece, tables, long, length)
+
+
+def _added(*parts: Array) -> Array:
+    return reduce(operator.add, parts)
 
 
 def _deal(reading: Reading, tables: Sequence[Array], layout: ShardLayout, summary: LogSummary) -> list[LogPiece]:

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 import scipy.sparse
 
 from rankfold.base.arrays import Array
@@ -130,14 +132,16 @@ def _deal(
 ) -> tuple[ShardLayout, Spill, list[list[list[Extent]]]]:
     numbers, long, dealt = range(len(pieces)), sharding.longer_side(shape), Spill(workshop.folder)
 
-    def sample(number: int) -> Array:
-        return sharding.sample_codes(LogPiece(*spool.read(pieces[number])), tables, long, workshop.shard_entries)
+    def histogram(number: int) -> Array:
+        counts = sharding.histogram(LogPiece(*spool.read(pieces[number])), tables, long, shape[long])
+        spool.release()
+        return counts
 
     def deal(number: int) -> list[list[Extent]]:
         return list(map(dealt.write, sharding.deal(LogPiece(*spool.read(pieces[number])), tables, layout, summary)))
 
     n_shards = math.ceil(summary.values.total / workshop.shard_entries)
-    cuts = sharding.cuts_between(workshop.run(sample, numbers, spool), n_shards, shape[long])
+    cuts = sharding.cuts_between(reduce(np.add, map(histogram, numbers)), n_shards, shape[long])
     layout = ShardLayout(shape, summary.dtype, long, cuts)
     return layout, dealt, workshop.run(deal, numbers, spool)
 

@@ -14,7 +14,7 @@ from rankfold.ratings.log import grouped
 from rankfold.schema.logs import LogPiece, LogSummary
 
 SHARD_ENTRIES = 1 << 23
-_SAMPLES_PER_SHARD = 2000  # shards then differ in size by about 2%
+_BINS = 1 << 16  # of the longer side's codes; shards are cut between two
 
 
 class ShardLayout(NamedTuple):
@@ -30,16 +30,16 @@ def longer_side(shape: tuple[int, int]) -> int:
     return ROWS if shape[ROWS] >= shape[COLS] else COLS
 
 
-def sample_codes(piece: LogPiece, tables: Sequence[Array], long: int, shard_entries: float) -> Array:
-    """The final codes, on the longer side, of a random few ratings: enough to place the cuts."""
-    count = int(np.ceil(len(piece.values) * min(_SAMPLES_PER_SHARD / shard_entries, 1)))
-    return tables[long][piece[long][np.sort(np.random.default_rng(0).integers(len(piece.values), size=count))]]
+def histogram(piece: LogPiece, tables: Sequence[Array], long: int, length: int) -> Array:
+    """The piece's ratings in equal ranges of the longer side's final codes. Those of a log's pieces add up."""
+    counts, n_bins = np.bincount(piece[long], minlength=len(tables[long])), min(_BINS, length)
+    return np.bincount(tables[long].astype(np.int64) * n_bins // length, counts, n_bins)
 
 
-def cuts_between(samples: Sequence[Array], n_shards: int, length: int) -> Array:
-    """The ends of at most `n_shards` ranges of codes with about as many ratings each."""
-    codes = np.sort(np.concatenate(samples))
-    return np.unique(np.r_[0, codes[len(codes) * np.arange(1, n_shards) // n_shards], length])
+def cuts_between(counts: Array, n_shards: int, length: int) -> Array:
+    """From a `histogram`: the ends of at most `n_shards` ranges of codes with about as many ratings each."""
+    bins = 1 + np.searchsorted(counts.cumsum(), counts.sum() * np.arange(1, n_shards) / n_shards)
+    return np.unique(np.r_[0, -(-bins * length // len(counts)), length])
 
 
 def deal(piece: LogPiece, tables: Sequence[Array], layout: ShardLayout, summary: LogSummary) -> list[LogPiece]:

@@ -1,44 +1,38 @@
-"""`ShardWorkers` on Dask workers: an actor on each, and what it takes to replace them.
+"""`ShardWorkers` on Dask workers: a `Relay` on each, and what it takes to replace them.
 
 Actors answer in a fraction of a task's time, but Dask cannot recover them. The shards are ordinary task results, which
-it can; and the long side's factor is the last copy that this process saw, put through the steps that were sent since.
+it can; and the long side's factor is made again from a journal, on disk, of the requests that changed it.
 """
 
+import os
+import pickle
+import tempfile
 import time
-from collections.abc import Callable, Sequence
-from functools import reduce
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from distributed import Client, Future, get_worker
+from distributed import Client, Future
 
 from rankfold.base.arrays import Array
-from rankfold.data.entries.backend import HalfSweep, Linearisation
-from rankfold.data.entries.sharded import Grouping, Shard
-from rankfold.data.entries.sharded_backend import (
-    Linearised,
-    LongStep,
-    NegativeGradient,
-    ShardWorker,
-    joined_gradients,
-    joined_steps,
-)
+from rankfold.data.entries.backend import HalfSweep, Linearisation, Moments
+from rankfold.data.entries.sharded import Grouping
+from rankfold.data.entries.sharded_backend import Linearised, LongStep, NegativeGradient
 from rankfold.errors import InputError
-from rankfold.kernels.threads import using_threads
 from rankfold.ratings.scale import connection
+from rankfold.ratings.scale.relay import Peer, Relay, Remix
 
 Result = TypeVar("Result")
 
 _MOST_ATTEMPTS = 4
-_FEWEST_KEPT_STEPS = 16
 
 
 class Actor(NamedTuple):
     future: Future
     proxy: Any
-    rows: slice
-    """Of the long side."""
+    share: range
 
 
 class _Lost(Exception):
@@ -51,55 +45,58 @@ def shares(n_shards: int, workers: dict[str, int]) -> dict[str, range]:
     return {address: range(*span) for address, span in zip(workers, pairwise(ends), strict=True) if span[0] < span[1]}
 
 
-def _shard_worker(shards: Sequence[Shard], grouping: Grouping) -> ShardWorker:
-    with using_threads(n_threads := get_worker().state.nthreads):
-        return ShardWorker(list(map(grouping, shards)), n_threads)
-
-
 class WorkerPool:
+    """In a sweep it talks to the first worker alone."""
+
     def __init__(self, client: Client, shards: Sequence[Future], grouping: Grouping, cuts: Array) -> None:
         self._client, self._shards, self._grouping, self._cuts = client, shards, grouping, cuts
         self._actors: list[Actor] = []
         self._workers: dict[str, int] = {}
         self._counted_at = 0.0
-        self._factor = self._regressors = np.empty((0, 0), np.float32)
-        self._steps: list[tuple[Array, HalfSweep]] = []
+        self._journal, self._n_changes = tempfile.TemporaryFile(prefix="rankfold-"), 0  # noqa: SIM115
+        weakref.finalize(self, self._journal.close)
 
     def load(self, factor: Array, regressors: Array) -> None:
-        self._factor, self._regressors, self._steps = factor, regressors, []
-        if self._actors:
-            self._surely(self._send_factor)
+        self._journal.truncate(0)
+        self._n_changes = 0
+        self._change("load", factor, regressors)
 
-    def fetch(self) -> Array:
-        if self._steps:
-            self._factor, self._steps = np.concatenate(self._ask("fetch")), []
-        return self._factor
+    def fetch(self, n_shards: int | None = None) -> Array:
+        parts = self._surely(lambda: self._call("fetch", lambda _: [n_shards or len(self._shards)], self._actors))
+        return np.concatenate([factor for part in parts for factor in part])
 
     def step(self, short: Array, plan: HalfSweep) -> LongStep:
-        # Fetching once the steps outweigh the factor bounds this process's memory, and adds little to the traffic.
-        if len(self._steps) >= max(_FEWEST_KEPT_STEPS, len(self._factor) / len(short)):
-            self.fetch()
         self._follow_the_cluster()
-        parts = self._ask("step", short, plan)
-        self._steps.append((short, plan))
-        return joined_steps(parts)
+        return self._change("step", short, plan)
+
+    def remix(self, change: Remix) -> Moments:
+        return self._change("remix", change)
 
     def gradient(self, short: Array, likelihood: Linearisation | None) -> NegativeGradient:
-        return joined_gradients(self._ask("gradient", short, likelihood))
+        return self._surely(lambda: self._send("gradient", short, likelihood))
 
     def curvatures(self, directions: Array, at: Linearised | None) -> Array:
-        return reduce(np.add, self._ask("curvatures", directions, at))
+        return self._surely(lambda: self._send("curvatures", directions, at))
 
     def _follow_the_cluster(self) -> None:
         """Share the shards out again if that would now be done differently."""
         if self._actors and time.monotonic() > self._counted_at + connection.POLL_SECONDS:
             workers, self._counted_at = connection.workers_of(self._client), time.monotonic()
             if shares(len(self._shards), workers) != shares(len(self._shards), self._workers):
-                self.fetch()
                 self._actors = []
 
-    def _ask(self, method: str, *arguments: Any) -> list[Any]:
-        return self._surely(lambda: self._call(method, lambda _: arguments))
+    def _change(self, method: str, *arguments: Any) -> Any:
+        answer = self._surely(lambda: self._send(method, *arguments))
+        self._journal.seek(0, os.SEEK_END)
+        pickle.dump((method, *arguments), self._journal, pickle.HIGHEST_PROTOCOL)
+        self._n_changes += 1
+        return answer
+
+    def _send(self, method: str, *arguments: Any) -> Any:
+        if method != "load":
+            return self._call("ask", lambda _: [method, *arguments], self._actors[:1])[0]
+        parts = [[whole[first:last] for whole in arguments] for first, last in pairwise(self._cuts)]
+        return self._call("load", lambda actor: [{number: parts[number] for number in actor.share}], self._actors)
 
     def _surely(self, request: Callable[[], Result]) -> Result:
         for _ in range(_MOST_ATTEMPTS):
@@ -118,31 +115,28 @@ class WorkerPool:
         client = self._client
         connection.finish(client, self._shards)
         self._workers, self._counted_at = connection.workers_of(client), time.monotonic()
-        futures, spans = [], []
-        for address, share in shares(len(self._shards), self._workers).items():
-            arguments = list(self._shards[share.start : share.stop]), self._grouping
+        futures, placed = [], shares(len(self._shards), self._workers)
+        for address, share in placed.items():
+            arguments = list(self._shards[share.start : share.stop]), share, self._grouping
             futures.append(
-                client.submit(
-                    _shard_worker, *arguments, actor=True, pure=False, workers=[address], allow_other_workers=True
-                )
+                client.submit(Relay, *arguments, actor=True, pure=False, workers=[address], allow_other_workers=True)
             )
-            spans.append(slice(self._cuts[share.start], self._cuts[share.stop]))
         try:
             with client.as_current():  # an actor talks through the client that is current when it arrives
-                self._actors = list(map(Actor, futures, connection.gathered(client, futures), spans))
+                self._actors = list(map(Actor, futures, connection.gathered(client, futures), placed.values()))
         except RuntimeError as error:  # how Dask reports an actor that was made and then lost
             raise _Lost(error) from error
-        self._send_factor()
-        for step in self._steps:
-            self._call("step", lambda _, step=step: step)  # type: ignore[misc]
+        addresses = self._call("address", lambda _: [], self._actors)
+        peers = list(map(Peer, addresses, (future.key for future in futures), placed.values()))
+        self._call("meet", lambda _: [peers], self._actors)
+        self._journal.seek(0)
+        for _ in range(self._n_changes):
+            self._send(*pickle.load(self._journal))
 
-    def _send_factor(self) -> None:
-        self._call("load", lambda actor: (self._factor[actor.rows], self._regressors[actor.rows]))
-
-    def _call(self, method: str, arguments: Callable[[Actor], tuple[Any, ...]]) -> list[Any]:
+    def _call(self, method: str, arguments: Callable[[Actor], Iterable[Any]], actors: Sequence[Actor]) -> list[Any]:
         connection.check_open(self._client)
         try:
-            answers = [getattr(actor.proxy, method)(*arguments(actor)) for actor in self._actors]
+            answers = [getattr(actor.proxy, method)(*arguments(actor)) for actor in actors]
         except (RuntimeError, ValueError) as error:  # a lost actor is one or the other, by Dask's version
             raise _Lost(error) from error
         return [self._result(answer) for answer in answers]
