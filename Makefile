@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-gpu test-oldest lint docs
+.PHONY: run test test-gpu test-oldest signatures lint docs
 
 run: $(VENV)/.has-base
 ifdef FILE
@@ -22,6 +22,13 @@ test-oldest: $(VENV)/.has-base
 	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python $(VENV)-oldest
 	$(BIN)/uv pip install -q --python $(VENV)-oldest --resolution lowest-direct -e ".[test,cluster,video]"
 	NUMBA_CPU_NAME=x86-64-v3 NUMBA_CPU_FEATURES= $(VENV)-oldest/bin/pytest -q
+
+# What the tests compile from an empty cache becomes the list for `rankfold compile`.
+signatures: export NUMBA_CACHE_DIR := $(abspath $(VENV))/kernels
+signatures: $(VENV)/.has-test
+	rm -rf "$$NUMBA_CACHE_DIR"
+	$(BIN)/pytest -q --ignore tests/kernels
+	$(BIN)/python tests/support/signatures.py
 
 # With no GPU the kernels run under Triton's interpreter, and one known PyTorch will do.
 $(VENV)/.has-gpu: pyproject.toml | $(BIN)/python

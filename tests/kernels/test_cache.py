@@ -25,6 +25,16 @@ from rankfold.kernels.cpu.jit import helper
 def scaled(x):
     return {} * x
 """
+COMPILE = "from rankfold.cli.app import main; main(['compile'])"
+# File modes would not stop root, so Numba's test of a folder is made to fail.
+LOCK = """
+import tempfile
+def try_folder(dir, allowed=tempfile.TemporaryFile):
+    if {}:
+        raise PermissionError
+    return allowed(dir=dir)
+tempfile.TemporaryFile = try_folder
+"""
 
 
 @pytest.fixture
@@ -36,12 +46,14 @@ def kernels(tmp_path):
     return folder
 
 
-def probe(kernels):
+def python(kernels, code):
+    environment = os.environ | {"PYTHONPATH": str(kernels.parents[2]), "NUMBA_CACHE_DIR": str(kernels / "compiled")}
+    return subprocess.run([sys.executable, "-Bc", code], env=environment, capture_output=True, text=True)
+
+
+def probe(kernels, before=""):
     """What the kernel makes of 3, and whether it had to be compiled."""
-    root = kernels.parents[2]
-    environment = os.environ | {"PYTHONPATH": str(root), "NUMBA_CACHE_DIR": str(kernels / "compiled")}
-    command = [sys.executable, "-Bc", "from rankfold.kernels.cpu.probe import probe; print(probe(3))"]
-    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    run = python(kernels, before + "from rankfold.kernels.cpu.probe import probe; print(probe(3))")
     assert run.returncode == 0, run.stderr
     return int(run.stdout), "Compiling" in run.stderr
 
@@ -70,3 +82,24 @@ def test_a_cache_file_that_cannot_be_read_or_replaced_is_done_without(kernels):
     index.unlink()
     index.mkdir()  # file modes would not stop root
     assert probe(kernels) == (6, True)
+
+
+@pytest.mark.parametrize("locked", ["'compiled' in dir", "True"], ids=["the cache", "every folder"])
+def test_kernels_are_read_from_a_folder_that_cannot_be_written(kernels, locked):
+    probe(kernels)
+    assert probe(kernels, LOCK.format(locked)) == (6, False)
+
+
+def test_what_compile_builds_is_what_a_later_call_looks_for(kernels):
+    (kernels / "signatures.json").write_text('{"probe.probe": ["(int64,)"]}')
+    run = python(kernels, COMPILE)
+    assert run.returncode == 0, run.stderr
+    assert f"ready in {kernels / 'compiled'}" in run.stderr
+    assert probe(kernels) == (6, False)
+
+
+def test_compile_fails_where_it_can_save_nothing(kernels):
+    (kernels / "signatures.json").write_text('{"probe.probe": ["(int64,)"]}')
+    run = python(kernels, LOCK.format(True) + COMPILE)
+    assert run.returncode == 1
+    assert "NUMBA_CACHE_DIR" in run.stderr

@@ -21,7 +21,7 @@ intrinsic: Any = numba.extending.intrinsic  # untyped, since callers do not pass
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile an entry point."""
     compiled: Any = numba.njit(**_OPTIONS)(function)
-    with suppress(RuntimeError):  # no folder for the cache can be written
+    with suppress(RuntimeError):  # Numba caches nothing whose source file is missing
         compiled._cache = KernelCache(function)
     return compiled
 
