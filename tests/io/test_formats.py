@@ -120,6 +120,11 @@ def log_of(items, encoding):
         ("shift_jis", ["緑茶", "コーヒー"]),
         ("shift_jis", ["山田", "田中", "スズキ"]),
         ("big5", ["台北", "台南"]),
+        ("cp1250", ["Kraków", "Wrocław", "Gdańsk"]),
+        ("cp1250", ["Dvořák", "Novák"]),
+        ("cp1250", ["Pécs", "Győr"]),
+        ("cp1250", ["Kovačić", "Horvat"]),
+        ("cp1254", ["çay", "yoğurt", "şeker"]),
     ],
 )
 def test_another_script_is_not_taken_for_windows_1252(encoding, items):
@@ -143,7 +148,7 @@ def test_western_symbols_are_no_double_bytes(item):
 
 def test_one_stray_byte_does_not_garble_utf_8():
     Path("t.csv").write_bytes("1,Amélie,3\n2,Léon,4\n".encode() + b"3,caf\xe9,5\n")
-    with pytest.raises(InputError, match="line 1 would read 'Ã©'"):
+    with pytest.raises(InputError, match="line 1 would read 'AmÃ©lie'"):
         read("t.csv")
 
 

@@ -14,13 +14,15 @@ from rankfold.io.streams import Source
 
 MAX_LINE = 1 << 26
 _BOM = "\ufeff"
-# Windows-1252 decodes almost any bytes. But its accents stand among ASCII letters, whereas other scripts fill whole
-# words, and UTF-8 gives pairs such as Ã©. In Big5 and Shift-JIS every other byte is a symbol, as in ¥x¥_; of the
-# symbols, only the likes of ’ – · stand so in Western words.
-_NOT_WESTERN = re.compile(
-    rb"(?:[\x81-\x91\x93-\x95\x97-\x9f\xa4-\xb6\xb8-\xbf][@-~\x80-\x9f\xa1-\xfe]){2,}"
-    rb"|[\xa1-\xff]{3,}|(?<![A-Za-z])[\xa1-\xff]{2}(?![A-Za-z])|\xc3[\xa1-\xbf]"
+# Windows-1252 decodes almost any bytes, and detectors mistake tables. But another code page's words then fit no Western
+# alphabet, as in Dvoøák, £ódŸ or êîôå. Turkish reads like Icelandic without its acutes.
+_ALPHABETS = (
+    *("[àâçéêëîïôœùûüÿ]|è(?![aeiou])", "[åäöüßéšž]", "[åæøé]", "[àçéìíïòóùúü]|è(?![aeiou])"),
+    *("[áéíóúü]|ñ(?=[aeiouáéíóú])", "[àáâãçéêíóôú]|õe"),
 )
+_WORD = re.compile(r"(?:[A-Za-z]|[^\x00-\x7f\s’‘“”„«»–—…•·´°²µ×±€®™])+")
+_SPELLINGS = "|".join(f"(?:[a-z]|{accented})*" for accented in _ALPHABETS) + "|(?=.*[áéíóú])[a-záéíóúýþæöð]*"
+_WESTERN = re.compile(rf"(?i)(?=.*[a-z])(?!.*[^a-z]{{3}})[¿¡£]?(?:{_SPELLINGS})[³ºª£]?|(.)\1*")
 
 
 @dataclass
@@ -59,13 +61,14 @@ def find_encoding(name: str, sample: bytes) -> str:
 
 def _check_western(name: str, sample: bytes) -> None:
     accents = np.flatnonzero(np.frombuffer(sample, np.uint8) > 0x7F)[:10_000]
-    stretch = sample[max(0, accents[0] - 1) : accents[-1] + 2]
-    words = [word for word in _NOT_WESTERN.findall(stretch) if len(set(word)) > 1]
-    if 3 * sum(map(len, words)) > len(accents):
-        line = sample.count(b"\n", 0, sample.index(words[0])) + 1
+    near = np.unique((accents[:, None] + np.arange(-12, 13)).clip(0, len(sample) - 1))
+    text = np.frombuffer(sample, np.uint8)[near].tobytes().decode("cp1252")
+    words = [word for word in dict.fromkeys(_WORD.findall(text)) if not word.isascii()]
+    if 10 * len(odd := [word for word in words if not _WESTERN.fullmatch(word)]) > len(words):
+        line = sample.count(b"\n", 0, sample.find(odd[0].encode("cp1252"))) + 1
         raise InputError(
-            f"{name} is not UTF-8, and in Windows-1252 its line {line} would read {words[0][:20].decode('cp1252')!r}. "
-            "Name its encoding, as in --encoding gbk, cp1251, shift_jis or cp1252; or save it as UTF-8."
+            f"{name} is not UTF-8, and in Windows-1252 its line {line} would read {odd[0][:20]!r}. Name its encoding, "
+            "as in --encoding cp1250, cp1251, cp1254, gbk, shift_jis or cp1252; or save it as UTF-8."
         )
 
 
