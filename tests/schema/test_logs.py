@@ -106,6 +106,13 @@ def test_a_mistyped_rating_is_named_and_not_learned_from(cli, typed):
     assert learned(rf.Recommender(keep=typed, max_iter=1).fit(log)) == given_in(log)
 
 
+def test_a_stray_rating_past_a_skipped_step_is_not_learned_from():
+    log = star_log().eval("rating = rating.clip(1, 4)")
+    log.loc[0, "rating"] = 6
+    with pytest.warns(UserWarning, match=r"not learned from: 6 \(1 row"):
+        assert rf.Recommender(max_iter=1).fit(log).model_.bounds == (1, 4)
+
+
 def test_rare_ends_of_a_scale_are_not_wild():
     log = star_log().eval("rating = rating.clip(3)")
     log.loc[:2, "rating"] = [1, 1, 0.5]

@@ -46,12 +46,13 @@ def test_wild_values_are_kept_and_named_and_spoil_nothing(cells, value, half_lif
     assert np.array_equal(np.argwhere(named), np.argwhere(planted)[-1000:])
 
 
-@pytest.mark.parametrize(("half_life", "row"), [(16, 0), (30, 3), (60, 20)])
-def test_a_spike_in_a_short_first_block_is_not_learned(half_life, row):
+@pytest.mark.parametrize(("half_life", "row"), [(16, 0), (30, 3), (60, 20), (16, 40)])
+@pytest.mark.parametrize("spike", [12_345.6, 61.5])
+def test_a_spike_in_a_short_first_block_is_not_learned(half_life, row, spike):
     rows = np.where(GAPS, np.nan, TRUTH)[:150]
-    rows[row, 2] = 12_345.6
+    rows[row, 2] = spike
     model = rf.StreamingPCA(standardize=True, half_life=half_life)
-    with pytest.warns(UserWarning, match=f"row {row}, column 2 holds 12345.6"):
+    with pytest.warns(UserWarning, match=f"row {row}, column 2 holds {spike}"):
         filled = model.follow(rows)[1]
     assert np.sqrt(np.mean((filled - TRUTH[:150])[50:][GAPS[50:150]] ** 2)) < 0.3
 

@@ -13,16 +13,17 @@ from rankfold.base.arrays import Array
 from rankfold.base.phrases import counted
 from rankfold.errors import InputError
 from rankfold.schema.columns import find_columns
-from rankfold.schema.limits import extremes, tail_indices
+from rankfold.schema.limits import extremes
 
 if TYPE_CHECKING:
     import polars as pl
 
 Code = float | str
 
+DASHES = "-", "--", "---", "–", "—"
 _GAP_WORDS = (
     *("", "na", "n/a", "n.a.", "nan", "-nan", "null", "missing", "<na>", r"\n"),
-    *("?", ".", "..", "-", "--", "---", "–", "—"),
+    *("?", ".", "..", *DASHES),
     *("#n/a", "#na", "#nv", "#div/0!", "#value!", "#num!", "#ref!", "#null!", "#name?"),
 )
 _CUSTOMARY = re.compile(r"-9|-?99+(\.9+)?|-999\.25|-(777|888)\d?|-?3276[78]|65535|-?214748364[78]|-?[\d.]+e\+(20|3\d)")
@@ -164,9 +165,10 @@ def _stands_apart(column: Array, code: float, customary: bool) -> bool:
         distances = np.sort(abs(rest - code))
         gap, spread, nearby = distances[0], rest[-1] - rest[0], distances[:5][-1] - distances[0]
         lone_negative = code < 0 <= rest[0]
-        if customary and not lone_negative:  # a long tail reaches a cap such as 99999 by itself
-            tail = tail_indices((distances[-1] - distances)[None]).item()
-            return bool(gap + spread > spread * np.fmax(2, np.exp(3 * tail)))
+        if customary and not lone_negative:  # a skewed column reaches a cap of its own width, such as 99999, by itself
+            mean = np.mean(abs(sound.astype(float) - code))
+            skew = (mean - gap) / (distances[-1] - mean)
+            return bool(gap + spread > spread * np.clip(skew / 2, 2, 10))
         if customary:
             return bool(gap > spread or code <= -99 or gap > 5 * nearby)
         # Below a scale that starts at 1, with no 0 between.

@@ -155,19 +155,15 @@ def check_ratings(found: ValueCounts, earlier: ValueCounts, told: Sequence[str],
 
 
 def tame_range(found: ValueCounts, earlier: ValueCounts, told: Sequence[str]) -> tuple[float, float]:
-    """Outside it a value is wild. A scale with few steps ends at the first gap that is wider than the scale so far."""
+    """Outside it a value is wild. A scale with few steps ends where `_end_of_scale` says."""
     (levels, counts), kept = (pooled := earlier.joined(found)), np.r_[as_codes(told), earlier.levels]
     if "all" in told:
         return -np.inf, np.inf
     first, last = np.searchsorted(counts.cumsum(), np.array([_PILE, 1 - _PILE]) * pooled.total)
     if _FEWEST_STEPS <= last - first + 1 <= _MOST_STEPS and pooled.total >= 1 / _PILE:
-        for _ in levels:
-            span = levels[last] - levels[first]
-            ends = np.searchsorted(levels, levels[first] - span), np.searchsorted(levels, levels[last] + span, "right")
-            if ends == (first, last + 1):
-                break
-            first, last = ends[0], ends[1] - 1
-        low, high = levels[first], levels[last]
+        step, span = np.diff(levels[first : last + 1]).max(), levels[last] - levels[first]
+        low = _end_of_scale(levels[first::-1], counts[first::-1], np.inf, span)  # low ratings are often rare
+        high = _end_of_scale(levels[last:], counts[last:], step, span)
     else:
         fences = Fences.of(pooled.sample())
         low, high = np.fmin(fences.low[0], levels[first]), np.fmax(fences.high[0], levels[last])
@@ -176,6 +172,13 @@ def tame_range(found: ValueCounts, earlier: ValueCounts, told: Sequence[str]) ->
     # Only the ends are counted exactly, and more wild values than that are a group.
     low, high = min(low, levels[:_EXACT_ENDS][-1]), max(high, levels[-_EXACT_ENDS:][0])
     return float(kept.min(initial=low)), float(kept.max(initial=high))
+
+
+def _end_of_scale(levels: Array, counts: Array, step: float, span: float) -> float:
+    """Going outwards, before a gap wider than the scale so far, or a skipped step with next to nothing beyond it."""
+    gaps, beyond = abs(np.diff(levels)), counts[::-1].cumsum()[::-1][1:]
+    is_skipped = (gaps > 1.5 * step) & (beyond < _PILE * counts[:-1])
+    return levels[np.argmax(np.r_[is_skipped | (gaps > span + gaps.cumsum() - gaps), True])]
 
 
 def _not_rated(levels: Array, counts: Array) -> int | None:

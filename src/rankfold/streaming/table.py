@@ -17,9 +17,9 @@ from rankfold.errors import InputError
 from rankfold.schema.codes import refuse_codes
 from rankfold.schema.containers import Container
 from rankfold.schema.kinds import Column, Kind
+from rankfold.schema.limits import WIDEST_TABLE
 from rankfold.schema.settings import DataSettings
 from rankfold.streaming.tracker import Rows, Tracker
-from rankfold.streaming.wild import WIDEST_TABLE
 
 if TYPE_CHECKING:  # it loads polars, which a bare array can do without
     from rankfold.schema.summaries import Summaries

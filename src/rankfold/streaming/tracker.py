@@ -68,13 +68,13 @@ class Tracker:
         )
         needed = n_columns * (8 * length + 48 * axis_count(rank))
         check_memory(needed, f"Tracking {n_columns:,} columns", "Use fewer columns or components.")
-        self.block, self.gaps = np.empty((int(length), n_columns), np.float32), np.empty(int(length), np.int64)
+        self._length, self.n_rows, self.n_columns = int(length), 0, n_columns
+        self._new_block(math.ceil(WARM_UP / self._length) * self._length)  # in fewer rows a spike would not stand out
         self.summary = Summary.empty(n_columns, self.settings)
         self.origin = np.full(n_columns, np.nan)
         """What the block and the summary's mean are measured from; NaN until the column has had a value."""
         self.unit = 0.0
         """A power of two near the first values, by which rows are divided to fit float32; 0 until one is not zero."""
-        self.n_rows, self.n_columns = 0, n_columns
         self.keep: tuple[Code, ...] = ()
         """Values that are data however wild they look, or "all"."""
         self.wild = WildCells()
@@ -85,6 +85,9 @@ class Tracker:
     @property
     def waiting(self) -> int:
         return self.n_rows % len(self.block)
+
+    def _new_block(self, length: int) -> None:
+        self.block, self.gaps = np.empty((length, self.n_columns), np.float32), np.empty(length, np.int64)
 
     def differences(self, **asked: float | None) -> list[str]:
         """The names of the settings that are not as asked. None asks for nothing."""
@@ -208,7 +211,7 @@ class Tracker:
         self.wild = self.wild.joined(wild) if len(wild.rows) else self.wild
         self.origin = self.origin + self.unit * summary.mean
         self.summary = replace(summary, mean=np.zeros(self.n_columns), extremes=summary.extremes - summary.mean)
-        self.block, self.gaps = np.empty_like(self.block), np.empty_like(self.gaps)
+        self._new_block(self._length)
         self._views = {}
 
     def to_arrays(self) -> dict[str, ArrayLike]:
@@ -240,6 +243,8 @@ class Tracker:
             float(arrays["unit"]),
             int(arrays["n_rows"]),
         )
+        if len(arrays["waiting"]) < self.n_rows:
+            self._new_block(self._length)
         self.block[: self.waiting] = arrays["waiting"].reshape(self.waiting, n_columns)
         self.gaps[: self.waiting] = np.isnan(self.block[: self.waiting]).sum(1)
         self._first_rows = arrays.get("first_rows", self._first_rows).astype(float).reshape(-1, n_columns)

@@ -12,12 +12,11 @@ from numpy.typing import ArrayLike
 
 from rankfold.base.arrays import Array
 from rankfold.schema.codes import Code, as_codes, find_codes, is_customary_code
-from rankfold.schema.limits import Fences
+from rankfold.schema.limits import WIDEST_TABLE, Fences
 from rankfold.streaming.summary import Summary
 
-WIDEST_TABLE = 256  # a matrix with more columns holds pixels or spectra, where a saturated value is no code
 _FAR = 4  # times as far out as any earlier value
-_LASTING, _FEW = 5, 48  # rows
+_LASTING = 5  # rows
 _LONG = 256  # rows, which show a column's tail better than its earlier extremes do
 _SAMPLED_ROWS = 16
 
@@ -64,7 +63,7 @@ def find_wild(
     """
     if "all" in keep or not len(block):
         return WildCells()
-    columns, is_wild = _spikes(block, ends, past, n_earlier)
+    columns, is_wild = _spikes(block, ends, past)
     rows, places = np.nonzero(is_wild)
     cells = [rows * len(origin) + columns[places]]
     for side in (0, 1):
@@ -77,11 +76,11 @@ def find_wild(
     return WildCells(*(part[~np.isin(values, as_codes(keep))] for part in (rows + n_earlier, columns, values)))
 
 
-def _spikes(block: Array, ends: Array, past: Summary, n_earlier: int) -> tuple[Array, Array]:
+def _spikes(block: Array, ends: Array, past: Summary) -> tuple[Array, Array]:
     """Some columns, and which of their cells are spikes."""
     # In a wide row one cell must go further to matter, and a pixel that a car passes is no error.
     leeway = max(1, np.sqrt(block.shape[1] / WIDEST_TABLE) * 2)
-    usual = np.where(past.known, np.abs(past.extremes).max(0), 0) * _margin(n_earlier) * leeway
+    usual = np.where(past.known, np.abs(past.extremes).max(0), 0) * _FAR * leeway
     is_suspect = np.maximum(-ends[0], ends[1]) > usual
     if (is_new := is_suspect & (usual == 0)).any():
         sample = np.sort(_sample(block).compress(is_new, 1), 0)
@@ -92,10 +91,10 @@ def _spikes(block: Array, ends: Array, past: Summary, n_earlier: int) -> tuple[A
     if not len(columns := np.flatnonzero(is_suspect)):
         return columns, np.zeros((0, 0), bool)
     values, usual = block[:, columns], usual[columns]
-    fences = Fences.of(values)
-    is_far = np.abs(2 * values - fences.low - fences.high) > leeway * (fences.high - fences.low)
-    if 2 < len(block) < _FEW:  # too short to show a tail, so a column with no past is judged by its other values
-        is_far |= _lone_extremes(values, leeway)
+    judged = block if block.shape[1] <= WIDEST_TABLE else values  # in a table, the rest of a row bears witness
+    fences = Fences.of(judged)
+    low, high = (end[columns] if judged is block else end for end in (fences.low, fences.high))
+    is_far = np.abs(2 * values - low - high) > leeway * (high - low)
     is_wild = (is_far | ((usual > 0) & (len(block) < _LONG))) & (np.abs(values) > usual)
     is_out = is_wild | ((np.abs(values) > usual / 2) & (usual > 0))
     is_last = np.logical_and.accumulate((is_out | np.isnan(values))[::-1])[::-1] & is_out
@@ -103,23 +102,11 @@ def _spikes(block: Array, ends: Array, past: Summary, n_earlier: int) -> tuple[A
     return columns, is_wild & ~(is_last & is_level)
 
 
-def _margin(n_rows: ArrayLike) -> Array:
-    """How many times as far out as any of so many rows a spike lies. A few hardly show how far values go."""
-    return _FAR * (1 + (_FEW / np.maximum(n_rows, 1)) ** 2)
-
-
-def _lone_extremes(values: Array, leeway: float) -> Array:
-    counts, ordered = (values == values).sum(0), np.sort(values, 0)
-    distances = np.abs(values - ordered[counts // 2, np.arange(len(counts))])
-    second = -np.sort(-distances, 0)[1]
-    return (distances > second * _margin(counts - 1) * leeway) & (second > 0)
-
-
 def _coded(block: Array, ends: Array, side: int, past: Summary, origin: Array, unit: float, known: Array) -> list[int]:
     """The columns whose lowest value (side 0), or highest, is a code."""
     outward = 2 * side - 1
     columns = np.flatnonzero(outward * ends > outward * past.extremes[side])
-    if len(origin) > WIDEST_TABLE:
+    if len(origin) > WIDEST_TABLE:  # a saturated pixel is no code
         columns = columns[origin[columns] + unit * ends[columns].astype(float) < 0] if outward < 0 else columns[:0]
     codes = _restored(ends[columns], origin[columns], unit)
     is_suspect = (codes != 0) & (
