@@ -9,6 +9,7 @@ from support.files import timeline_of
 from support.tables import rms
 
 from rankfold import InputError, LowRankImputer
+from rankfold.io.options import ReadOptions
 from rankfold.io.tables import read_table
 
 TRUTH = readings()
@@ -74,3 +75,28 @@ def test_a_pandas_index_in_parquet_is_no_measurement_and_stays_the_index(index, 
     assert read_table("t.parquet").names == list(TRUTH)
     cli("fill", "t.parquet")
     assert pd.read_parquet("t.filled.parquet").index.tolist() == list(index)
+
+
+@pytest.mark.parametrize("dash", ["-", "–"])
+def test_a_dash_that_may_mean_nil_is_asked_about(dash):
+    rain = pd.Series(np.random.default_rng(0).uniform(1, 30, 300).round(1)).astype(str)
+    table = TRUTH.assign(rain=rain.mask(is_dry := gap_mask(300, 0.4), dash))
+    table.to_csv("only.csv", index=False)
+    table.loc[7, "a"] = np.nan
+    table.to_csv("both.csv", index=False)
+    table.assign(rain=table.rain.replace(rain[~is_dry].iloc[0], "0")).to_csv("zero.csv", index=False)
+    with pytest.raises(InputError, match=f"'rain' holds '{dash}', which may mean nil"):
+        read_table("both.csv")
+    with pytest.raises(InputError, match=f"'rain' holds '{dash}', which may mean nil"):
+        LowRankImputer().fit(table)
+    for read in (read_table("only.csv"), read_table("zero.csv"), read_table("both.csv", ReadOptions(missing=(dash,)))):
+        assert_array_equal(np.isnan(read.values[:, -1]), is_dry)
+
+
+@pytest.mark.parametrize(("spelling", "step"), [("%y%m%d", 1), ("%d%m%y", 1), ("%G-W%V", 7), ("%GW%V%u", 1)])
+def test_packed_dates_and_weeks_keep_their_spacing(spelling, step):
+    days = step * np.r_[:200, 230:330]
+    dates = (pd.Timestamp("2020-06-01") + pd.to_timedelta(days, "D")).strftime(spelling)
+    TRUTH.assign(date=dates).to_csv("t.csv", index=False)
+    times = timeline_of(read_table("t.csv")).times
+    assert_array_equal(times - times[0], 86_400 * days)

@@ -9,11 +9,12 @@ import numpy as np
 from rankfold.base.arrays import Array
 from rankfold.errors import InputError
 from rankfold.schema.censoring import are_censored, read_limits
-from rankfold.schema.codes import Code, as_codes, is_code
+from rankfold.schema.codes import DASHES, Code, as_codes, is_code
 from rankfold.schema.containers import Container
 from rankfold.schema.kinds import Censored
 
 CodedColumns = dict[tuple[Code, ...], list[int]]
+_MOST_READ = 16  # columns whose gaps are searched for dashes
 
 
 class MeasuredCells(NamedTuple):
@@ -94,6 +95,30 @@ def refuse_others(table: Container, positions: Array, values: Array, is_text: Ar
         raise InputError(
             f"{place} holds infinity. Correct it, or add {table.spelled('missing', text)} to make it a gap."
         )
+
+
+def refuse_nil_dashes(
+    table: Container, positions: Array, values: Array, ends: Array, codes: Sequence[tuple[Code, ...]]
+) -> None:
+    """A dash may mean nil, if gaps are written otherwise and its column, with these `ends`, nears 0 but has none."""
+    for place in np.flatnonzero((ends[0] > 0) & (ends[0] < ends[1] / 2))[:_MOST_READ].tolist():
+        if not np.isnan(values[:, place]).any() or (cells := table.as_written(at := int(positions[place]))) is None:
+            continue
+        unsettled = [dash for dash in DASHES if dash not in codes[at]]
+        if len(rows := cells.str.strip_chars().is_in(unsettled).arg_true()):
+            if not any(_has_other_gaps(table, int(other)) for other in positions[:_MOST_READ]):
+                return
+            dash = cells[rows[0]].strip()
+            raise InputError(
+                f"{table.place(rows[0], at)} holds {dash!r}, which may mean nil: the column has no 0, and other gaps "
+                f"are written otherwise. Put 0 in its place, or add {table.spelled('missing', dash)} if it is a gap."
+            )
+
+
+def _has_other_gaps(table: Container, at: int) -> bool:
+    values, is_text = table.parsed(np.array([at]))
+    n_dashes = 0 if (cells := table.as_written(at)) is None else cells.str.strip_chars().is_in(DASHES).sum()
+    return bool(np.sum(np.isnan(values) & ~is_text) > n_dashes)
 
 
 def _may_hold_any(mask: Array) -> bool:

@@ -115,6 +115,10 @@ class Container:
 
         return as_cells(pl.Series(self.table[:, at]))
 
+    def as_written(self, at: int) -> "pl.Series | None":
+        """A column that came as text. Unlike `cells`, it is not kept."""
+        return self._as_cells(at) if self.stored.get(at) is Kind.TEXT else None
+
     def words(self, at: int) -> Words:
         """`cells`, for a column that repeats itself."""
         if at not in self._words:

@@ -81,7 +81,7 @@ class TimeReader:
             if self.pattern and np.isnan(numbers).any():
                 written = read_dates(pl.concat([pl.Series([self.pattern]), texts.fill_null("")]))
                 if len(written) > 2:  # 24-01-31 cannot start with its month, so its other reading starts with the year
-                    written = [written[0], written[1 if np.isnan(written[2][0]) else 2]]
+                    written = [written[0], written[1 if np.isnan(written[-1][0]) else -1]]
                 if self._day_first is not None:
                     written = written[:1] if self._day_first else written[-1:]
                 dates = [np.where(np.isnan(numbers), found[1:].round(6), numbers) for found in written] or dates

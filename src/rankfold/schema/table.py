@@ -17,7 +17,15 @@ import numpy as np
 from rankfold.base.arrays import Array
 from rankfold.errors import InputError
 from rankfold.schema.categories import level_codes, numbered_column, word_column
-from rankfold.schema.cells import CodedColumns, MeasuredCells, by_codes, refuse_others, split_limits, without_codes
+from rankfold.schema.cells import (
+    CodedColumns,
+    MeasuredCells,
+    by_codes,
+    refuse_nil_dashes,
+    refuse_others,
+    split_limits,
+    without_codes,
+)
 from rankfold.schema.codes import as_codes, is_code, refuse_codes
 from rankfold.schema.containers import Container, as_frame
 from rankfold.schema.kinds import MEASURED, Column, Kind
@@ -172,6 +180,7 @@ def find_schema(table: Container, settings: DataSettings, *, stream: bool = Fals
         values, is_text = values.take(measured, 1), is_text[:, measured]
     if not stream:
         refuse_others(table, measured, values, split_limits(table, measured, values, is_text)[1] if mixed else is_text)
+    refuse_nil_dashes(table, measured, values, spans[:, measured], codes)
     called = (measured + 1).tolist() if table.uses_flags else [table.names[at] for at in measured.tolist()]
     classes = [at for at, kind in told.items() if kind is Kind.CATEGORY]  # whose codes may lie anywhere
     keep = [*settings.kept, *spans[:, classes].flat]

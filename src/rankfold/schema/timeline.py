@@ -141,7 +141,8 @@ def _candidates(
     clocks = {at: read_clock(cells[at]) for at in worded if _is_clock(cells[at])}
     hours = clocks | ({parts["hour"]: 3600 * numbers[parts["hour"]]} if "hour" in parts else {})
     for at in columns:
-        is_date = at not in clocks and (at in worded or (at in timely and cells[at].str.contains("^[0-9]{8}$").all()))
+        is_packed = at not in worded and (at in timely or names_a_time(table.titles[at])) and _are_packed(cells[at])
+        is_date = at not in clocks and (at in worded or is_packed)
         if is_date and (readings := read_dates(cells[at])) and np.isfinite(readings).any():
             if hours and not np.nan_to_num(readings[0] % DAY).any():
                 clock = next(iter(hours))
@@ -162,6 +163,13 @@ def _candidates(
         passed = np.cumsum(np.diff(seconds, prepend=seconds[0]) < -DAY / 2)
         is_running = 5 * np.sum(np.diff(seconds) < 0) < len(seconds)  # otherwise a step back is disorder, not midnight
         yield [at], [seconds + DAY * passed * is_running]
+
+
+def _are_packed(cells: pl.Series) -> bool:
+    """Whether numbers are dates without marks. Any count may have six digits, so each of those must be valid."""
+    if cells.str.contains("^[0-9]{6}$").all():
+        return any(np.isfinite(reading).all() for reading in read_dates(cells))
+    return cells.str.contains("^[0-9]{8}$").all()
 
 
 def _is_clock(cells: pl.Series) -> bool:

@@ -49,6 +49,9 @@ class FileCells(Container):
     def _as_cells(self, at: int) -> "pl.Series":
         return as_cells(self._column(at))
 
+    def as_written(self, at: int) -> "pl.Series | None":
+        return cells if (cells := self._column(at)).dtype.to_python() is str else None
+
     def has_gaps(self, at: int) -> bool:
         return bool((np.isnan(self.table[:, at]) & ~self._is_text[:, at]).any())
 
