@@ -118,3 +118,23 @@ def test_a_state_of_version_1_finds_its_columns(cli, tmp_path, has_header):
     out = pd.read_csv(io.StringIO(cli("track", tmp_path / "in.csv", "--state", state).out), header=None)
     expected = rf.StreamingPCA(standardize=True).follow(rows)[0]
     assert out.iloc[-3:, -1].to_numpy(float) == pytest.approx(expected[97:], rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:Left as they are")
+@pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas])
+@pytest.mark.parametrize("size", [1, 7])
+def test_short_first_batches_end_in_the_columns_and_model_of_a_long_one(convert, size):
+    frame = convert(with_gaps(readings(70, 6)).assign(n=np.arange(70) + 5, site=[None, *["north"] * 69]))
+    whole, parts = rf.StreamingPCA().fit(frame), rf.StreamingPCA()
+    for start in range(0, 70, size):
+        parts.partial_fit(frame[start : start + size])
+    assert parts.measured_columns_.tolist() == list(range(6))
+    assert np.array_equal(parts.components_, whole.components_)
+
+
+def test_track_keeps_a_label_from_running_as_a_formula(cli, tmp_path):
+    names = ["=1+1", '=HYPERLINK("a","b")', "-1", "@ann", "bob"]
+    readings(60, 4).assign(who=np.resize(names, 60)).to_csv(tmp_path / "in.csv", index=False)
+    out = pd.read_csv(io.StringIO((run := cli("track", tmp_path / "in.csv")).out))
+    assert "formula" in run.err
+    assert out["who"][:5].tolist() == ["'" + name for name in names[:2]] + names[2:]

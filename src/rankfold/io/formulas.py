@@ -5,6 +5,8 @@ import warnings
 import polars as pl
 import polars.selectors as cs
 
+from rankfold.io.fields import trimmed
+
 _FORMULA = r"(?s)^\s*(?:=.|[-+@].*[\w(])"
 _HARMLESS = r"^\s*(?:[-+][0-9.,]+(?:[eE][-+]?[0-9]+)?\s?%?|@[\w.@-]+)\s*$"  # a signed number, or a handle
 _SAID = (
@@ -22,6 +24,14 @@ def with_formulas_marked(frame: pl.DataFrame) -> pl.DataFrame:
         return frame
     warnings.warn(_SAID, stacklevel=1)
     return frame.with_columns(cells).rename(dict(zip(names, _marked(names), strict=True)))
+
+
+def marked_fields(fields: pl.Series) -> pl.Series:
+    """The same, for fields as they were typed, perhaps with quotes."""
+    if not (found := _is_formula(trimmed(fields))).any():
+        return fields
+    warnings.warn(_SAID, stacklevel=1)
+    return fields.str.replace(r'^\s*"?', "${0}'").zip_with(found, fields)
 
 
 def unmarked(cells: pl.Series) -> pl.Series:

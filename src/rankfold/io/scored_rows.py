@@ -9,7 +9,7 @@ import polars as pl
 
 from rankfold.base.arrays import Array
 from rankfold.base.atomic import PathLike
-from rankfold.io.formulas import unmarked
+from rankfold.io.formulas import marked_fields, unmarked
 from rankfold.io.frames import dialect_for, distinct, frame_bytes
 from rankfold.io.pieces import Piece, TableStream
 
@@ -62,6 +62,9 @@ class ScoredRows:
         if signs := self.stream.percent_signs:
             texts += pl.Series(places).replace_strict(signs, default="", return_dtype=pl.String)
         fields = piece.fields.clone().scatter(rows * width + places, texts)
+        labels = (width * np.arange(count)[:, None] + np.array(self.labels, int)).ravel()
+        if len(labels):
+            fields = fields.scatter(labels, marked_fields(fields.gather(labels)))
         lines = fields.reshape((count, -1)).arr.join(dialect.separator) + dialect.separator + self._spelled(scores)
         return lines.str.join(dialect.newline).item() + dialect.newline
 

@@ -1,7 +1,9 @@
 """`StreamingPCA`: scikit-learn's face on the tracker."""
 
+import sys
 import warnings
 from collections.abc import Callable, Hashable, Mapping
+from copy import copy
 from dataclasses import replace
 from typing import Self, TypeAlias
 
@@ -16,7 +18,7 @@ from rankfold.base.arrays import Array
 from rankfold.base.atomic import PathLike
 from rankfold.errors import InputError
 from rankfold.kernels.threads import using_threads
-from rankfold.schema.containers import Container, as_frame
+from rankfold.schema.containers import Container, Pandas, Polars, as_frame
 from rankfold.schema.estimators import checked_table
 from rankfold.schema.kinds import Kind
 from rankfold.schema.settings import Codes, DataSettings, Names, as_list
@@ -54,6 +56,8 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         measured_columns_: The positions of the columns that the attributes above, and the fills, are of.
     """
 
+    _held: list[Container]
+    """The frames so far, while they are too few to settle what each column is."""
     _unnamed_from: int
     """The row of the stream from which wild cells have yet to be warned of."""
 
@@ -81,14 +85,14 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         self.__dict__.pop("stream_", None)
         stream, table = self._ready_for(X)
         stream.update(self._rows(stream, table), table)
-        self._adopt(stream, stream.tracker.all_wild())
+        self._adopt(stream, table, stream.tracker.all_wild())
         return self
 
     def partial_fit(self, X: Batch, y: object = None) -> Self:
         """Take in one or more rows. If one is refused, none is taken."""
         stream, table = self._ready_for(X)
         stream.update(self._rows(stream, table), table)
-        self._adopt(stream, stream.tracker.wild)
+        self._adopt(stream, table, stream.tracker.wild)
         return self
 
     def follow(self, X: Batch) -> tuple[Array, Array]:
@@ -96,7 +100,7 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         stream, table = self._ready_for(X)
         scores, filled = stream.follow(self._rows(stream, table), table)
         may_be_wild = len(scores) > OPENING_ROWS or (scores > 3).any()  # a look at the waiting rows costs a pass
-        self._adopt(stream, stream.tracker.all_wild() if may_be_wild else stream.tracker.wild)
+        self._adopt(stream, table, stream.tracker.all_wild() if may_be_wild else stream.tracker.wild)
         return scores, filled
 
     def transform(self, X: Batch) -> Array:
@@ -129,7 +133,7 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         stream = TrackedTable.load(path)
         rank, half_life, standardize = stream.tracker.settings
         self = cls(rank, half_life=None if half_life == np.inf else half_life, standardize=standardize)
-        self.stream_, self._codes = stream, (None, None)
+        self.stream_, self._codes, self._held = stream, (None, None), []
         self._unnamed_from = stream.tracker.n_rows
         self.n_features_in_ = len(stream.decided.columns) if stream.decided else stream.tracker.n_columns
         if stream.is_named:
@@ -184,8 +188,10 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         check_is_fitted(self)
         return self.stream_.tracker.subspace()
 
-    def _adopt(self, stream: TrackedTable, wild: WildCells) -> None:
-        self.stream_ = stream
+    def _adopt(self, stream: TrackedTable, table: Container, wild: WildCells) -> None:
+        is_alike = table.names == self._held[0].names if self._held else not hasattr(self, "stream_")
+        is_opening = is_alike and stream.tracker.n_rows < OPENING_ROWS and type(table) is not Container
+        self.stream_, self._held = stream, [*self._held, type(table)(copy(table.table))] if is_opening else []
         if len(wild.rows) and wild.rows[-1] >= self._unnamed_from:
             new, self._unnamed_from = wild.since(self._unnamed_from), wild.rows[-1] + 1
             warnings.warn(new.described(lambda row, at: f"row {row}, column {stream.name_of(at)!r}"), stacklevel=3)
@@ -196,23 +202,34 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             return np.concatenate(list(map(method, dense_blocks(self._rows(self.stream_, self._table(X))))))
 
     def _ready_for(self, X: Batch) -> tuple[TrackedTable, Container]:
-        rank, half_life, standardize = self.n_components, self.half_life, self.standardize
-        if hasattr(self, "stream_"):
-            if self.stream_.tracker.differences(rank=rank, half_life=half_life or np.inf, standardize=standardize):
-                raise InputError("The parameters have changed since the stream began. Restore them, or call fit.")
-            return self.stream_, self._table(X)
-        table, self._codes = self._table(X, reset=True), (self.missing, self.keep)
-        self._unnamed_from = 0
-        opening, settings = _opening(table, DataSettings.of(self))
-        is_named = type(table) is not Container and table.has_labels
-        stream = TrackedTable.begin(
-            opening, settings, is_named=is_named, rank=rank, half_life=half_life, standardize=standardize
-        )
-        if stream.decided and set(stream.decided.left.values()) - {Kind.IGNORED}:
-            warnings.warn(
-                f"{''.join(stream.decided.describe())} Name such a column in `use` or `ignore`.", stacklevel=3
-            )
+        if not hasattr(self, "stream_"):
+            self._held, self._unnamed_from = [], 0
+            return self._begun(table := self._table(X, reset=True), None), table
+        stream, rank, half_life = self.stream_, self.n_components, self.half_life or np.inf
+        if stream.tracker.differences(rank=rank, half_life=half_life, standardize=self.standardize):
+            raise InputError("The parameters have changed since the stream began. Restore them, or call fit.")
+        table = self._table(X)
+        if self._held and type(table) is type(self._held[0]) and table.names == self._held[0].names:
+            begun = self._begun(_joined([*self._held, table]), stream)
+            if begun.schema.to_json() != stream.schema.to_json():
+                for earlier in self._held:
+                    begun.update(self._rows(begun, earlier), earlier)
+                return begun, table
         return stream, table
+
+    def _begun(self, table: Container, earlier: TrackedTable | None) -> TrackedTable:
+        self._codes = self.missing, self.keep
+        stream = TrackedTable.begin(
+            *_opening(table, DataSettings.of(self)),
+            is_named=type(table) is not Container and table.has_labels,
+            rank=self.n_components,
+            half_life=self.half_life,
+            standardize=self.standardize,
+        )
+        is_news = stream.decided and not (earlier and earlier.schema.left == stream.schema.left)
+        if is_news and set(stream.schema.left.values()) - {Kind.IGNORED}:
+            warnings.warn(f"{''.join(stream.schema.describe())} Name such a column in `use` or `ignore`.", stacklevel=4)
+        return stream
 
     def _table(self, X: Batch, reset: bool = False) -> Container:
         plain = type(X) is np.ndarray and X.ndim == 2 and X.dtype in _FLOATS and len(X)
@@ -247,6 +264,13 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         tags.input_tags.allow_nan = tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+def _joined(tables: list[Container]) -> Container:
+    frames = [table.table.head(OPENING_ROWS) for table in tables]
+    if isinstance(tables[0], Pandas):
+        return Pandas(sys.modules["pandas"].concat(frames))
+    return Polars(sys.modules["polars"].concat(frames, how="vertical_relaxed"))
 
 
 def _opening(table: Container, settings: DataSettings) -> tuple[Container, DataSettings]:
