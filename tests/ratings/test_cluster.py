@@ -23,7 +23,8 @@ distributed = pytest.importorskip("distributed")
 import dask.dataframe as dd  # noqa: E402
 import psutil  # noqa: E402
 
-from rankfold.ratings.scale import cluster, connection, worker_pool  # noqa: E402
+from rankfold.ratings.scale import cluster, connection, sampled, worker_pool  # noqa: E402
+from rankfold.ratings.scale import folder as folder_module  # noqa: E402
 
 PATIENCE = 240
 train = partial(training.train, rank_by="rating")
@@ -131,6 +132,79 @@ def test_recommender_fits_a_dask_frame(client, log, expected, tmp_path):
     assert "ratings_data" not in members(tmp_path / "bare.npz")
     with pytest.raises(rf.InputError, match="partitioned alike"):
         rf.Recommender().fit(frame[["user", "item"]], log["rating"])
+
+
+@pytest.fixture
+def small_sample(monkeypatch):
+    """A fifth of `crowd`'s users."""
+    monkeypatch.setattr(sampled, "_SAMPLED", 12_000)
+    monkeypatch.setattr(folder_module, "_USERS_IN_MODEL", 300)
+
+
+@pytest.fixture(scope="module")
+def crowd():
+    """Ratings by 3,000 users in 6 groups, each of which mostly meets its own items; and one more by each, to test."""
+    rng = np.random.default_rng(0)
+    users, items = rng.normal(0, 0.6, (3000, 3)), rng.normal(0, 0.6, (120, 3))
+    rows, cols = np.nonzero(
+        rng.random((3000, 120)) < np.where(np.arange(3000)[:, None] % 6 == np.arange(120) % 6, 0.6, 0.1)
+    )
+    values = 3 + np.sum(users[rows] * items[cols], 1) + rng.normal(0, 0.3, len(rows))
+    whole = pl.DataFrame({"user": [f"u{row}" for row in rows], "item": cols, "rating": values})
+    whole = whole.sample(fraction=1, shuffle=True, seed=0)
+    return whole.filter(~pl.col("user").is_first_distinct()), whole.filter(pl.col("user").is_first_distinct())
+
+
+def written(folder):
+    return [pl.read_parquet(folder / name) for name in ("users", "items.parquet", "lists")]
+
+
+@pytest.mark.parametrize("columns", [2, 3], ids=["clicks", "ratings"])
+def test_workers_write_every_users_list_though_the_client_sees_a_sample(columns, client, crowd, small_sample, tmp_path):
+    log, test = crowd[0][:, :columns], crowd[1].filter(pl.col("rating") > (columns == 3) * 3)
+    rf.Recommender().fit_to_folder(dd.from_pandas(log.to_pandas(), npartitions=3), tmp_path / "out", n=7)
+    (users, _, lists), model = written(tmp_path / "out"), rf.Recommender.load(tmp_path / "out" / "model.npz")
+    assert sorted(users["user"]) == sorted(set(log["user"]))
+    assert (len(lists), len(model.users_)) == (7 * len(users), 300)
+    assert lists.join(log, on=["user", "item"]).is_empty()
+    np.testing.assert_array_equal(model.fit_.counts[1], np.bincount(log["item"]))
+    for user in ("u0", "u1234", "u2999"):
+        own, found = log.filter(user=user), lists.filter(user=user)
+        alone = model.recommend_new(dict(own[:, 1:].rows()) if columns == 3 else own["item"].to_list(), n=7)
+        assert found["item"].to_list() == alone.item.tolist()
+        np.testing.assert_allclose(found["prediction", "score"], np.c_[alone.prediction, alone.score], rtol=1e-4)
+    in_memory = pl.DataFrame(
+        dict(zip(("user", "rank", "item"), rf.Recommender().fit(log).recommend(n=7), strict=False))
+    )
+    hits, expected = (len(found.join(test, on=["user", "item"])) for found in (lists, in_memory))
+    assert hits > 0.93 * expected > 0.25 * len(test)
+
+
+def test_the_items_are_learned_from_the_users_outside_the_sample(client, crowd, small_sample, tmp_path):
+    """The sample alone would leave the items' predictions several times as far from those of a fit in memory."""
+    log, test = crowd
+    rf.Recommender(rank_by="rating").fit_to_folder(dd.from_pandas(log.to_pandas(), npartitions=3), tmp_path / "out")
+    (users, items, _), whole = written(tmp_path / "out"), rf.Recommender(rank_by="rating").fit(log)
+    left, right = (
+        test[:, [at]].join(side, on=side.columns[0], maintain_order="left")[:, 1:]
+        for at, side in enumerate((users, items))
+    )
+    predictions, expected = np.sum(left.to_numpy() * right.to_numpy(), 1), whole.predict(test[:, :2])
+    assert np.std(predictions - expected) < 0.02
+    assert rf.Recommender.load(tmp_path / "out" / "model.npz").fit_.noise == pytest.approx(whole.fit_.noise, rel=0.02)
+
+
+def test_a_lost_worker_changes_no_bit_of_the_folder(crowd, small_sample, tmp_path):
+    def lose_a_worker(progress):
+        if progress.n_iter == 5 and len(own.cluster.workers) == 3:
+            own.sync(own.cluster.workers.pop(1).close)
+
+    frame = dd.from_pandas(crowd[0][:, :2].to_pandas(), npartitions=3)
+    with threaded_cluster(3) as own:
+        rf.Recommender().fit_to_folder(frame, tmp_path / "calm")
+        rf.Recommender(callback=lose_a_worker).fit_to_folder(frame, tmp_path / "lost")
+        assert len(own.nthreads()) == 2
+    assert all(map(pl.DataFrame.equals, written(tmp_path / "calm"), written(tmp_path / "lost")))
 
 
 def test_x_and_y_may_be_columns_of_one_folder(client, log, expected, tmp_path):

@@ -1,6 +1,7 @@
 import errno
 import gzip
 import io
+import pickle
 import re
 import shutil
 import sys
@@ -77,6 +78,20 @@ def test_a_half_sweep_in_shards_is_the_half_sweep_in_memory(folder, width):
         for found, expected in zip(split.improve(side, plan)[:3], local.improve(side, plan)[:3], strict=True):
             np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
         np.testing.assert_allclose(split.export(side, np.eye(width)), local.export(side, np.eye(width)), atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", SHAPES.values())
+def test_shards_keep_the_weights_of_rows(shape, tmp_path):
+    log = messy_log(*shape)
+    weights = 1e40 * np.random.default_rng(0).lognormal(0, 1, len(log)) * (np.arange(len(log)) % 50 > 0)
+    path = write_folder(log.with_columns(trust=weights), tmp_path / "log")
+    split = read_out_of_core(path, ReadOptions(), Workshop(tmp_path, np.inf, 2000, 2), weight="trust")
+    whole = Log.read(RatingsReader(path, weight="trust"))
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(split.weights)), whole.weights)
+    (weights := whole.ratings.copy()).data = whole.weights
+    fit, expected = rf.complete(split.ratings), rf.complete(whole.ratings, weights=weights)
+    np.testing.assert_allclose(fit.to_dense(), expected.to_dense(), atol=2e-3)
+    np.testing.assert_allclose((fit.noise, fit.weight), (expected.noise, expected.weight), rtol=1e-4)
 
 
 def test_threads_change_nothing(folder):

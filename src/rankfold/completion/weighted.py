@@ -1,6 +1,7 @@
 """The `weights` and `loss` of `complete`: the checks on the way in, and the fit's noise in the user's terms."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,10 @@ import scipy.sparse
 from rankfold.base.arrays import Array, is_gpu_array
 from rankfold.core.fit import Fit
 from rankfold.core.likelihoods import LIKELIHOODS, Likelihood
+from rankfold.data.entries.backend import Backend, Recoding
+from rankfold.data.entries.grouped import Units
 from rankfold.data.entries.observed import ObservedEntries, ResidentEntries, as_entries
+from rankfold.data.entries.sharded import ShardedMatrix, ShardedWeights
 from rankfold.data.entries.triplets import SAMPLE_SIZE, Triplets, as_dense, as_triplets, one_in
 from rankfold.errors import InputError
 from rankfold.schema.containers import frame_values
@@ -23,41 +27,64 @@ _FAINTEST = 0.05  # of the entries; they may have been meant to count for nothin
 class Weighted(NamedTuple):
     entries: ObservedEntries
     likelihood: Likelihood | None = None
-    unit: float = 1.0
-    """The user's weights are those of `entries` times this."""
+    typical: float = 1.0
+    """The user's weight for an entry of average noise."""
+    mean: float = 1.0
 
     def restated(self, fit: Fit) -> Fit:
         """The solver states the noise of an entry of average weight, and users want that of an average entry."""
-        if not isinstance(self.entries, ResidentEntries) or (weights := self.entries.weights) is None:
+        if self.typical == self.mean == 1:
             return fit
-        sample = weights[one_in(1 + len(weights) // SAMPLE_SIZE, len(weights))]
-        typical = float(1 / np.mean(1 / sample.clip(np.quantile(sample, _FAINTEST))))
-        gain = float(weights.mean() / typical)
+        gain = self.mean / self.typical
         totals = fit.totals and (gain * fit.totals[0], gain * fit.totals[1])
-        return replace(fit, noise=fit.noise * gain**0.5, totals=totals, weight=typical * self.unit)
+        return replace(fit, noise=fit.noise * gain**0.5, totals=totals, weight=self.typical)
+
+
+class _RelativeShards:
+    """`ObservedEntries`: shards, with their weights as shares of the greatest."""
+
+    def __init__(self, shards: ShardedMatrix) -> None:
+        self._shards, self.shape, self.itemsize, self.digest = shards, shards.shape, shards.itemsize, shards.digest
+
+    def backend(self, units: Units | None = None, recode: Recoding | None = None) -> Backend:
+        return self._shards.backend(units, recode or partial(_relative, self._shards.survey.heaviest))
+
+
+def _relative(unit: float, values: Array, weights: Array | None) -> tuple[Array, Array | None]:
+    return values, None if weights is None else (weights.astype(float) / unit).clip(_LEAST_WEIGHT)
+
+
+def _typical(weights: Array | ShardedWeights, length: int, unit: float) -> float:
+    sample = (weights[one_in(1 + length // SAMPLE_SIZE, length)] / unit).clip(_LEAST_WEIGHT)
+    return float(unit / np.mean(1 / sample.clip(np.quantile(sample, _FAINTEST))))
 
 
 def weighted(entries: ObservedEntries, weights: Any, loss: str) -> Weighted:
-    """An entry of weight zero is missing, whatever its value."""
+    """An entry of weight zero is missing, whatever its value. Shards carry their own weights."""
+    if isinstance(entries, ShardedMatrix) and entries.weights and weights is None and loss == "squared":
+        typical = _typical(entries.weights, entries.nnz, entries.survey.heaviest)
+        return Weighted(_RelativeShards(entries), None, typical, entries.survey.weight / entries.nnz)
     if weights is None and loss == "squared":
         return Weighted(entries)
     if not isinstance(entries, ResidentEntries):
         raise InputError("weights and loss need X in memory. Read the entries into a sparse matrix.")
-    triplets, unit, likelihood = entries.triplets(), 1.0, None
+    triplets, likelihood, typical, mean = entries.triplets(), None, 1.0, 1.0
     if weights is not None:
         weights = weights_at(triplets, weights)
         triplets, weights = triplets.take(weights > 0), weights[weights > 0]
         unit = float(weights.max()) if loss == "squared" else 1.0  # a likelihood's weights count trials
         if weights.max() > _MOST_TRIALS * unit:
             raise InputError(f"With loss={loss!r} weights count trials, up to {_MOST_TRIALS:g}; got {weights.max():g}.")
-        entries = as_entries(triplets, (weights / unit).clip(_LEAST_WEIGHT))
+        relative = (weights / unit).clip(_LEAST_WEIGHT)
+        entries = as_entries(triplets, relative)
+        typical, mean = _typical(weights, len(weights), unit), unit * float(relative.mean())
     if kind := LIKELIHOODS.get(loss):
         low, high = kind.limits
         if (outside := np.flatnonzero((triplets.values < low) | (triplets.values > high))).size:
             cell = f"X[{triplets.rows[outside[0]]}, {triplets.cols[outside[0]]}] is {triplets.values[outside[0]]:g}"
             raise InputError(f"{cell}, but loss={loss!r} takes {kind.takes}. Recode it, or make it NaN.")
         likelihood = kind.around(triplets.values)
-    return Weighted(entries, likelihood, unit)
+    return Weighted(entries, likelihood, typical, mean)
 
 
 def weights_at(triplets: Triplets, given: Any) -> Array:

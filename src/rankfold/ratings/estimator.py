@@ -17,6 +17,7 @@ from rankfold.base.atomic import PathLike
 from rankfold.core.loop import Callback
 from rankfold.data.devices import answer_for, fetched, using_device
 from rankfold.data.entries.sharded import is_remote
+from rankfold.errors import InputError
 from rankfold.kernels.threads import using_threads
 from rankfold.ratings import serving
 from rankfold.ratings.evaluation import judge_lists
@@ -147,6 +148,21 @@ class Recommender(RegressorMixin, BaseEstimator):
     ) -> Self:
         """Add rows or features, of known or new ids, and refit from the present factors, in their basis."""
         return self._train(getattr(self, "model_", None), X, y, sample_weight, user=user_features, item=item_features)
+
+    def fit_to_folder(self, X: Any, folder: PathLike, *, n: int = 10) -> None:
+        """Fit a Dask DataFrame, and have the workers write each user's vector and best `n` items as Parquet.
+
+        This process's memory does not grow with the users, and this estimator is left as it was (docs/scale.md).
+        """
+        if not hasattr(X, "npartitions"):
+            raise InputError("fit_to_folder takes a Dask DataFrame. For a log in memory, use fit and recommend.")
+        from rankfold.ratings.scale.folder import check_folder, new_folder, write_folder
+
+        check_folder(folder, n, self.checkpoint)
+        with using_device(self.device), ExitStack() as resources:
+            log = read_given(resources, self._settings(None), None, X, None, None, {}, sampled=True)
+            scratch = resources.enter_context(new_folder(folder, log))
+            write_folder(scratch, replace(train(log, **self._solving), caution=self.caution), n)
 
     def remove(self, *, users: Any = (), items: Any = ()) -> Self:
         """Take users or items out of the model and its history. With a history, the others are refitted without."""

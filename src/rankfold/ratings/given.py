@@ -24,6 +24,7 @@ def read_given(
     y: Any,
     weights: Any,
     features: dict[str, Any],
+    sampled: bool = False,
 ) -> Log:
     """The whole log, with that of `start`. A cluster is kept awake until `resources` is closed."""
     tables = {side: frame_features(table, side) for side, table in features.items() if table is not None}
@@ -33,10 +34,10 @@ def read_given(
     if hasattr(X, "npartitions"):
         from rankfold.ratings.scale import cluster, connection
 
-        if tables or weights is not None or settings.weight is not None:
-            raise InputError("Weights and features need the log in memory. Pass X.compute(), or leave them out.")
+        if tables:
+            raise InputError("Features need the log in memory. Pass X.compute(), or leave them out.")
         client = resources.enter_context(connection.kept_awake(connection.current_client()))
-        log = cluster.read_partitions(client, source, earlier, *[X, y][: 1 + (y is not None)])
+        log = cluster.read_partitions(client, source, earlier, X, y, weights, sampled=sampled)
     elif is_gpu_array(X):
         from rankfold.ratings.gpu_log import gpu_log
 

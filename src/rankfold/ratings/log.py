@@ -39,7 +39,8 @@ class Log:
     """Ratings, or the sums of amounts or of clicks."""
     times: Array | None = None
     """Of each rating, if it is in memory and the times differ."""
-    weights: Array | None = None
+    weights: Any = None
+    """An array, or `ShardedWeights`."""
     feedback: str = RATINGS
     features: Mapping[str, Features] = field(default_factory=dict)
     """By "user" and "item". Their ids are among the log's, even if they have no pair."""
@@ -67,7 +68,7 @@ class Log:
 
     @classmethod
     def summarised(cls, users: Ids, items: Ids, summary: LogSummary, ratings: Any, *aligned: Any) -> "Log":
-        summary.check_repeats(repeats := summary.values.total - ratings.nnz)
+        summary.check_repeats(repeats := summary.values.total - ratings.size)
         log = cls(users, items, ratings, *aligned)
         told: dict[str, Any] = {"feedback": summary.feedback, "period": summary.times.period, "values": summary.values}
         return replace(log, repeats=repeats, summary=summary, **told)
@@ -89,7 +90,10 @@ class Log:
         ratings = compressed(
             whole.data, whole.indices, np.pad(whole.indptr, (0, shape[0] - whole.shape[0]), "edge"), shape
         )
-        return replace(self, users=ids["user"], items=ids["item"], ratings=ratings, features=merged, resident=None)
+        weights = None if self.weights is None else np.asarray(self.weights)
+        return replace(
+            self, users=ids["user"], items=ids["item"], ratings=ratings, weights=weights, features=merged, resident=None
+        )
 
     @cached_property
     def designs(self) -> dict[str, Any]:
@@ -145,7 +149,7 @@ class Log:
         """With the latest time that each may have."""
         whole = self.ratings.tocsr().tocoo(copy=False)
         times = np.full(whole.nnz, self.period[1]) if self.times is None else self.times.copy()
-        weights = np.ones(whole.nnz * is_weighted, np.float32) if self.weights is None else self.weights
+        weights = np.ones(whole.nnz * is_weighted, np.float32) if self.weights is None else np.asarray(self.weights)
         return LogPiece(whole.row, whole.col, whole.data, times, weights)
 
     def _check_order(self, later: "Log", old: LogPiece, new: LogPiece, users: Ids, items: Ids) -> None:
@@ -167,7 +171,7 @@ class Log:
         """The log without the ratings at these sorted places. It borrows this one's memory until the block ends."""
         whole, size = self.ratings, self.ratings.nnz - len(places)
         if not isinstance(whole, scipy.sparse.csr_array):
-            yield replace(self, ratings=whole.without(places))
+            yield replace(self, ratings=(rest := whole.without(places)), weights=rest.weights)
             return
         hidden = [(array, array[places]) for array in (whole.data, whole.indices)]
         for array, _ in hidden:

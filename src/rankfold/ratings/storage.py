@@ -31,6 +31,7 @@ _KEY = "history_key"
 _CSR_PARTS = ("data", "indices", "indptr")
 RATINGS_MEMBERS = tuple(f"ratings_{part}" for part in (*_CSR_PARTS, "times", "period"))
 _WIDEST = 512  # of short factors, as are left when ids are removed
+_MOST_USERS = 2**31  # an item's count may include users whom the model does not hold
 _LARGEST_FACTOR = 1e60  # room above the root of the largest rating; a product's square is still finite
 
 
@@ -82,7 +83,8 @@ def _key_in(path: PathLike, kind: str) -> str | None:
 
 
 def _history_to_arrays(log: Log) -> dict[str, Array | Streamed]:
-    ratings, others = log.ratings, {"ratings_period": np.array(log.period)}
+    ratings = log.ratings
+    others: dict[str, Array | Streamed] = {"ratings_period": np.array(log.period)}
     if log.times is not None:
         others["ratings_times"] = log.times
     if log.weights is not None:
@@ -93,6 +95,9 @@ def _history_to_arrays(log: Log) -> dict[str, Array | Streamed]:
         from rankfold.data.entries.sharded import row_blocks
 
         index, blocks = np.dtype(scipy.sparse.get_index_dtype(maxval=ratings.nnz)), row_blocks(ratings)
+        if log.weights is not None:
+            places = (slice(*ratings.indptr[[rows.start, rows.stop]]) for rows in blocks)
+            others["ratings_weights"] = Streamed(np.dtype(float), ratings.nnz, (log.weights[at] for at in places))
         return {
             "ratings_data": Streamed(ratings.dtype, ratings.nnz, (ratings[rows].data for rows in blocks)),
             "ratings_indices": Streamed(index, ratings.nnz, (ratings[rows].indices for rows in blocks)),
@@ -156,7 +161,7 @@ def check_fit(fit: Fit) -> None:
         sizes = np.sqrt(np.diag(covariance).clip(0))
         if (np.abs(covariance) > 1.01 * np.outer(sizes, sizes)).any():
             raise ValueError("a prior is no covariance")
-    for counts, most in zip(fit.counts or (), fit.shape[::-1], strict=False):
+    for counts, most in zip(fit.counts or (), (fit.shape[1], _MOST_USERS), strict=False):
         _check("a count", counts, "i", 0, most)
     _check("noise", np.array([fit.noise]), "f", 0, _LARGEST_FACTOR**2)
 

@@ -17,6 +17,7 @@ from rankfold.data.entries.grouped import COLS, ROWS, Grouped, Units, group, sta
 from rankfold.data.entries.sharded_backend import ShardedBackend, ShardWorkers
 from rankfold.data.entries.triplets import Triplets
 from rankfold.data.entries.weights import digest_of
+from rankfold.data.problem import occupied_shape
 from rankfold.kernels.cpu.digest import DIGEST_RANGE
 
 Result = TypeVar("Result")
@@ -79,30 +80,51 @@ class Survey(NamedTuple):
     col_sums: Array
     units: Units
     digest: int
-    is_weighted: bool
+    lengths: tuple[int, int]
+    """The rows and the columns that have entries."""
+    heaviest: float
+    weight: float
+    """The greatest weight and their sum, or 0 if there are none."""
 
 
 class ShardedMatrix:
-    """Shard s has rows `cuts[s]` to `cuts[s + 1]` of the side `long`. Its `Entries` read like a CSR array."""
+    """Shard s has rows `cuts[s]` to `cuts[s + 1]` of the side `long`. Its `Entries` read like a CSR array.
+
+    Shards past the end of `shape` are not shown. They count only in `size`, in the short side's survey and in sweeps.
+    """
+
+    backend_type: ClassVar[type[ShardedBackend]] = ShardedBackend
 
     def __init__(self, store: Store, shape: tuple[int, int], dtype: np.dtype[Any], long: int, cuts: Array) -> None:
-        self.store, self.shape, self.dtype, self.long, self.cuts = store, shape, dtype, long, cuts
+        self.store, self.shape, self.dtype, self.long = store, shape, dtype, long
+        self.all_cuts, self.cuts = cuts, cuts[cuts <= shape[long]]
         self.itemsize = np.dtype(dtype).itemsize
 
     @cached_property
     def survey(self) -> Survey:
         counts, sums = [np.zeros(length, np.int64) for length in self.shape], np.zeros(self.shape[COLS])
         sizes, rest = [], []
-        for number, part in enumerate(self.store.map(_survey, dict.fromkeys(range(len(self.cuts) - 1)))):
+        for number, part in enumerate(self.store.map(_survey, self._unshown_sides())):
             for side in (ROWS, COLS):
                 counts[side][self._span(number, side)] += part.counts[side]
             sums[self._span(number, COLS)] += part.col_sums
-            if size := part.counts[ROWS].sum():
+            if size := part.counts[1 - self.long].sum():
                 sizes.append(size)
-                rest.append(part[2:])
-        units, digests, weighted = zip(*rest, strict=True)
-        digest = sum(digests) % DIGEST_RANGE
-        return Survey((counts[ROWS], counts[COLS]), sums, pooled(units, sizes), digest, any(weighted))
+                rest.append((part.units, part.digest, part.lengths[self.long], part.heaviest, part.weight))
+        units, digests, long_lengths, heaviest, weights = zip(*rest, strict=True)
+        lengths = [
+            sum(long_lengths) if side == self.long else int(np.count_nonzero(counts[side])) for side in (ROWS, COLS)
+        ]
+        pooled_units, digest = pooled(units, sizes), sum(digests) % DIGEST_RANGE
+        return Survey(
+            (counts[ROWS], counts[COLS]),
+            sums,
+            pooled_units,
+            digest,
+            (lengths[0], lengths[1]),
+            max(heaviest),
+            sum(weights),
+        )
 
     @cached_property
     def indptr(self) -> Array:
@@ -112,18 +134,28 @@ class ShardedMatrix:
     def nnz(self) -> int:
         return int(self.indptr[-1])
 
+    @property
+    def size(self) -> int:
+        """All the entries, shown or not."""
+        return int(self.survey.counts[1 - self.long].sum())
+
+    @property
+    def weights(self) -> "ShardedWeights | None":
+        return ShardedWeights(self) if self.survey.heaviest else None
+
     def backend(self, units: Units | None = None, recode: Recoding | None = None) -> ShardedBackend:
         survey = self.survey
-        totals, standard = self._weighed(recode) if recode or survey.is_weighted else (survey.counts, survey.units)
+        totals, standard = self._weighed(recode) if recode or survey.heaviest else (survey.counts, survey.units)
         grouping = partial(Shard.grouped, long=self.long, units=(units := units or standard), recode=recode)
-        return ShardedBackend(self.store.workers(grouping, self.cuts), self.long, survey.counts, totals, units)
+        workers = self.store.workers(grouping, self.all_cuts)
+        return self.backend_type(workers, self.long, survey.counts, survey.lengths, totals, units)
 
     def digest(self) -> int:
         return self.survey.digest
 
     def without(self, places: Array) -> "ShardedMatrix":
         """Less the entries at these rising places of the whole matrix's CSR order."""
-        return ShardedMatrix(self.store.without(self._locate(places)[1]), self.shape, self.dtype, self.long, self.cuts)
+        return type(self)(self.store.without(self._locate(places)[1]), self.shape, self.dtype, self.long, self.all_cuts)
 
     def entries_at(self, places: Array) -> tuple[Array, Array]:
         """The columns and values at these rising places of the whole matrix's CSR order."""
@@ -132,6 +164,13 @@ class ShardedMatrix:
         for chosen, found in zip(owned, self.store.map(_entries_at, dict(enumerate(local))), strict=True):
             cols[chosen], values[chosen] = found
         return cols, values
+
+    def weights_at(self, places: Array) -> Array:
+        owned, local = self._locate(places)
+        weights = np.empty(len(places))
+        for chosen, found in zip(owned, self.store.map(_weights_at, dict(enumerate(local))), strict=True):
+            weights[chosen] = found
+        return weights
 
     def __getitem__(self, rows: slice) -> scipy.sparse.csr_array:
         """Bring consecutive rows to this process."""
@@ -157,10 +196,10 @@ class ShardedMatrix:
 
     def _weighed(self, recode: Recoding | None) -> tuple[tuple[Array, Array], Units]:
         totals, units, sizes = (np.zeros(self.shape[ROWS]), np.zeros(self.shape[COLS])), [], []
-        for number, (parts, own) in enumerate(self.store.map(_weigh, dict.fromkeys(range(len(self.cuts) - 1), recode))):
+        for number, (parts, own) in enumerate(self.store.map(partial(_weigh, recode), self._unshown_sides())):
             for side, part in enumerate(parts):
                 totals[side][self._span(number, side)] += part
-            if size := parts[ROWS].sum():
+            if size := parts[1 - self.long].sum():
                 units.append(own)
                 sizes.append(size)
         return totals, pooled(units, sizes)
@@ -180,8 +219,30 @@ class ShardedMatrix:
             ranks -= ends - starts
         return owned, local
 
+    def _unshown_sides(self) -> dict[int, int | None]:
+        """For each shard, the side of which it is to say nothing."""
+        return {number: None if end <= self.cuts[-1] else self.long for number, end in enumerate(self.all_cuts[1:])}
+
     def _span(self, number: int, side: int) -> slice:
-        return slice(*self.cuts[number : number + 2]) if side == self.long else slice(0, self.shape[side])
+        return slice(*self.all_cuts[number : number + 2]) if side == self.long else slice(0, self.shape[side])
+
+
+class ShardedWeights:
+    """Reads like the array of a matrix's weights, in its CSR order. Places must rise."""
+
+    def __init__(self, matrix: ShardedMatrix) -> None:
+        self._matrix = matrix
+
+    def __getitem__(self, places: Array | slice) -> Array:
+        return self._matrix.weights_at(
+            np.arange(*places.indices(self._matrix.nnz)) if isinstance(places, slice) else places
+        )
+
+    def __array__(self, *_: Any, **__: Any) -> Array:
+        return self[:]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.asarray, (np.asarray(self),)
 
 
 def is_remote(matrix: object) -> bool:
@@ -194,19 +255,26 @@ def row_blocks(matrix: scipy.sparse.csr_array | ShardedMatrix) -> list[slice]:
     return Grouped(matrix.indptr.astype(np.int64), np.empty(0)).blocks(n_blocks, 0)
 
 
-def _survey(shard: Shard, _: None) -> Survey:
+def _survey(shard: Shard, unshown: int | None) -> Survey:
     _rows, cols, values, shape = triplets = shard.triplets()
     counts = np.diff(shard.matrix.indptr), np.bincount(cols, minlength=shape[COLS])
     units = standard_units(values) if len(values) else Units(0.0, 0.0)
-    digest = digest_of(triplets, shard.weights, shard.origin)
-    return Survey(counts, np.bincount(cols, values, shape[COLS]), units, digest, shard.weights is not None)
+    digest, sums = digest_of(triplets, shard.weights, shard.origin), np.bincount(cols, values, shape[COLS])
+    weights = np.empty(0) if shard.weights is None else shard.weights
+    extent = float(weights.max(initial=0)), float(weights.sum(dtype=float))
+    return Survey(_less(counts, unshown), sums, units, digest, occupied_shape(counts), *extent)
 
 
-def _weigh(shard: Shard, recode: Recoding | None) -> tuple[list[Array], Units]:
+def _weigh(recode: Recoding | None, shard: Shard, unshown: int | None) -> tuple[tuple[Array, Array], Units]:
     """The shard's part of each side's totals, and its weighted units."""
     (rows, cols, values, shape), weights = shard.recoded(recode)
-    totals = [np.bincount(line, weights, length) for line, length in zip((rows, cols), shape, strict=True)]
-    return totals, standard_units(values, weights) if len(values) else Units(0.0, 0.0)
+    totals = np.bincount(rows, weights, shape[ROWS]), np.bincount(cols, weights, shape[COLS])
+    return _less(totals, unshown), standard_units(values, weights) if len(values) else Units(0.0, 0.0)
+
+
+def _less(pair: tuple[Array, Array], side: int | None) -> tuple[Array, Array]:
+    by_row, by_col = (part[:0] if own == side else part for own, part in enumerate(pair))
+    return by_row, by_col
 
 
 def pooled(parts: Sequence[Units], sizes: Sequence[float]) -> Units:
@@ -223,6 +291,10 @@ def _row_spans(shard: Shard, rows: Array) -> tuple[Array, Array]:
 
 def _entries_at(shard: Shard, places: Array) -> tuple[Array, Array]:
     return shard.matrix.indices[places] + shard.origin[COLS], shard.matrix.data[places]
+
+
+def _weights_at(shard: Shard, places: Array) -> Array:
+    return np.ones(len(places)) if shard.weights is None else shard.weights[places]
 
 
 def _rows_between(shard: Shard, ends: tuple[int, int]) -> scipy.sparse.csr_array:

@@ -23,7 +23,6 @@ from rankfold.data.entries.backend import (
     summed,
 )
 from rankfold.data.entries.grouped import Grouped, Units
-from rankfold.data.problem import occupied_shape
 from rankfold.kernels.cpu.gather import width_tag
 from rankfold.kernels.cpu.lanes import LINE_BYTES, aligned_zeros
 from rankfold.kernels.cpu.padding import padded
@@ -172,15 +171,22 @@ class ShardedBackend:
     Random starts and kicks are therefore those of a fit in memory, however the entries were cut.
     """
 
+    _loaded = False
+
     def __init__(
-        self, workers: ShardWorkers, long: int, counts: tuple[Array, Array], totals: Sequence[Array], units: Units
+        self,
+        workers: ShardWorkers,
+        long: int,
+        counts: tuple[Array, Array],
+        lengths: tuple[int, int],
+        totals: Sequence[Array],
+        units: Units,
     ) -> None:
         self.counts, self.units, self.shape = counts, units, (len(counts[0]), len(counts[1]))
-        self._workers, self._long, self.lengths = workers, long, occupied_shape(counts)
+        self._workers, self._long, self.lengths = workers, long, lengths
         self._sides = [LocalRows(Grouped(np.r_[0, np.cumsum(count)], np.empty(0))) for count in counts]
         self.totals = self._sides[0].totals, self._sides[1].totals
         self.totals[0][:], self.totals[1][:] = totals
-        self._loaded = False
         self._directions = np.empty((2, 0, 0), np.float32)
         self._foreseen: tuple[HalfSweep, NegativeGradient] | None = None
 

@@ -14,7 +14,6 @@ PROGRAM_BYTES = 400e6  # Python, the libraries and the reader's buffers
 BYTES_IN_MEMORY = 64  # per rating: half for the log and both groupings, half for factors of a size not yet known
 BYTES_PER_ID = 1000  # the copies of a factor of rank 20 or so, and the id itself
 BYTES_ON_DISK = 32  # per rating
-BYTES_OF_TIMES = 24  # per rating, on disk or on workers, while the times are read and dealt
 
 _CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SHARE = 0.75  # of the machine's memory, by default
@@ -73,10 +72,10 @@ def widest_factors(memory: float, n_ids: int) -> int:
     return int(min(max((memory - PROGRAM_BYTES) / (2 * _BYTES_PER_NUMBER * n_ids), _FIRST_WIDTH), _WIDEST))
 
 
-def check_disk(folder: Path, n_ratings: int, *, timed: bool = False) -> None:
+def check_disk(folder: Path, n_ratings: int, extra_bytes: int = 0) -> None:
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder} for scratch files. Create it, or name another with --scratch.")
-    if (needed := (BYTES_ON_DISK + timed * BYTES_OF_TIMES) * n_ratings) > (free := shutil.disk_usage(folder).free):
+    if (needed := (BYTES_ON_DISK + extra_bytes) * n_ratings) > (free := shutil.disk_usage(folder).free):
         raise InputError(
             f"Fitting about {n_ratings:,} ratings out of core needs {readable(needed)} of scratch space, and {folder} "
             f"has {readable(free)} free. Make room, or name a folder on another disk with --scratch."

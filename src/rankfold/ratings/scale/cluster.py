@@ -7,12 +7,16 @@ import hashlib
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+import numpy as np
+
 from rankfold.base.arrays import Array
+from rankfold.data.entries.grouped import ROWS
 from rankfold.data.entries.sharded import Grouping, Shard, ShardedMatrix
 from rankfold.errors import InputError
 from rankfold.io.options import ReadOptions
@@ -20,9 +24,10 @@ from rankfold.io.streams import is_pipe
 from rankfold.kernels.cpu.digest import digest_entries
 from rankfold.ratings.log import Log
 from rankfold.ratings.scale import files, sharding
-from rankfold.ratings.scale.budget import BYTES_OF_TIMES, readable
+from rankfold.ratings.scale.budget import readable
 from rankfold.ratings.scale.connection import Client, Future, check_installed, check_open, gathered, workers_of
 from rankfold.ratings.scale.files import Parts, Request
+from rankfold.ratings.scale.sampled import SampledMatrix, sample_size
 from rankfold.ratings.scale.sharding import SHARD_ENTRIES, ShardLayout
 from rankfold.ratings.scale.worker_pool import WorkerPool, shares
 from rankfold.schema.ids import Ids
@@ -56,6 +61,8 @@ class ClusterStore:
     is_remote: ClassVar[bool] = True
     client: Client
     shards: Sequence[Future]
+    users: Sequence[Future] = ()
+    """Each shard's, if the log was read as `sampled`."""
 
     def map(self, function: Callable[[Shard, Any], Result], arguments: Mapping[int, Any]) -> Iterator[Result]:
         futures = self._submit(function, arguments)
@@ -64,7 +71,9 @@ class ClusterStore:
             del futures[:_GATHERED_AT_ONCE]
 
     def without(self, places: Sequence[Array]) -> "ClusterStore":
-        return ClusterStore(self.client, self._submit(Shard.without, dict(enumerate(places))))
+        return replace(
+            self, shards=[*self._submit(Shard.without, dict(enumerate(places))), *self.shards[len(places) :]]
+        )
 
     def workers(self, grouping: Grouping, cuts: Array) -> WorkerPool:
         return WorkerPool(self.client, self.shards, grouping, cuts)
@@ -74,13 +83,16 @@ class ClusterStore:
         return [self.client.submit(function, self.shards[at], value, pure=False) for at, value in arguments.items()]
 
 
-def read_files(client: Client, path: Path, options: ReadOptions, **columns: Any) -> Log:
-    """Parquet is shared out among the workers. One of them reads any other file."""
+def read_files(client: Client, path: Path, options: ReadOptions, *, sampled: bool = False, **columns: Any) -> Log:
+    """Parquet is shared out among the workers. One of them reads any other file.
+
+    If `sampled`, the log of many users has only a sample of them.
+    """
     if is_pipe(path):
         raise InputError("Workers read the ratings themselves, and cannot read standard input or a pipe. Name a file.")
     check_installed(client)
     try:
-        return files.read_latest(lambda request: _read(client, request), Request(path.absolute(), options, columns))
+        return files.read_latest(partial(_read, client, sampled), Request(path.absolute(), options, columns))
     except OSError as error:
         if not error.filename:
             raise
@@ -89,32 +101,35 @@ def read_files(client: Client, path: Path, options: ReadOptions, **columns: Any)
         ) from None
 
 
-def _read(client: Client, request: Request) -> Log:
+def _read(client: Client, sampled: bool, request: Request) -> Log:
     (parts,) = gathered(client, [client.submit(files.parquet_parts, request.path, pure=False)])
     tasks: Sequence[Parts] = [[None]]
     if parts and (n_rows := sum(part.length for part in parts)):
-        _check_room(client, n_rows, _WORKER_BYTES + request.timed * BYTES_OF_TIMES)
+        _check_room(client, n_rows, _WORKER_BYTES + request.extra_bytes)
         tasks = files.packed(parts, math.ceil(n_rows / _share_count(n_rows, sum(workers_of(client).values()))))
     first_time = client.submit(request.first_time, pure=False) if len(tasks) > 1 else None
     readings = [client.submit(_read_parts, request, task, first_time, pure=False) for task in tasks]
-    return _shuffled(client, readings)
+    return _shuffled(client, readings, sampled)
 
 
-def read_partitions(client: Client, source: Callable[..., LogSource], earlier: ValueCounts | None, *frames: Any) -> Log:
-    """From Dask collections, of each partition of which `source` makes a log."""
+def read_partitions(
+    client: Client, source: Callable[..., LogSource], earlier: ValueCounts | None, *frames: Any, sampled: bool = False
+) -> Log:
+    """From Dask collections, of each partition of which `source` makes a log. Any but the first may be None."""
     from dask import delayed
 
-    if len({getattr(frame, "npartitions", None) for frame in frames}) > 1:
-        raise InputError("X and y must be partitioned alike. Take both from one Dask DataFrame.")
+    if len({getattr(frame, "npartitions", None) for frame in frames if frame is not None}) > 1:
+        raise InputError("X, y and any weights must be partitioned alike. Take them from one Dask DataFrame.")
     check_installed(client)
     # Simplifying reads only the columns that are wanted. A full optimisation would fuse X's partitions unlike y's.
-    cut = (frame.simplify().to_delayed(optimize_graph=False) for frame in frames)
+    absent = [None] * frames[0].npartitions
+    cut = (absent if frame is None else frame.simplify().to_delayed(optimize_graph=False) for frame in frames)
     partitions = enumerate(zip(*cut, strict=True))
     readings = [delayed(_read_partition, pure=False)(number, source, *parts) for number, parts in partitions]
-    return _shuffled(client, client.compute(readings), earlier)
+    return _shuffled(client, client.compute(readings), sampled, earlier)
 
 
-def _shuffled(client: Client, readings: list[Future], earlier: ValueCounts | None = None) -> Log:
+def _shuffled(client: Client, readings: list[Future], sampled: bool, earlier: ValueCounts | None = None) -> Log:
     """Empties `readings`, so that workers can drop each once it is dealt."""
     found = gathered(client, client.map(operator.attrgetter("summary", "digest"), readings, pure=False))
     overall = reduce(LogSummary.followed_by, (summary for summary, _ in found)).checked(earlier)
@@ -125,16 +140,18 @@ def _shuffled(client: Client, readings: list[Future], earlier: ValueCounts | Non
         if summary.values.total
     ]
     merged = _tree(client, _merged, client.map(operator.attrgetter("ids"), readings, pure=False))
-    ids = client.submit(_ordered, merged, pure=False)
-    ((users, items),) = gathered(client, [ids])
+    ids = client.submit(_ordered, merged, sampled, pure=False)
+    (shape,) = gathered(client, [client.submit(_shape, ids, pure=False)])
+    shown = sample_size(shape, n_read) if sampled else shape[0], shape[1]
+    labels = [client.submit(_labels, ids, side, 0, length, pure=False) for side, length in enumerate(shown)]
+    users, items = map(Ids, gathered(client, labels))
     tables = client.map(_tables, readings, all_ids=ids, pure=False)
 
-    shape, workers = (len(users), len(items)), workers_of(client)
-    long = sharding.longer_side(shape)
+    long, workers = ROWS if sampled else sharding.longer_side(shape), workers_of(client)
     histograms = client.map(_histogram, readings, tables, long=long, length=shape[long], pure=False)
     (counts,) = gathered(client, [_tree(client, _added, histograms)])
     cuts = sharding.cuts_between(counts, _shard_count(n_read, shape[1 - long]), shape[long])
-    layout = ShardLayout(shape, overall.dtype, long, cuts)
+    layout = ShardLayout(shape, overall.dtype, long, cuts := np.union1d(cuts, shown[long]))
 
     dealt, shards = client.map(_deal, readings, tables, layout=layout, summary=overall, pure=False), []
     for address, share in shares(len(cuts) - 1, workers).items():
@@ -142,8 +159,10 @@ def _shuffled(client: Client, readings: list[Future], earlier: ValueCounts | Non
         placement = {"workers": [address], "allow_other_workers": True, "pure": False}
         shards += [client.submit(_assemble, hands, layout, number, overall.feedback, **placement) for number in share]
     del readings[:], merged, tables, dealt, hands
-    matrix = ShardedMatrix(ClusterStore(client, shards), *layout)
-    return Log.summarised(users, items, overall, matrix)
+    owners = [client.submit(_labels, ids, ROWS, *ends, pure=False) for ends in pairwise(cuts) if sampled]
+    kind = ShardedMatrix if shown == shape else SampledMatrix
+    matrix = kind(ClusterStore(client, shards, owners), *layout._replace(shape=shown))
+    return Log.summarised(users, items, overall, matrix, None, matrix.weights)
 
 
 def _share_count(n_ratings: int, multiple: int) -> int:
@@ -193,7 +212,11 @@ def _reading(intake: Intake, pieces: list[LogPiece]) -> Reading:
     digest, piece = hashlib.sha256(users.to_array().tobytes() + items.to_array().tobytes()), None
     if pieces:
         piece = pieces[0]._replace(rows=user_table[pieces[0].rows], cols=item_table[pieces[0].cols])
-        for column in (piece.values, *(piece.times[way].copy() for way in piece.times.dtype.names or ())):
+        for column in (
+            piece.values,
+            *[piece.weights][: len(piece.weights)],
+            *(piece.times[way].copy() for way in piece.times.dtype.names or ()),
+        ):
             digest.update(str(digest_entries(piece.rows, piece.cols, column, 0, 0)).encode())
     return Reading(piece, (Ids(users.labels), Ids(items.labels)), intake.summary, digest.hexdigest())
 
@@ -212,8 +235,17 @@ def _merged(*parts: Sides) -> Sides:
     return Ids(users.labels), Ids(items.labels)  # without the look-up tables, which would travel too
 
 
-def _ordered(ids: Sides) -> Sides:
-    return ids[0].ordered()[0], ids[1].ordered()[0]
+def _ordered(ids: Sides, sampled: bool) -> Sides:
+    users, items = (side.ordered()[0] for side in ids)
+    return Ids(np.random.default_rng(0).permutation(users.labels)) if sampled else users, items
+
+
+def _shape(ids: Sides) -> tuple[int, int]:
+    return len(ids[0]), len(ids[1])
+
+
+def _labels(ids: Sides, side: int, first: int, last: int) -> Array:
+    return ids[side].labels[first:last].copy()
 
 
 def _tables(reading: Reading, all_ids: Sides) -> list[Array]:

@@ -13,6 +13,9 @@ from rankfold.schema.log_values import RATINGS
 from rankfold.schema.logs import Intake, LogPiece
 from rankfold.schema.rating_times import first_time
 
+_BYTES_OF_TIMES = 24  # while the times are read and dealt
+_BYTES_OF_WEIGHTS = 24  # in the shard, its copy for the trial fit, and both groupings
+
 Parts = Sequence[parquet.ParquetPart | None]
 """None stands for the whole of an input that cannot be cut."""
 
@@ -25,6 +28,11 @@ class Request(NamedTuple):
     columns: Mapping[str, Any]
     timed: bool = False
     """Whether the times are kept with the ratings, and not only tallied."""
+
+    @property
+    def extra_bytes(self) -> int:
+        """For each rating, on disk or on workers."""
+        return self.timed * _BYTES_OF_TIMES + (self.columns.get("weight") is not None) * _BYTES_OF_WEIGHTS
 
     def reader(self, part: parquet.ParquetPart | None = None) -> RatingsReader:
         return RatingsReader(self.path, self.options, part=part, **self.columns)

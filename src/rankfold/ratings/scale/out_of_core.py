@@ -103,8 +103,8 @@ def read_out_of_core(path: Path, options: ReadOptions, workshop: Workshop, **col
 def _read(request: Request, workshop: Workshop) -> Log:
     """Three passes, each of which frees the file before it: number the ids, deal the ratings to shards, sort each."""
     path = request.path
-    budget.check_disk(workshop.folder, budget.estimate_ratings(path) or 0, timed=request.timed)
-    if request.timed:  # sorting by time takes as much memory again
+    budget.check_disk(workshop.folder, budget.estimate_ratings(path) or 0, request.extra_bytes)
+    if request.extra_bytes:  # sorting times or weights takes as much memory again
         workshop = replace(workshop, shard_entries=workshop.shard_entries // 2)
     intake, spool, size = Intake(), Spill(workshop.folder), workshop.shard_entries
     whole = files.parquet_parts(path)  # cut up, or polars would read far ahead on a machine with many cores
@@ -119,7 +119,7 @@ def _read(request: Request, workshop: Workshop) -> Log:
     matrix = ShardedMatrix(_assemble(dealt, hands, layout, summary.feedback, workshop), *layout)
     del dealt
     widest = budget.widest_factors(workshop.memory, len(users) + len(items))
-    return replace(Log.summarised(users, items, summary, matrix), widest=widest)
+    return replace(Log.summarised(users, items, summary, matrix, None, matrix.weights), widest=widest)
 
 
 def _deal(
@@ -152,13 +152,15 @@ def _assemble(
     spill = Spill(workshop.folder)
 
     def write(number: int) -> tuple[list[Extent], tuple[int, int], tuple[int, int]]:
-        matrix, origin, _ = sharding.assemble(
+        matrix, origin, weights = sharding.assemble(
             [LogPiece(*dealt.read(hand[number])) for hand in hands], layout, number, feedback
         )
-        return spill.write([matrix.data, matrix.indices, matrix.indptr]), matrix.shape, origin
+        parts = [matrix.data, matrix.indices, matrix.indptr]
+        return spill.write(parts if weights is None else [*parts, weights]), matrix.shape, origin
 
     written = workshop.run(write, range(len(layout.cuts) - 1), dealt)
     shards = [
-        Shard(scipy.sparse.csr_array(tuple(spill.read(parts)), shape), origin) for parts, shape, origin in written
+        Shard(scipy.sparse.csr_array(tuple(spill.read(parts[:3])), shape), origin, *spill.read(parts[3:]))
+        for parts, shape, origin in written
     ]
     return DiskStore(workshop, spill, shards)

@@ -46,13 +46,9 @@ def deal(piece: LogPiece, tables: Sequence[Array], layout: ShardLayout, summary:
     """The ratings of a piece that belong to each shard, with their codes put through `tables`."""
     piece, way = piece.as_told(summary), summary.times.way
     shard_of = (np.searchsorted(layout.cuts, tables[layout.long], "right") - 1).astype(np.int32)
-    piece = (
-        LogPiece(*piece[:3], np.ascontiguousarray(piece.times[way]))
-        if way and len(piece.times)
-        else LogPiece(*piece[:3])
-    )
+    piece = piece._replace(times=np.ascontiguousarray(piece.times[way]) if way and len(piece.times) else np.empty(0))
     dealt = LogPiece(*map(np.empty_like, piece))
-    for at in (2, 3) if len(piece.times) else (2,):
+    for at in (at for at in (2, 3, 4) if at == 2 or len(piece[at])):
         ends = np.zeros(len(layout.cuts) - 1, np.int64)
         deal_entries((*piece[:2], piece[at]), tuple(tables), layout.long, shard_of, (*dealt[:2], dealt[at]), ends)
     return [LogPiece(*(column[start:end] for column in dealt)) for start, end in pairwise([0, *ends])]
@@ -62,6 +58,6 @@ def assemble(hands: Sequence[LogPiece], layout: ShardLayout, number: int, feedba
     """A shard from what each piece dealt it."""
     entries, (first, last) = LogPiece.joined(hands), layout.cuts[number : number + 2].tolist()
     entries[layout.long][:] -= first
-    if layout.long == ROWS:
-        return Shard(grouped(entries, (last - first, layout.shape[COLS]), feedback)[0], (first, 0))
-    return Shard(grouped(entries, (layout.shape[ROWS], last - first), feedback)[0], (0, first))
+    by_rows, (n_rows, n_cols) = layout.long == ROWS, layout.shape
+    matrix, _, weights = grouped(entries, (last - first, n_cols) if by_rows else (n_rows, last - first), feedback)
+    return Shard(matrix, (first, 0) if by_rows else (0, first), weights)

@@ -61,8 +61,10 @@ class WorkerPool:
         self._n_changes = 0
         self._change("load", factor, regressors)
 
-    def fetch(self, n_shards: int | None = None) -> Array:
-        parts = self._surely(lambda: self._call("fetch", lambda _: [n_shards or len(self._shards)], self._actors))
+    def fetch(self, n_rows: int | None = None) -> Array:
+        """All of it, or as far as one of the cuts."""
+        n_shards = int(np.searchsorted(self._cuts, n_rows or self._cuts[-1]))
+        parts = self._surely(lambda: self._call("fetch", lambda _: [n_shards], self._actors))
         return np.concatenate([factor for part in parts for factor in part])
 
     def step(self, short: Array, plan: HalfSweep) -> LongStep:
