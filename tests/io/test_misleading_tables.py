@@ -100,3 +100,25 @@ def test_packed_dates_and_weeks_keep_their_spacing(spelling, step):
     TRUTH.assign(date=dates).to_csv("t.csv", index=False)
     times = timeline_of(read_table("t.csv")).times
     assert_array_equal(times - times[0], 86_400 * days)
+
+
+@pytest.mark.parametrize("code", [-9.99, -888.8, 777.7])
+def test_a_code_need_not_be_whole(code):
+    TRUTH.mask(gap_mask(TRUTH.shape, 0.04), code).to_csv("t.csv", index=False)
+    with pytest.raises(InputError, match=f"holds {code}, which looks like a code"):
+        read_table("t.csv")
+
+
+@pytest.mark.parametrize("spelling", ["({:.2f})", "{:.2f}-"])
+def test_an_accountants_negatives_do_not_make_their_column_text(spelling):
+    TRUTH.assign(a=[f"{v:.2f}" if v >= 0 else spelling.format(-v) for v in TRUTH.a - 20]).to_csv("t.csv", index=False)
+    with pytest.raises(InputError, match=r"column 'a' holds .* among numbers"):
+        read_table("t.csv")
+
+
+def test_a_model_is_not_put_over_the_users_own_arrays(cli):
+    with_gaps(TRUTH).to_csv("t.csv", index=False)
+    np.savez("mine.npz", x=np.arange(5))
+    assert "would be lost" in cli("fill", "t.csv", "--save", "mine.npz").err
+    with np.load("mine.npz") as kept:
+        assert list(kept) == ["x"]

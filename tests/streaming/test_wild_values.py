@@ -34,8 +34,9 @@ def followed(cells, value, **settings):
         (np.s_[100:2100:3, 0], -200),
         (np.s_[:2070, 1], -9999),
         (np.s_[1000:1400, 0], 999.9),
+        (np.s_[100:2100:3, 0], -888.8),
     ],
-    ids=["spike", "first", "late", "several", "row", "code", "outage", "odd code", "off at first", "fraction"],
+    ids=["spike", "first", "late", "several", "row", "code", "outage", "odd code", "off at first", "fraction", "odd"],
 )
 def test_wild_values_are_kept_and_named_and_spoil_nothing(cells, value, half_life):
     error, score, model = followed(cells, value, half_life=half_life)

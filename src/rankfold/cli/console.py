@@ -108,10 +108,13 @@ def _check_replaceable(path: Path, kind: str, inputs: list[os.stat_result]) -> N
     if _is_among(old := path.stat(), inputs):
         raise InputError(f"{path} is also an input, and would be lost. Name another output.")
     if old.st_size and not _is_of_kind(path, kind):
-        raise InputError(f"{path} was not saved by rankfold as a {kind}, and would be lost. Name another file.")
+        named = f"{'an' if kind[0] in 'aeiou' else 'a'} {kind}"
+        raise InputError(f"{path} was not saved by rankfold as {named}, and would be lost. Name another file.")
 
 
 def _is_of_kind(path: Path, kind: str) -> bool:
+    from zipfile import BadZipFile, ZipFile
+
     from rankfold.base.archive import saved_kind
 
     if saved := saved_kind(path):
@@ -119,4 +122,8 @@ def _is_of_kind(path: Path, kind: str) -> bool:
     with path.open("rb") as file:
         if path.suffix.lower() in (".html", ".htm") or file.read(64).lower().lstrip().startswith(b"<!doctype html"):
             return kind == PAGE
-    return kind != PAGE if path.suffix.lower() == ".npz" else kind == TABLE  # a damaged archive may be saved again
+    if kind in (TABLE, PAGE) or path.suffix.lower() != ".npz":
+        return kind == TABLE
+    with suppress(BadZipFile), ZipFile(path) as archive:
+        return "format_version.npy" in archive.namelist()
+    return True  # a damaged archive may be saved again

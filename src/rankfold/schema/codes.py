@@ -27,7 +27,7 @@ _GAP_WORDS = (
     *("#n/a", "#na", "#nv", "#div/0!", "#value!", "#num!", "#ref!", "#null!", "#name?"),
 )
 _CUSTOMARY = re.compile(r"-9|-?99+(\.9+)?|-999\.25|-(777|888)\d?|-?3276[78]|65535|-?214748364[78]|-?[\d.]+e\+(20|3\d)")
-_REPEATS = 3
+_REPEATS, _COUNTED_ROWS = 3, 2048
 _SCALE_CODES, _SCALE_TOP = (8, 9), 5  # "don't know" and "no answer", in a survey with answers up to 5
 _THIN_END = 0.025  # a count's largest value is rarer than this, and a scale's is not
 
@@ -90,7 +90,9 @@ def find_codes(values: Array, keep: Sequence[Code] = ()) -> dict[float, int]:
         return found
     for ends in extremes(values):
         customary = is_customary_code(ends)
-        suspect = (customary | ((ends == ends.round()) & (ends != 0))) & np.isfinite(ends) & ~is_code(ends, kept)
+        is_piled = (abs(ends) >= 9) & ((values[:: 1 + len(values) // _COUNTED_ROWS] == ends).sum(0) >= _REPEATS)
+        is_whole = (ends == ends.round()) & (ends != 0)
+        suspect = (customary | is_piled | is_whole) & np.isfinite(ends) & ~is_code(ends, kept)
         for at in np.flatnonzero(suspect).tolist():
             column, code = values[:, at], ends[at]
             may_be_one = code not in found and (customary[at] or np.count_nonzero(column == code) >= _REPEATS)

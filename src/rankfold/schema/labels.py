@@ -29,6 +29,7 @@ _DATE_NAME = re.compile(r"(?i)(.*[ _.-])?(date|datum|datetime|time.?stamp)([ _.(
 _TIME_NAME = re.compile(
     r"t|(?i:(time|zeit|year|month|week|day|hour|minute|second|epoch|tick|step)s?( ?[(\[].*|_m?s|_h)?)"
 )
+_ACCOUNTANTS_NEGATIVE = r"^(?:\([0-9]+[.,][0-9.,]+\)|[0-9]+[.,][0-9.,]+-)$"  # to be refused, not set aside as text
 _FEWEST_TO_COUNT = 10  # in a shorter column, 1, 2, 3 may well be data
 _EXPECTED_TIES = 10  # so many fail to happen by chance once in 20,000 times
 _LEAST_SERIAL = 1e4  # of a spreadsheet's count of days
@@ -90,7 +91,8 @@ def _is_text(cells: pl.Series, numbers: Array, is_word: Array, stored: Kind) -> 
     if not (count := int(np.count_nonzero(numbers == numbers))):
         return True
     is_word = is_word.copy()
-    is_word[is_word] = ~are_censored(cells.filter(is_word))
+    words = cells.filter(is_word).cast(pl.String)
+    is_word[is_word] = ~(are_censored(words) | words.str.contains(_ACCOUNTANTS_NEGATIVE).to_numpy())
     n_words, is_varied = cells.filter(is_word).n_unique(), len(np.unique(numbers)) > _VARIED
     if stored is Kind.TEXT:  # numbers that were made text on purpose have no word among them
         return not (is_varied and n_words <= 2 and count < (cells != "").sum())

@@ -184,14 +184,16 @@ def _end_of_scale(levels: Array, counts: Array, step: float, span: float) -> flo
 def _not_rated(levels: Array, counts: Array) -> int | None:
     """An end of a scale with many ratings, if it is farther from the rest than they span, or a spike at 0.
 
-    Or the one negative step of a scale that goes much further up, such as -1 below 0 to 10.
+    Or the one negative step of a scale that goes much further up, such as -1 below 0 to 10; or a top that skips a step.
     """
     if not _FEWEST_STEPS < len(levels) <= _MOST_STEPS + 1:
         return None
     is_pile = counts >= max(_PILE * counts.sum(), _FEWEST_TO_COMPARE)
-    ratio = _SPIKE if counts[0] > counts.mean() else _RARE_SPIKE
+    ratio = _SPIKE if counts[0] > counts.sum() / 10 else _RARE_SPIKE
     is_spike = levels[0] == 0 and ratio * counts[1] < counts[0] and 2 * counts[1] < counts[2:].max()
     is_lone_negative = levels[0] < 0 <= levels[1] and levels[-1] > -3 * levels[0]
     if is_pile[0] and (is_spike or is_lone_negative or levels[1] - levels[0] > levels[-1] - levels[1]):
         return 0
-    return -1 if is_pile[-1] and levels[-1] - levels[-2] > levels[-2] - levels[0] else None
+    *steps, gap = np.diff(levels)
+    is_even = len(steps) >= _FEWEST_STEPS and np.allclose(steps, steps[0])
+    return -1 if is_pile[-1] and gap > (1.5 * steps[0] if is_even else sum(steps)) else None

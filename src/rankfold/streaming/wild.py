@@ -109,9 +109,7 @@ def _coded(block: Array, ends: Array, side: int, past: Summary, origin: Array, u
     if len(origin) > WIDEST_TABLE:  # a saturated pixel is no code
         columns = columns[origin[columns] + unit * ends[columns].astype(float) < 0] if outward < 0 else columns[:0]
     codes = _restored(ends[columns], origin[columns], unit)
-    is_suspect = (codes != 0) & (
-        (codes == codes.round()) | (np.abs(codes).round(-1) % 100 == 0) & (np.abs(codes) > 99)
-    )  # or 999.9
+    is_suspect = (codes != 0) & (codes == np.where(np.abs(codes) < 9, codes.round(), codes.round(2)))
     for rows in (_sample(block), block):
         if not len(columns := columns[is_suspect]):
             return []
