@@ -8,6 +8,7 @@ from harness import options
 
 PARTS = [
     "startup",
+    "first_run",
     "completion",
     "arrays",
     "varpro",
