@@ -1,6 +1,6 @@
 """Cutting a table into blocks of rows, which threads solve apart and which keep memory in proportion to the table."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -62,14 +62,41 @@ class Blocks:
         return np.concatenate([part[block.own] for block, part in zip(self.parts, values, strict=True)])[self._real]
 
 
-def _cut(scores: Array, run: Array, lags: int) -> list[Block]:
+def ordered_chunks(table: Array, order: RowOrder, length: int) -> Iterator[tuple[RowOrder, Array]]:
+    """Parts of about `length` rows, each with a mask of its own rows. The others are what a cut series needs of the
+    rest of itself: the rows beside the cut, and each column's nearest value however far away."""
+    n, series = len(order.rows), order.series
+    starts = _starts(np.arange(n) - series.searchsorted(series), max(length, _LEAST_STRETCH))
+    for start, end in zip(starts, [*starts[1:], n], strict=True):
+        first, last = series.searchsorted(series[start]), series.searchsorted(series[end - 1], "right")
+        before = start - 1 - _needed(table, order.rows[first:start][::-1])[::-1]
+        kept = np.r_[before, start:end, end + _needed(table, order.rows[end:last])]
+        seconds = None if order.seconds is None else order.seconds[kept]
+        part = RowOrder(order.rows[kept], order.clock[kept], series[kept], order.step, seconds)
+        yield part, (start <= kept) & (kept < end)
+
+
+def _needed(table: Array, rows: Array) -> Array:
+    """Places among `rows`, which lead away from a cut."""
+    found, lacking, start = [np.arange(min(_OVERLAP, len(rows)))], np.arange(table.shape[1]), 0
+    while len(lacking) and start < len(rows):
+        seen = ~np.isnan(table[np.ix_(rows[start : start + _LEAST_STRETCH], lacking)])
+        found.append(start + seen.argmax(0)[seen.any(0)])
+        lacking, start = lacking[~seen.any(0)], start + _LEAST_STRETCH
+    return np.unique(np.concatenate(found))
+
+
+def _starts(run: Array, length: int) -> list[int]:
     """A series is cut at places counted from its own start, so that its fills do not depend on other series."""
+    if len(run) <= length:
+        return [0]
+    places = np.flatnonzero(run % length == 0)
+    return list(places[(np.diff(places // length, prepend=-1) > 0) | (run[places] > 0)].tolist())
+
+
+def _cut(scores: Array, run: Array, lags: int) -> list[Block]:
     (n, p), missing = scores.shape, np.isnan(scores)
-    length = max(_BLOCK_CELLS // p, 3 * (lags + 1) * p, _LEAST_STRETCH * bool(lags))
-    starts = [0]
-    if n > length:
-        places = np.flatnonzero(run % length == 0)
-        starts = places[(np.diff(places // length, prepend=-1) > 0) | (run[places] > 0)].tolist()
+    starts = _starts(run, max(_BLOCK_CELLS // p, 3 * (lags + 1) * p, _LEAST_STRETCH * bool(lags)))
     blocks, passed = [], 0
     for start, end in zip(starts, [*starts[1:], n], strict=True):
         rows = slice(start - _OVERLAP * bool(run[start]), end + _OVERLAP * bool(end < n and run[end]))

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rankfold.base.arrays import Array
-from rankfold.data.entries.triplets import as_dense
 from rankfold.errors import InputError
 from rankfold.schema.limits import Fences, evident_bounds
 from rankfold.tables.holdout import STRETCH
@@ -72,7 +71,7 @@ class TableScan(NamedTuple):
         length, in_row = STRETCH * (1 + _CHUNK_CELLS // (STRETCH * table.shape[1])), np.empty(len(table), np.int32)
         stretches, least, most, wild = [], [], [], [np.empty((0, 2), int)]
         for rows in np.split(order, range(length, len(order), length)):
-            refuse_infinity(given := table.take(rows, 0), int, rows)
+            refuse_infinity(given := table[rows], int, rows)
             seen = ~np.isnan(part := fences.tamed(given))
             if part is not given:
                 places, cols = np.nonzero(fences.wild(given))
@@ -174,14 +173,6 @@ class Scale:
 def skewness(scores: Array) -> Array:
     seen = ~np.isnan(scores)
     return np.where(seen, scores * scores * scores, 0).sum(0) / seen.sum(0)
-
-
-def as_table(values: ArrayLike, n_cols: int) -> Array:
-    table = as_dense(values, "values").astype(np.float64, copy=False)
-    if table.shape[1] != n_cols:
-        raise InputError(f"The table has {table.shape[1]} columns, and the model was fitted on {n_cols}.")
-    refuse_infinity(table, int)
-    return table
 
 
 def refuse_infinity(values: Array, name: Callable[[int], Any], rows: Array | None = None) -> None:

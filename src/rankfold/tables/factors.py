@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import lapack
 
 from rankfold.base.arrays import Array
 from rankfold.completion.learned_damping import LearnedDamping
@@ -16,7 +15,7 @@ from rankfold.core.loop import Estimate
 from rankfold.data.entries.backend import LocalBackend
 from rankfold.data.entries.triplets import as_triplets
 from rankfold.kernels.cpu.products import paired_dots
-from rankfold.kernels.threads import map_blocks, slices
+from rankfold.kernels.threads import map_blocks, slices, using_threads
 from rankfold.tables.order import RowOrder
 from rankfold.tables.predictor import Prediction
 
@@ -51,20 +50,24 @@ class Factors:
         return cls(weights * (estimate.right @ rows.mean), weights * noise, loadings, loading_variance.clip(0))
 
     def predict(self, scores: Array, order: RowOrder | None) -> Prediction:
-        means, variances = [], []
-        for gaps, factor, root in self._factors(scores):
-            loadings, noise = self.loadings.take(gaps, 0), self.noise.take(gaps)
-            spread = loadings @ root
-            means.append(self.mean.take(gaps) + noise * (loadings @ factor))
-            variances.append(noise**2 * (1 + self.loading_variance @ factor**2 + np.einsum("ij,ij->i", spread, spread)))
-        return Prediction(np.concatenate([[], *means]), np.concatenate([[], *variances]))
+        def moments(gaps: Array, loadings: Array, factors: Array, roots: Array) -> Array:
+            spread, noise = loadings @ roots, self.noise[gaps]
+            variance = 1 + (factors**2 @ self.loading_variance)[:, None] + np.einsum("rgk,rgk->rg", spread, spread)
+            return np.array([self.mean[gaps] + noise * (loadings @ factors[..., None])[..., 0], noise**2 * variance])
+
+        return Prediction(*self._at_gaps(scores, moments, 2))
 
     def scatter(self, scores: Array, order: RowOrder | None, rng: np.random.Generator) -> Array:
-        loading_errors, errors = np.sqrt(self.loading_variance) * rng.standard_normal(self.loadings.shape), []
-        for gaps, factor, root in self._factors(scores):
-            error = self.loadings[gaps] @ (root @ rng.standard_normal(len(root))) + loading_errors[gaps] @ factor
-            errors.append(self.noise[gaps] * (error + rng.standard_normal(len(gaps))))
-        return np.concatenate([[], *errors]) / np.sqrt(self.predict(scores, order).variance)
+        loading_errors = np.sqrt(self.loading_variance) * rng.standard_normal(self.loadings.shape)
+
+        def errors(gaps: Array, loadings: Array, factors: Array, roots: Array) -> Array:
+            drawn = roots @ rng.standard_normal((*factors.shape, 1))
+            error = (loadings @ drawn + loading_errors[gaps] @ factors[..., None])[..., 0]
+            return self.noise[gaps] * (error + rng.standard_normal(gaps.shape))
+
+        with using_threads(1):  # so that the draws come in one order
+            drawn = self._at_gaps(scores, errors, 1)[0]
+        return drawn / np.sqrt(self.predict(scores, order).variance)
 
     def residuals(self, filled: Array) -> Array:
         centred = (filled - self.mean) / self.noise
@@ -74,20 +77,28 @@ class Factors:
     def deviations(self, units: Array) -> Array:
         return np.linalg.svd(self.loadings * (self.noise / units)[:, None], compute_uv=False)
 
-    def _factors(self, scores: Array) -> Iterator[tuple[Array, Array, Array]]:
-        """For each row with gaps: where they are, the mean of its z, and a root of z's covariance."""
-        missing, gram = np.isnan(scores), self.loadings.T @ self.loadings
-        centred = scores - self.mean
-        centred.put(np.flatnonzero(missing), 0)
-        rhs = centred @ (self.loadings / self.noise[:, None])
-        for row in np.flatnonzero(missing.any(1)):
-            gaps = np.flatnonzero(missing[row])
-            seen = len(self.mean) - len(gaps)
-            fewer = self.loadings.take(gaps if len(gaps) < seen else np.flatnonzero(~missing[row]), 0)
-            precision = gram - fewer.T @ fewer if len(gaps) < seen else fewer.T @ fewer
-            precision.flat[:: len(gram) + 1] += 1 + seen * self.loading_variance + 1e-14 * gram.trace()
-            root = lapack.dtrtri(np.linalg.cholesky(precision).T)[0] if len(gram) else precision
-            yield gaps, root @ (rhs[row] @ root), root
+    def _at_gaps(self, scores: Array, rule: Callable[[Array, Array, Array, Array], Array], count: int) -> Array:
+        """`count` values for each gap. Rows with equally many gaps go to `rule` together, as the columns of those,
+        their loadings, the mean of each row's z, and a root of its covariance."""
+        (p, k), missing, gram = self.loadings.shape, np.isnan(scores), self.loadings.T @ self.loadings
+        sizes, weighted = missing.sum(1), self.loadings / self.noise[:, None]
+        found, firsts = np.empty((count, sizes.sum())), sizes.cumsum() - sizes
+
+        def solve(rows: Array) -> None:
+            size, lacks, centred = sizes[rows[0]], missing[rows], scores[rows] - self.mean
+            centred.put(cells := np.flatnonzero(lacks), 0)
+            loadings = self.loadings.take(gaps := (cells % p).reshape(len(rows), size), 0)
+            fewer = loadings if 2 * size < p else self.loadings[np.nonzero(~lacks)[1].reshape(len(rows), p - size)]
+            precision = gram - fewer.swapaxes(1, 2) @ fewer if 2 * size < p else fewer.swapaxes(1, 2) @ fewer
+            precision += np.diag(1 + (p - size) * self.loading_variance + 1e-14 * gram.trace())
+            roots = np.linalg.inv(np.linalg.cholesky(precision).swapaxes(1, 2))
+            factors = (roots @ ((centred @ weighted)[:, None] @ roots).swapaxes(1, 2))[..., 0]
+            found[:, firsts[rows, None] + np.arange(size)] = rule(gaps, loadings, factors, roots)
+
+        alike = (np.flatnonzero(sizes == size) for size in np.unique(sizes[sizes > 0]))
+        most = 1 + 8 * _BLOCK_CELLS // ((p + k) * (k + 1))
+        map_blocks(solve, [rows[part] for rows in alike for part in slices(len(rows), most)])
+        return found
 
 
 class FactorTrial:

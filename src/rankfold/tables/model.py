@@ -15,12 +15,14 @@ from rankfold.errors import InputError, check_count, check_level
 from rankfold.kernels.threads import slices, using_threads
 from rankfold.schema.kinds import Censored, Column, Kind
 from rankfold.schema.limits import Fences
+from rankfold.tables.blocks import ordered_chunks
 from rankfold.tables.censoring import censored_within
-from rankfold.tables.columns import Bounds, ColumnStatistics, TableScan, as_table
-from rankfold.tables.holdout import sample_columns, sample_rows
+from rankfold.tables.columns import Bounds, ColumnStatistics, TableScan, refuse_infinity
+from rankfold.tables.holdout import sample_columns
 from rankfold.tables.learned import EncodedRows, Learned
 from rankfold.tables.order import RowOrder, row_order
 from rankfold.tables.predictor import Forecast
+from rankfold.tables.sampling import sample_rows
 from rankfold.tables.search import Sample, SearchResult, TableSearch
 from rankfold.tables.valid import ValidValues, nearest_level
 from rankfold.tables.validation import Validation, checked, described, unchecked
@@ -63,7 +65,7 @@ class TableModel:
         groups: ArrayLike | None = None,
         censored: Censored | None = None,
     ) -> Array:
-        """A float64 copy with no NaN."""
+        """A copy with no NaN: float32 if `values` are, and otherwise float64."""
         request = self._request(values, times, groups, censored)
         return self._completed(
             request, lambda learned, rows: [learned.fills(_forecast(learned, rows))], [self._fallback]
@@ -130,12 +132,12 @@ class TableModel:
         }
         if learned := self.learned:
             with using_threads(self.n_threads):
-                for places, rows in self._pieces(learned, request, False):
+                for places, is_own, rows in self._pieces(learned, request, False):
                     parts = learned.probabilities(_forecast(learned, rows), learned.levels)
                     for levels, part in zip(learned.levels, parts, strict=True):
-                        gaps, col = places[np.isnan(rows.scores[:, levels.start])], int(modelled[levels.col])
-                        empty = np.isnan(known[gaps, col])
-                        found[col][gaps[empty]] = part[empty]
+                        gaps, col = np.isnan(rows.scores[:, levels.start]), int(modelled[levels.col])
+                        empty = np.isnan(known[places[gaps], col]) & is_own[gaps]
+                        found[col][places[gaps][empty]] = part[empty]
         return found
 
     @property
@@ -145,10 +147,10 @@ class TableModel:
     def _request(
         self, values: ArrayLike, times: ArrayLike | None, groups: ArrayLike | None, censored: Censored | None
     ) -> _Filling:
-        table, by_subject = (
-            as_table(values, len(self.columns.counts)),
-            groups is not None and self.valid.per_subject.any(),
-        )
+        table, by_subject = as_dense(values, "values"), groups is not None and self.valid.per_subject.any()
+        if table.shape[1] != (n_cols := len(self.columns.counts)):
+            raise InputError(f"The table has {table.shape[1]} columns, and the model was fitted on {n_cols}.")
+        refuse_infinity(table, int)
         if not (self.validation.uses_row_order or by_subject or self.valid.totals.any()):
             return _Filling(table, None, False, censored)
         order = row_order(len(table), times, groups, self.step)
@@ -169,12 +171,13 @@ class TableModel:
                 np.copyto(copy, fallback, where=np.isnan(table) & ~varying)
         if learned := self.learned:
             with using_threads(self.n_threads):
-                for places, rows in self._pieces(learned, request, drawn):
+                for places, is_own, rows in self._pieces(learned, request, drawn):
                     gaps = np.isnan(_columns(rows.scores, learned.encoding.starts))
                     at, cols = np.divmod(np.flatnonzero(gaps), len(modelled))
                     cols = modelled[cols]
                     cells = places[at] * table.shape[1] + cols
-                    empty = np.isnan(copies[0].take(cells))  # a wild value is predicted with the gaps, but stays
+                    # A wild value is predicted with the gaps, but stays.
+                    empty = np.isnan(copies[0].take(cells)) & is_own[at]
                     for copy, found in zip(copies, rule(learned, rows), strict=True):
                         copy.reshape(-1)[cells[empty]] = self.valid.snapped(found, cols, drawn=drawn)[empty]
         for copy in copies:
@@ -184,21 +187,26 @@ class TableModel:
                 self.valid.reconcile(copy, table, order, by_subject)
         return copies
 
-    def _pieces(self, learned: Learned, request: _Filling, whole: bool) -> Iterator[tuple[Array, EncodedRows]]:
-        """The rows with gaps, and their places. Draws need them `whole`, so that all of a copy shares a drawn model."""
+    def _pieces(self, learned: Learned, request: _Filling, whole: bool) -> Iterator[tuple[Array, Array, EncodedRows]]:
+        """The places of rows with gaps, which of them are more than others' neighbours, and the rows.
+
+        Draws need them `whole`, so that all of a copy shares a drawn model.
+        """
         table, modelled = request.table, np.flatnonzero(self.columns.varying)
-        order, gappy = request.order if self.validation.uses_row_order else None, np.flatnonzero(np.isnan(table).any(1))
-        if order or whole:
-            chunks = [order.rows if order else np.arange(len(table))]
+        gappy, width = np.flatnonzero(np.isnan(table).any(1)), sum(len(levels.values) for levels in learned.classes)
+        length = len(table) if whole else 1 + _CHUNK_CELLS // (table.shape[1] + width)
+        chunks: Iterable[tuple[Array, Array, RowOrder | None]]
+        if request.order and self.validation.uses_row_order:
+            chunks = ((part.rows, is_own, part) for part, is_own in ordered_chunks(table, request.order, length))
         else:
-            width = table.shape[1] + sum(len(levels.values) for levels in learned.classes)
-            chunks = [gappy[chunk] for chunk in slices(len(gappy), 1 + _CHUNK_CELLS // width)]
-        for places in chunks if len(gappy) else ():
-            given = table.take(places, 0)
+            rows = np.arange(len(table)) if whole else gappy
+            chunks = ((rows[part], rows[part] >= 0, None) for part in slices(len(rows), length))
+        for places, is_own, order in chunks if len(gappy) else ():
+            given = table[places].astype(float, copy=False)
             tame = self.fences.tamed(given, lone=True)
             wild = None if tame is given else _columns(~np.isnan(given), modelled)
             censored = censored_within(request.censored, places, modelled, table.shape)
-            yield places, learned.read(_columns(tame, modelled), order, censored, wild)
+            yield places, is_own, learned.read(_columns(tame, modelled), order, censored, wild)
 
 
 def _forecast(learned: Learned, rows: EncodedRows) -> Forecast:
@@ -245,9 +253,9 @@ def fit_table(
     seen, modelled = scan.columns, np.flatnonzero(scan.columns.varying)
     if not seen.counts.any():
         raise InputError("The table has no observed value, so there is nothing to fill it from.")
-    kept = sample_rows(scan.stretches[:, seen.counts > 0], len(table))
+    kept = sample_rows(table, order.rows, scan.stretches[:, seen.counts > 0], columns)
     subjects, order = None if groups is None else order.series[kept], order.subset(kept)
-    part = fences.tamed(table.take(order.rows, 0)).astype(float, copy=False)
+    part = fences.tamed(table[order.rows]).astype(float, copy=False)
     limited = np.empty(0, int) if censored is None else np.unique(censored.cols)
     valid = ValidValues.of(columns, *seen.limits(part, bounds, limited))
     validation, learned = unchecked(scan), None
