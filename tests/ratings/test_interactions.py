@@ -25,8 +25,8 @@ def grouped_log(n_users=300, n_items=90, groups=3, inside=0.35, seed=0):
 
 
 def bundles():
-    """Items go in threes, and each user takes about three of the 200 bundles."""
-    return np.repeat(np.random.default_rng(0).random((1500, 200)) < 0.015, 3, axis=1) * 1.0
+    """Items go in threes, and each user takes about three of the 500 bundles."""
+    return np.repeat(np.random.default_rng(0).random((3000, 500)) < 0.006, 3, axis=1) * 1.0
 
 
 def split(table):
@@ -93,7 +93,7 @@ def test_votes_are_the_slopes_of_each_items_ridge_regression(monkeypatch):
     assert_allclose(np.sort(np.take_along_axis(cosines, nearest, 1)), np.sort(cosines)[:, -8:], rtol=1e-5)
     for item in range(30):
         voters, places = np.nonzero(nearest == item)
-        exact = np.linalg.solve(gram[np.ix_(voters, voters)] + np.diag(10 + 2 * totals[voters]), gram[voters, item])
+        exact = np.linalg.solve(gram[np.ix_(voters, voters)] + np.diag(20 + 2 * totals[voters]), gram[voters, item])
         discount = ((totals[item] + 1) / (totals.mean() + 1)) ** -0.15
         assert_allclose(slopes[voters, places], discount * exact, atol=1e-5)
 

@@ -37,8 +37,8 @@ def page_of_table(values, names=None, **order):
 def page_of_ratings(users, items, values):
     log = log_of(list(zip(users, items, strict=True)), values)
     with warnings.catch_warnings(action="ignore", category=rf.ConvergenceWarning):
-        start, trial = try_out(log)
-        return ratings_page(train(log, start), trial, title=MARKUP, notes=[])
+        tried, trial = try_out(log)
+        return ratings_page(train(log, trial=tried), trial, title=MARKUP, notes=[])
 
 
 def with_gaps(values, share=0.1):

@@ -77,8 +77,8 @@ def test_the_estimator_and_the_command_answer_or_refuse_alike(cli, case, library
     assert learned(ours) == learned(theirs)
     assert ("shop" in log) == ("shop" in run.err) == any("shop" in str(warning.message) for warning in said)
     pairs = list(learned(ours))
-    # The command goes on from its trial fit, so the two stop at different points near one optimum.
-    assert np.std(ours.predict(pairs) - theirs.predict(pairs)) < 0.15 * np.std(list(learned(ours).values()))
+    assert np.array_equal(ours.predict(pairs), theirs.predict(pairs))
+    assert all(map(np.array_equal, ours.recommend(), theirs.recommend()))
 
 
 @pytest.mark.parametrize(("lowest", "code", "share"), [(1, 99, 0.2), (6, -1, 0.2), (6, 0, 0.1), (1, 0, 0.6)])

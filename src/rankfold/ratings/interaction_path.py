@@ -15,6 +15,7 @@ from rankfold.core.loop import Callback, Estimate, Limits, Step, StopReason
 from rankfold.data.entries.grouped import COLS, ROWS
 from rankfold.errors import check_ranks
 from rankfold.kernels.cpu.neighbours import add_neighbours, list_best
+from rankfold.kernels.cpu.queries import queried_dots
 from rankfold.kernels.threads import map_blocks, using_threads
 from rankfold.ratings.faint_sweeps import Factors, FaintSweeps
 from rankfold.ratings.features import Design, departures
@@ -28,18 +29,18 @@ from rankfold.ratings.interactions import (
 from rankfold.ratings.neighbours import Pairs, fit_neighbours, rows_at
 
 _FIRST_RANK = 63  # with the backend's column of ones, whole vectors
-_MANY_ITEMS = 1 << 15  # past which a rank of 255 would take one user's list to a millisecond
+_HIGHEST_RANK, _LARGEST_FACTOR = 255, 1 << 22  # numbers in the item factor: one user's list reads them all
 _FIRST_ZEROS = 15  # their weight over the pairs'
-_FIRST_DAMPING = 0.5  # of that which would just erase a matrix of random pairs
+_FIRST_DAMPING = 0.4  # of that which would just erase a matrix of random pairs
 _LEAST_DAMPING = 0.07  # with less, the factors gain only what the neighbours already give
 _DAMPING_STEP, _ZEROS_STEP = 0.65, 2.5
 _FIRST_SWEEPS, _TRIAL_SWEEPS = 4, 2  # with new directions, and with new settings
 _HEAD_START = 1.01  # about what a trial gains from its further sweeps alone
-_WORTH_WIDENING = 1.03  # a doubling that gains less is the last, since the next costs four times as much
-_DENSE = 0.025  # above this share of filled cells, neighbours cost more than the factors and add under 1%
-_BLENDS, _USUAL_BLEND = (0.0, 0.6, 1.2, 2.5, 5.0), 2.5
+_TOO_NARROW = 1.25  # votes that multiply the NDCG by more than this show what the factors have no room for
+_BLENDS, _USUAL_BLEND = (0.0, 0.75, 1.5, 3.0, 5.0, 8.0), 3.0
 _SETTLED = 3e-3  # the change of the residual in a sweep, as a share of the data's norm
-_JUDGED_USERS, _JUDGED_LENGTH = 2000, 20
+_JUDGED_USERS, _JUDGED_LENGTH, _POOL = 2000, 20, 64
+_JUDGES_ERROR = 0.005  # as a share of the NDCG, between blends that are near
 _AMOUNTS_SAMPLED = 100_000
 
 
@@ -49,6 +50,7 @@ def fit_interactions(
     amounts: bool,
     held_out: tuple[Array, Array] | None = None,
     start: InteractionModel | None = None,
+    neighbours: NeighbourTable | None = None,
     user_features: Design | None = None,
     item_features: Design | None = None,
     rank: int | None = None,
@@ -60,26 +62,25 @@ def fit_interactions(
     """Fit users × items, whose values are `amounts` or else are ignored.
 
     The `held_out` rows and columns, which `met` lacks, choose the settings. A `start` keeps its own, and its basis.
+    `neighbours` spare the fit of new ones.
     """
     check_ranks(rank, max_rank)
     rng = np.random.default_rng(random_state)
     limits = Limits(max_iter=MAX_ITER if max_iter is None else max_iter, callback=callback)
     typical = (start and start.tuning.typical) or (_typical_amount(met) if amounts else 0.0)
     with using_threads():
-        judge = _ListJudge(met, held_out) if held_out and not start else None
+        is_unused = start and not start.tuning.blend
+        neighbours = neighbours or (NeighbourTable.empty(met.shape[COLS]) if is_unused else fit_neighbours(met, rng))
+        judge = _ListJudge(met, held_out, neighbours, typical) if held_out and not start else None
         fit, tuning = _fit_factors(met, typical, start, judge, rank, max_rank, limits, rng)
         assert fit.counts
         for side, (factor, features) in enumerate(((fit.left, user_features), (fit.right, item_features))):
             if not (seen := fit.counts[side] > 0).all() and (side == ROWS or features is not None):
                 own = 0 if features is None else departures(features, factor, seen * 1.0)
                 factor[~seen] = factor[seen].mean(0) + own
-        is_dense = met.nnz > _DENSE * np.count_nonzero(fit.counts[ROWS]) * np.count_nonzero(fit.counts[COLS])
-        blend = start.tuning.blend if start else 0.0 if is_dense else _USUAL_BLEND
-        neighbours = fit_neighbours(met, rng) if blend else None
-        if judge and neighbours:
-            blend = judge.best_blend((fit.left, fit.right), neighbours, tuning)
-    neighbours = neighbours if neighbours and blend else NeighbourTable.empty(met.shape[COLS])
-    return InteractionModel(delivered(fit), tuning._replace(blend=blend), neighbours)
+    return InteractionModel(
+        delivered(fit), tuning, neighbours if tuning.blend else NeighbourTable.empty(met.shape[COLS])
+    )
 
 
 def _fit_factors(
@@ -93,8 +94,10 @@ def _fit_factors(
     rng: np.random.Generator,
 ) -> tuple[Fit, Tuning]:
     sweeps = FaintSweeps(met, typical, rng)
-    highest = min(rank or max_rank or (127 if sweeps.lengths[COLS] > _MANY_ITEMS else 255), *sweeps.lengths)
-    tuning = start.tuning._replace(typical=typical) if start else sweeps.tuning(_FIRST_ZEROS, _FIRST_DAMPING)
+    affordable = (1 << (_LARGEST_FACTOR // sweeps.lengths[COLS] | 1).bit_length() - 1) - 1
+    highest = min(rank or max_rank or min(max(affordable, _FIRST_RANK), _HIGHEST_RANK), *sweeps.lengths)
+    usual = sweeps.tuning(_FIRST_ZEROS, _FIRST_DAMPING)._replace(blend=_USUAL_BLEND)
+    tuning = start.tuning._replace(typical=typical) if start else usual
     if start:
         sweeps.load((start.fit.left, start.fit.right))
         if rank or (max_rank and max_rank < sweeps.rank):
@@ -122,41 +125,52 @@ def _typical_amount(met: Pairs) -> float:
 
 
 class _ListJudge:
-    """The NDCG of each of a sample of users, on their held-out pairs."""
+    """The NDCG of each of a sample of users, on their held-out pairs.
 
-    def __init__(self, met: Pairs, held_out: tuple[Array, Array]) -> None:
+    Only the first factors of each width score every item. Later ones reorder the pool of the best by those.
+    """
+
+    def __init__(self, met: Pairs, held_out: tuple[Array, Array], neighbours: NeighbourTable, typical: float) -> None:
         rows, cols = held_out
         users, wanted = np.unique(rows, return_counts=True)
         stride, self._n_items = -(-len(users) // _JUDGED_USERS), met.shape[COLS]
-        self._users = users[::stride]
+        self._users, self._neighbours = users[::stride], neighbours
         self._own = rows_at(met, self._users)
-        self._cells = np.sort((rows.astype(np.int64) * self._n_items + cols)[np.isin(rows, self._users)])
-        self._discounts = 1 / np.log2(2 + np.arange(min(_JUDGED_LENGTH, self._n_items)))
-        self._ideal = self._discounts.cumsum()[wanted[::stride].clip(max=len(self._discounts)) - 1]
+        self._ballots = Tuning(0, 0, _USUAL_BLEND, typical).ballots(self._own.data)
+        self._cells = np.sort(rows.astype(np.int64) * self._n_items + cols)
+        self._discounts = np.r_[1 / np.log2(2 + np.arange(_JUDGED_LENGTH)), 0]
+        self._ideal = self._discounts.cumsum()[wanted[::stride].clip(max=_JUDGED_LENGTH) - 1]
+        self._width = 0
 
     def gains(self, factors: Factors) -> Array:
-        return self._gains(factors, NeighbourTable.empty(self._n_items), [None])[0]
+        """A row for each of `_BLENDS`."""
+        left, right = factors[ROWS][self._users], factors[COLS]
+        blended = None if self._width == left.shape[1] else self._fill_pool(left, right)
+        plain = queried_dots(left, right, np.indices(self._pool.shape, np.int32)[0], self._pool.clip(0))
+        if blended is not None:
+            self._votes = np.where(self._pool < 0, 0, blended - plain) / _USUAL_BLEND
+        plain[self._pool < 0] = -np.inf
+        gains, (who, where) = [], self._hits
+        for blend in _BLENDS:
+            scores = (plain + blend * self._votes).astype(np.float32)
+            places = np.count_nonzero(scores[who] > scores[who, where, None], axis=1)
+            gains.append(np.bincount(who, self._discounts[places.clip(max=_JUDGED_LENGTH)], len(left)))
+        return np.array(gains) / self._ideal
 
-    def best_blend(self, factors: Factors, neighbours: NeighbourTable, tuning: Tuning) -> float:
-        more = [tuning._replace(blend=step).ballots(self._own.data) for step in np.diff(_BLENDS)]
-        return _BLENDS[self._gains(factors, neighbours, [None, *more]).mean(1).argmax()]
-
-    def _gains(self, factors: Factors, neighbours: NeighbourTable, ballots: list[Array | None]) -> Array:
-        """A row for the lists after each further round of votes."""
-        chosen = np.empty((len(ballots), len(self._users), len(self._discounts)), np.int32)
+    def _fill_pool(self, left: Array, right: Array) -> Array:
+        self._pool, self._width = np.empty((len(left), min(_POOL, len(right))), np.int32), left.shape[1]
+        best = np.empty(self._pool.shape, np.float32)
 
         def search(block: slice) -> None:
-            scores = factors[ROWS][self._users[block]] @ factors[COLS].T
-            own = self._own.indptr[block.start : block.stop + 1], self._own.indices
-            for lists, more in zip(chosen[:, block], ballots, strict=True):
-                if more is not None:
-                    add_neighbours(*own, more, *neighbours, scores)
-                list_best(scores, *own, np.empty(lists.shape, np.float32), lists)
+            scores, own = left[block] @ right.T, (self._own.indptr[block.start : block.stop + 1], self._own.indices)
+            add_neighbours(*own, self._ballots, *self._neighbours, scores)
+            list_best(scores, *own, best[block], self._pool[block])
 
-        map_blocks(search, user_blocks(len(self._users), self._n_items))
-        cells = self._users[:, None].astype(np.int64) * self._n_items + chosen
-        hits = (chosen >= 0) & (self._cells.take(self._cells.searchsorted(cells), mode="clip") == cells)
-        return hits @ self._discounts / self._ideal
+        map_blocks(search, user_blocks(len(left), len(right)))
+        cells = self._users[:, None].astype(np.int64) * self._n_items + self._pool
+        is_hit = self._cells.take(self._cells.searchsorted(cells), mode="clip") == cells
+        self._hits = np.nonzero(is_hit & (self._pool >= 0))
+        return best
 
 
 class _Candidate(NamedTuple):
@@ -164,7 +178,21 @@ class _Candidate(NamedTuple):
     damping: float
     """These two are the arguments of `FaintSweeps.tuning`."""
     factors: Factors
-    gains: Array
+    by_blend: Array
+    """What the judge gives."""
+
+    @property
+    def gains(self) -> Array:
+        """Of the factors alone, which is all that embeddings and a model without its history have."""
+        return self.by_blend[0]
+
+    @property
+    def blend(self) -> float:
+        """The mean of those that the judge cannot tell from the best."""
+        means = self.by_blend.mean(1)
+        if not means.argmax():
+            return 0.0
+        return float(np.average(_BLENDS, weights=np.exp((means / means.max() - 1) / _JUDGES_ERROR)))
 
 
 class _Path:
@@ -197,16 +225,12 @@ class _Path:
             if found is best and wins(-best.gains, -beyond):  # the peak may lie the other way
                 found, _ = yield from self._walk(judge, best, 1 / zeros, 1 / damping)
             best = self._keep(found)
-        while self._sweeps.rank < highest:
+        while self._sweeps.rank < highest and best.by_blend.mean(1).max() > _TOO_NARROW * best.gains.mean():
             self._sweeps.resize(min(2 * self._sweeps.rank + 1, highest))
-            wide = yield from self._trial(judge, best.zeros, best.damping, _FIRST_SWEEPS)
-            if best.damping < _FIRST_DAMPING:  # such a log has faint directions, which need still less to grow
-                wide, _ = yield from self._walk(judge, wide, 1, _DAMPING_STEP)
-            before = best.gains.mean()
-            if wide.gains.mean() > before:
-                best = self._keep(wide)
-            if wide.gains.mean() <= _WORTH_WIDENING * before:
+            wide = yield from self._trial(judge, best.zeros, best.damping * _DAMPING_STEP, _FIRST_SWEEPS)
+            if not wins(-wide.gains, -best.gains):
                 break
+            best = self._keep(wide)
         yield Step(self._residual, best.factors[ROWS].shape[1], StopReason.NOISE_FLOOR)
 
     def _walk(
@@ -230,5 +254,6 @@ class _Path:
         return _Candidate(zeros, damping, factors := self._sweeps.factors(), judge.gains(factors))
 
     def _keep(self, candidate: _Candidate) -> _Candidate:
-        self._best, self.tuning = candidate, self._sweeps.tuning(candidate.zeros, candidate.damping)
+        self._best = candidate
+        self.tuning = self._sweeps.tuning(candidate.zeros, candidate.damping)._replace(blend=candidate.blend)
         return candidate

@@ -11,16 +11,16 @@ import scipy.sparse
 from rankfold.base.arrays import Array
 from rankfold.data.entries.grouped import Grouped
 from rankfold.data.entries.sharded import ShardedMatrix
-from rankfold.kernels.cpu.neighbours import add_gram_product, column_dots, nearest_items
+from rankfold.kernels.cpu.neighbours import add_gram_product, add_scaled_columns, column_dots, nearest_items
 from rankfold.kernels.threads import map_blocks, slices
 from rankfold.ratings.interactions import NeighbourTable
 
 Pairs: TypeAlias = scipy.sparse.csr_array | ShardedMatrix
 
-_NEIGHBOURS = 128
+_NEIGHBOURS, _CATALOGUE_SHARE, _WORK = 96, 1 / 80, 1 << 25  # up to twice as many, as far as both of these allow
 _SHRINKAGE = 20  # users, added to an item's in the cosine that picks neighbours
-_RIDGE, _RIDGE_PER_USER = 10, 2
-_STEPS = 3  # more give no better lists
+_RIDGE, _RIDGE_PER_USER = 20, 2
+_STEPS = 2  # more give no better lists
 _POPULARITY_DISCOUNT = 0.15  # a power of the count; the low-rank score already favours popular items
 _LARGEST_BASKET = 200
 _SAMPLED, _SAMPLED_PER_ITEM = 1 << 21, 100
@@ -53,28 +53,28 @@ def fit_neighbours(pairs: Pairs, rng: np.random.Generator) -> NeighbourTable:
 
     def gram_product(slopes: Array) -> Array:
         def part(block: slice) -> Array:
-            product = np.zeros_like(slopes)
+            product = np.zeros(slopes.shape, np.float32)
             add_gram_product(ends[block.start : block.stop + 1], items, shares[block], nearest, slopes, product)
             return product
 
         return reduce(iadd, map_blocks(part, Grouped(ends, items).blocks(_PRODUCT_BLOCKS, 0)))
 
     slopes = _regressions(gram_product, totals[:, None], nearest, common)
-    slopes *= (((totals + 1) / (totals + 1).mean()) ** np.float32(-_POPULARITY_DISCOUNT))[nearest]
+    slopes *= (((totals + 1) / (totals + 1).mean()) ** np.float32(-_POPULARITY_DISCOUNT)).take(nearest)
     return NeighbourTable(nearest, slopes)
 
 
 def _nearest(baskets: scipy.sparse.csr_array, shares: Array, totals: Array) -> tuple[Array, Array]:
     """By the cosine of their columns; and the weight of the baskets that each shares with the item."""
     by_item, n_items, scales = baskets.tocsc(), len(totals), 1 / np.sqrt(totals + _SHRINKAGE)
-    common = np.zeros((n_items, min(_NEIGHBOURS, n_items)), np.float32)
+    length = np.clip(min(_CATALOGUE_SHARE * n_items, _WORK / baskets.nnz), _NEIGHBOURS, 2 * _NEIGHBOURS)
+    common = np.zeros((n_items, min(int(length), n_items)), np.float32)
     nearest, arrays = (
         np.zeros(common.shape, np.int32),
         (by_item.indptr, by_item.indices, baskets.indptr, baskets.indices),
     )
     blocks = slices(n_items, -(-n_items // _SEARCH_BLOCKS))
     map_blocks(lambda block: nearest_items(*arrays, shares, scales, block.start, common[block], nearest[block]), blocks)
-    common /= scales[nearest]
     return nearest, common
 
 
@@ -86,20 +86,19 @@ def _regressions(gram_product: Callable[[Array], Array], totals: Array, nearest:
         return sums
 
     ridge, is_used = _RIDGE + _RIDGE_PER_USER * totals, residual > 0
-    slopes, direction, size = np.zeros_like(residual), np.zeros_like(residual), np.ones(len(totals))
+    slopes, previous, size = np.zeros(residual.shape, np.float32), None, np.ones(len(totals))
     for _ in range(_STEPS):
-        descent = residual / (totals + ridge)
-        descent *= is_used
-        before, size = size, dots(residual, descent)
-        direction *= (size / before).astype(np.float32)[nearest]
-        direction += descent
-        del descent
-        image = gram_product(direction)
+        direction = residual / (totals + ridge)
+        direction *= is_used
+        before, size = size, dots(residual, direction)
+        if previous is not None:
+            add_scaled_columns(nearest, size / before, previous, direction)
+        image = gram_product(previous := direction)
         image += ridge * direction
-        step = (size / dots(direction, image)).astype(np.float32)[nearest]
-        residual -= np.multiply(step, image, out=image)
-        slopes += np.multiply(step, direction, out=step)
-        del step, image  # each is as large as the factors
+        step = size / dots(direction, image)
+        add_scaled_columns(nearest, -step, image, residual)
+        add_scaled_columns(nearest, step, direction, slopes)
+        del image  # it is as large as the factors
     return slopes
 
 

@@ -19,7 +19,7 @@ from rankfold.errors import InputError
 from rankfold.kernels.threads import using_threads
 from rankfold.ratings.evaluation import TrialFit, judge
 from rankfold.ratings.interaction_path import fit_interactions
-from rankfold.ratings.interactions import InteractionModel
+from rankfold.ratings.interactions import InteractionModel, NeighbourTable
 from rankfold.ratings.lists import check_ranking
 from rankfold.ratings.log import HiddenPairs, Log, compressed, entries_at
 from rankfold.ratings.model import BY_CHANCE, CAUTION, RatingsModel
@@ -27,7 +27,8 @@ from rankfold.ratings.values import fit_values
 from rankfold.schema.log_values import CLICKS, RATINGS
 from rankfold.schema.roles import LogSettings
 
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 100_000
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 20_000
+_NO_LOSS = 0.03  # a share of the pairs that neighbours do as well without
 _FEWEST_HELD_OUT = 5
 _MOST_USERS_JUDGED = 2000
 _NEGLIGIBLE = 0.15  # of the noise: it adds 1% to the error
@@ -38,12 +39,16 @@ def train(
     log: Log,
     start: RatingsModel | None = None,
     *,
+    trial: InteractionModel | None = None,
     rank_by: str | None = None,
     n_threads: int | None = None,
     device: Any = None,
     **settings: Any,
 ) -> RatingsModel:
-    """Fit with the `settings` of `complete`. Ids that `start` knows begin where it left them."""
+    """Fit with the `settings` of `complete`. Ids that `start` knows begin where it left them.
+
+    The `trial` from `try_out` saves time, and does not change the result.
+    """
     rank_by = rank_by or (start.rank_by if start else BY_CHANCE)
     check_ranking(rank_by, log.feedback != CLICKS)
     told = log.summary.remembered() if log.summary else start.settings if start else LogSettings()
@@ -55,34 +60,35 @@ def train(
         start = None
     start = start.rearranged(log.users, log.items) if start else None
     with using_threads(n_threads), using_device(device):
-        interactions = start.interactions if start else None
-        values = _fit_values(log, start, **settings) if log.feedback != CLICKS else None
+        interactions, neighbours = start.interactions if start else None, None
         if interactions is None and rank_by == BY_CHANCE and len(places := _hidden_places(log, **settings)):
-            held_out = entries_at(log.ratings, places)
-            with log.hiding(places) as rest:
-                interactions = _fit_interactions(rest, None, held_out, **settings)
+            if (interactions := trial) is None:
+                held_out = entries_at(log.ratings, places)
+                with log.hiding(places) as rest:
+                    interactions = _fit_interactions(rest, None, held_out, **settings)
+            neighbours = interactions.neighbours if len(places) < _NO_LOSS * log.ratings.nnz else None
         if interactions or rank_by == BY_CHANCE:
-            interactions = _fit_interactions(log, interactions, None, **settings)
+            interactions = _fit_interactions(log, interactions, None, neighbours, **settings)
+        values = _fit_values(log, start, interactions, **settings) if log.feedback != CLICKS else None
     model = _assembled(log, values, interactions, rank_by)
     return replace(
         model, settings=told, caution=caution, chosen_on=(start.chosen_on if start else 0) or log.ratings.nnz
     )
 
 
-def try_out(log: Log, *, rank_by: str | None = None, **settings: Any) -> tuple[RatingsModel | None, TrialFit | None]:
-    """Hide a random tenth of the log, at most 100,000 pairs, and fit the rest. Nothing, if there are too few.
-
-    The model that is returned serves as the `start` of the fit to all of it.
-    """
+def try_out(
+    log: Log, *, rank_by: str | None = None, **settings: Any
+) -> tuple[InteractionModel | None, TrialFit | None]:
+    """Hide a random tenth of the log, at most 20,000 pairs, and fit the rest. Nothing, if there are too few."""
     check_ranking(rank_by := rank_by or BY_CHANCE, log.feedback != CLICKS)
     if not len(places := _hidden_places(log, **settings)):
         return None, None
     held_out = entries_at(log.ratings, places)
     with log.hiding(places) as rest:
-        values = _fit_values(rest, None, **settings) if log.feedback != CLICKS else None
         interactions = _fit_interactions(rest, None, held_out, **settings) if rank_by == BY_CHANCE else None
+        values = _fit_values(rest, None, interactions, **settings) if log.feedback != CLICKS else None
         model = _assembled(rest, values, interactions, rank_by)
-        return replace(model, history=None), judge(model, held_out, most_users=_MOST_USERS_JUDGED)
+        return interactions, judge(model, held_out, most_users=_MOST_USERS_JUDGED)
 
 
 def try_on_new(model: RatingsModel, log: Log) -> TrialFit | None:
@@ -113,7 +119,12 @@ def _assembled(log: Log, values: Fit | None, interactions: InteractionModel | No
 
 
 def _fit_interactions(
-    log: Log, start: InteractionModel | None, held_out: HiddenPairs | None, random_state: Any = 0, **settings: Any
+    log: Log,
+    start: InteractionModel | None,
+    held_out: HiddenPairs | None,
+    neighbours: NeighbourTable | None = None,
+    random_state: Any = 0,
+    **settings: Any,
 ) -> InteractionModel:
     """Where there are values, the settings are those of the model of values."""
     names = ("max_iter",) if log.feedback != CLICKS else ("max_iter", "rank", "max_rank", "callback")
@@ -125,14 +136,15 @@ def _fit_interactions(
         amounts=log.feedback != RATINGS,
         held_out=held_out[:2] if held_out else None,
         start=start,
+        neighbours=neighbours,
         random_state=random_state,
         **log.designs,
         **told,
     )
 
 
-def _fit_values(log: Log, start: RatingsModel | None, **settings: Any) -> Fit:
-    ratings = log.ratings
+def _fit_values(log: Log, start: RatingsModel | None, met: InteractionModel | None, **settings: Any) -> Fit:
+    ratings, settings["pattern"] = log.ratings, met and (met.fit.left, met.fit.right)
     if log.weights is not None:
         settings["weights"] = compressed(log.weights, ratings.tocsr().indices, ratings.indptr, ratings.shape)
     fit = fit_values(ratings, resident=log.resident, start=start.fit if start else None, **log.designs, **settings)

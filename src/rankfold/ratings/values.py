@@ -19,6 +19,7 @@ from rankfold.data.entries.grouped import COLS, ROWS
 from rankfold.data.entries.sharded import Shard, row_blocks
 from rankfold.errors import check_ranks
 from rankfold.kernels.threads import using_threads
+from rankfold.ratings.faint_sweeps import Factors
 from rankfold.ratings.features import Design, departures, leading_components
 from rankfold.ratings.interaction_path import rough_factors
 from rankfold.ratings.neighbours import Pairs
@@ -31,6 +32,7 @@ def fit_values(
     *,
     resident: object = None,
     start: Fit | None = None,
+    pattern: Factors | None = None,
     weights: Any = None,
     user_features: Design | None = None,
     item_features: Design | None = None,
@@ -44,12 +46,12 @@ def fit_values(
 ) -> Fit:
     """As `complete`. A row or column with no ratings gets what its features suggest, or the prior's mean.
 
-    `resident` is the same ratings on a GPU.
+    `resident` is the same ratings on a GPU, and `pattern` the factors of who rated what, if they are at hand.
     """
     check_ranks(rank, max_rank)
     resumable, designs = as_checkpoint(checkpoint, random_state), (user_features, item_features)
     with using_threads():
-        rows, cols = map(_regressors, rough_factors(resident or ratings, _PATTERN_RANK), designs)
+        rows, cols = map(_regressors, pattern or rough_factors(resident or ratings, _PATTERN_RANK), designs)
         settings = rank, max_rank, "squared", max_iter, tol, callback, np.random.default_rng(random_state), resumable
         request = CompletionRequest("auto", *settings, {"psd": False}, (rows, cols))
         fit = request.solved(resident or ratings, weights, start)
@@ -58,7 +60,7 @@ def fit_values(
 
 def _regressors(pattern: Array, features: Design | None) -> Array | None:
     """The direction of each row of the `pattern`, less its first axis, which is activity; then the features."""
-    tastes = pattern @ np.linalg.eigh(pattern.T.astype(float) @ pattern)[1][:, :-1]
+    tastes = pattern @ np.linalg.eigh(pattern.T.astype(float) @ pattern)[1][:, -_PATTERN_RANK:-1]
     tastes /= np.linalg.norm(tastes, axis=1, keepdims=True).clip(1e-12)
     if features is not None:
         return np.hstack([tastes, leading_components(features, _MOST_COMPONENTS)])

@@ -103,13 +103,13 @@ def command(
         read = shared.read_line(log)
         log = (start.log().followed_by(log) if start else log).described_by(features)
         if start:
-            trial = try_on_new(start, log)
+            tried, trial = None, try_on_new(start, log)
         else:
             with progress("Trial fit") as advance:
-                start, trial = try_out(log, callback=advance, checkpoint=first, **settings)
+                tried, trial = try_out(log, callback=advance, checkpoint=first, **settings)
                 first = second if trial else first
         with progress("Fitting") as advance:
-            model = train(log, start, callback=advance, checkpoint=first, **settings)
+            model = train(log, start, trial=tried, callback=advance, checkpoint=first, **settings)
         notes = shared.notes(log)
         with ExitStack() as files:  # both appear, or neither
             if report:

@@ -7,6 +7,7 @@ import numpy as np
 
 from rankfold.base.arrays import Array
 from rankfold.kernels.cpu.jit import helper, kernel
+from rankfold.kernels.cpu.lanes import lane_count, prefetch
 from rankfold.kernels.cpu.ranking import NO_ITEM, replace_least
 
 _STRETCH = 32  # scores that one vector comparison passes over
@@ -21,28 +22,52 @@ def nearest_items(
     shares: Array,
     scales: Array,
     first: int,
-    similarity: Array,
+    common: Array,
     nearest: Array,
 ) -> None:
     """For the items from `first` on, the others with the largest sums of `shares` of common baskets, times `scales`.
 
-    Item i is in `baskets[starts[i] : starts[i + 1]]`, and basket b holds `items[ends[b] : ends[b + 1]]`.
+    `common` gets those sums. Item i is in `baskets[starts[i] : starts[i + 1]]`, and basket b holds
+    `items[ends[b] : ends[b + 1]]`.
     """
     sums, touched = np.zeros(len(scales), np.float32), np.empty(len(scales) + 1, np.uint32)
+    found = np.empty(len(scales), np.float32)
     for row in range(len(nearest)):
         item, length = first + row, 0
         for basket in baskets[starts[item] : starts[item + 1]]:
-            share = shares[basket]
-            for at in range(np.uint64(ends[basket]), np.uint64(ends[basket + 1])):
+            share, low, high = shares[basket], np.uint64(ends[basket]), np.uint64(ends[basket + 1])
+            for at in range(low, high):
                 other = np.uint32(items[at])
                 touched[np.uint64(length)] = other
                 length += sums[other] == 0
                 sums[other] += share
         sums[item] = 0
-        for other in touched[:length]:
-            if sums[other] * scales[other] > similarity[row, 0]:
-                replace_least(similarity, nearest, row, sums[other] * scales[other], np.int64(other))
-            sums[other] = 0
+        for at in range(length):
+            found[at], sums[touched[at]] = sums[touched[at]] * scales[touched[at]], 0
+        least, n_ties = _cut(found[:length], nearest.shape[1])
+        place = 0
+        for at in range(length):
+            if found[at] > least or (found[at] == least > 0 and (n_ties := n_ties - 1) >= 0):
+                common[row, place], nearest[row, place] = found[at] / scales[touched[at]], touched[at]
+                place += 1
+
+
+@helper
+def _cut(values: Array, most: int) -> tuple[float, int]:
+    """A value that at most `most` exceed, and how many places that leaves for its equals. None is negative.
+
+    Such floats rise with their bits. Counting is vectorised, so a bisection is several times quicker than a heap.
+    """
+    bits, low, high, room = values.view(np.int32), -1, (1 << 31) - 1 if len(values) > most else 0, most
+    while high - low > 1 and room:
+        middle, count = np.int32((low + high) // 2), np.int32(0)
+        for at in range(len(bits)):
+            count = np.int32(count + (bits[at] > middle))
+        if count > most:
+            low = middle
+        else:
+            high, room = middle, most - count
+    return np.int32(high).view(np.float32), room
 
 
 @kernel
@@ -51,9 +76,14 @@ def add_gram_product(ends: Array, items: Array, shares: Array, nearest: Array, s
     fitted, length = np.zeros(len(nearest), np.float32), nearest.shape[1]
     for basket in range(len(shares)):
         own, share = items[ends[basket] : ends[basket + 1]], shares[basket]
-        for item in own:
+        for entry in range(ends[basket], ends[basket + 1]):
+            item, ahead = np.uint32(items[entry]), items[min(entry + 2, len(items) - 1)] * length
+            for at in range(0, length, lane_count(slopes)):
+                prefetch(nearest, ahead + at)
+                prefetch(slopes, ahead + at)
+                prefetch(out, ahead + at)
             for at in range(length):
-                fitted[np.uint32(nearest[np.uint32(item), at])] += slopes[np.uint32(item), at]
+                fitted[np.uint32(nearest[item, at])] += slopes[item, at]
         for item in own:
             for at in range(length):
                 out[np.uint32(item), at] += share * fitted[np.uint32(nearest[np.uint32(item), at])]
@@ -64,6 +94,14 @@ def add_gram_product(ends: Array, items: Array, shares: Array, nearest: Array, s
             for item in own:
                 for at in range(length):
                     fitted[np.uint32(nearest[np.uint32(item), at])] = 0
+
+
+@kernel
+def add_scaled_columns(nearest: Array, scales: Array, table: Array, out: Array) -> None:
+    """out += table · diag(scales), for sparse matrices with the table's places."""
+    for item in range(len(nearest)):
+        for at in range(nearest.shape[1]):
+            out[item, at] += table[item, at] * scales[np.uint32(nearest[item, at])]
 
 
 @kernel
