@@ -77,6 +77,7 @@ def test_amounts_are_predicted_on_their_own_scale():
     assert model.score(log[:600], log.plays[:600]) > 0.5
 
 
+@pytest.mark.filterwarnings("ignore::rankfold.errors.ConvergenceWarning")  # two pairs determine nothing
 def test_amounts_add_up_and_none_is_no_interest():
     rows = [("a", "x", 2), ("a", "y", 0), ("a", "x", 3), ("b", "y", 1), ("b", "x", -1)]
     model = rf.Recommender(feedback="amounts").fit(rows, sample_weight=[1, 1, 2, 1, 1]).partial_fit([("b", "y", 4)])

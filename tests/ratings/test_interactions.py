@@ -24,9 +24,9 @@ def grouped_log(n_users=300, n_items=90, groups=3, inside=0.35, seed=0):
     return ((rng.random(chance.shape) < chance) * rng.geometric(0.3, chance.shape)).astype(np.float32)
 
 
-def bundles():
-    """Items go in threes, and each user takes about three of the 500 bundles."""
-    return np.repeat(np.random.default_rng(0).random((3000, 500)) < 0.006, 3, axis=1) * 1.0
+def bundles(taken=3):
+    """Items go in threes, and each user takes about so many of the 200 bundles."""
+    return np.repeat(np.random.default_rng(0).random((1500, 200)) < taken / 200, 3, axis=1) * 1.0
 
 
 def split(table):
@@ -107,7 +107,7 @@ def test_neighbours_find_more_bundles_than_the_rank_can_hold():
 
 
 def test_the_search_widens_for_many_bundles_and_beats_the_usual_settings():
-    table = bundles()
+    table = bundles(25)
     (rest, (rows, cols)), model = split(table), searched(table)
     usual = fit_interactions(rest, amounts=True)
     found = [np.mean((m.best(m.fit.left, None, 2, rest)[0][rows] == cols[:, None]).any(1)) for m in (model, usual)]

@@ -82,7 +82,7 @@ def frames(pairs, values):
 
 def test_every_form_of_the_same_ratings_gives_the_same_model(world, model):
     for name, X in frames(world.pairs, world.values):
-        np.testing.assert_array_equal(rf.Recommender().fit(X).fit_.left, model.fit_.left, name)
+        np.testing.assert_array_equal(rf.Recommender(rank_by="rating").fit(X).fit_.left, model.fit_.left, name)
 
 
 def test_ids_compare_as_text():
@@ -136,7 +136,7 @@ def test_the_last_of_repeated_ratings_counts_and_blanks_do_not(world, model):
     rows = np.c_[world.pairs, world.values]
     earlier, blank = rows[:40] + np.array([0, 0, 1]), [[*world.pairs[0], np.nan], [999, 999, np.nan]]
     with pytest.warns(UserWarning, match="40 ratings repeat"):
-        repeated = rf.Recommender().fit(np.r_[earlier, rows, blank])
+        repeated = rf.Recommender(rank_by="rating").fit(np.r_[earlier, rows, blank])
     assert repeated.n_repeats_ == 40
     np.testing.assert_array_equal(repeated.fit_.left, model.fit_.left)
 

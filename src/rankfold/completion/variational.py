@@ -49,13 +49,14 @@ def total_histogram(totals: Array) -> tuple[Array, Array]:
 def orthogonal_regressors(features: Array, counts: Array) -> tuple[Array, Array]:
     """Every row's features, made orthogonal to the fixed columns and to one another over the rows with entries.
 
-    Also returns their sums of squares there. Their relative sizes are kept, and act as a prior on their slopes.
+    Also returns their sums of squares there plus the ridge, which times the squared slopes is the scatter that they
+    explain. Their relative sizes are kept, and act as a prior on their slopes.
     """
     fixed, seen = fixed_columns(counts), counts > 0
     rest = features - features[seen].mean(0)
     rest -= fixed @ (fixed.T @ rest / seen.sum())
     energies, axes = np.linalg.eigh(rest[seen].T @ rest[seen])
-    return rest @ axes, energies.clip(0)
+    return rest @ axes, energies.clip(0) + _RIDGE
 
 
 @dataclass
@@ -67,10 +68,10 @@ class PriorRegression:
 
     def learn(self, before: Array, crossed: Array, learned: Array, axes: Array) -> Array:
         """From the slopes `before` a step, in its basis. Returns what they take from the scatter of the rows."""
-        explained = before.T @ crossed + crossed.T @ before - (before.T * (self.energies + _RIDGE)) @ before
-        information = self.energies[:, None] * learned
-        ascent = crossed - (self.energies[:, None] + _RIDGE) * before
-        after = before + ascent / (np.maximum(information, self.energies[:, None] / _MOST_ACCELERATION) + _RIDGE)
+        explained = before.T @ crossed + crossed.T @ before - (before.T * self.energies) @ before
+        squares = self.energies[:, None] - _RIDGE
+        ascent = crossed - self.energies[:, None] * before
+        after = before + ascent / (squares * np.maximum(learned, 1 / _MOST_ACCELERATION) + _RIDGE)
         self.slopes = axes @ after.T
         return explained
 
