@@ -54,6 +54,12 @@ def expected(log):
         return rf.Recommender().fit(log)
 
 
+@pytest.fixture(scope="module")
+def by_rating(log):
+    with pytest.warns(UserWarning, match="200 ratings repeat"):
+        return rf.Recommender(rank_by="rating").fit(log).fit_
+
+
 def read(client, path):
     return cluster.read_files(client, path, ReadOptions())
 
@@ -292,9 +298,9 @@ def test_traffic_does_not_grow_with_the_ratings_and_none_reaches_the_client(clie
     assert totals[1] < totals[0] + 1_000_000  # under a byte a rating
 
 
-def test_a_checkpoint_from_a_cluster_resumes_on_it(client, folder, expected, tmp_path, caplog):
+def test_a_checkpoint_from_a_cluster_resumes_on_it(client, folder, by_rating, tmp_path, caplog):
     train(read(client, folder), checkpoint=tmp_path / "state", callback=lambda progress: progress.n_iter == 4)
-    assert_same_fit(train(read(client, folder), checkpoint=tmp_path / "state").fit, expected.fit_)
+    assert_same_fit(train(read(client, folder), checkpoint=tmp_path / "state").fit, by_rating)
     assert "after 4 sweeps" in caplog.text
 
 
@@ -324,7 +330,7 @@ def test_too_many_ratings_for_the_workers_are_refused(client, folder, monkeypatc
         read(client, folder)
 
 
-def test_a_worker_killed_in_the_shuffle_and_sweeps_through_the_scheduler(client, folder, expected, monkeypatch):
+def test_a_worker_killed_in_the_shuffle_and_sweeps_through_the_scheduler(client, folder, by_rating, monkeypatch):
     place_cuts = cluster.sharding.cuts_between
 
     def kill_and_place_cuts(*arguments):
@@ -333,11 +339,11 @@ def test_a_worker_killed_in_the_shuffle_and_sweeps_through_the_scheduler(client,
 
     monkeypatch.setattr(cluster.sharding, "cuts_between", kill_and_place_cuts)
     monkeypatch.setattr(client, "direct_to_workers", False)
-    assert_same_fit(train(read(client, folder)).fit, expected.fit_)
+    assert_same_fit(train(read(client, folder)).fit, by_rating)
     client.wait_for_workers(2, PATIENCE)  # its nanny starts another
 
 
-def test_a_killed_worker_costs_only_time_and_a_new_one_takes_its_share(client, folder, expected, monkeypatch):
+def test_a_killed_worker_costs_only_time_and_a_new_one_takes_its_share(client, folder, by_rating, monkeypatch):
     monkeypatch.setattr(connection, "POLL_SECONDS", 0.05)
     undisturbed = train(read(client, folder)).fit
     sizes, start = [], worker_pool.WorkerPool._start_actors
@@ -358,7 +364,7 @@ def test_a_killed_worker_costs_only_time_and_a_new_one_takes_its_share(client, f
 
     monkeypatch.setattr(worker_pool.WorkerPool, "_start_actors", counted)
     disturbed = train(read(client, folder), callback=meddle).fit
-    assert_same_fit(disturbed, expected.fit_)
+    assert_same_fit(disturbed, by_rating)
     np.testing.assert_array_equal(disturbed.left, undisturbed.left)
     assert sizes[0] == 2 <= sizes[-1]
     assert len(sizes) >= 3

@@ -53,20 +53,20 @@ def nearest_items(
 
 
 @helper
-def _cut(values: Array, most: int) -> tuple[float, int]:
+def _cut(values: Array, most: int) -> tuple[np.float32, int]:
     """A value that at most `most` exceed, and how many places that leaves for its equals. None is negative.
 
     Such floats rise with their bits. Counting is vectorised, so a bisection is several times quicker than a heap.
     """
     bits, low, high, room = values.view(np.int32), -1, (1 << 31) - 1 if len(values) > most else 0, most
     while high - low > 1 and room:
-        middle, count = np.int32((low + high) // 2), np.int32(0)
+        middle, count = (low + high) // 2, np.int32(0)
         for at in range(len(bits)):
-            count = np.int32(count + (bits[at] > middle))
+            count = np.int32(count + (bits[at] > np.int32(middle)))
         if count > most:
             low = middle
         else:
-            high, room = middle, most - count
+            high, room = middle, most - int(count)
     return np.int32(high).view(np.float32), room
 
 
