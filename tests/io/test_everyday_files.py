@@ -17,6 +17,7 @@ from rankfold.errors import InputError
 from rankfold.io.options import ReadOptions
 from rankfold.io.ratings import RatingsReader, read_ratings
 from rankfold.io.tables import read_table
+from rankfold.schema.logs import read_whole
 
 LAB = (np.random.default_rng(0).lognormal(0, 0.3, (30, 1)) * [40, 12, 3]).round(2)
 HEADER, SAMPLES = "Sample,Ca,Mg,K", [f"W-{k},{a},{b},{c}" for k, (a, b, c) in enumerate(LAB)]
@@ -194,8 +195,8 @@ def test_the_newest_rating_counts_whatever_the_order_of_the_rows(header, new, ol
 
 
 def test_a_duration_does_not_order_ratings():
-    found = read_ratings(saved("user,item,rating,watch time", "a,x,1,900", "a,x,5,30"), by_time=True)
-    assert (found.values.tolist(), found.in_time_order) == ([1, 5], False)
+    found = read_whole(RatingsReader(saved("user,item,rating,watch time", "a,x,1,900", "a,x,5,30")))
+    assert (found.entries.values.tolist(), len(found.entries.times), found.summary.time_name) == ([1, 5], 0, None)
 
 
 def test_a_code_may_name_the_column_of_ratings():

@@ -14,6 +14,7 @@ from rankfold.io.frames import write_frame
 from rankfold.io.options import ReadOptions
 from rankfold.io.ratings import RatingsReader, read_ratings
 from rankfold.schema.ids import Numbering
+from rankfold.schema.logs import read_whole
 
 ROWS = [("007", "NA", 4.5), ("7", "1e3", 3.0), ("Zoë", "NA", 1.0), ("007", "17", 2.5)]
 FRAME = pl.DataFrame(ROWS, ["user", "item", "rating"], orient="row")
@@ -203,7 +204,8 @@ def test_the_value_is_the_users_own_rating_or_is_asked_for(header, value, tmp_pa
 )
 def test_of_several_times_the_ratings_own_decides(times, suffix, tmp_path):
     write_frame(pl.DataFrame({"user": "ann", "item": "tea", "rating": [5, 1]} | times), path := tmp_path / f"r{suffix}")
-    assert read_ratings(path, by_time=True).values.tolist() == [1, 5]
+    entries = read_whole(RatingsReader(path)).entries
+    assert entries.values[entries.times.argsort()].tolist() == [1, 5]
 
 
 @pytest.mark.parametrize(

@@ -39,8 +39,7 @@ _NUMERIC = "value", "weight"
 class Ratings(NamedTuple):
     """Rating k is `values[k]`, by user `users[rows[k]]` of item `items[cols[k]]`, in the file's order.
 
-    If `in_time_order`, they are sorted by the column `time_name` instead. The ids are sorted as text. Repeated
-    pairs are all there. `n_blank` rows had no value, and were left out.
+    The ids are sorted as text. Repeated pairs are all there. `n_blank` rows had no value, and were left out.
     """
 
     users: pl.Series
@@ -50,8 +49,6 @@ class Ratings(NamedTuple):
     values: Array
     n_blank: int
     description: str
-    time_name: str | None
-    in_time_order: bool
 
 
 class RatingsReader:
@@ -196,19 +193,14 @@ class RatingsReader:
         return f"{self.name}, row {line}, column {self.roles.name(role)!r}"
 
 
-def read_ratings(
-    path: PathLike, options: ReadOptions | None = None, *, by_time: bool = False, **columns: Any
-) -> Ratings:
+def read_ratings(path: PathLike, options: ReadOptions | None = None, **columns: Any) -> Ratings:
     """A whole file, with its ids numbered. The values are float32 where that loses nothing."""
-    reader = RatingsReader(path, options, timed=by_time, **columns)
-    users, items, (rows, cols, values, times, _), summary = read_whole(reader)
+    users, items, (rows, cols, values, *_), summary = read_whole(RatingsReader(path, options, timed=False, **columns))
     summary.checked()  # codes are refused, while wild values are the caller's to judge
     texts = [pl.Series(ids.labels.tolist(), dtype=pl.String) for ids in (users, items)]
     for codes, ids in zip((rows, cols), texts, strict=True):
         codes[:] = ids.arg_sort().arg_sort().cast(pl.Int32).to_numpy()[codes]
-    order = np.argsort(times, kind="stable") if len(times) else slice(None)
-    entries, account = (rows[order], cols[order], values[order]), (summary.n_blank, summary.description)
-    return Ratings(texts[0].sort(), texts[1].sort(), *entries, *account, summary.time_name, len(times) > 0)
+    return Ratings(texts[0].sort(), texts[1].sort(), rows, cols, values, summary.n_blank, summary.description)
 
 
 def read_features(path: PathLike, side: str) -> Features:

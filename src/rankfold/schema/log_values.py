@@ -171,7 +171,7 @@ def tame_range(found: ValueCounts, earlier: ValueCounts, told: Sequence[str]) ->
             return -np.inf, np.inf
     # Only the ends are counted exactly, and more wild values than that are a group.
     low, high = min(low, levels[:_EXACT_ENDS][-1]), max(high, levels[-_EXACT_ENDS:][0])
-    return float(kept.min(initial=low)), float(kept.max(initial=high))
+    return float(np.fmin.reduce(kept, initial=low)), float(np.fmax.reduce(kept, initial=high))
 
 
 def _end_of_scale(levels: Array, counts: Array, step: float, span: float) -> float:
