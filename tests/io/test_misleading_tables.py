@@ -122,3 +122,10 @@ def test_a_model_is_not_put_over_the_users_own_arrays(cli):
     assert "would be lost" in cli("fill", "t.csv", "--save", "mine.npz").err
     with np.load("mine.npz") as kept:
         assert list(kept) == ["x"]
+
+
+@pytest.mark.parametrize("spelling", ["%b %Y", "%B-%Y", "%Y%m", "%m/%Y"])
+def test_months_are_read_as_their_first_days(spelling):
+    months = pd.date_range("2001-03-01", periods=300, freq="MS")[::-1]
+    TRUTH.assign(date=months.strftime(spelling)).to_csv("t.csv", index=False)
+    assert_array_equal(timeline_of(read_table("t.csv")).moments, months.to_numpy())

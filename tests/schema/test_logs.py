@@ -199,3 +199,7 @@ def test_pairs_in_a_frame_can_be_left_out_of_lists():
     lists = pd.DataFrame(model.recommend(n=3)._asdict())
     rest = model.recommend(n=2, exclude=lists[lists["rank"] == 1])
     assert rest.item.tolist() == lists[lists["rank"] > 1]["item"].tolist()
+
+
+def test_keeping_nan_changes_nothing():
+    assert learned(rf.Recommender(keep="nan", max_iter=1).fit(star_log())) == given_in(star_log())
