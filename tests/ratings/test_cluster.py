@@ -156,7 +156,7 @@ def crowd():
         rng.random((3000, 120)) < np.where(np.arange(3000)[:, None] % 6 == np.arange(120) % 6, 0.6, 0.1)
     )
     values = 3 + np.sum(users[rows] * items[cols], 1) + rng.normal(0, 0.3, len(rows))
-    whole = pl.DataFrame({"user": [f"u{row}" for row in rows], "item": cols, "rating": values})
+    whole = pl.DataFrame({"user": [f"u{row}" for row in rows], "item": cols, "rating": values.round(1)})
     whole = whole.sample(fraction=1, shuffle=True, seed=0)
     return whole.filter(~pl.col("user").is_first_distinct()), whole.filter(pl.col("user").is_first_distinct())
 
@@ -198,6 +198,46 @@ def test_the_items_are_learned_from_the_users_outside_the_sample(client, crowd, 
     predictions, expected = np.sum(left.to_numpy() * right.to_numpy(), 1), whole.predict(test[:, :2])
     assert np.std(predictions - expected) < 0.02
     assert rf.Recommender.load(tmp_path / "out" / "model.npz").fit_.noise == pytest.approx(whole.fit_.noise, rel=0.02)
+
+
+def test_the_command_writes_the_same_folder_and_keeps_it_private(client, crowd, small_sample, cli, tmp_path):
+    crowd[0].cast({"item": pl.String}).write_parquet(source := tmp_path / "log.parquet")
+    source.chmod(0o600)
+    run = cli("fit", source, "-o", tmp_path / "out", "--lists", 3, "--scheduler", client.scheduler.address)
+    assert f"Read {len(crowd[0]):,} ratings" in run.err
+    assert "by 3,000 users" in run.err
+    assert "replaced" not in run.err
+    assert not (tmp_path / "out").stat().st_mode & 0o077
+    rf.Recommender().fit_to_folder(dd.read_parquet(source), tmp_path / "python", n=3)
+    assert all(map(pl.DataFrame.equals, written(tmp_path / "out"), written(tmp_path / "python")))
+
+
+def test_a_folder_is_written_whole_and_over_nothing(client, folder, cli, tmp_path, monkeypatch):
+    def refusal(output, *flags):
+        run = cli("fit", folder, "-o", output, "--lists", 3, *flags)
+        assert run.status == 1
+        return run.err
+
+    on_cluster = "--scheduler", client.scheduler.address
+    assert "is for a cluster" in refusal(tmp_path / "out")
+    assert "would be lost" in refusal(folder, *on_cluster)
+    assert "--store-ratings needs every user" in refusal(tmp_path / "out", "--store-ratings", *on_cluster)
+    monkeypatch.setattr(folder_module, "_KINDS", ("users", "other"))  # so that the workers find no place for lists
+    assert "No such file" in refusal(tmp_path / "out", *on_cluster)
+    assert not list(tmp_path.iterdir())
+
+
+def test_weights_of_rows_go_to_the_workers_and_into_the_history(client, log, cli, tmp_path):
+    log = log.with_columns(trust=np.random.default_rng(0).lognormal(0, 1, len(log)))
+    source = write_folder(log, tmp_path / "log")
+    for name, flags in {"memory": (), "cluster": ("--store-ratings", "--scheduler", client.scheduler.address)}.items():
+        cli("fit", source, "-o", tmp_path / f"{name}.npz", "--weight", "trust", *flags)
+    assert_same_model(tmp_path / "cluster.npz", tmp_path / "memory.npz")
+    frame = dd.from_pandas(log.to_pandas(), npartitions=3)
+    with pytest.warns(UserWarning, match="200 ratings repeat"):
+        model = rf.Recommender().fit(frame[["user", "item", "rating"]], sample_weight=frame["trust"])
+    assert_same_fit(model.fit_, (expected := rf.Recommender.load(tmp_path / "memory.npz")).fit_)
+    assert_same_fit(*(each.partial_fit([("u7", 999, 4.0)]).fit_ for each in (model, expected)))
 
 
 def test_a_lost_worker_changes_no_bit_of_the_folder(crowd, small_sample, tmp_path):

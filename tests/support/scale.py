@@ -82,9 +82,13 @@ def assert_same_model(path, expected_path):
             expected[name].dtype,
             expected[name].shape,
         ), name
-        if not name.endswith(("left", "right", "history", "noise", "tuning")) and "prior" not in name:
+        if (
+            not name.endswith(("left", "right", "history", "noise", "tuning", "totals", "weight"))
+            and "prior" not in name
+        ):
             np.testing.assert_array_equal(model[name], expected[name], name)
     for prefix in {name.removesuffix("left") for name in model if name.endswith("left")}:
         dense, expected_dense = (fit[f"{prefix}left"] @ fit[f"{prefix}right"].T for fit in (model, expected))
         np.testing.assert_allclose(dense, expected_dense, atol=1e-3 * abs(expected_dense).max())
-    np.testing.assert_allclose(model["noise"], expected["noise"], rtol=1e-4)
+    for name in model.keys() & {"noise", "weight", "row_totals", "col_totals"}:
+        np.testing.assert_allclose(model[name], expected[name], rtol=1e-4)

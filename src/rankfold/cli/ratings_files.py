@@ -56,7 +56,7 @@ def read_line(log: "Log") -> str:
     values = log.summary.values
     span = f", from {values.levels[0]:g} to {values.levels[-1]:g}," * (log.feedback != "clicks")
     return (
-        f"Read {values.total:,} {log.feedback}{span} by {counted(len(log.users), 'user')} of "
+        f"Read {values.total:,} {log.feedback}{span} by {counted(log.n_users, 'user')} of "
         f"{counted(len(log.items), 'item')} ({log.summary.description})."
     )
 

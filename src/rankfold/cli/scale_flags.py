@@ -27,6 +27,13 @@ Workers = Annotated[int | None, Option(min=1, metavar="N", help="Fit on a Dask c
 CheckpointFile = Annotated[
     Path | None, Option(metavar="FILE", help="Keep the state here, so that the same command resumes a killed fit.")
 ]
+Lists = Annotated[
+    int | None,
+    Option(
+        min=1, metavar="N", help="Make -o a folder, where a cluster's workers write users' vectors and N best items."
+    ),
+]
+IN_FOLDER = "Every user is in users/ and lists/. model.npz serves new users and similar items, and knows few users."
 RATINGS_STAY = (
     "The ratings stay on the cluster, so give their file to `recommend --exclude` to leave rated items out of lists. "
     "--store-ratings would save them beside the model."
@@ -48,14 +55,25 @@ class Placement:
         if len(given := [self.in_memory_for, *given] if self.in_memory_for else given) > 1:
             raise InputError(
                 f"{given[0]} and {given[1]} cannot be combined: the ratings are either in memory (as --add-to, "
-                "weights, features and a GPU need), on disk or on one cluster. Give one of them."
+                "features and a GPU need), on disk or on one cluster. Give one of them."
             )
 
     @property
     def on_cluster(self) -> bool:
         return self.scheduler is not None or self.workers is not None
 
-    def read(self, resources: ExitStack, path: Path, options: "ReadOptions", **columns: Any) -> "Log | None":
+    def check_lists(self, folder: Path, needing_users: dict[str, object]) -> None:
+        if not self.on_cluster:
+            raise InputError("--lists is for a cluster. Give --scheduler or --workers, or fit and then `recommend`.")
+        if flag := next((flag for flag, given in needing_users.items() if given), None):
+            raise InputError(f"{flag} needs every user here, and --lists leaves them on the workers. Give one of them.")
+        from rankfold.ratings.scale.folder import check_folder
+
+        check_folder(folder)
+
+    def read(
+        self, resources: ExitStack, path: Path, options: "ReadOptions", sampled: bool, **columns: Any
+    ) -> "Log | None":
         """The ratings in shards, or None if they belong in memory. A cluster stays until `resources` is closed."""
         if self.in_memory_for:
             return None
@@ -66,7 +84,7 @@ class Placement:
                 connection.local_cluster(self.workers) if self.workers else connection.connected(str(self.scheduler))
             )
             client = resources.enter_context(connection.kept_awake(resources.enter_context(start)))
-            return cluster.read_files(client, path, options, **columns)
+            return cluster.read_files(client, path, options, sampled=sampled, **columns)
 
         from rankfold.ratings.scale import budget
 

@@ -17,7 +17,7 @@ from rankfold.base.atomic import PathLike
 from rankfold.core.loop import Callback
 from rankfold.data.devices import answer_for, fetched, using_device
 from rankfold.data.entries.sharded import is_remote
-from rankfold.errors import InputError
+from rankfold.errors import InputError, check_count
 from rankfold.kernels.threads import using_threads
 from rankfold.ratings import serving
 from rankfold.ratings.evaluation import judge_lists
@@ -156,9 +156,12 @@ class Recommender(RegressorMixin, BaseEstimator):
         """
         if not hasattr(X, "npartitions"):
             raise InputError("fit_to_folder takes a Dask DataFrame. For a log in memory, use fit and recommend.")
+        if self.checkpoint is not None:
+            raise InputError("A checkpoint needs every user here, and fit_to_folder leaves them on the workers.")
         from rankfold.ratings.scale.folder import check_folder, new_folder, write_folder
 
-        check_folder(folder, n, self.checkpoint)
+        check_count("n", n or 0)
+        check_folder(folder)
         with using_device(self.device), ExitStack() as resources:
             log = read_given(resources, self._settings(None), None, X, None, None, {}, sampled=True)
             scratch = resources.enter_context(new_folder(folder, log))

@@ -120,6 +120,12 @@ class Log:
         is_new = (np.minimum(rows, cols) == UNKNOWN) | (cells.take(cells.searchsorted(asked), mode="clip") != asked)
         return HiddenPairs(rows[is_new], cols[is_new], theirs.data[is_new])
 
+    @property
+    def n_users(self) -> int:
+        """Of a log on a cluster, `users` may be only a sample."""
+        is_whole = self.ratings.nnz == self.ratings.size
+        return len(self.users) if is_whole else int(self.ratings.all_cuts[-1])
+
     def value_counts(self) -> ValueCounts:
         return self.values or ValueCounts.of(self.ratings.tocsr().data)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import scipy.linalg
+import scipy.sparse
 
 from rankfold.base.arrays import Array
 from rankfold.core.fit import Fit
@@ -145,8 +146,8 @@ def _fit_interactions(
 
 def _fit_values(log: Log, start: RatingsModel | None, met: InteractionModel | None, **settings: Any) -> Fit:
     ratings, settings["pattern"] = log.ratings, met and (met.fit.left, met.fit.right)
-    if log.weights is not None:
-        settings["weights"] = compressed(log.weights, ratings.tocsr().indices, ratings.indptr, ratings.shape)
+    if log.weights is not None and isinstance(ratings, scipy.sparse.csr_array):  # shards carry their own
+        settings["weights"] = compressed(log.weights, ratings.indices, ratings.indptr, ratings.shape)
     fit = fit_values(ratings, resident=log.resident, start=start.fit if start else None, **log.designs, **settings)
     if fit.stop_reason is StopReason.DIVERGED:
         raise InputError("The fit broke down, so there is no model. Check the largest and smallest ratings.")

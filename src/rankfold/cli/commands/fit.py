@@ -54,18 +54,23 @@ def command(
     scheduler: scale_flags.Scheduler = None,
     workers: scale_flags.Workers = None,
     checkpoint: scale_flags.CheckpointFile = None,
+    lists: scale_flags.Lists = None,
 ) -> None:
     """Learn a model from clicks, amounts or ratings, for `predict` and `recommend`."""
     if "-" in (str(output), str(report)):
         raise InputError("Cannot write -: the model and the report each need a file. Name one.")
     history, inputs = history_path(output), [ratings, *([add_to, history_path(add_to)] if add_to else [])]
     inputs += filter(None, [item_features, user_features])
-    check_outputs([(output, MODEL), (history, HISTORY), (report, PAGE)], *inputs)
+    check_outputs([] if lists else [(output, MODEL), (history, HISTORY), (report, PAGE)], *inputs)
     scale_flags.check_checkpoint(checkpoint, output, history, report, *inputs)
-    resident = {"--add-to": add_to, "--device": device != "cpu", "--weight": weight}
+    resident = {"--add-to": add_to, "--device": device != "cpu"}
     resident |= {"--item-features": item_features, "--user-features": user_features}
     in_memory_for = next((flag for flag, given in resident.items() if given), None)
     placement = scale_flags.Placement(memory, scratch or output.resolve().parent, scheduler, workers, in_memory_for)
+    if lists:
+        placement.check_lists(
+            output, {"--report": report, "--store-ratings": store_ratings, "--checkpoint": checkpoint}
+        )
     stay = store_ratings is None and placement.on_cluster
     store_ratings = store_ratings is not False and not stay
 
@@ -97,11 +102,15 @@ def command(
         fitted, earlier = (start.settings, start.log().value_counts()) if start else (None, None)
         with reading():
             features = shared.features(user_features, item_features)
-            log = placement.read(cluster, ratings, options, **columns) or Log.read(
+            log = placement.read(cluster, ratings, options, sampled=bool(lists), **columns) or Log.read(
                 RatingsReader(ratings, options, fitted=fitted, **columns), earlier
             )
         read = shared.read_line(log)
         log = (start.log().followed_by(log) if start else log).described_by(features)
+        if lists:
+            from rankfold.ratings.scale.folder import new_folder, write_folder
+
+            folder = cluster.enter_context(new_folder(output, log))
         if start:
             tried, trial = None, try_on_new(start, log)
         else:
@@ -117,16 +126,19 @@ def command(
 
                 page = ratings_page(model, trial, title=ratings.name, notes=notes)
                 files.enter_context(replacing(report)).write_text(page, "utf-8", "replace")
-            (model if store_ratings else replace(model, history=None)).save(output)
+            if lists:
+                write_folder(folder, model, lists)
+            else:
+                (model if store_ratings else replace(model, history=None)).save(output)
         fit, advice = model.fit, model.fit.stop_reason.advice.replace("max_iter", "--max-iter")
         noun, verb = ("ratings", "rated") if model.has_ratings else ("pairs", "met")
         say(
             read,
             *notes,
             *_judgement(trial, "new {}, before the refit" if add_to else "held-out {}", log.feedback),
-            f"Fitted {log.ratings.nnz:,} {noun} at rank {fit.rank} in {fit.n_iter} sweeps.",
+            f"Fitted {log.ratings.size:,} {noun} at rank {fit.rank} in {fit.n_iter} sweeps.",
             advice if fit.converged else f"Warning: {advice}",
-            *[scale_flags.RATINGS_STAY] * stay,
+            *[scale_flags.IN_FOLDER if lists else scale_flags.RATINGS_STAY] * stay,
             wrote(output, history if store_ratings else None, report)
             + f" {history.name} says who {verb} what: share only the model." * store_ratings,
         )

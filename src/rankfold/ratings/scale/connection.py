@@ -120,6 +120,11 @@ def workers_of(client: Client) -> dict[str, int]:
         time.sleep(POLL_SECONDS / 10)
 
 
+def worker_threads() -> int:
+    """Of the worker that this runs on."""
+    return distributed.get_worker().state.nthreads
+
+
 def check_open(client: Client) -> None:
     if client.status != "running":
         raise InputError(

@@ -12,19 +12,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from distributed import get_worker
 
 from rankfold.base.arrays import Array
 from rankfold.base.atomic import PathLike
 from rankfold.data.entries.sharded import Shard, ShardedMatrix
-from rankfold.errors import InputError, check_count
+from rankfold.errors import InputError
 from rankfold.kernels.cpu.queries import queried_dots
 from rankfold.kernels.threads import slices, using_threads
 from rankfold.ratings.lists import Askers, Lister
 from rankfold.ratings.log import Log
 from rankfold.ratings.model import RatingsModel
 from rankfold.ratings.scale.cluster import ClusterStore
-from rankfold.ratings.scale.connection import gathered
+from rankfold.ratings.scale.connection import gathered, worker_threads
 from rankfold.ratings.serving import embeddings
 from rankfold.schema.ids import Ids
 
@@ -33,14 +32,11 @@ _USERS_PER_GROUP = 1 << 14
 _KINDS = "users", "lists"
 
 
-def check_folder(folder: PathLike, n: int, checkpoint: object = None) -> None:
-    check_count("n", n or 0)
+def check_folder(folder: PathLike) -> None:
     if (path := Path(folder)).exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"Cannot write the folder {path}: what is there would be lost. Remove it, or name another.")
     if not path.resolve().parent.is_dir():
         raise InputError(f"Cannot write {path}: there is no folder {path.parent}. Create it, or name another.")
-    if checkpoint is not None:
-        raise InputError("A checkpoint holds every user's factor, and here those stay on the workers. Leave it out.")
 
 
 @contextmanager
@@ -60,8 +56,8 @@ def new_folder(path: PathLike, log: Log) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def write_folder(folder: Path, model: RatingsModel, n: int) -> int:
-    """For the model of a log that was read as `sampled`. Returns the number of users."""
+def write_folder(folder: Path, model: RatingsModel, n: int) -> None:
+    """For the model of a log that was read as `sampled`."""
     client = (store := _store(model.log())).client
     model = model.rearranged(Ids(model.users.labels[:_USERS_IN_MODEL]), model.items)
     model.save(saved := folder / "model.npz")
@@ -72,7 +68,7 @@ def write_folder(folder: Path, model: RatingsModel, n: int) -> int:
     loaded = client.submit(RatingsModel.load, saved, pure=False)
     names = [f"part-{number:05}.parquet" for number in range(len(store.shards))]
     parts = client.map(_write_part, store.shards, store.users, names, model=loaded, n=n, folder=folder, pure=False)
-    return sum(gathered(client, parts))
+    gathered(client, parts)
 
 
 def _store(log: Log) -> ClusterStore:
@@ -97,9 +93,9 @@ def _vectors(side: str, ids: Array, vectors: Array) -> pa.Table:
 # What follows runs on the workers.
 
 
-def _write_part(shard: Shard, users: Array, name: str, model: RatingsModel, n: int, folder: Path) -> int:
+def _write_part(shard: Shard, users: Array, name: str, model: RatingsModel, n: int, folder: Path) -> None:
     lister, writers = Lister(model), list[pq.ParquetWriter]()
-    with using_threads(get_worker().state.nthreads), ExitStack() as files:
+    with using_threads(worker_threads()), ExitStack() as files:
         for block in slices(len(users), _USERS_PER_GROUP):
             tables = _vectors_and_lists(lister, users[block], shard.matrix[block], min(n, len(model.items)))
             writers = writers or [
@@ -108,7 +104,6 @@ def _write_part(shard: Shard, users: Array, name: str, model: RatingsModel, n: i
             ]
             for writer, table in zip(writers, tables, strict=True):
                 writer.write_table(table)
-    return len(users)
 
 
 def _vectors_and_lists(lister: Lister, users: Array, own: Any, n: int) -> tuple[pa.Table, pa.Table]:
