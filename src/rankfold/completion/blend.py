@@ -32,10 +32,11 @@ class HiddenCells:
         self._shape, self._cells = array.shape, np.nonzero(groups)
         self._truth, self._groups = array[self._cells], groups[self._cells]
         self._n_gaps = len(np.unique(self._groups))
+        self.can_judge = self._n_gaps > 1
 
-    def prefer(self, trial: WeighedFits, incumbent: WeighedFits) -> bool:
+    def prefer(self, trial: WeighedFits, incumbent: WeighedFits, share: float = HELPS) -> bool:
         """With nothing to judge by, the more thorough fit is trusted."""
-        return self._n_gaps < 2 or wins(np.abs(trial.misses), HELPS * np.abs(incumbent.misses), self._groups)
+        return not self.can_judge or wins(np.abs(trial.misses), share * np.abs(incumbent.misses), self._groups)
 
     def weigh(self, fits: dict[Axes, Fit]) -> WeighedFits:
         """Those with next to no share are left out."""
@@ -53,6 +54,8 @@ class HiddenCells:
 
     def _weights(self, misses: Array, deviations: Array) -> Array:
         """The most probable ones, if the average's misses are Gaussian."""
+        if len(misses) == 1:
+            return np.ones(1)
         from scipy.optimize import minimize  # slow to import
 
         scaled, even = misses / (np.abs(misses).max() or 1), shares_of(np.ones(len(misses)), deviations)

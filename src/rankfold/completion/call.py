@@ -115,7 +115,8 @@ def complete(
         if getattr(X, "ndim", 2) > 2 and not scipy.sparse.issparse(X):
             if method != "auto" or resumable:
                 raise InputError(f"An array with {X.ndim} axes needs method='auto' and no checkpoint. Or reshape it.")
-            return delivered(complete_array(on_host(fetched(X)), fetched(weights), loss, init, rng, request.solved))
+            array, limits = on_host(fetched(X)), None if rank or max_rank else request.limits(0.0)
+            return delivered(complete_array(array, fetched(weights), loss, init, rng, request.solved, limits))
         if is_complex:
             if method != "auto":
                 check_rank_fits(rank, X.shape)
@@ -147,11 +148,14 @@ class CompletionRequest(NamedTuple):
     published: dict[str, Any]
     features: tuple[Array | None, Array | None] = None, None
 
+    def limits(self, tol: float) -> Limits:
+        return Limits(max_iter=MAX_ITER if self.max_iter is None else self.max_iter, tol=tol, callback=self.callback)
+
     def solved(self, X: Any, weights: Any, init: Any, sweeps: int | None = None) -> Fit:
         """A real matrix. With `sweeps`, only a first look of that length."""
         entries, method = as_entries(X), self.method
         tol = (1e-7 if entries.itemsize == 4 else 1e-12) if self.tol is None else self.tol
-        limits = Limits(max_iter=MAX_ITER if self.max_iter is None else self.max_iter, tol=tol, callback=self.callback)
+        limits = self.limits(tol)
         data = weighted(entries, weights, self.loss)
         default = DefaultMethod(
             self.rank, self.max_rank, self.rng, Assumptions(data.likelihood, features=self.features)

@@ -1,9 +1,10 @@
 """An array with three or more axes, completed by choosing and averaging its unfoldings (docs/completion.md).
 
-An array of low rank, in any of the usual senses, has unfoldings of low rank, but they differ several times over in how
-well they predict. With some cells hidden, each is fitted briefly and weighed. Two trials follow: the whole default
-method, for one unfolding after another while it wins; and coupling, in which each is refitted with the average's fills
-as faint entries, and so learns what the others have seen. At last those that count are given the hidden cells too.
+Some cells are hidden, and the separable model is tried first. It stands if it clearly beats a glance at an unfolding.
+Otherwise: an array of low rank, in any of the usual senses, has unfoldings of low rank, but they differ several times
+over in how well they predict. Each is fitted briefly and weighed. Two trials follow: the whole default method, for one
+unfolding after another while it wins; and coupling, in which each is refitted with the average's fills as faint
+entries, and so learns what the others have seen. At last those that count are given the hidden cells too.
 """
 
 import math
@@ -17,15 +18,18 @@ import numpy as np
 from rankfold.base.arrays import Array
 from rankfold.completion.blend import HiddenCells
 from rankfold.completion.identifiability import has_too_few_entries
+from rankfold.completion.separable import Separable, suits
 from rankfold.core.array_fit import ArrayFit, Axes, Unfolding, averaged, real_shape
-from rankfold.core.fit import Fit
+from rankfold.core.fit import Fit, solve
 from rankfold.core.holdout import hide_like_gaps
 from rankfold.core.likelihoods import LIKELIHOODS
-from rankfold.core.loop import HISTORY, StopReason, continued
+from rankfold.core.loop import HISTORY, Limits, StopReason, continued
+from rankfold.core.starts import leading_triplets
 from rankfold.data.entries.triplets import no_entries_error
 from rankfold.errors import InputError
 
-_BRIEF_SWEEPS, _FURTHER_SWEEPS = 25, 12
+_GLANCE_SWEEPS, _BRIEF_SWEEPS, _FURTHER_SWEEPS = 8, 25, 12
+_CLEARLY = 0.9  # of a glance's misses
 _MOST_UNFOLDINGS = 15  # all those of five axes
 _FILL_WEIGHT = 0.1  # of a fill, as a share of an entry's; from 0.03 to 0.15 it hardly matters
 _DOMINANT = 0.9  # an unfolding with this share has nothing to learn from the others
@@ -34,9 +38,12 @@ _QUANTILES = 201
 
 
 def complete_array(
-    X: Any, weights: Any, loss: str, init: Any, rng: np.random.Generator, solve: Callable[..., Fit]
+    X: Any, weights: Any, loss: str, init: Any, rng: np.random.Generator, solve: Callable[..., Fit], limits: Limits | None
 ) -> ArrayFit:
-    """`solve(X, weights, init, sweeps)` completes a matrix: by the default method, or for at most `sweeps`."""
+    """`solve(X, weights, init, sweeps)` completes a matrix: by the default method, or for at most `sweeps`.
+
+    `limits` are for the separable model, or None if the user limits the rank, which only unfoldings have.
+    """
     array = _as_array(X, "X", "fiubc")
     shape, dtype = array.shape, array.dtype
     if weights is not None:
@@ -57,7 +64,7 @@ def complete_array(
         raise InputError(f"For an array, init must be an ArrayFit of the same shape and type, {shape}.")
     search = _UnfoldingSearch(array, weights, groups, solve)
     with suppress(_Stopped):
-        search.run(_candidates(array.shape, len(shape)), init.unfoldings if init else {})
+        search.run(_candidates(array.shape, len(shape)), init.unfoldings if init else {}, None if kind else limits)
     best, first = search.best, next(iter(search.best.fits.values()))
     # An exact fit's misses are rounding, and a likelihood's intervals are not those of a deviation.
     calibrated = best.misses.size and first.stop_reason is not StopReason.CONVERGED and not first.likelihood
@@ -82,13 +89,36 @@ class _UnfoldingSearch:
     """`best` is an answer after any fit."""
 
     def __init__(self, array: Array, weights: Array | None, groups: Array, solve: Callable[..., Fit]) -> None:
-        self._array, self._weights, self._solve = array, weights, solve
+        self._array, self._weights, self._groups, self._solve = array, weights, groups, solve
         self._hidden, self._given = HiddenCells(array, groups), np.where(groups > 0, np.nan, array)
         self.history, self.stop_reason = np.empty(0, HISTORY), StopReason.NOISE_FLOOR
         self.noise: float | None = None
         """Set if the fits are coupled, since their own then counts the fills."""
 
-    def run(self, candidates: list[Axes], starts: dict[Axes, Fit]) -> None:
+    def run(self, candidates: list[Axes], starts: dict[Axes, Fit], limits: Limits | None) -> None:
+        """`limits` are the separable model's, or None if it is not to be tried."""
+        shape, seen = self._array.shape, ~np.isnan(self._given)
+        if not (limits and self._hidden.can_judge and suits(shape)):
+            return self._fit_unfoldings(candidates, starts)
+        solver = Separable(self._array, self._weights, self._groups > 0, Unfolding(shape, candidates[0]))
+        pattern = solver.unfolding.of(seen)
+
+        def separable_fits() -> dict[Axes, Fit]:
+            return {candidates[0]: self._noted(solve(solver, limits, "auto", (pattern.sum(1), pattern.sum(0))))}
+
+        self.best = separable = self._hidden.weigh(separable_fits())
+        if stands := separable.fits[candidates[0]].stop_reason is StopReason.NOISE_FLOOR:
+            columns = _strongest_rival(candidates, seen, solver.residuals())
+            glance = self._fit(self._given, self._weights, columns, None, _GLANCE_SWEEPS)
+            stands = self._hidden.prefer(separable, self._hidden.weigh({columns: glance}), _CLEARLY)
+        if not stands:
+            self._fit_unfoldings(candidates, starts)
+            stands = self.stop_reason is StopReason.NOISE_FLOOR and self._hidden.prefer(separable, self.best)
+        if stands and not self._is_stopped:
+            solver.reveal()
+            self.best, self.noise = separable._replace(fits=separable_fits()), None
+
+    def _fit_unfoldings(self, candidates: list[Axes], starts: dict[Axes, Fit]) -> None:
         fits: dict[Axes, Fit] = {}
         for columns in candidates:
             fits[columns] = self._fit(self._given, self._weights, columns, starts.get(columns), _BRIEF_SWEEPS)
@@ -135,7 +165,9 @@ class _UnfoldingSearch:
         if self._is_stopped:
             raise _Stopped
         unfolded = Unfolding(array.shape, columns).of
-        fit = self._solve(unfolded(array), None if weights is None else unfolded(weights), start, sweeps)
+        return self._noted(self._solve(unfolded(array), None if weights is None else unfolded(weights), start, sweeps))
+
+    def _noted(self, fit: Fit) -> Fit:
         self.history = continued(self.history, fit.history)
         if fit.stop_reason in (StopReason.INTERRUPTED, StopReason.CALLBACK):
             self.stop_reason = fit.stop_reason
@@ -149,6 +181,18 @@ def _candidates(shape: tuple[int, ...], n_axes: int) -> list[Axes]:
     unfoldings = sorted((Unfolding(shape[:n_axes], chosen) for chosen in splits), key=lambda one: -min(one.shape))
     shorter = [one.sides[one.shape[1] <= one.shape[0]] for one in unfoldings[:_MOST_UNFOLDINGS]] or [(0,)]
     return [(*columns, *range(n_axes, len(shape))) for columns in shorter]
+
+
+def _strongest_rival(candidates: list[Axes], seen: Array, residuals: Array) -> Axes:
+    """Among those that can fill whole missing fibres, the one in which the residuals look the least like noise."""
+
+    def promise(columns: Axes) -> tuple[float, float]:
+        unfolding = Unfolding(seen.shape, columns)
+        empty = sum(np.mean(~unfolding.of(seen).any(side)) for side in (0, 1))
+        largest = leading_triplets(unfolding.of(residuals), 1, np.random.default_rng(0), rough=True)[1][0]
+        return -round(empty, 2), largest / np.sqrt(unfolding.shape).sum()
+
+    return max(candidates, key=promise)
 
 
 def _stop_reason(leader: Fit, *, alone: bool) -> StopReason:

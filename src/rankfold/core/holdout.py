@@ -68,10 +68,11 @@ def hide_like_gaps(missing: Array, rng: np.random.Generator, *, evenly: bool = F
     shape, gaps = np.array(missing.shape), np.flatnonzero(missing)
     wanted = _hidden_share(missing.size - len(gaps)) * missing.size
     sampled = np.column_stack(np.unravel_index(rng.choice(gaps, _SAMPLED_GAPS if gaps.size else 0), missing.shape))
-    # Nothing predicts a slice that is missing whole, so its copies would tell no two fits apart.
-    boxes = [box for box in (_box_around(cell, missing) for cell in sampled) if np.sum(box < shape) > 1]
-    kinds, counts = np.unique(boxes or [np.ones_like(shape)], axis=0, return_counts=True)
     others = [(*range(axis), *range(axis + 1, missing.ndim)) for axis in range(missing.ndim)]
+    boxes = np.array([_box_around(cell, missing, others) for cell in sampled.tolist()], int).reshape(-1, missing.ndim)
+    # Nothing predicts a slice that is missing whole, so its copies would tell no two fits apart.
+    boxes = boxes[np.sum(boxes < shape, 1) > 1]
+    kinds, counts = np.unique(boxes if len(boxes) else [np.ones_like(shape)], axis=0, return_counts=True)
     chances = [_chances(missing.mean(axes) * (not evenly)) for axes in others]
     groups, made = np.zeros(missing.shape, np.int32), 0
     for box, volume in zip(kinds, wanted * counts / counts.sum(), strict=True):
@@ -106,17 +107,16 @@ def _leaves_some(positions: tuple[Array, Array], hidden: Array) -> Array:
     return rows & cols
 
 
-def _box_around(cell: Array, missing: Array) -> Array:
+def _box_around(cell: list[int], missing: Array, others: list[tuple[int, ...]]) -> list[int]:
     """The extents of a box of missing cells, stretched each time along the axis of which it then spans the most."""
     box, axes = [slice(at, at + 1) for at in cell], list(range(missing.ndim))
 
     def stretched(axis: int) -> tuple[float, int, slice]:
-        line = np.moveaxis(missing[(*box[:axis], slice(None), *box[axis + 1 :])], axis, 0)
-        ends = np.flatnonzero(np.r_[True, ~line.all(tuple(range(1, line.ndim))), True]) - 1
-        after = np.searchsorted(ends, cell[axis])
-        return (ends[after] - ends[after - 1] - 1) / len(line), axis, slice(ends[after - 1] + 1, ends[after])
+        line = missing[(*box[:axis], slice(None), *box[axis + 1 :])].all(others[axis]).tobytes() + b"\0"
+        low, high = line.rfind(0, 0, cell[axis]) + 1, line.find(0, cell[axis])
+        return (high - low) / (len(line) - 1), axis, slice(low, high)
 
     while axes:
         _, axis, box[axis] = max(map(stretched, axes))
         axes.remove(axis)
-    return np.array([side.stop - side.start for side in box])
+    return [side.stop - side.start for side in box]
