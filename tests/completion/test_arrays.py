@@ -1,5 +1,7 @@
 """`complete` on arrays with three or more axes, and on complex entries."""
 
+from functools import reduce
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -38,7 +40,7 @@ def test_an_exact_array_is_recovered(shape, is_complex):
     assert relative_error(fit.to_dense(), truth) < 1e-8
 
 
-def test_the_average_beats_every_unfolding_alone_and_its_intervals_cover(cube):
+def test_the_answer_beats_every_unfolding_alone_and_its_intervals_cover(cube):
     truth, noisy, X, fit = cube
     gaps = np.isnan(X)
     for axis, length in enumerate(X.shape):
@@ -57,12 +59,54 @@ def test_whole_missing_fibres_are_filled_from_the_other_axes(axis):
     assert relative_error(rf.complete(np.where(gaps, np.nan, X)).to_dense()[gaps], truth[gaps]) < 0.06
 
 
+def separable_draw(shape, rng):
+    """A Gaussian array whose covariance along each axis is smooth, and that covariance."""
+    parts = [np.exp(-np.abs(np.subtract.outer(*[np.arange(length)] * 2)) / 4) for length in shape]
+    covariance = reduce(np.kron, parts)
+    return (np.linalg.cholesky(covariance) @ rng.standard_normal(len(covariance))).reshape(shape), covariance
+
+
+def test_a_smooth_array_is_filled_in_few_sweeps_nearly_as_by_its_true_covariance():
+    rng = np.random.default_rng(0)
+    truth, covariance = separable_draw((12, 11, 10), rng)
+    noisy, gaps = truth + 0.05 * rng.standard_normal(truth.shape), rng.random(truth.shape) < 0.4
+    seen = ~gaps.ravel()
+    gains = np.linalg.solve(covariance[seen][:, seen] + 0.05**2 * np.eye(seen.sum()), noisy[~gaps])
+    fit = rf.complete(np.where(gaps, np.nan, noisy))
+    best = relative_error(covariance[~seen][:, seen] @ gains, truth[gaps])
+    assert relative_error(fit.to_dense()[gaps], truth[gaps]) < 1.3 * best
+    assert fit.n_iter < 50
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1e-150, 0), (1e150, 0), (1, 1e9)])
+def test_an_arrays_units_do_not_matter(cube, scale, offset):
+    truth, _, X, fit = cube
+    moved = (rf.complete(scale * X + offset).to_dense() - offset) / scale
+    assert relative_error(moved, truth) < 1.1 * relative_error(fit.to_dense(), truth)
+
+
+@pytest.mark.parametrize("columns", [(2, 3), (1, 3), (1, 2)])
+def test_an_array_of_low_rank_in_only_one_unfolding(columns):
+    rng = np.random.default_rng(1)
+    matrix = rng.standard_normal((64, 3)) @ rng.standard_normal((3, 64))
+    truth = np.moveaxis(matrix.reshape(8, 8, 8, 8), (2, 3), columns)
+    fit = rf.complete(np.where(rng.random(truth.shape) < 0.4, np.nan, truth + 0.1 * rng.standard_normal(truth.shape)))
+    assert relative_error(fit.to_dense(), truth) < 0.05
+
+
+def test_a_slice_with_no_entry_gets_typical_values(cube):
+    pattern = 5 * cube[0][0]
+    X = cube[2] + pattern
+    X[7] = np.nan
+    assert relative_error(rf.complete(X).to_dense()[7], pattern) < 0.3
+
+
 def test_positions_broadcast_and_are_checked(cube):
     fit = cube[-1]
     np.testing.assert_allclose(fit.predict(3, np.arange(20)[:, None], [0, 5]), fit.to_dense()[3][:, [0, 5]])
     assert fit.predict(1, 2, 3) == pytest.approx(fit.to_dense()[1, 2, 3])
     assert fit.interval([], [], [])[0].shape == (0,)
-    for indices, message in [((0, 0), "3 axes"), ((0, 20, 0), "axis 1 must lie"), ((0, 0, 0.5), "integers")]:
+    for indices, message in [((0, 0), "3 axes"), ((0, 20, 0), "axis 1 must lie"), ((0, 0, 0.5), "integer positions")]:
         with pytest.raises(rf.InputError, match=message):
             fit.predict(*indices)
 
@@ -101,7 +145,7 @@ def test_a_callback_stops_an_array_and_init_goes_on(cube):
 
 
 @pytest.mark.filterwarnings("ignore::rankfold.errors.ConvergenceWarning")
-@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 2, 2), (1, 5, 1), (2, 1, 3, 2)])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 2, 2), (1, 5, 1), (2, 1, 3, 2), (9, 8, 7)])
 def test_tiny_and_constant_arrays(shape):
     X = np.full(shape, 2.5)
     X.flat[1::3] = np.nan

@@ -18,8 +18,6 @@ class WeighedFits(NamedTuple):
     fits: dict[Axes, Fit]
     """The one with the most say is first."""
     weights: Array
-    shares: Array
-    """Of each fit in the average, over the hidden cells."""
     misses: Array
     deviations: Array
     """Both of the average, at each hidden cell."""
@@ -41,7 +39,7 @@ class HiddenCells:
     def weigh(self, fits: dict[Axes, Fit]) -> WeighedFits:
         """Those with next to no share are left out."""
         if not self._n_gaps:
-            return WeighedFits(dict(list(fits.items())[:1]), np.ones(1), np.ones(1), np.empty(0), np.empty(0))
+            return WeighedFits(dict(list(fits.items())[:1]), np.ones(1), np.empty(0), np.empty(0))
         cells = {columns: Unfolding(self._shape, columns).cells(self._cells) for columns in fits}
         misses = np.array([fit.predict(*cells[columns]) - self._truth for columns, fit in fits.items()])
         deviations = np.array([fit.posterior.deviation(*cells[columns]) for columns, fit in fits.items()])
@@ -50,7 +48,7 @@ class HiddenCells:
         misses, deviations, items = misses[kept], deviations[kept], list(fits.items())
         shares = shares_of(weights := self._weights(misses, deviations), deviations)
         averages = (shares * misses).sum(0), (shares * deviations).sum(0)
-        return WeighedFits(dict(items[at] for at in kept), weights, shares.mean(1), *averages)
+        return WeighedFits(dict(items[at] for at in kept), weights, *averages)
 
     def _weights(self, misses: Array, deviations: Array) -> Array:
         """The most probable ones, if the average's misses are Gaussian."""

@@ -3,7 +3,8 @@
 This is a Tucker model with its core integrated out. In the eigenvectors of those matrices the prior is diagonal, with
 variances λ. Scattered entries tell of each coefficient as if it had been seen once, under a noise τ that has a closed
 form. That gives a preconditioner for the posterior mean, and MacKay's update for the covariances. The approximation
-fails where whole fibres are missing, so hidden cells end the fit and the caller judges it. Variances here are in units
+fails where whole fibres are missing, so hidden cells end the fit and the caller judges it. Each slice has a noise
+level, by which it is divided. Variances here are in units
 of the data's.
 """
 
@@ -17,15 +18,17 @@ import numpy as np
 from rankfold.base.arrays import Array
 from rankfold.core.array_fit import Unfolding
 from rankfold.core.loop import Estimate, Step, StopReason
+from rankfold.data.entries.grouped import standard_units
 
 _LONGEST = 2000  # the sum of the axes' lengths, which is the work for each cell
 _FIRST_NOISE, _FIRST_FLOOR = 0.5, 0.1  # the second of an axis's eigenvalues, which average 1
 _LEAST_NOISE = 0.03  # as a share of a left-out entry's variance; less predicts no better, and slows the solves
-_TURN = 0.5  # of a Newton step on the eigenvectors, since all axes turn at once
+_TURN = 0.5  # of a full step on eigenvectors and levels, since all axes move at once
+_INERTIA, _PRIOR_ENTRIES = 10, 30  # imagined coefficients that confirm an eigenvalue, and entries that confirm a level
 _FEWEST_STEPS, _MOST_STEPS, _ACCURACY = 3, 40, 0.07  # of conjugate gradients; the last in left-out deviations
-_SETTLED = 0.99  # of the misses on hidden cells, a sweep
+_SETTLED = 0.98  # of the misses on hidden cells, in two sweeps
 _PRECISE = 0.02  # a miss below this may be the prior's doing, and the data exact
-_MOST_SWEEPS = 30
+_MOST_SWEEPS, _LAST_SWEEPS = 30, 3  # without the hidden cells, and then with them
 _FAINT = 0.01  # of the noise that a direction can absorb
 
 
@@ -38,6 +41,8 @@ class _Model(NamedTuple):
     bases: list[Array]
     spectra: list[Array]
     noise: float
+    levels: list[Array]
+    """Of the noise in each slice, along each axis. The rest is of the array divided by their outer product."""
     mean: Array
 
 
@@ -47,55 +52,69 @@ class Separable:
     def __init__(self, array: Array, weights: Array | None, hidden: Array, unfolding: Unfolding) -> None:
         self.unfolding, self._hidden, seen = unfolding, np.flatnonzero(hidden), ~np.isnan(array)
         values = array[seen].astype(float)
-        self._centre, size = values.mean(), np.abs(values).max() or 1.0
-        self._unit = size * np.std(values / size) or size
+        self._centre, spread = standard_units(values)
+        self._unit = spread or abs(self._centre) or 1.0
         self._values, self._all_weights = np.zeros((2, *array.shape), np.float32)
         self._values[seen] = (values - self._centre) / self._unit
         self._all_weights[seen] = 1 if weights is None else weights[seen] / weights[seen].mean()
         self._take(self._all_weights * ~hidden)
         spectra, bases = zip(*(self._first_axis(axis) for axis in range(array.ndim)), strict=True)
-        self._best = self._next = _Model(list(bases), list(spectra), _FIRST_NOISE, np.zeros_like(self._values))
-        self._miss, self._last_blur, self._sweeps, self._is_revealed = np.inf, 1.0, 0, False
+        levels = [np.ones(length) for length in array.shape]
+        self._best = self._next = _Model(list(bases), list(spectra), _FIRST_NOISE, levels, np.zeros_like(self._values))
+        self._misses, self._last_blur, self._is_revealed = [np.inf] * 2, 1.0, False
 
     def reveal(self) -> None:
-        """The next step fits the hidden cells too, under the covariances that did best without them, and is the last."""
+        """A last few steps fit the hidden cells too, from the model that did best without them."""
         self._take(self._all_weights)
-        self._next, self._is_revealed = self._best, True
+        self._next, self._misses, self._is_revealed = self._best, [], True
 
     def residuals(self) -> Array:
         """Weighted, and 0 in the gaps."""
-        return self._weights * (self._values - self._best.mean)
+        return self._weights * (self._values - self._best.mean) / _outer(self._best.levels)
 
     def step(self) -> Step:
-        model, self._sweeps = self._next, self._sweeps + 1
-        variances = reduce(np.multiply.outer, (spectrum.astype(np.float32) for spectrum in model.spectra)).clip(1e-20)
+        model = self._next
+        variances, scales = _outer(model.spectra).clip(1e-20), _outer(model.levels)
         blur, left_out = self._blur(variances, model.noise)
-        mean, core = self._posterior_mean(model, variances, left_out)
+        mean, core = self._posterior_mean(model, scales, variances, left_out)
         errors = self._values - mean
-        squares, miss = np.vdot(errors, self._weights * errors) / self._count, np.abs(errors.flat[self._hidden]).mean()
-        residual = math.sqrt(squares) * self._unit / math.hypot(self._unit, self._centre)
-        before, reason = self._miss, None
-        if self._is_revealed or miss < before:
-            self._best, self._miss = model._replace(mean=mean), miss
-        if self._is_revealed:
-            reason = StopReason.NOISE_FLOOR
-        elif not miss < _SETTLED * before or self._sweeps == _MOST_SWEEPS:
-            reason = StopReason.NOISE_FLOOR if self._miss > _PRECISE else StopReason.STALLED
-        else:
-            noise = max(float(squares) / model.noise, _LEAST_NOISE) * left_out
-            self._next = _Model(*_learned(model, core / np.sqrt(variances), variances / (variances + blur)), noise, mean)
+        squares, miss = self._weights * (errors / scales) ** 2, np.abs(errors.flat[self._hidden]).mean()
+        residual = math.sqrt(np.vdot(errors, self._weights * errors) / self._count) / math.hypot(
+            1, self._centre / self._unit
+        )
+        if self._is_revealed or miss < min(self._misses):
+            self._best = model._replace(mean=mean)
+        self._misses.append(miss)
+        if not (reason := self._stop_reason()):
+            noise = max(float(squares.sum()) / self._count / model.noise, _LEAST_NOISE) * left_out
+            whitened, determined = core / np.sqrt(variances), variances / (variances + blur)
+            axes = (
+                _learned(model, axis, whitened, determined, squares, self._counts[axis]) for axis in range(mean.ndim)
+            )
+            bases, spectra, levels = map(list, zip(*axes, strict=True))
+            self._next = _Model(bases, spectra, noise, levels, mean)
         return Step(residual, min(self.unfolding.shape), reason)
 
     def estimate(self) -> Estimate:
-        matrix = self.unfolding.of(self._best.mean) + self._centre / self._unit
+        matrix = self.unfolding.of(self._best.mean).astype(float)
         energies, axes = np.linalg.eigh(matrix.T @ matrix)
-        kept = energies > _FAINT * self._best.noise * sum(matrix.shape)
-        axes, sizes = axes[:, kept][:, ::-1], (energies[kept][::-1] / self._unit**2) ** 0.25
-        return Estimate(matrix @ (axes / sizes), axes * (sizes * self._unit), math.sqrt(self._best.noise) * self._unit)
+        axes = axes[:, energies > _FAINT * self._best.noise * sum(matrix.shape)]
+        left = np.column_stack([np.full(len(matrix), self._centre), matrix @ axes * self._unit])
+        right, root = np.column_stack([np.ones(len(axes)), axes]), math.sqrt(self._unit)
+        return Estimate(left / root, right * root, math.sqrt(self._best.noise) * self._unit)
+
+    def _stop_reason(self) -> StopReason | None:
+        misses = self._misses
+        if self._is_revealed:
+            return StopReason.NOISE_FLOOR if len(misses) == _LAST_SWEEPS else None
+        if misses[-1] < _SETTLED * misses[-3] and len(misses) < _MOST_SWEEPS:
+            return None
+        return StopReason.NOISE_FLOOR if min(misses) > _PRECISE else StopReason.STALLED
 
     def _take(self, weights: Array) -> None:
         given = weights[weights > 0]
         self._weights, self._count, self._sample = weights, len(given), given[:: 1 + len(given) // 1000]
+        self._counts = [_slice_sums(weights > 0, axis) for axis in range(weights.ndim)]
 
     def _first_axis(self, axis: int) -> tuple[Array, Array]:
         """The covariance of two slices over the cells that they share. With few, it is that of a typical pair."""
@@ -115,12 +134,12 @@ class Separable:
         self._last_blur = blur
         return blur, noise + unknown
 
-    def _posterior_mean(self, model: _Model, variances: Array, left_out: float) -> tuple[Array, Array]:
+    def _posterior_mean(self, model: _Model, scales: Array, variances: Array, left_out: float) -> tuple[Array, Array]:
         """In cells and in the eigenvectors, by preconditioned conjugate gradients from the model's last mean."""
         into = [basis.astype(np.float32) for basis in model.bases]
-        back, mean, damping = [basis.T for basis in into], model.mean.copy(), model.noise / variances
+        back, mean, damping = [basis.T for basis in into], model.mean / scales, model.noise / variances
         core, scaling = _mode_products(mean, into), 1 / (self._count / mean.size + damping)
-        gradient = _mode_products(self._weights * (self._values - mean), into) - damping * core
+        gradient = _mode_products(self._weights * (self._values / scales - mean), into) - damping * core
         direction = scaling * gradient
         energy = np.vdot(gradient, direction)
         for count in range(1, _MOST_STEPS + 1):
@@ -136,26 +155,38 @@ class Separable:
             gradient -= length * product
             before, energy = energy, np.vdot(gradient, scaled := scaling * gradient)
             direction = scaled + energy / before * direction
-        return mean, core
+        return mean * scales, core
 
 
-def _learned(model: _Model, whitened: Array, determined: Array) -> tuple[list[Array], list[Array]]:
-    """New bases and spectra, from the coefficients over their prior deviations and how far the data determine each.
+def _learned(
+    model: _Model, axis: int, whitened: Array, determined: Array, squares: Array, counts: Array
+) -> tuple[Array, Array, Array]:
+    """An axis's next basis, spectrum and levels.
 
-    An eigenvalue follows the ratio of its coefficients' energy to their determined share. An eigenvector turns toward
-    the weaker ones whose coefficients covary with its own. Each axis takes its share of the common change of scale.
+    `whitened` has the coefficients over their prior deviations, and `determined` how far the data determine each. An
+    eigenvalue follows the ratio of the two, less the other axes' part of the common change. An eigenvector turns toward
+    the weaker ones whose coefficients covary with its own. A level follows its slice's residuals, against those due.
     """
-    bases, spectra, n_axes = [], [], whitened.ndim
-    for axis, (basis, spectrum) in enumerate(zip(model.bases, model.spectra, strict=True)):
-        fibres, identity = _along(whitened, axis), np.eye(len(basis))
-        scatter = fibres @ fibres.T + identity
-        shares = determined.sum(tuple(other for other in range(n_axes) if other != axis)).astype(float) + 1
-        root = np.sqrt(spectrum)[:, None] * (identity + _TURN * np.triu(scatter, 1) / shares[:, None])
-        gains = np.diag(scatter) / shares * (np.trace(scatter) / shares.sum()) ** (1 / n_axes - 1)
-        spectrum, turn = np.linalg.eigh((root * gains) @ root.T)
-        bases.append(basis @ turn)
-        spectra.append(spectrum.clip(1e-7 * spectrum[-1]))
-    return bases, spectra
+    basis, fibres = model.bases[axis], _along(whitened, axis)
+    scatter, shares = fibres @ fibres.T + _INERTIA * np.eye(len(basis)), _slice_sums(determined, axis) + _INERTIA
+    root = np.sqrt(model.spectra[axis])[:, None] * (np.eye(len(basis)) + _TURN * np.triu(scatter, 1) / shares[:, None])
+    gains = np.diag(scatter) / shares * (np.trace(scatter) / shares.sum()) ** (1 / whitened.ndim - 1)
+    found, due = _slice_sums(squares, axis), counts * (basis**2 @ (fibres.shape[1] + _INERTIA - shares).clip(1e-3))
+    due *= found.sum() / due.sum()
+    prior = _PRIOR_ENTRIES * due.sum() / counts.sum() + np.finfo(float).tiny
+    factors = ((found + prior) / (due + prior)) ** (_TURN / 2)
+    factors /= np.exp(np.log(factors).mean())
+    root = basis @ root / factors[:, None]
+    spectrum, basis = np.linalg.eigh((root * gains) @ root.T)
+    return basis, spectrum.clip(1e-7 * spectrum[-1]), model.levels[axis] * factors
+
+
+def _outer(vectors: list[Array]) -> Array:
+    return reduce(np.multiply.outer, (vector.astype(np.float32) for vector in vectors))
+
+
+def _slice_sums(array: Array, axis: int) -> Array:
+    return np.einsum(array, range(array.ndim), [axis], dtype=np.float32).astype(float)
 
 
 def _along(array: Array, axis: int) -> Array:

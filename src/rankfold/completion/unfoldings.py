@@ -1,10 +1,9 @@
-"""An array with three or more axes, completed by choosing and averaging its unfoldings (docs/completion.md).
+"""An array with three or more axes, completed by a separable model or by its unfoldings (docs/arrays.md).
 
-Some cells are hidden, and the separable model is tried first. It stands if it clearly beats a glance at an unfolding.
-Otherwise: an array of low rank, in any of the usual senses, has unfoldings of low rank, but they differ several times
-over in how well they predict. Each is fitted briefly and weighed. Two trials follow: the whole default method, for one
-unfolding after another while it wins; and coupling, in which each is refitted with the average's fills as faint
-entries, and so learns what the others have seen. At last those that count are given the hidden cells too.
+With some cells hidden, the separable model is fitted first, and it stands if it clearly beats a glance at an unfolding.
+Otherwise each unfolding is fitted briefly and weighed, since they differ several times over in how well they predict.
+The whole default method is then tried on one after another while it wins, and their average meets the separable model.
+At last the winner is given the hidden cells too.
 """
 
 import math
@@ -19,7 +18,7 @@ from rankfold.base.arrays import Array
 from rankfold.completion.blend import HiddenCells
 from rankfold.completion.identifiability import has_too_few_entries
 from rankfold.completion.separable import Separable, suits
-from rankfold.core.array_fit import ArrayFit, Axes, Unfolding, averaged, real_shape
+from rankfold.core.array_fit import ArrayFit, Axes, Unfolding, real_shape
 from rankfold.core.fit import Fit, solve
 from rankfold.core.holdout import hide_like_gaps
 from rankfold.core.likelihoods import LIKELIHOODS
@@ -31,14 +30,18 @@ from rankfold.errors import InputError
 _GLANCE_SWEEPS, _BRIEF_SWEEPS, _FURTHER_SWEEPS = 8, 25, 12
 _CLEARLY = 0.9  # of a glance's misses
 _MOST_UNFOLDINGS = 15  # all those of five axes
-_FILL_WEIGHT = 0.1  # of a fill, as a share of an entry's; from 0.03 to 0.15 it hardly matters
-_DOMINANT = 0.9  # an unfolding with this share has nothing to learn from the others
 _EXACT = 1e-6  # a relative residual
-_QUANTILES = 201
+_QUANTILES, _SAMPLED_GAPS = 201, 64
 
 
 def complete_array(
-    X: Any, weights: Any, loss: str, init: Any, rng: np.random.Generator, solve: Callable[..., Fit], limits: Limits | None
+    X: Any,
+    weights: Any,
+    loss: str,
+    init: Any,
+    rng: np.random.Generator,
+    solve: Callable[..., Fit],
+    limits: Limits | None,
 ) -> ArrayFit:
     """`solve(X, weights, init, sweeps)` completes a matrix: by the default method, or for at most `sweeps`.
 
@@ -56,7 +59,7 @@ def complete_array(
     ):
         cell = f"X{outside[0].tolist()} is {array[tuple(outside[0])]:g}"
         raise InputError(f"{cell}, but loss={loss!r} takes {kind.takes}. Recode it, or make it NaN.")
-    groups = hide_like_gaps(missing, rng)
+    groups = hide_like_gaps(missing, rng, samples=_SAMPLED_GAPS)
     if dtype.kind == "c":
         array = np.where(missing[..., None], np.nan, np.stack([array.real, array.imag], -1))
         groups, weights = np.stack([groups] * 2, -1), None if weights is None else np.stack([weights] * 2, -1)
@@ -76,7 +79,7 @@ def complete_array(
         weights=best.weights,
         stop_reason=search.stop_reason,
         history=search.history,
-        noise=(search.noise or first.noise) * math.sqrt(2 if dtype.kind == "c" else 1),
+        noise=first.noise * math.sqrt(2 if dtype.kind == "c" else 1),
         miss_quantiles=np.quantile(ratios, np.linspace(0, 1, _QUANTILES)) if calibrated else np.empty(0),
     )
 
@@ -92,14 +95,13 @@ class _UnfoldingSearch:
         self._array, self._weights, self._groups, self._solve = array, weights, groups, solve
         self._hidden, self._given = HiddenCells(array, groups), np.where(groups > 0, np.nan, array)
         self.history, self.stop_reason = np.empty(0, HISTORY), StopReason.NOISE_FLOOR
-        self.noise: float | None = None
-        """Set if the fits are coupled, since their own then counts the fills."""
 
     def run(self, candidates: list[Axes], starts: dict[Axes, Fit], limits: Limits | None) -> None:
         """`limits` are the separable model's, or None if it is not to be tried."""
         shape, seen = self._array.shape, ~np.isnan(self._given)
         if not (limits and self._hidden.can_judge and suits(shape)):
-            return self._fit_unfoldings(candidates, starts)
+            self._fit_unfoldings(candidates, starts)
+            return
         solver = Separable(self._array, self._weights, self._groups > 0, Unfolding(shape, candidates[0]))
         pattern = solver.unfolding.of(seen)
 
@@ -109,36 +111,34 @@ class _UnfoldingSearch:
         self.best = separable = self._hidden.weigh(separable_fits())
         if stands := separable.fits[candidates[0]].stop_reason is StopReason.NOISE_FLOOR:
             columns = _strongest_rival(candidates, seen, solver.residuals())
-            glance = self._fit(self._given, self._weights, columns, None, _GLANCE_SWEEPS)
+            glance = self._fit(self._given, columns, None, _GLANCE_SWEEPS)
             stands = self._hidden.prefer(separable, self._hidden.weigh({columns: glance}), _CLEARLY)
         if not stands:
             self._fit_unfoldings(candidates, starts)
             stands = self.stop_reason is StopReason.NOISE_FLOOR and self._hidden.prefer(separable, self.best)
         if stands and not self._is_stopped:
             solver.reveal()
-            self.best, self.noise = separable._replace(fits=separable_fits()), None
+            self.best = separable._replace(fits=separable_fits())
 
     def _fit_unfoldings(self, candidates: list[Axes], starts: dict[Axes, Fit]) -> None:
         fits: dict[Axes, Fit] = {}
         for columns in candidates:
-            fits[columns] = self._fit(self._given, self._weights, columns, starts.get(columns), _BRIEF_SWEEPS)
+            fits[columns] = self._fit(self._given, columns, starts.get(columns), _BRIEF_SWEEPS)
             if self._is_stopped:
                 break
         self.best, whole = self._hidden.weigh(fits), {}
         for columns in list(self.best.fits):
             if columns in self.best.fits:
-                whole[columns] = self._fit(self._given, self._weights, columns, starts.get(columns))
-                if not self._wins(self.best.fits | {columns: whole[columns]}):
+                whole[columns] = self._fit(self._given, columns, starts.get(columns))
+                trial = self._hidden.weigh(self.best.fits | {columns: whole[columns]})
+                if not self._hidden.prefer(trial, self.best):
                     break
-        first = next(iter(self.best.fits.values()))
-        if self.best.shares[0] < _DOMINANT and not first.likelihood and self._wins(self._coupled(self._given)):
-            self.noise, self.best = first.noise, self.best._replace(fits=self._coupled(self._array))
-        else:
-            for columns, fit in (fits := self.best.fits).items():
-                if fit is whole.get(columns):
-                    fits[columns] = whole[columns] = self._fit(self._array, self._weights, columns, fit)
-                else:
-                    fits[columns] = self._fit(self._array, self._weights, columns, fit, _FURTHER_SWEEPS)
+                self.best = trial
+        for columns, fit in (fits := self.best.fits).items():
+            if fit is whole.get(columns):
+                fits[columns] = whole[columns] = self._fit(self._array, columns, fit)
+            else:
+                fits[columns] = self._fit(self._array, columns, fit, _FURTHER_SWEEPS)
         if not self._is_stopped:
             leader = next((columns for columns in self.best.fits if columns in whole), next(iter(whole)))
             self.stop_reason = _stop_reason(whole[leader], alone=len(self.best.fits) == 1)
@@ -147,24 +147,10 @@ class _UnfoldingSearch:
     def _is_stopped(self) -> bool:
         return self.stop_reason in (StopReason.INTERRUPTED, StopReason.CALLBACK)
 
-    def _wins(self, fits: dict[Axes, Fit]) -> bool:
-        if won := self._hidden.prefer(trial := self._hidden.weigh(fits), self.best):
-            self.best = trial
-        return won
-
-    def _coupled(self, array: Array) -> dict[Axes, Fit]:
-        gaps, filled = np.isnan(array), array.copy()
-        filled[gaps] = averaged(self.best.fits, self.best.weights, array.shape, np.nonzero(gaps))[0]
-        weights = np.ones(array.shape, np.float32) if self._weights is None else self._weights
-        weights = np.where(gaps, _FILL_WEIGHT * np.median(weights[~gaps]), weights)
-        return {key: self._fit(filled, weights, key, fit, _FURTHER_SWEEPS) for key, fit in self.best.fits.items()}
-
-    def _fit(
-        self, array: Array, weights: Array | None, columns: Axes, start: Fit | None, sweeps: int | None = None
-    ) -> Fit:
+    def _fit(self, array: Array, columns: Axes, start: Fit | None, sweeps: int | None = None) -> Fit:
         if self._is_stopped:
             raise _Stopped
-        unfolded = Unfolding(array.shape, columns).of
+        unfolded, weights = Unfolding(array.shape, columns).of, self._weights
         return self._noted(self._solve(unfolded(array), None if weights is None else unfolded(weights), start, sweeps))
 
     def _noted(self, fit: Fit) -> Fit:

@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 from rankfold.base.archive import write_archive
 from rankfold.base.arrays import Array, check_memory
 from rankfold.base.atomic import PathLike
-from rankfold.core.fit import Fit
+from rankfold.core.fit import Fit, Outcome, checked_positions
 from rankfold.core.loop import HISTORY, StopReason
-from rankfold.errors import InputError, check_level, check_within
+from rankfold.errors import InputError, check_level
 from rankfold.kernels.threads import slices
 
 Axes = tuple[int, ...]
@@ -54,23 +54,8 @@ def shares_of(weights: Array, deviations: Array) -> Array:
     return shares / shares.sum(0)
 
 
-def averaged(
-    fits: dict[Axes, Fit], weights: Array, shape: tuple[int, ...], cells: tuple[Array, ...], level: float | None = None
-) -> Array:
-    """The predictions at these cells, and after them the ends of the intervals if there is a `level`."""
-    result = np.empty((3 if level else 1, cells[0].size))
-    for block in slices(cells[0].size, _BLOCK):
-        answers, deviations = [], []
-        for columns, fit in fits.items():
-            at = Unfolding(shape, columns).cells(tuple(index.flat[block] for index in cells))
-            answers.append([fit.predict(*at), *(fit.interval(*at, level=level) if level else ())])
-            deviations.append(fit.posterior.deviation(*at) if len(fits) > 1 else np.ones(len(at[0])))
-        result[:, block] = np.einsum("uc,uac->ac", shares_of(weights, np.array(deviations)), np.array(answers))
-    return result.reshape(len(result), *cells[0].shape)
-
-
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class ArrayFit:
+class ArrayFit(Outcome):
     """An array with three or more axes, kept as fits to unfoldings of it. It is used as a `Fit` is."""
 
     shape: tuple[int, ...]
@@ -80,22 +65,11 @@ class ArrayFit:
     lie along a further, last axis."""
     weights: Array
     """Of the unfoldings, for `shares_of`."""
-    stop_reason: StopReason
-    history: Array
-    """The sweeps of every unfolding that was tried, one after another."""
     noise: float
     """That of the first unfolding."""
     miss_quantiles: Array
     """Evenly spaced quantiles of the misses on hidden cells, in deviations. Empty if there were none to go by."""
     method = "auto"
-
-    @property
-    def n_iter(self) -> int:
-        return len(self.history)
-
-    @property
-    def converged(self) -> bool:
-        return self.stop_reason.converged
 
     @property
     def rank(self) -> int:
@@ -165,21 +139,22 @@ class ArrayFit:
         )
 
     def _averaged(self, cells: tuple[Array, ...], level: float | None = None) -> Array:
-        return averaged(self.unfoldings, self.weights, real_shape(self.shape, self.dtype), cells, level)
+        """The predictions at these cells, and after them the ends of the intervals if there is a `level`."""
+        result, shape = np.empty((3 if level else 1, cells[0].size)), real_shape(self.shape, self.dtype)
+        for block in slices(cells[0].size, _BLOCK):
+            answers, deviations = [], []
+            for columns, fit in self.unfoldings.items():
+                at = Unfolding(shape, columns).cells(tuple(index.flat[block] for index in cells))
+                answers.append([fit.predict(*at), *(fit.interval(*at, level=level) if level else ())])
+                deviations.append(fit.posterior.deviation(*at) if len(self.weights) > 1 else np.ones(len(at[0])))
+            result[:, block] = np.einsum("uc,uac->ac", shares_of(self.weights, np.array(deviations)), np.array(answers))
+        return result.reshape(len(result), *cells[0].shape)
 
     def _positions(self, indices: tuple[ArrayLike, ...]) -> tuple[Array, ...]:
         if len(indices) != len(self.shape):
             raise InputError(f"Give a position along each of the {len(self.shape)} axes; got {len(indices)}.")
-        given = [np.asarray(index) for index in indices]
-        for axis, index in enumerate(given):
-            if index.size and index.dtype.kind not in "iu":
-                raise InputError(f"Positions along axis {axis} must be integers, not {index.dtype}.")
-            if index.size:
-                check_within(f"Positions along axis {axis}", index.min(), index.max(), self.shape[axis])
-        try:
-            return tuple(np.broadcast_arrays(*(index.astype(np.intp) for index in given)))
-        except ValueError:
-            raise InputError(f"The positions must broadcast; got shapes {[index.shape for index in given]}.") from None
+        named = {f"Indices on axis {axis}": index for axis, index in enumerate(indices)}
+        return tuple(index.astype(np.intp, copy=False) for index in checked_positions(named, self.shape))
 
     def __repr__(self) -> str:
         ranks = {columns: fit.rank for columns, fit in self.unfoldings.items()}

@@ -29,15 +29,29 @@ Result = TypeVar("Result", "Fit", "ArrayFit")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Fit:
+class Outcome:
+    """How a solve ended."""
+
+    stop_reason: StopReason
+    history: Array
+    """A record per sweep: `residual` (relative to the data), `width` of the factors, and `seconds` so far."""
+
+    @property
+    def n_iter(self) -> int:
+        return len(self.history)
+
+    @property
+    def converged(self) -> bool:
+        return self.stop_reason.converged
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Fit(Outcome):
     """A low-rank matrix, kept as `left @ right.conj().T`, with how it was reached and how far to trust it."""
 
     left: Array
     right: Array
     method: str
-    stop_reason: StopReason
-    history: Array
-    """A record per sweep: `residual` (relative to the data), `width` of the factors, and `seconds` so far."""
     noise: float = 0.0
     """The standard deviation of an observation around the low-rank matrix."""
     counts: tuple[Array, Array] | None = None
@@ -61,14 +75,6 @@ class Fit:
         return len(self.left), len(self.right)
 
     @property
-    def n_iter(self) -> int:
-        return len(self.history)
-
-    @property
-    def converged(self) -> bool:
-        return self.stop_reason.converged
-
-    @property
     def loss(self) -> str:
         return self.likelihood.name if self.likelihood else "squared"
 
@@ -90,7 +96,7 @@ class Fit:
                 from rankfold.data.entries.gpu.predictions import predict
 
                 return predict(self, rows, cols)
-        i, j = self._positions(rows, cols)
+        i, j = checked_positions({"rows": rows, "cols": cols}, self.shape)
         return self._mean(queried_dots(self.left, self.right, i, j))
 
     def interval(
@@ -104,7 +110,7 @@ class Fit:
         check_level(level)
         if np.iscomplexobj(self.left):
             raise InputError("Intervals need a real matrix, and this fit is complex. Its `noise` gives their scale.")
-        i, j = self._positions(rows, cols)
+        i, j = checked_positions({"rows": rows, "cols": cols}, self.shape)
         weights = np.asarray(self.weight if weights is None else weights, float)
         if weights.shape not in ((), i.shape) or not np.all((weights > 0) & (weights < np.inf)):
             raise InputError(f"weights must be finite and above 0: one number, or one for each position, {i.shape}.")
@@ -188,20 +194,6 @@ class Fit:
     def _mean(self, products: Array) -> Array:
         return self.likelihood.mean(products) if self.likelihood else products
 
-    def _positions(self, rows: ArrayLike, cols: ArrayLike) -> tuple[Array, Array]:
-        checked = []
-        for name, given, length in zip(("rows", "cols"), map(np.asarray, (rows, cols)), self.shape, strict=True):
-            if given.size and given.dtype.kind not in "iu":
-                raise InputError(f"{name} must be integer positions, not {given.dtype}. Recommender takes raw ids.")
-            if given.size:
-                check_within(name, given.min(), given.max(), length)
-            checked.append(given)
-        try:
-            i, j = np.broadcast_arrays(*checked)
-        except ValueError:
-            raise InputError(f"rows and cols must pair up; got shapes {np.shape(rows)} and {np.shape(cols)}.") from None
-        return i, j
-
     def __repr__(self) -> str:
         return (
             f"Fit(shape={self.shape}, rank={self.rank}, method={self.method!r}, "
@@ -212,6 +204,21 @@ class Fit:
 _SIDES = ("row", "col")
 _PAIRS = {"counts": "iu", "totals": "f", "scales": "f"}  # and the kinds of their values
 _CSR_PARTS = ("data", "indices", "indptr")
+
+
+def checked_positions(named: dict[str, ArrayLike], shape: tuple[int, ...]) -> tuple[Array, ...]:
+    """An array of integers for each axis, broadcast against the others."""
+    given = [np.asarray(index) for index in named.values()]
+    for name, index, length in zip(named, given, shape, strict=True):
+        if index.size and index.dtype.kind not in "iu":
+            raise InputError(f"{name} must be integer positions, not {index.dtype}. Recommender takes raw ids.")
+        if index.size:
+            check_within(name, index.min(), index.max(), length)
+    try:
+        return tuple(np.broadcast_arrays(*given))
+    except ValueError:
+        shapes = " and ".join(str(index.shape) for index in given)
+        raise InputError(f"{' and '.join(named)} must pair up; got shapes {shapes}.") from None
 
 
 class Interrupted(KeyboardInterrupt):

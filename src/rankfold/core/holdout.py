@@ -17,7 +17,6 @@ if TYPE_CHECKING:  # it loads SciPy, which a command that only states errors can
 HELPS = 0.98  # an error above this share of a simple rule's is no gain worth the name
 LEVELS = (0.5, 0.8, 0.9, 0.95)  # of the intervals whose coverage is measured
 _SHARE, _ENOUGH = 0.1, 20_000  # of the observed cells are hidden, but no more than this many
-_SAMPLED_GAPS = 200
 _MOST_FAVOURED = 3  # times the average, so that no slice loses most of what it has
 _SPARSE = 0.05  # with a smaller share observed, a gap has no shape to speak of
 
@@ -59,15 +58,15 @@ class Holdout(NamedTuple):
         return cls(entries.take(~hidden), entries.take(hidden), hidden, groups[hidden])
 
 
-def hide_like_gaps(missing: Array, rng: np.random.Generator, *, evenly: bool = False) -> Array:
+def hide_like_gaps(missing: Array, rng: np.random.Generator, *, evenly: bool = False, samples: int = 200) -> Array:
     """For an array with any number of axes: 0 where a cell is left alone, and elsewhere the number of its made gap.
 
-    The made gaps are copies of the boxes of missing cells around a sample of the real ones. They are put in the slices
+    The made gaps are copies of the boxes of missing cells around `samples` of the real ones. They are put in the slices
     that the real ones favour, or `evenly` where every line must be judged.
     """
     shape, gaps = np.array(missing.shape), np.flatnonzero(missing)
     wanted = _hidden_share(missing.size - len(gaps)) * missing.size
-    sampled = np.column_stack(np.unravel_index(rng.choice(gaps, _SAMPLED_GAPS if gaps.size else 0), missing.shape))
+    sampled = np.column_stack(np.unravel_index(rng.choice(gaps, samples if gaps.size else 0), missing.shape))
     others = [(*range(axis), *range(axis + 1, missing.ndim)) for axis in range(missing.ndim)]
     boxes = np.array([_box_around(cell, missing, others) for cell in sampled.tolist()], int).reshape(-1, missing.ndim)
     # Nothing predicts a slice that is missing whole, so its copies would tell no two fits apart.
