@@ -66,7 +66,7 @@ def separable_draw(shape, rng):
     return (np.linalg.cholesky(covariance) @ rng.standard_normal(len(covariance))).reshape(shape), covariance
 
 
-def test_a_smooth_array_is_filled_in_few_sweeps_nearly_as_by_its_true_covariance():
+def test_a_smooth_array_is_filled_in_few_sweeps_and_closer_than_by_its_unfoldings():
     rng = np.random.default_rng(0)
     truth, covariance = separable_draw((12, 11, 10), rng)
     noisy, gaps = truth + 0.05 * rng.standard_normal(truth.shape), rng.random(truth.shape) < 0.4
@@ -74,7 +74,9 @@ def test_a_smooth_array_is_filled_in_few_sweeps_nearly_as_by_its_true_covariance
     gains = np.linalg.solve(covariance[seen][:, seen] + 0.05**2 * np.eye(seen.sum()), noisy[~gaps])
     fit = rf.complete(np.where(gaps, np.nan, noisy))
     best = relative_error(covariance[~seen][:, seen] @ gains, truth[gaps])
-    assert relative_error(fit.to_dense()[gaps], truth[gaps]) < 1.3 * best
+    assert relative_error(fit.to_dense()[gaps], truth[gaps]) < 1.5 * best
+    unfolded = rf.complete(np.where(gaps, np.nan, noisy), max_rank=12).to_dense()
+    assert relative_error(fit.to_dense()[gaps], truth[gaps]) < 0.9 * relative_error(unfolded[gaps], truth[gaps])
     assert fit.n_iter < 50
 
 

@@ -21,20 +21,26 @@ from rankfold.core.loop import Estimate, Step, StopReason
 from rankfold.data.entries.grouped import standard_units
 
 _LONGEST = 2000  # the sum of the axes' lengths, which is the work for each cell
+_LINKED = 0.8  # of the pairs of slices
 _FIRST_NOISE, _FIRST_FLOOR = 0.5, 0.1  # the second of an axis's eigenvalues, which average 1
 _LEAST_NOISE = 0.03  # as a share of a left-out entry's variance; less predicts no better, and slows the solves
+_ROUNDING = 1e-7  # the least noise that solves in float32 can heed
+_MOST_GAIN = 4  # of an eigenvalue in a sweep; more comes of an unfinished solve
 _TURN = 0.5  # of a full step on eigenvectors and levels, since all axes move at once
-_INERTIA, _PRIOR_ENTRIES = 10, 30  # imagined coefficients that confirm an eigenvalue, and entries that confirm a level
-_FEWEST_STEPS, _MOST_STEPS, _ACCURACY = 3, 40, 0.07  # of conjugate gradients; the last in left-out deviations
+_PRIOR_COEFFICIENTS, _PRIOR_ENTRIES = 3, 30  # imagined ones, which confirm an eigenvalue; and an eigenvector or a level
+_FEWEST_STEPS, _MOST_STEPS, _ACCURACY = 4, 40, 0.07  # of conjugate gradients; the last in left-out deviations
 _SETTLED = 0.98  # of the misses on hidden cells, in two sweeps
 _PRECISE = 0.02  # a miss below this may be the prior's doing, and the data exact
-_MOST_SWEEPS, _LAST_SWEEPS = 30, 3  # without the hidden cells, and then with them
+_MOST_SWEEPS, _LAST_SWEEPS = 30, 4  # without the hidden cells, and then with them
 _FAINT = 0.01  # of the noise that a direction can absorb
 
 
-def suits(shape: tuple[int, ...]) -> bool:
-    """Whether each axis has as many fibres as its length to learn from, and a sweep is cheap."""
-    return max(shape) ** 2 <= math.prod(shape) and sum(shape) <= _LONGEST
+def suits(seen: Array) -> bool:
+    """Whether a sweep is cheap, and each axis's covariance shows in enough fibres, for most pairs of slices."""
+    if max(seen.shape) ** 2 > seen.size or sum(seen.shape) > _LONGEST:
+        return False
+    slices = (_along(seen.astype(np.float32), axis) for axis in range(seen.ndim))
+    return all(np.mean(pattern @ pattern.T > 0) > _LINKED for pattern in slices)
 
 
 class _Model(NamedTuple):
@@ -47,10 +53,10 @@ class _Model(NamedTuple):
 
 
 class Separable:
-    """A `Solver`, whose estimate is the posterior mean as `unfolding`. It stalls if the data may be exact."""
+    """A `Solver`, whose estimate is the posterior mean as this wide `unfolding`. It stalls if the data may be exact."""
 
     def __init__(self, array: Array, weights: Array | None, hidden: Array, unfolding: Unfolding) -> None:
-        self.unfolding, self._hidden, seen = unfolding, np.flatnonzero(hidden), ~np.isnan(array)
+        self._unfolding, self._hidden, seen = unfolding, np.flatnonzero(hidden), ~np.isnan(array)
         values = array[seen].astype(float)
         self._centre, spread = standard_units(values)
         self._unit = spread or abs(self._centre) or 1.0
@@ -61,12 +67,12 @@ class Separable:
         spectra, bases = zip(*(self._first_axis(axis) for axis in range(array.ndim)), strict=True)
         levels = [np.ones(length) for length in array.shape]
         self._best = self._next = _Model(list(bases), list(spectra), _FIRST_NOISE, levels, np.zeros_like(self._values))
-        self._misses, self._last_blur, self._is_revealed = [np.inf] * 2, 1.0, False
+        self._misses, self._last_blur, self._judged = [np.inf] * 2, 1.0, 0.0
 
     def reveal(self) -> None:
         """A last few steps fit the hidden cells too, from the model that did best without them."""
         self._take(self._all_weights)
-        self._next, self._misses, self._is_revealed = self._best, [], True
+        self._next, self._misses, self._judged = self._best, [], min(self._misses) + _ROUNDING
 
     def residuals(self) -> Array:
         """Weighted, and 0 in the gaps."""
@@ -82,30 +88,32 @@ class Separable:
         residual = math.sqrt(np.vdot(errors, self._weights * errors) / self._count) / math.hypot(
             1, self._centre / self._unit
         )
-        if self._is_revealed or miss < min(self._misses):
+        # With no cell hidden, a step is trusted if it changes the answer by less than the answer was seen to miss.
+        if np.abs(mean - self._best.mean).mean() < self._judged if self._judged else miss < min(self._misses):
             self._best = model._replace(mean=mean)
         self._misses.append(miss)
         if not (reason := self._stop_reason()):
-            noise = max(float(squares.sum()) / self._count / model.noise, _LEAST_NOISE) * left_out
+            share = np.clip(float(squares.sum()) / self._count / model.noise, _LEAST_NOISE, 1)
+            noise = max(float(share) * left_out, _ROUNDING)
             whitened, determined = core / np.sqrt(variances), variances / (variances + blur)
             axes = (
                 _learned(model, axis, whitened, determined, squares, self._counts[axis]) for axis in range(mean.ndim)
             )
             bases, spectra, levels = map(list, zip(*axes, strict=True))
             self._next = _Model(bases, spectra, noise, levels, mean)
-        return Step(residual, min(self.unfolding.shape), reason)
+        return Step(residual, min(self._unfolding.shape), reason)
 
     def estimate(self) -> Estimate:
-        matrix = self.unfolding.of(self._best.mean).astype(float)
+        matrix = self._unfolding.of(self._best.mean).T.astype(float)
         energies, axes = np.linalg.eigh(matrix.T @ matrix)
         axes = axes[:, energies > _FAINT * self._best.noise * sum(matrix.shape)]
-        left = np.column_stack([np.full(len(matrix), self._centre), matrix @ axes * self._unit])
-        right, root = np.column_stack([np.ones(len(axes)), axes]), math.sqrt(self._unit)
-        return Estimate(left / root, right * root, math.sqrt(self._best.noise) * self._unit)
+        long = np.column_stack([np.full(len(matrix), self._centre), matrix @ axes * self._unit])
+        short, root = np.column_stack([np.ones(len(axes)), axes]), math.sqrt(self._unit)
+        return Estimate(short * root, long / root, math.sqrt(self._best.noise) * self._unit)
 
     def _stop_reason(self) -> StopReason | None:
         misses = self._misses
-        if self._is_revealed:
+        if self._judged:
             return StopReason.NOISE_FLOOR if len(misses) == _LAST_SWEEPS else None
         if misses[-1] < _SETTLED * misses[-3] and len(misses) < _MOST_SWEEPS:
             return None
@@ -138,24 +146,24 @@ class Separable:
         """In cells and in the eigenvectors, by preconditioned conjugate gradients from the model's last mean."""
         into = [basis.astype(np.float32) for basis in model.bases]
         back, mean, damping = [basis.T for basis in into], model.mean / scales, model.noise / variances
-        core, scaling = _mode_products(mean, into), 1 / (self._count / mean.size + damping)
-        gradient = _mode_products(self._weights * (self._values / scales - mean), into) - damping * core
-        direction = scaling * gradient
-        energy = np.vdot(gradient, direction)
+        density, core = self._count / mean.size, _mode_products(mean, into)
+        pull, scaling = _mode_products(self._weights * (self._values / scales - mean), into), 1 / (density + damping)
+        direction, before = np.zeros_like(core), np.inf
         for count in range(1, _MOST_STEPS + 1):
-            if not energy > 0:
+            gradient = pull - damping * core
+            if not (energy := np.vdot(gradient, scaled := scaling * gradient)) > 0:
                 break
+            direction, before = scaled + energy / np.float32(before) * direction, energy
             change = _mode_products(direction, back)
-            product = _mode_products(self._weights * change, into) + damping * direction
-            length = energy / np.vdot(direction, product)
+            product = _mode_products(self._weights * change, into)
+            length = energy / np.vdot(direction, product + damping * direction)
             core += length * direction
             mean += length * change
+            pull -= length * product
             if count >= _FEWEST_STEPS and length**2 * np.vdot(change, change) < _ACCURACY**2 * left_out * mean.size:
                 break
-            gradient -= length * product
-            before, energy = energy, np.vdot(gradient, scaled := scaling * gradient)
-            direction = scaled + energy / before * direction
-        return mean * scales, core
+        # One more step, in a form that leaves no remainder in coefficients that the prior all but forbids.
+        return mean * scales, scaling * (density * core + pull)
 
 
 def _learned(
@@ -168,10 +176,12 @@ def _learned(
     the weaker ones whose coefficients covary with its own. A level follows its slice's residuals, against those due.
     """
     basis, fibres = model.bases[axis], _along(whitened, axis)
-    scatter, shares = fibres @ fibres.T + _INERTIA * np.eye(len(basis)), _slice_sums(determined, axis) + _INERTIA
-    root = np.sqrt(model.spectra[axis])[:, None] * (np.eye(len(basis)) + _TURN * np.triu(scatter, 1) / shares[:, None])
-    gains = np.diag(scatter) / shares * (np.trace(scatter) / shares.sum()) ** (1 / whitened.ndim - 1)
-    found, due = _slice_sums(squares, axis), counts * (basis**2 @ (fibres.shape[1] + _INERTIA - shares).clip(1e-3))
+    scatter, shares = fibres @ fibres.T, _slice_sums(determined, axis)
+    energies, expected = np.diag(scatter) + _PRIOR_COEFFICIENTS, shares + _PRIOR_COEFFICIENTS
+    turn = np.eye(len(basis)) + _TURN * np.triu(scatter, 1) / (np.maximum(shares, energies) + _PRIOR_ENTRIES)[:, None]
+    root, gains = np.sqrt(model.spectra[axis])[:, None] * turn, (energies / expected).clip(max=_MOST_GAIN)
+    gains *= np.average(gains, weights=expected) ** (1 / whitened.ndim - 1)
+    found, due = _slice_sums(squares, axis), counts * (basis**2 @ (fibres.shape[1] - shares).clip(1e-3))
     due *= found.sum() / due.sum()
     prior = _PRIOR_ENTRIES * due.sum() / counts.sum() + np.finfo(float).tiny
     factors = ((found + prior) / (due + prior)) ** (_TURN / 2)

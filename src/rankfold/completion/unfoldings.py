@@ -2,8 +2,8 @@
 
 With some cells hidden, the separable model is fitted first, and it stands if it clearly beats a glance at an unfolding.
 Otherwise each unfolding is fitted briefly and weighed, since they differ several times over in how well they predict.
-The whole default method is then tried on one after another while it wins, and their average meets the separable model.
-At last the winner is given the hidden cells too.
+The whole default method is then tried on one after another while it wins, and the separable fit joins the average.
+At last those that count are given the hidden cells too.
 """
 
 import math
@@ -99,28 +99,37 @@ class _UnfoldingSearch:
     def run(self, candidates: list[Axes], starts: dict[Axes, Fit], limits: Limits | None) -> None:
         """`limits` are the separable model's, or None if it is not to be tried."""
         shape, seen = self._array.shape, ~np.isnan(self._given)
-        if not (limits and self._hidden.can_judge and suits(shape)):
-            self._fit_unfoldings(candidates, starts)
-            return
-        solver = Separable(self._array, self._weights, self._groups > 0, Unfolding(shape, candidates[0]))
-        pattern = solver.unfolding.of(seen)
+        wide = Unfolding(shape, Unfolding(shape, candidates[0]).sides[0])  # no candidate, so the separable fit's own
 
-        def separable_fits() -> dict[Axes, Fit]:
-            return {candidates[0]: self._noted(solve(solver, limits, "auto", (pattern.sum(1), pattern.sum(0))))}
+        def fit_separable() -> Fit:
+            assert limits
+            return self._noted(solve(solver, limits, "auto", (wide.of(seen).sum(1), wide.of(seen).sum(0))))
 
-        self.best = separable = self._hidden.weigh(separable_fits())
-        if stands := separable.fits[candidates[0]].stop_reason is StopReason.NOISE_FLOOR:
-            columns = _strongest_rival(candidates, seen, solver.residuals())
-            glance = self._fit(self._given, columns, None, _GLANCE_SWEEPS)
-            stands = self._hidden.prefer(separable, self._hidden.weigh({columns: glance}), _CLEARLY)
+        separable, whole, stands = {}, {}, False
+        if limits and self._hidden.can_judge and suits(seen):
+            solver = Separable(self._array, self._weights, self._groups > 0, wide)
+            self.best = self._hidden.weigh(separable := {wide.columns: fit_separable()})
+            if separable[wide.columns].stop_reason is StopReason.NOISE_FLOOR:
+                columns = _strongest_rival(candidates, seen, solver.residuals())
+                glance = self._fit(self._given, columns, None, _GLANCE_SWEEPS)
+                stands = self._hidden.prefer(self.best, self._hidden.weigh({columns: glance}), _CLEARLY)
         if not stands:
-            self._fit_unfoldings(candidates, starts)
-            stands = self.stop_reason is StopReason.NOISE_FLOOR and self._hidden.prefer(separable, self.best)
-        if stands and not self._is_stopped:
-            solver.reveal()
-            self.best = separable._replace(fits=separable_fits())
+            whole = self._search(candidates, starts)
+            self.best = self._hidden.weigh(self.best.fits | separable)
+        for columns, fit in (fits := self.best.fits).items():
+            if columns in separable and not self._is_stopped:
+                solver.reveal()
+                fits[columns] = fit_separable()
+            elif fit is whole.get(columns):
+                fits[columns] = whole[columns] = self._fit(self._array, columns, fit)
+            else:
+                fits[columns] = self._fit(self._array, columns, fit, _FURTHER_SWEEPS)
+        if whole and not self._is_stopped:
+            leader = next((columns for columns in fits if columns in whole), next(iter(whole)))
+            self.stop_reason = _stop_reason(whole[leader], alone=list(fits) == [leader])
 
-    def _fit_unfoldings(self, candidates: list[Axes], starts: dict[Axes, Fit]) -> None:
+    def _search(self, candidates: list[Axes], starts: dict[Axes, Fit]) -> dict[Axes, Fit]:
+        """Set `best` to an average of unfoldings; return the fits by the whole default method, win or lose."""
         fits: dict[Axes, Fit] = {}
         for columns in candidates:
             fits[columns] = self._fit(self._given, columns, starts.get(columns), _BRIEF_SWEEPS)
@@ -134,14 +143,7 @@ class _UnfoldingSearch:
                 if not self._hidden.prefer(trial, self.best):
                     break
                 self.best = trial
-        for columns, fit in (fits := self.best.fits).items():
-            if fit is whole.get(columns):
-                fits[columns] = whole[columns] = self._fit(self._array, columns, fit)
-            else:
-                fits[columns] = self._fit(self._array, columns, fit, _FURTHER_SWEEPS)
-        if not self._is_stopped:
-            leader = next((columns for columns in self.best.fits if columns in whole), next(iter(whole)))
-            self.stop_reason = _stop_reason(whole[leader], alone=len(self.best.fits) == 1)
+        return whole
 
     @property
     def _is_stopped(self) -> bool:
