@@ -148,15 +148,15 @@ class Separable:
         back, mean, damping = [basis.T for basis in into], model.mean / scales, model.noise / variances
         density, core = self._count / mean.size, _mode_products(mean, into)
         pull, scaling = _mode_products(self._weights * (self._values / scales - mean), into), 1 / (density + damping)
-        direction, before = np.zeros_like(core), np.inf
+        direction, before = np.zeros_like(core), math.inf
         for count in range(1, _MOST_STEPS + 1):
             gradient = pull - damping * core
-            if not (energy := np.vdot(gradient, scaled := scaling * gradient)) > 0:
+            if not (energy := float(np.vdot(gradient, scaled := scaling * gradient))) > 0:
                 break
-            direction, before = scaled + energy / np.float32(before) * direction, energy
+            direction, before = scaled + energy / before * direction, energy
             change = _mode_products(direction, back)
             product = _mode_products(self._weights * change, into)
-            length = energy / np.vdot(direction, product + damping * direction)
+            length = energy / float(np.vdot(direction, product + damping * direction))
             core += length * direction
             mean += length * change
             pull -= length * product

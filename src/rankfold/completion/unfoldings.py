@@ -178,7 +178,7 @@ def _strongest_rival(candidates: list[Axes], seen: Array, residuals: Array) -> A
         unfolding = Unfolding(seen.shape, columns)
         empty = sum(np.mean(~unfolding.of(seen).any(side)) for side in (0, 1))
         largest = leading_triplets(unfolding.of(residuals), 1, np.random.default_rng(0), rough=True)[1][0]
-        return -round(empty, 2), largest / np.sqrt(unfolding.shape).sum()
+        return -round(float(empty), 2), largest / np.sqrt(unfolding.shape).sum()
 
     return max(candidates, key=promise)
 
