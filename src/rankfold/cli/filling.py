@@ -1,11 +1,10 @@
 """The work of `rankfold fill`, apart from its flags so that `--help` need not import it."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
-from functools import partial
-from itertools import chain
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NamedTuple
 
@@ -13,11 +12,14 @@ import numpy as np
 
 from rankfold.base.arrays import Array
 from rankfold.base.atomic import replacing
-from rankfold.base.phrases import counted, listed
+from rankfold.base.phrases import counted
 from rankfold.cli import fill_summary
 from rankfold.cli.console import PAGE, check_outputs, progress, say, wrote
+from rankfold.cli.fill_blocks import LargeTable
 from rankfold.errors import ConvergenceWarning, InputError
+from rankfold.io.appending import Appending
 from rankfold.io.frames import dump_frame
+from rankfold.io.grids import Grid
 from rankfold.io.streams import holds_only_numbers, is_pipe, is_standard, suffixes, writing
 from rankfold.io.tables import Table
 from rankfold.schema.arrangement import ArrangedTable
@@ -81,6 +83,10 @@ class FittedTable(NamedTuple):
     arranged: ArrangedTable
     order: Array | None = None
     """With a saved model: the place among its columns of each of the table's."""
+    sample: Table | None = None
+    """If the table is one block of a file: the rows that stand for all of it."""
+    context: tuple[ArrangedTable, slice] | None = None
+    """Its rows with those around them, and which are its own."""
 
     @classmethod
     def fitted(cls, table: Table, settings: DataSettings, time_series: bool | None, **options: Any) -> "FittedTable":
@@ -99,16 +105,43 @@ class FittedTable(NamedTuple):
         order = np.argsort(imputation.arrangement.schema.located(table.cells))
         return cls(table, imputation, imputation.arrangement.read(table.cells, table.given.moved_to(order)), order)
 
+    @property
+    def uses_row_order(self) -> bool:
+        return self.imputation.model.validation.uses_row_order
+
+    def over(self, block: Grid) -> "FittedTable":
+        table = self.table.over(block)
+        given = table.given if self.order is None else table.given.moved_to(self.order)
+        return self._replace(
+            table=table, arranged=self.imputation.arrangement.read(table.cells, given), sample=self.table
+        )
+
+    def among(self, wider: "FittedTable") -> "FittedTable":
+        start = int(wider.table.places.searchsorted(self.table.grid.places[0]))
+        return self._replace(context=(wider.arranged, slice(start, start + len(self.table.rows))))
+
+    def fill(self) -> Array:
+        arranged, own = self.context or (self.arranged, slice(None))
+        return self.finished(self.imputation.fill(arranged)[own])
+
+    def interval(self, level: float) -> list[Array]:
+        arranged, own = self.context or (self.arranged, slice(None))
+        return [self.finished(end[own]) for end in self.imputation.interval(arranged, level)]
+
+    def probabilities(self) -> dict[int, Array]:
+        arranged, own = self.context or (self.arranged, slice(None))
+        return {self.place_of(col): part[own] for col, part in self.imputation.probabilities(arranged).items()}
+
     def finished(self, estimate: Array) -> Array:
         """The table with the estimate in its gaps: rounded, but never past a bound or a limit, nor to zero."""
         table, estimate = self.table, estimate if self.order is None else estimate[:, self.order]
-        rounded, (low, high) = table.rounded(estimate), table.schema.bounds
+        rounded, (low, high) = (usual := self.sample or table).rounded(estimate), table.schema.bounds
         if not np.isnan([low, high]).all():
             rounded = rounded.clip(np.nan_to_num(low, nan=-np.inf), np.nan_to_num(high, nan=np.inf))
         if (censored := table.given.censored) is not None:
             cells, side = (censored.rows, censored.cols), np.where(censored.above, -1, 1)
             rounded[cells] = np.where(side * rounded[cells] > side * censored.limits, estimate[cells], rounded[cells])
-        rows, cols = np.nonzero((rounded == 0) & (estimate > 0) & (np.fmin.reduce(table.values) > 0))
+        rows, cols = np.nonzero((rounded == 0) & (estimate > 0) & (usual.ends[0] > 0))
         rounded[rows, cols] = [float(f"{value:.2g}") for value in estimate[rows, cols]]
         np.copyto(rounded, table.values, where=~np.isnan(table.values))
         return rounded
@@ -119,51 +152,69 @@ class FittedTable(NamedTuple):
 
 
 def learn(
-    table: Table, settings: DataSettings, outputs: FillOutputs, time_series: bool | None, **options: Any
+    table: Table,
+    settings: DataSettings,
+    outputs: FillOutputs,
+    time_series: bool | None,
+    is_sample: bool,
+    **options: Any,
 ) -> FittedTable | None:
     """None if there is no gap, and no output that needs a model."""
+
+    def fitted(table: Table, time_series: bool | None) -> FittedTable:
+        return FittedTable.fitted(table, settings, time_series, places=table.places if is_sample else None, **options)
+
     # A row of bare separators is a missed reading in a series of nothing but numbers, and otherwise just spacing.
     is_bare = set(table.left.values()) <= {Kind.EMPTY} and not table.schema.worded and time_series is not False
     has_spacers = is_bare and len(table.grid.is_spacer) > len(table.rows)
-    if not (has_spacers or np.isnan(table.values).any() or outputs.need_a_model):
+    if not (is_sample or has_spacers or np.isnan(table.values).any() or outputs.need_a_model):
         return None
-    filling = FittedTable.fitted(table, settings, time_series, **options)
-    if has_spacers and filling.imputation.model.validation.uses_row_order:
-        return FittedTable.fitted(table.with_spacers(), settings, True, **options)
-    return filling
+    filling = fitted(table, time_series)
+    return fitted(table.with_spacers(), True) if has_spacers and filling.uses_row_order else filling
 
 
-def write(table: Table, filling: FittedTable | None, outputs: FillOutputs, *, level: float, seed: int) -> None:
-    table = filling.table if filling else table
-    filled = filling.finished(filling.imputation.fill(filling.arranged)) if filling else table.values
-    is_filled = np.isnan(table.values) & ~np.isnan(filled)
-    ends = [filled] * 2
-    if filling and outputs.intervals:
-        ends = list(map(filling.finished, filling.imputation.interval(filling.arranged, level)))
+def write(
+    table: Table,
+    filling: FittedTable | None,
+    large: LargeTable | None,
+    outputs: FillOutputs,
+    *,
+    level: float,
+    seed: int,
+) -> None:
+    """If the table is `large`, the one given is its sample."""
+    table, tally = filling.table if filling else table, fill_summary.Tally()
+    n_rows = large.rows_like(table) if large else len(table.rows)
+    parts: Iterable[FittedTable | None] = large.parts(filling) if large and filling else [filling]
     # Every file is written out before the first takes its place, and only then is anything said of them.
-    with warnings.catch_warnings(record=True) as said, ExitStack() as files:
+    with warnings.catch_warnings(record=True) as said, ExitStack() as files, ExitStack() as unfinished:
+
+        @cache
+        def appending(path: Path, large: LargeTable) -> Any:
+            file = unfinished.enter_context(writing(path, files))
+            return unfinished.enter_context(Appending(str(path), file, n_rows, large.group_bytes))
+
         if filling and outputs.save:
             filling.imputation.save(files.enter_context(replacing(outputs.save)))
-        for path, dump in chain(
-            _model_dumps(filling, outputs, seed) if filling else (), _dumps(table, outputs, filled, ends)
-        ):
+        for path, dump in _model_dumps(filling, outputs, seed, n_rows) if filling else ():
             with writing(path, files) as file:
                 dump(file)
+        with progress("Filling", n_rows) if large else nullcontext(lambda by: None) as advance:
+            for part in parts:
+                own, filled = (part.table, part.fill()) if part else (table, table.values)
+                ends = part.interval(level) if part and outputs.intervals else [filled] * 2
+                chances = part.probabilities() if part and outputs.probabilities else {}
+                for path, dump in _dumps(own, table, outputs, filled, ends, chances):
+                    with nullcontext(appending(path, large)) if large else writing(path, files) as file:
+                        dump(file)
+                tally.add(own, part, filled)
+                advance(by=len(own.rows))
 
     lines = ["There is no gap to fill. If a code marks them, name it with --missing."]
-    if filling and np.isnan(table.values).any():
-        _, imputation, arranged, order = filling
-        lines = fill_summary.decisions(imputation, arranged)
-        lines += fill_summary.outcome(imputation, arranged, is_filled, was_fitted=order is None)
-        wild = imputation.model.validation.wild_cells if order is None else imputation.wild_cells(arranged)
-        cells = [(row, filling.place_of(col)) for row, col in map(arranged.cell, wild[:5])]
-        if places := [f"{table.values[cell]:g} ({table.place(*cell)})" for cell in cells]:
-            lines.append(f"Kept, but too far out to learn from: {listed(places, 4)}; {len(wild):,} in all.")
-        if (kept := np.isnan(table.values) & ~is_filled).any():
-            names = [table.names[at] for at in np.flatnonzero(kept.any(0))]
-            lines.append(f"Cells left as they are: {int(kept.sum()):,}, in {listed(names)}.")
+    if filling and tally.has_gaps:
+        lines = tally.lines(filling, is_sample=bool(large))
     draws = [f"Draws: {outputs.draws[0]} to {outputs.draws[-1]}."] if outputs.draws else []
-    say(*table.describe(), *lines, *fill_summary.gaps_left(table), *draws, wrote(*outputs[:-1]))
+    say(*table.describe(n_rows), *lines, *tally.gaps_left(), *draws, wrote(*outputs[:-1]))
     for warning in said:
         warnings.warn(warning.message, stacklevel=1)
     if filling and filling.order is None and not (reason := filling.imputation.model.validation.stop_reason).converged:
@@ -185,7 +236,7 @@ def fill_array(table: Table, shape: tuple[int, ...], outputs: FillOutputs, *, le
         copies[1][gaps], copies[2][gaps] = fit.interval(*np.nonzero(gaps.reshape(shape)), level=level)
     filled, *ends = (copy.clip(low, high).round() if table.cells.stored else copy.clip(low, high) for copy in copies)
     with ExitStack() as files:
-        for path, dump in _dumps(table, outputs, filled, ends):
+        for path, dump in _dumps(table, table, outputs, filled, ends, {}):
             with writing(path, files) as file:
                 dump(file)
     say(
@@ -196,12 +247,17 @@ def fill_array(table: Table, shape: tuple[int, ...], outputs: FillOutputs, *, le
     )
 
 
-def _dumps(table: Table, outputs: FillOutputs, filled: Array, ends: list[Array]) -> Iterator[tuple[Path, Dump]]:
-    """The table, its mask and its intervals."""
-    gaps, worded = np.isnan(table.values), table.schema.worded
+def _dumps(
+    table: Table, sample: Table, outputs: FillOutputs, filled: Array, ends: list[Array], chances: dict[int, Array]
+) -> Iterator[tuple[Path, Dump]]:
+    """The table, and what is written beside its rows. Which columns have gaps is told by the `sample`, or the whole."""
+    worded = table.schema.worded
+    if outputs.probabilities:
+        shown = [at for at in sorted(chances) if np.isnan(sample.values[:, at]).any()]
+        yield outputs.probabilities, _probabilities(table, outputs.probabilities, shown, chances)
     if outputs.mask:
-        shown = [at for at in range(len(table.names)) if at not in worded or gaps[:, at].any()]
-        mask = (gaps & ~np.isnan(filled))[:, shown].astype(np.int8)
+        shown = [at for at in range(len(table.names)) if at not in worded or np.isnan(sample.values[:, at]).any()]
+        mask = (np.isnan(table.values) & ~np.isnan(filled))[:, shown].astype(np.int8)
         yield outputs.mask, _beside_labels(table, outputs.mask, shown, mask, [table.names[at] for at in shown])
     if outputs.intervals:
         shown = [at for at in range(len(table.names)) if at not in worded]
@@ -211,40 +267,40 @@ def _dumps(table: Table, outputs: FillOutputs, filled: Array, ends: list[Array])
     yield outputs.table, partial(table.dump, outputs.table, values=filled)
 
 
-def _model_dumps(filling: FittedTable, outputs: FillOutputs, seed: int) -> Iterator[tuple[Path, Dump]]:
-    if outputs.probabilities:
-        yield outputs.probabilities, _probabilities(filling, outputs.probabilities)
+def _model_dumps(filling: FittedTable, outputs: FillOutputs, seed: int, n_rows: int) -> Iterator[tuple[Path, Dump]]:
     if outputs.report:
-        yield outputs.report, _report(filling)
+        yield outputs.report, _report(filling, n_rows)
     if outputs.draws:
         draws = filling.imputation.sample(filling.arranged, len(outputs.draws), seed)
         for path, draw in zip(outputs.draws, draws, strict=True):
             yield path, partial(filling.table.dump, path, values=filling.finished(draw))
 
 
-def _probabilities(filling: FittedTable, path: Path) -> Dump:
-    table, chances = filling.table, filling.imputation.probabilities(filling.arranged)
-    found = dict(sorted((filling.place_of(col), part) for col, part in chances.items()))
-    if not (shown := [at for at in found if np.isnan(table.values[:, at]).any()]):
+def _probabilities(table: Table, path: Path, shown: list[int], found: dict[int, Array]) -> Dump:
+    if not shown:
         raise InputError("--probabilities needs a binary, ordinal or category column with gaps. Name one with --kind.")
     columns = {at: table.schema.columns[table.columns[at]] for at in shown}
     names = [f"{table.names[at]}={column.spelled(level)}" for at, column in columns.items() for level in column.levels]
     return _beside_labels(table, path, shown, np.hstack([found[at] for at in shown]).round(4), names)
 
 
-def _report(filling: FittedTable) -> Dump:
+def _report(filling: FittedTable, n_rows: int) -> Dump:
     from rankfold.report.table import table_page
     from rankfold.tables.imputation import context
 
-    table, imputation, arranged, _ = filling
-    columns = imputation.arrangement.columns
+    table, imputation, arranged, *_ = filling
+    columns, remarks = imputation.arrangement.columns, imputation.remarks("--keep-absent")
+    if len(table.rows) < n_rows:
+        remarks.append(f"This page describes a sample of {len(table.rows):,} of the table's {n_rows:,} rows.")
+    if filling.order is not None:
+        remarks.append("The errors and the coverage are those on the table that the saved model was fitted to.")
     page = table_page(
         imputation.model,
         arranged.values,
         title=Path(table.grid.name).name,
         names=[column.name for column in columns],
         columns=columns,
-        remarks=imputation.remarks("--keep-absent"),
+        remarks=remarks,
         **context(arranged),
     )
     return lambda file: file.write(page.encode(errors="replace"))

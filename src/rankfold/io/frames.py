@@ -8,6 +8,7 @@ import polars.selectors as cs
 
 from rankfold.base.atomic import PathLike
 from rankfold.errors import InputError
+from rankfold.io.appending import Appending
 from rankfold.io.dialect import Dialect
 from rankfold.io.formats.matrix_market import dump_matrix_market
 from rankfold.io.formats.npy import dump_npy
@@ -54,8 +55,9 @@ def dump_frame(
         return
     frame = frame.with_columns(cs.duration().dt.to_string())
     dialect, step = dialect_for(path, dialect), max(1, _BATCH_CELLS // max(1, frame.width))
+    is_new = not (isinstance(file, Appending) and file.is_started)
     for start in range(0, max(1, frame.height), step):
-        file.write(frame_bytes(frame.slice(start, step), dialect, first=start == 0, header=header))
+        file.write(frame_bytes(frame.slice(start, step), dialect, first=is_new and start == 0, header=header))
 
 
 def dialect_for(path: PathLike, given: Dialect | None) -> Dialect:

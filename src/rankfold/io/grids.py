@@ -1,13 +1,14 @@
 """A table's cells as each format holds them, and the way back into that format with some of them changed."""
 
+import copy
 import io
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 import numpy as np
 import polars as pl
@@ -25,7 +26,7 @@ from rankfold.io.limits import check_cells
 from rankfold.io.numbers import ZERO_PADDED, Numbers
 from rankfold.io.options import SPACES, ReadOptions
 from rankfold.io.percentages import Percentages
-from rankfold.io.rows import Records, RowReader
+from rankfold.io.rows import Records, RowReader, Rows
 from rankfold.io.streams import Format, Source, damage_reported
 from rankfold.kernels.threads import map_blocks, slices
 from rankfold.schema.codes import as_codes, is_code
@@ -48,10 +49,14 @@ class Grid(ABC):
     names: list[str]
     numbers: Numbers
     is_spacer: Array
+    places: Array
+    """Of each row among the file's, of which the grid may have only some."""
     has_header = True
     dialect: Dialect | None = None
     percent_signs: Mapping[int, str] = MappingProxyType({})
     """What follows each number, in the columns that are written like `12%`."""
+    counters: Sequence[int] = ()
+    """Columns that count the file's rows, which an excerpt does not show."""
 
     @abstractmethod
     def column(self, at: int) -> pl.Series:
@@ -61,17 +66,32 @@ class Grid(ABC):
     def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array, words: pl.Series) -> None:
         """The file again, with these cells, given in reading order, set to these words, or where null, values."""
 
+    @abstractmethod
+    def _hold(self, parts: Sequence[tuple[Self, Array]]) -> None:
+        """See `excerpt`."""
+
+    def excerpt(self, parts: Sequence[tuple[Self, Array]]) -> Self:
+        """A grid, only to be read, with a copy of some rows of each of several from this one's file."""
+        new, by_row = copy.copy(self), ("values", "is_text", "unsure")
+        cells = {name: np.concatenate([getattr(grid.numbers, name)[rows] for grid, rows in parts]) for name in by_row}
+        new.numbers = self.numbers._replace(**cells)  # type: ignore[arg-type]
+        new.is_spacer = np.concatenate([grid.is_spacer[rows] for grid, rows in parts])
+        new.places = np.concatenate([grid.places[rows] for grid, rows in parts])
+        new._hold(parts)
+        return new
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.numbers.values.shape
 
     def place(self, row: int, column: int) -> str:
-        return f"{self.name}, row {row + 1}, column {repr(self.names[column]) if self.has_header else column + 1}"
+        name = repr(self.names[column]) if self.has_header else column + 1
+        return f"{self.name}, row {self.places[row] + 1}, column {name}"
 
     def describe(self) -> str:
         return self.format.value
 
-    def cells(self, rows: Array) -> FileCells:
+    def cells(self, rows: Array, stored: Mapping[int, Kind] | None = None) -> FileCells:
         """These rows, as the schema sees them."""
         values, is_text = (cells if len(rows) == len(cells) else cells[rows] for cells in self.numbers[:2])
         return FileCells(
@@ -81,7 +101,7 @@ class Grid(ABC):
             is_text,
             lambda at: self.column(at).gather(rows),
             lambda row, at: self.place(rows[row], at),
-            stored=self.stored(),
+            stored=self.stored() | dict.fromkeys(self.counters, Kind.COUNTER) if stored is None else stored,
             percentages=self.percent_signs,
             has_labels=self.format not in (Format.NUMPY, Format.MATRIX_MARKET),
         )
@@ -93,34 +113,59 @@ class Grid(ABC):
 
 def open_grid(source: Source, options: ReadOptions) -> Grid:
     if source.format == Format.TEXT:
-        return TextGrid(TextReader(source, options, sample=math.inf))
+        return TextGrid.whole(TextReader(source, options, sample=math.inf))
     if source.format == Format.EXCEL:
         from rankfold.io.formats.excel import SheetReader
 
-        return SheetGrid(SheetReader(source, options))
+        return SheetGrid.whole(SheetReader(source, options))
     if source.format == Format.PARQUET:
         return FrameGrid(source.name, *parquet.scan_parquet(source), options)
-    return ArrayGrid(source, options)
+    array = read_npy(source) if source.format == Format.NUMPY else read_matrix_market(source)
+    return ArrayGrid(source, array, options)
 
 
 class _TypedInGrid(Grid):
     """Cells that are all text until read: delimited text and worksheets."""
 
-    def __init__(self, reader: RowReader) -> None:
+    is_last, n_passed = True, 0
+
+    def __init__(
+        self, reader: RowReader, records: Records, is_row: Array, rows: Rows, numbers: Numbers, before: int = 0
+    ) -> None:
         self.reader, self.name, self.names = reader, reader.name, reader.layout.names
-        self.has_header, width = reader.layout.header is not None, reader.layout.width
+        self.has_header, self.records, self.rows, self.numbers = (
+            reader.layout.header is not None,
+            records,
+            rows,
+            numbers,
+        )
+        self.is_spacer, self.record_of_row = records.is_empty[is_row], np.flatnonzero(is_row)
+        self.places = before + np.arange(len(rows.lines))
+
+    @classmethod
+    def whole(cls, reader: RowReader) -> Self:
         blocks, count = [], 0
         for block in reader.records:
             blocks.append(block)
-            check_cells(self.name, count := count + len(block.lines), width)
-        self.records = records = Records.joined(blocks)
-        is_row, self.rows = (body := Body(reader)).whole(records)
-        self.is_spacer, self.record_of_row = records.is_empty[is_row], np.flatnonzero(is_row)
-        self.numbers, self.n_passed = self._parse(), body.n_passed
+            check_cells(reader.name, count := count + len(block.lines), reader.layout.width)
+        is_row, rows = (body := Body(reader)).whole(records := Records.joined(blocks))
+        grid = cls._parsed(reader, records, is_row, rows)
+        grid.n_passed = body.n_passed
+        return grid
 
-    def _parse(self) -> Numbers:
+    @classmethod
+    def _parsed(cls, reader: Any, records: Records, is_row: Array, rows: Rows) -> Self:
         """A worksheet's percentages are numbers already. One that was entered as text stays text."""
-        return self.reader.parse(self.rows)
+        return cls(reader, records, is_row, rows, reader.parse(rows))
+
+    def _hold(self, parts: Sequence[tuple[Self, Array]]) -> None:
+        width, quoted = self.rows.width, any(grid.rows.quoted for grid, _ in parts)
+        fields = pl.concat(
+            grid.rows.fields.gather((at[:, None] * width + np.arange(width)).ravel()) for grid, at in parts
+        )
+        lines = np.concatenate([grid.rows.lines[at] for grid, at in parts])
+        self.rows = Rows(fields + "", lines, width, quoted)  # gathered text would keep all its block's in memory
+        vars(self).pop("records", None)
 
     def column(self, at: int) -> pl.Series:
         return self.rows.cells([at])
@@ -146,14 +191,17 @@ class TextGrid(_TypedInGrid):
     format = Format.TEXT
     dialect: Dialect
 
-    def __init__(self, reader: TextReader) -> None:
-        super().__init__(reader)
-        self.dialect = reader.dialect
+    @classmethod
+    def _parsed(cls, reader: Any, records: Records, is_row: Array, rows: Rows) -> Self:
+        return cls.part(Percentages(reader), reader, records, is_row, rows)
 
-    def _parse(self) -> Numbers:
-        percentages = Percentages(self.reader)
-        self.percent_signs = percentages.signs
-        return percentages.parse(self.rows)
+    @classmethod
+    def part(
+        cls, percentages: Percentages, reader: TextReader, records: Records, is_row: Array, rows: Rows, before: int = 0
+    ) -> Self:
+        grid = cls(reader, records, is_row, rows, percentages.parse(rows), before)
+        grid.dialect, grid.percent_signs = reader.dialect, percentages.signs
+        return grid
 
     def write_changed(self, file: BinaryIO, rows: Array, columns: Array, values: Array, words: pl.Series) -> None:
         dialect, records, count = self.dialect, self.record_of_row[rows], len(self.records.lines)
@@ -168,9 +216,9 @@ class TextGrid(_TypedInGrid):
             new = self._spelled(values[chosen][held], words[chosen].filter(held), changed, fields.gather(places))
             fields = fields.scatter(places, new)
             after = pl.repeat(joiner(dialect.separator), len(fields), eager=True).scatter(ends - 1, dialect.newline)
-            if block.stop == count and not dialect.ends_with_newline:
+            if block.stop == count and self.is_last and not dialect.ends_with_newline:
                 after[-1] = ""
-            return dialect.encode((fields + after).str.join("").item(), first=block.start == 0)
+            return dialect.encode((fields + after).str.join("").item(), first=not (block.start or self.places[0]))
 
         file.writelines(map_blocks(encode, slices(count, max(1, _CHUNK_CELLS // len(self.names)))))
 
@@ -214,7 +262,9 @@ class SheetGrid(_TypedInGrid):
 class FrameGrid(Grid):
     format = Format.PARQUET
 
-    def __init__(self, name: str, scan: pl.LazyFrame, metadata: dict[str, str], options: ReadOptions) -> None:
+    def __init__(
+        self, name: str, scan: pl.LazyFrame, metadata: dict[str, str], options: ReadOptions, before: int = 0
+    ) -> None:
         self.metadata = metadata
         with damage_reported(name, Format.PARQUET):
             self.name, self.names = name, scan.collect_schema().names()
@@ -225,7 +275,12 @@ class FrameGrid(Grid):
         self._typed = Polars(self.frame)
         values, is_text = self._typed.parsed(np.arange(len(self.names)))
         self.numbers = _as_numbers(np.require(values, float, "W"), options)._replace(is_text=is_text)
-        self.is_spacer = np.zeros(len(values), bool)
+        self.is_spacer, self.places = np.zeros(len(values), bool), before + np.arange(len(values))
+
+    def _hold(self, parts: Sequence[tuple[Self, Array]]) -> None:
+        # Through a file, since gathered text would keep all its block's in memory.
+        self.frame = pl.read_ipc(pl.concat(grid.frame[rows] for grid, rows in parts).write_ipc(None).getvalue())
+        self._typed = Polars(self.frame)
 
     def stored(self) -> dict[int, Kind]:
         """A pandas index labels the rows, whatever it holds."""
@@ -251,15 +306,13 @@ class FrameGrid(Grid):
             if not column.dtype.is_float() and not new.cast(column.dtype, strict=False).cast(pl.Float64).equals(new):
                 column = column.cast(pl.Float64)
             changed.append(column.scatter(rows[chosen], new.cast(column.dtype)))
-        frame = self.frame.with_columns(changed)
+        frame, metadata = self.frame.with_columns(changed), None
         if "pandas" in self.metadata and frame.schema == self.frame.schema:
             # The metadata names the index. It also states each type, and polars stores a few in other units.
-            parquet.dump_parquet(frame, described := io.BytesIO(), self.metadata)
+            parquet.dump_parquet(head := frame.head(100), described := io.BytesIO(), self.metadata)
             with suppress(pl.exceptions.PolarsError):
-                if pl.read_parquet(described.getvalue()).equals(frame):
-                    file.write(described.getbuffer())
-                    return
-        parquet.dump_parquet(frame, file)
+                metadata = self.metadata if pl.read_parquet(described.getvalue()).equals(head) else None
+        parquet.dump_parquet(frame, file, metadata)
 
 
 class ArrayGrid(Grid):
@@ -267,15 +320,14 @@ class ArrayGrid(Grid):
 
     has_header = False
 
-    def __init__(self, source: Source, options: ReadOptions) -> None:
+    def __init__(self, source: Source, array: Any, options: ReadOptions, before: int = 0) -> None:
         self.name, self.format = source.name, source.format
-        array: Any = read_npy(source) if source.format == Format.NUMPY else read_matrix_market(source)
         if not array.ndim or 0 in array.shape or array.dtype.kind == "c":
             raise InputError(
                 f"{self.name} holds {array.dtype} of shape {array.shape}; a table of real numbers is needed."
             )
-        self.is_sparse = not isinstance(array, np.ndarray)
         check_cells(self.name, array.shape[0], int(np.prod(array.shape[1:])))
+        self.is_sparse, self.places = not isinstance(array, np.ndarray), before + np.arange(array.shape[0])
         if self.is_sparse:
             entries, array = array, np.full(array.shape, np.nan)
             array[entries.coords] = entries.data
@@ -287,6 +339,9 @@ class ArrayGrid(Grid):
             self.numbers = _as_numbers(array.reshape(len(array), -1).astype(np.float64), options)
         self.names = [f"column {at + 1}" for at in range(self.numbers.values.shape[1])]
         self.is_spacer = np.zeros(len(array), bool)
+
+    def _hold(self, parts: Sequence[tuple[Self, Array]]) -> None:
+        self.array = np.concatenate([grid.array[rows] for grid, rows in parts])
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -27,6 +27,7 @@ from rankfold.schema.categories import as_words
 from rankfold.schema.cells import MeasuredCells
 from rankfold.schema.containers import with_words
 from rankfold.schema.kinds import Kind
+from rankfold.schema.limits import extremes
 from rankfold.schema.settings import DataSettings
 from rankfold.schema.table import Schema, find_schema
 from rankfold.schema.views import FileCells
@@ -62,6 +63,16 @@ class Table:
         return self.given.values
 
     @cached_property
+    def ends(self) -> Array:
+        """Each column's least value, and its greatest."""
+        return extremes(self.values)
+
+    @property
+    def places(self) -> Array:
+        """Of its rows among the file's."""
+        return self.grid.places[self.rows]
+
+    @cached_property
     def names(self) -> list[str]:
         names = distinct(self.grid.names)
         return [names[at] for at in self.columns]
@@ -80,11 +91,23 @@ class Table:
 
     def with_spacers(self) -> "Table":
         """With the rows that hold nothing but separators, which are otherwise passed over."""
-        return replace(self, rows=(rows := np.arange(len(self.grid.is_spacer))), cells=self.grid.cells(rows))
+        return replace(
+            self, rows=(rows := np.arange(len(self.grid.is_spacer))), cells=self.grid.cells(rows, self.cells.stored)
+        )
 
-    def describe(self) -> list[str]:
-        """A line or two on what was read."""
-        shape = f"{len(self.rows):,} × {len(self.columns):,}"
+    def over(self, grid: Grid) -> "Table":
+        """Other rows of the same file, read as these were."""
+        rows = np.flatnonzero(~grid.is_spacer | self.has_spacers)
+        _refuse_unsure(grid, self.schema)
+        return replace(self, grid=grid, rows=rows, cells=grid.cells(rows, self.cells.stored))
+
+    @property
+    def has_spacers(self) -> bool:
+        return len(self.grid.names) == 1 or bool(self.grid.is_spacer[self.rows].any())
+
+    def describe(self, n_rows: int | None = None) -> list[str]:
+        """A line or two on what was read. The file may have more rows than these."""
+        shape = f"{n_rows or len(self.rows):,} × {len(self.columns):,}"
         return [f"Read a table of {shape} measurements ({self.grid.describe()}).", *self.schema.describe()]
 
     def result(self, values: Array, names: Sequence[str] | None = None) -> pl.DataFrame:
@@ -159,7 +182,7 @@ class Table:
         sample = self.values[:: max(1, len(self.rows) // 2000)]
         decimals, open_ = np.full(len(self.columns), np.inf), np.arange(len(self.columns))
         with np.errstate(all="ignore"):
-            least, most = np.fmin.reduce(self.values), np.fmax.reduce(self.values)
+            least, most = self.ends
             for places in range(13):
                 fits = _is_rounded(np.array([least[open_], most[open_]]), places)
                 fits[fits] = _is_rounded(sample[:, open_[fits]], places)
@@ -201,7 +224,11 @@ def select_measurements(
             f"{grid.name} has no column of measurements ({grid.describe()}). {' '.join(schema.describe())} "
             "If it was misread, name its --separator or --decimal, or a column to --use."
         )
+    _refuse_unsure(grid, schema)
+    return Table(grid, rows, cells, schema, suffix)
+
+
+def _refuse_unsure(grid: Grid, schema: Schema) -> None:
     if np.take(grid.numbers.unsure.any(0), schema.measured).any():
         row, place = np.argwhere(grid.numbers.unsure[:, schema.measured])[0].tolist()
         raise unsure_error(grid.place(row, at := int(schema.measured[place])), str(grid.column(at)[row])[:40])
-    return Table(grid, rows, cells, schema, suffix)

@@ -1,7 +1,7 @@
 """Filling a table of any kind: what `LowRankImputer` and `rankfold fill` both do."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -46,14 +46,18 @@ class Imputation:
         time_series: bool | Literal["auto"],
         times: ArrayLike | None = None,
         groups: ArrayLike | None = None,
+        places: Array | None = None,
         **options: Any,
     ) -> tuple["Imputation", ArrangedTable]:
-        """`options` are those of `fit_table`."""
+        """If the rows are a sample, `places` says where each is in the whole. `options` are those of `fit_table`."""
         times, groups = (None if part is None else np.asarray(part) for part in (times, groups))
         arrangement, arranged = arrange(
             table, schema, given, settings, in_order=bool(time_series), times=times, groups=groups
         )
         arranged, marked = beside(arranged, times, groups), arrangement.marked
+        if is_placed := places is not None and arranged.timeline.times is None and not arrangement.pivot:
+            has_row = slice(None) if arranged.origins is None else arranged.origins[:, 0] >= 0
+            arranged = beside(arranged, np.asarray(places, float)[has_row], None)
         low, high = np.full((2, len(arrangement.columns)), np.nan)
         for at, column in marked.items():
             low[at], high[at] = column.bounds
@@ -65,6 +69,7 @@ class Imputation:
             **context(arranged),
             **options,
         )
+        model = replace(model, step=None) if is_placed else model
         return cls(arrangement, model, bool(settings.keep_absent)), arranged
 
     def fill(self, arranged: ArrangedTable) -> Array:

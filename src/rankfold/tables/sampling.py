@@ -10,7 +10,7 @@ from rankfold.tables.holdout import STRETCH
 
 _ENOUGH_ROWS, _ENOUGH_ROWS_PER_COLUMN = 30_000, 300
 _ENOUGH_CELLS, _FEWEST_ROWS = 2**23, 6000  # which leave 50 rows for each factor of the widest factor model
-_LEVEL_ROWS = 16
+LEVEL_ROWS = 16
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -27,15 +27,15 @@ def sample_rows(table: Array, order: Array, counts: Array, columns: Sequence[Col
     if n < 1.5 * enough:
         return np.arange(n)
     wanted = ((counts > 0) * (enough / counts.sum(0))).max(1)
-    chosen = np.repeat(_spread(np.arange(len(counts))) < wanted, STRETCH)[:n]
+    chosen = np.repeat(spread(np.arange(len(counts))) < wanted, STRETCH)[:n]
     for values in (table[order, col] for col, column in enumerate(columns or ()) if column.levels):
         levels, sizes = np.unique(values[chosen], return_counts=True)
-        rare = np.flatnonzero(~np.isin(values, levels[sizes >= _LEVEL_ROWS]) & ~np.isnan(values))
+        rare = np.flatnonzero(~np.isin(values, levels[sizes >= LEVEL_ROWS]) & ~np.isnan(values))
         _, level, sizes = np.unique(values[rare], return_inverse=True, return_counts=True)
-        chosen[rare] |= _spread(np.argsort(np.argsort(level, kind="stable"))) * sizes[level] < _LEVEL_ROWS
+        chosen[rare] |= spread(np.argsort(np.argsort(level, kind="stable"))) * sizes[level] < LEVEL_ROWS
     return np.flatnonzero(chosen)
 
 
-def _spread(numbers: Array) -> Array:
+def spread(numbers: Array) -> Array:
     """Between 0 and 1, such that those under any threshold lie evenly among consecutive numbers."""
     return numbers * _GOLDEN % 1

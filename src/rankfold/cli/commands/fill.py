@@ -57,13 +57,18 @@ def command(
     day_first: Annotated[bool | None, Option("--day-first/--month-first", help="How to read 01/02/2024.")] = None,
     use: flags.Use = None,
     ignore: flags.Ignore = None,
+    memory: Annotated[
+        str | None, Option(metavar="SIZE", help="Stay within this, such as 2GB, by filling in blocks if need be.")
+    ] = None,
     max_iter: Annotated[int | None, Option(min=1, metavar="N", help="The most sweeps over the data.")] = None,
     seed: Annotated[int, Option(min=0, metavar="N", help="Chooses the held-out cells and the draws.")] = 0,
 ) -> None:
     """Fill the gaps in a table, and change nothing else."""
     from rankfold.cli import filling
+    from rankfold.cli.fill_blocks import open_table
     from rankfold.errors import InputError, check_level
-    from rankfold.io.tables import read_table
+    from rankfold.io.streams import suffix_of
+    from rankfold.io.tables import select_measurements
     from rankfold.schema.settings import DataSettings
 
     check_level(level)
@@ -74,19 +79,23 @@ def command(
     if model:
         from rankfold.tables.imputation import Imputation
 
-        for name, value in (told | {"time_series": time_series, "max_iter": max_iter, "report": report}).items():
+        for name, value in (told | {"time_series": time_series, "max_iter": max_iter}).items():
             if value is not None:
                 raise InputError(f"--{name.replace('_', '-')} is for a new fit, and --model makes none. Leave one out.")
         saved = Imputation.load(model)
-        with reading():
-            read = read_table(table, options, schema=saved.arrangement.schema)
-        found: filling.FittedTable | None = filling.FittedTable.saved(read, saved)
-    else:
-        with reading():
-            read = read_table(table, options, mixed=True, **told)
-        is_table = outputs.need_a_model or any(value is not None for value in (time_series, *told.values()))
-        if len(shape := read.grid.shape) > 2 and not is_table:
-            filling.fill_array(read, shape, outputs, level=level, max_iter=max_iter, random_state=seed)
-            return
-        found = filling.learn(read, DataSettings(**told), outputs, time_series, max_iter=max_iter, random_state=seed)
-    filling.write(read, found, outputs, level=level, seed=seed)
+    with reading():
+        grid, large = open_table(table, options, memory, outputs)
+        known = {"schema": saved.arrangement.schema} if model else told | {"mixed": True}
+        read = select_measurements(grid, options, suffix_of(table), **known)
+    is_table = model or outputs.need_a_model or any(value is not None for value in (time_series, *told.values()))
+    if len(grid.shape) > 2 and not is_table:
+        filling.fill_array(read, grid.shape, outputs, level=level, max_iter=max_iter, random_state=seed)
+        return
+    found = (
+        filling.FittedTable.saved(read, saved)
+        if model
+        else filling.learn(
+            read, DataSettings(**told), outputs, time_series, bool(large), max_iter=max_iter, random_state=seed
+        )
+    )
+    filling.write(read, found, large, outputs, level=level, seed=seed)

@@ -9,6 +9,7 @@ import polars as pl
 
 from rankfold.base.arrays import Array
 from rankfold.errors import InputError
+from rankfold.io.appending import Appending
 from rankfold.io.streams import Format, Source, damage_reported
 
 
@@ -50,5 +51,10 @@ def read_entries(source: Source) -> pl.DataFrame:
 
 
 def dump_npy(array: Array, file: BinaryIO) -> None:
-    np.save(buffer := io.BytesIO(), array, allow_pickle=False)  # given a file, NumPy writes past gzip
-    file.write(buffer.getbuffer())
+    """Not by `np.save`, which would write past gzip."""
+    header = np.lib.format.header_data_from_array_1_0(array := np.ascontiguousarray(array))
+    if not isinstance(file, Appending):
+        np.lib.format.write_array_header_1_0(file, header)
+    elif not file.is_started:
+        np.lib.format.write_array_header_1_0(file, header | {"shape": (file.n_rows, *array.shape[1:])})
+    file.write(array.reshape(-1).view(np.uint8).data)

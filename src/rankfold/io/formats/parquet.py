@@ -1,13 +1,14 @@
 """Parquet files and folders, each file checked for the size that it claims before it is loaded."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import polars as pl
 
 from rankfold.base.atomic import PathLike
+from rankfold.io.appending import Appending
 from rankfold.io.formats.parquet_folder import parquet_files, partition_values
 from rankfold.io.limits import check_packing
 from rankfold.io.streams import Format, Source, damage_reported
@@ -90,6 +91,22 @@ def parquet_parts(path: PathLike) -> list[ParquetPart]:
     return [ParquetPart(Path(path), file, 0, length, schema) for file, length in lengths.items()]
 
 
+def read_batches(path: PathLike, length: int) -> Iterator[pl.DataFrame]:
+    """Of a plain file or a folder. pyarrow holds a page of each column, where polars would hold several row groups."""
+    from pyarrow.parquet import ParquetFile
+
+    for part in parquet_parts(path):
+        keys = [pl.lit(value, pl.String).alias(name) for name, value in partition_values(part.file, path).items()]
+        with (
+            damage_reported(str(part.file), Format.PARQUET),
+            ParquetFile(part.file, pre_buffer=False, buffer_size=1 << 14) as file,
+        ):
+            for batch in file.iter_batches(length, use_threads=False):
+                yield _joined(
+                    [pl.LazyFrame(schema=part.schema), pl.DataFrame(batch).lazy().with_columns(keys)]
+                ).collect()
+
+
 def as_text(column: pl.Series) -> pl.Series:
     """Ids as a text file would show them: 17 is `17`, also where a gap has made its column floating point."""
     if column.dtype.is_float():
@@ -98,5 +115,8 @@ def as_text(column: pl.Series) -> pl.Series:
 
 
 def dump_parquet(frame: pl.DataFrame, file: BinaryIO, metadata: dict[str, str] | None = None) -> None:
+    if isinstance(file, Appending):
+        file.add_frame(frame, metadata)
+        return
     frame.write_parquet(buffer := io.BytesIO(), metadata=metadata)  # polars would disguise a full disk as its own error
     file.write(buffer.getbuffer())

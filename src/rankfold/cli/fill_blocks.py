@@ -1,0 +1,147 @@
+"""`rankfold fill --memory`: a table that does not fit is learned from a sample, and filled a block at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rankfold.base.arrays import Array
+from rankfold.base.phrases import listed
+from rankfold.cli.console import say
+from rankfold.errors import InputError
+from rankfold.io.grid_blocks import GridFile
+from rankfold.io.grids import Grid
+from rankfold.io.limits import MAX_CELLS
+from rankfold.io.options import ReadOptions
+from rankfold.io.streams import Format, format_named, is_pipe
+from rankfold.io.tables import Table
+from rankfold.ratings.scale import budget
+from rankfold.schema.codes import find_codes, refuse_codes
+from rankfold.schema.settings import DataSettings
+from rankfold.schema.timeline import Timeline
+
+if TYPE_CHECKING:
+    from rankfold.cli.filling import FillOutputs, FittedTable
+
+# Measured peaks, in bytes for each cell: of a table that is held whole or in a block, and of the rows learned from.
+_HELD_BYTES, _LEARNING_BYTES = 80, 120
+_MOST_LEARNED, _MOST_IN_BLOCK, _FEWEST_CELLS = 2**24, 2**21, 2**16
+_BLOCKS_HELD = 4  # one that is being read, and one that is being filled with those on either side
+_MARGIN = 4  # a block sees this part of the rows of each neighbour
+_IN_ORDER = 0.9  # the share of a series' steps that go one way
+
+
+@dataclass(frozen=True)
+class LargeTable:
+    file: GridFile
+    memory: float
+    block_cells: int
+    n_rows: int
+    n_spacers: int
+
+    @property
+    def group_bytes(self) -> float:
+        return min((self.memory - budget.PROGRAM_BYTES) / 8, 2**27)
+
+    def rows_like(self, sample: Table) -> int:
+        return self.n_rows - self.n_spacers * (not sample.has_spacers)
+
+    def parts(self, fitted: "FittedTable") -> Iterator["FittedTable"]:
+        """Each block. If the order of the rows is used, it comes with the rows on either side."""
+        before = list[tuple[Grid, Array]]()
+        if fitted.imputation.arrangement.pivot:
+            raise self._refusal("it is a long table, whose rows for one occasion may lie anywhere", "Make it wide")
+        blocks: Iterator[Grid | None] = chain(self.file.blocks(self.block_cells), [None])
+        for block, after in pairwise(blocks):
+            assert block is not None
+            part = fitted.over(block)
+            self._check(part, fitted.table)
+            if fitted.uses_row_order:
+                rows, margin = np.arange(len(block.places)), self.block_cells // (_MARGIN * len(block.names)) + 1
+                ahead = [(after, np.arange(len(after.places))[:margin])] if after else []
+                part = part.among(fitted.over(block.excerpt([*before, (block, rows), *ahead])))
+                before = [(block, rows[-margin:])]
+            yield part
+
+    def _check(self, part: "FittedTable", sample: Table) -> None:
+        """Refuse what the sample could not show, and what a block cannot be filled rightly without."""
+        table, valid, timeline = part.table, part.imputation.model.valid, part.arranged.timeline
+        if find_codes(table.values, kept := DataSettings(keep=self.file.options.keep).kept):
+            beyond = (table.values < sample.ends[0]) | (table.values > sample.ends[1])
+            beyond[:, [table.schema.columns[at].is_class for at in table.columns]] = False
+            cols = np.flatnonzero(beyond.any(0))
+            both = np.vstack([table.values[:, cols], sample.values[:, cols]])
+            refuse_codes(both, kept, lambda row, at: table.place(row, cols[at]))
+        gappy = np.isnan(part.arranged.values).any(0)
+        for tied, kind in ((valid.totals, "a running total"), (valid.per_subject, "constant within subjects")):
+            if names := [part.imputation.arrangement.columns[at].name for at in np.flatnonzero(tied & gappy).tolist()]:
+                raise self._refusal(
+                    f"{listed(names)} is {kind}, so its fills must agree with rows anywhere in the file",
+                    f"Fill it as any other column with --kind '{names[0]}=amount', or split the file by series",
+                )
+        if part.uses_row_order and not _is_in_order(timeline):
+            raise self._refusal(
+                f"the rows from {table.place(0, 0).rpartition(', column')[0]} on are not in {timeline}",
+                "Sort it, or add --no-time-series",
+            )
+
+    def _refusal(self, reason: str, way_out: str) -> InputError:
+        needed = budget.readable(_whole_bytes(self.n_rows * self.file.width))
+        return _refusal(self.file, self.memory, reason, f"{way_out}; or raise --memory to {needed}")
+
+
+def open_table(
+    path: Path, options: ReadOptions, memory: str | None, outputs: "FillOutputs"
+) -> tuple[Grid, LargeTable | None]:
+    """The whole table; or a sample, and the way to the rest."""
+    limit = budget.default_memory() if memory is None else budget.parse_size(memory)
+    if memory:
+        budget.check_floor(limit)
+    room = limit - budget.PROGRAM_BYTES
+    n_learned = int(max(room / (_HELD_BYTES + _LEARNING_BYTES), _FEWEST_CELLS))
+    most = int(min(max(n_learned, (room - _LEARNING_BYTES * _MOST_LEARNED) / _HELD_BYTES), MAX_CELLS))
+    if grid := (file := GridFile(path, options, most)).whole:
+        if math.prod(grid.shape) > most:
+            reason = "only text, and Parquet and .npy files that are not gzipped, are read in blocks"
+            raise _refusal(file, limit, reason, "Save it as one of those, or raise --memory")
+        return grid, None
+    if is_pipe(path):
+        raise _refusal(file, limit, "a pipe cannot be read twice", "Save it to a file, or raise --memory")
+    if len(file.shape) > 2:
+        raise _refusal(file, limit, "it is filled along all its axes", "Give it two axes, or raise --memory")
+    if outputs.draws:
+        raise _refusal(file, limit, "all rows of a draw share one model", "Leave out --draws, or raise --memory")
+    for output in filter(None, outputs[:4]):
+        if (kind := format_named(output)) in (Format.EXCEL, Format.MATRIX_MARKET):
+            reason = f"{output} is in the {kind.value} format, which is written whole"
+            raise _refusal(file, limit, reason, "Write a .csv, .parquet or .npy file, or raise --memory")
+
+    from rankfold.tables.file_sample import sample_file
+
+    say(f"The table is filled in blocks, to stay within {budget.readable(limit)}.")
+    block_cells = int(min(max(room / (_BLOCKS_HELD * _HELD_BYTES), _FEWEST_CELLS / _BLOCKS_HELD), _MOST_IN_BLOCK))
+    grid, n_rows, n_spacers = sample_file(file.blocks(block_cells), min(n_learned, most))
+    return grid, LargeTable(file, limit, block_cells, n_rows, n_spacers)
+
+
+def _whole_bytes(n_cells: int) -> float:
+    return 1.05 * (budget.PROGRAM_BYTES + _HELD_BYTES * n_cells + _LEARNING_BYTES * min(n_cells, _MOST_LEARNED))
+
+
+def _refusal(file: GridFile, memory: float, reason: str, way_out: str) -> InputError:
+    return InputError(
+        f"{file.name} does not fit in {budget.readable(memory)}, and cannot be filled in blocks: {reason}. {way_out}."
+    )
+
+
+def _is_in_order(timeline: Timeline) -> bool:
+    if timeline.times is None:
+        return True
+    groups = np.zeros(len(timeline.times)) if timeline.groups is None else timeline.groups.astype(str)
+    rows = np.argsort(groups, kind="stable")
+    steps = np.diff(timeline.times[rows])[groups[rows[1:]] == groups[rows[:-1]]]
+    return bool(max(np.sum(steps >= 0), np.sum(steps <= 0)) >= _IN_ORDER * len(steps))
