@@ -55,6 +55,8 @@ def test_a_value_past_all_others_is_wild_only_if_its_row_contradicts_it():
     values = np.where(rng.random((300, 6)) < 0.1, np.nan, level + rng.normal(0, 0.1, (300, 6)))
     values[5] = 8
     assert not Fences.of(values).wild(values).any()
+    values[5, 1:] = np.nan
+    assert not Fences.of(values).wild(values).any()
     values[5], values[[9, 40, 77], [0, 0, 3]] = 0, [-8, 9, 8]
     assert np.argwhere(Fences.of(values).wild(values)).tolist() == [[9, 0], [40, 0], [77, 3]]
 

@@ -115,9 +115,11 @@ def _contradicted(centred: Array, doubted: Array) -> Array:
         systems = np.where(given[:, None] & given[..., None], covariance[1:, 1:], np.eye(len(near) - 1))
         slopes = np.linalg.solve(systems, (given * covariance[0, 1:])[..., None])[..., 0]
         own, expected = scores[rows, col], np.sum(slopes * witnesses, 1, where=given)
-        residuals = (own - expected) / np.sqrt(covariance[0, 0] - slopes @ covariance[0, 1:])
+        unexplained = covariance[0, 0] - slopes @ covariance[0, 1:]
+        residuals = (own - expected) / np.sqrt(unexplained)
         median, radius, _ = _radii(residuals[:, None], offset=3)  # these are nearer to normal
-        is_wild, distances = (abs(residuals - median) > radius) & (expected / own < 0.5), abs(centred[rows, col])
+        is_wild = (abs(residuals - median) > radius) & (expected / own < 0.5) & (unexplained < _MOST_UNEXPLAINED)
+        distances = abs(centred[rows, col])
         is_wild &= distances > np.fmax.reduce(distances[~is_wild], initial=doubted[col])
         found[col] = distances[is_wild].min(initial=np.inf) * 0.999
     return found
