@@ -173,6 +173,8 @@ COLUMNS = {
     seed=st.integers(0, 99),
 )
 @example(kinds={"x": "amount", "y": "counter"}, told={}, seed=0)
+@example(kinds={"x": "flag", "y": "flag", "sample": "flag"}, told={}, seed=1)
+@example(kinds={"x": "amount", "y": "rain", "sample": "flag", "week": "rain"}, told={}, seed=1)
 def test_the_estimator_and_the_command_give_the_same_table_or_the_same_refusal(kinds, told, seed, cli, tmp_path):
     rng, table = np.random.default_rng(seed), readings(120, 6, seed=seed)
     table = table.mask(rng.random(table.shape) < 0.03) + 15 * (rng.random(table.shape) < 0.01)
@@ -188,5 +190,34 @@ def test_the_estimator_and_the_command_give_the_same_table_or_the_same_refusal(k
     assert run.status == 0, run.err
     written = pd.read_csv(tmp_path / "t.cleaned.csv")
     assert_array_equal(written != table, cleaned != table)
-    numbers = list(written.select_dtypes("number"))
-    assert_allclose(written[numbers], cleaned[numbers], atol=0.006)  # a file's new numbers are rounded
+    for name in written.select_dtypes("number"):  # a file's new numbers are rounded as their column's are
+        assert_allclose(written[name], cleaned[name], atol=0.051 if kinds.get(name) == "rain" else 0.006)
+
+
+@pytest.mark.parametrize("kind", ["rain", "income", "children"])
+def test_a_long_tail_excuses_nothing_on_its_short_side(kind):
+    table = readings(3000, 6).assign(tail=TAILS[kind](np.random.default_rng(1), 3000).astype(float))
+    table.loc[[40, 800, 2100], "tail"] = -np.array([4, 6, 9]) * table["tail"].std()
+    changed = rf.RobustPCA().fit(table).clean(table) != table
+    assert np.argwhere(changed).tolist() == [[40, 6], [800, 6], [2100, 6]]
+
+
+def test_a_tail_ends_at_a_gap_but_not_at_a_heap_or_a_rare_sign():
+    rng = np.random.default_rng(0)
+    hours = np.where(rng.random(3000) < 0.5, 40, (rng.normal(8, 2.5, 3000).round() * 5).clip(5))
+    hours[rng.choice(3000, 12)] = 98
+    balance = rng.exponential(50, 3000) * rng.choice([0, 1, -1], 3000, p=[0.79, 0.2, 0.01])
+    table = readings(3000, 6).assign(hours=hours, balance=balance)
+    table.loc[9, "hours"] = 400
+    assert np.argwhere(rf.RobustPCA().fit(table).clean(table) != table).tolist() == [[9, 6]]
+
+
+@pytest.mark.parametrize("kinds", ["flag flag flag", "amount rain flag rain", "flag flag answers flag rain"])
+@pytest.mark.parametrize("n_rows", [120, 1000])
+def test_coarse_columns_do_not_make_the_noise_of_the_others_pass_for_rank(kinds, n_rows):
+    rng, table = np.random.default_rng(1), readings(n_rows, 6, seed=1)
+    table = table.assign(**{f"x{at}": COLUMNS[kind](rng, n_rows) for at, kind in enumerate(kinds.split())})
+    table.loc[9, "a"] += 15
+    model = rf.RobustPCA().fit(table)
+    assert model.n_components_ <= 4
+    assert np.argwhere(model.clean(table) != table).tolist() == [[9, 0]]

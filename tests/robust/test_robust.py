@@ -139,6 +139,7 @@ def test_a_huge_offset_changes_nothing():
     fit = rf.robust_pca(Y + 1e9)
     assert_array_equal(fit.outliers.toarray() != 0, wrong)
     assert np.abs(fit.to_dense() - 1e9 - M).max() < 0.3
+    assert fit.rank == rf.robust_pca(M + 6 * wrong + 1e9).rank == 3
     model = rf.RobustPCA().fit(Y + 1e9)
     assert np.abs(model.inverse_transform(model.transform(Y + 1e9)) - 1e9 - M).max() < 0.3
 
@@ -207,6 +208,17 @@ def test_rows_that_are_wrong_throughout_earn_no_rank(noise):
     fit = rf.robust_pca(Y)
     assert fit.rank == 3
     assert np.abs(fit.to_dense() - M)[3:].max() < max(5 * noise, 1e-5)
+
+
+@pytest.mark.parametrize("noise", [0, 0.02])
+@pytest.mark.parametrize("other", [0, 3])
+def test_a_row_that_is_half_of_one_kind_and_half_of_another_is_reported(noise, other):
+    M, Y, _ = corrupted((300, 60), kappa=2, share=0.01, noise=noise)
+    Y[5, :15] = other * M[6, :15]
+    assert np.abs(rf.robust_pca(Y).to_dense() - M).max() < 0.1
+    Y[5, :30] = other * M[6, :30]
+    with pytest.warns(rf.ConvergenceWarning, match="equally well"):
+        rf.robust_pca(Y)
 
 
 def test_more_errors_than_can_be_told_apart_are_reported():

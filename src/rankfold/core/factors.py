@@ -5,13 +5,14 @@ import numpy as np
 from rankfold.base.arrays import Array
 
 RANK_TOLERANCE = 1e-8  # singular values below this share of the largest do not count toward the rank
+_ROUNDING = 1e-14
 
 
-def thin_svd(left: Array, right: Array) -> tuple[Array, Array, Array]:
-    """U, s and Vᴴ of the product, cut to its numerical rank."""
+def thin_svd(left: Array, right: Array, significant: float = np.inf) -> tuple[Array, Array, Array]:
+    """U, s and Vᴴ of the product, cut to its numerical rank. A `significant` size counts even beside a huge offset."""
     (left_basis, left_core), (right_basis, right_core) = np.linalg.qr(left), np.linalg.qr(right)
     u, s, vh = np.linalg.svd(left_core @ right_core.conj().T, full_matrices=False)
-    kept = s > RANK_TOLERANCE * s.max(initial=0)
+    kept = s > np.clip(significant, _ROUNDING * s.max(initial=0), RANK_TOLERANCE * s.max(initial=0))
     return left_basis @ u[:, kept], s[kept], vh[kept] @ right_basis.conj().T
 
 

@@ -128,7 +128,8 @@ class Fit(Outcome):
 
     def svd(self) -> tuple[Array, Array, Array]:
         """(U, s, Vt), with `rank` singular values."""
-        return thin_svd(self.left, self.right)
+        is_noisy = self.stop_reason is StopReason.NOISE_FLOOR and self.noise > 0
+        return thin_svd(self.left, self.right, self.noise * max(self.shape) ** 0.5 if is_noisy else np.inf)
 
     def save(self, path: PathLike) -> None:
         """Write a `.npz` that `rankfold.load` reads (docs/formats.md)."""

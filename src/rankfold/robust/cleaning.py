@@ -17,7 +17,7 @@ from rankfold.robust.company import Deviants, Groups, confirmed, in_episodes, in
 from rankfold.robust.line_model import MEDIAN_SIZE, Folded, RobustRowModel
 from rankfold.robust.marginals import Marginals, Values, observed_columns, values_at
 from rankfold.robust.reweighted import RobustSettings
-from rankfold.robust.tails import LogScale, has_long_tail, tail_limit
+from rankfold.robust.tails import LogScale, has_long_tail, reaches, tail_limit
 from rankfold.schema.limits import evident_bounds
 
 _LEAST_ROWS = 5
@@ -53,6 +53,8 @@ class Cleaner:
     scale: LogScale
     tail: Array
     """The residual on that scale up to which a column's own distribution explains a cell."""
+    reach: Array
+    """How far below and above its centre a column's values go on, if others hardly predict it. Otherwise infinite."""
     partners: tuple[Array, Array]
     groups: Groups | None = None
     bounds: tuple[Array, Array] | None = None
@@ -77,9 +79,11 @@ class Cleaner:
         normal = model.limit / model.noise * noise
         # What moves in a video looks like a long tail too, so only a table's limits may follow one this far.
         model = replace(model, limit=np.maximum(normal / model.unit, model.tail.clip(max=_LONGEST_TAIL)))
-        cleaner = cls(model, marginals, scale, normal, nearest_columns(model.whitened, model.noise))
+        endless = np.full((2, len(noise)), np.inf)
+        cleaner = cls(model, marginals, scale, normal, endless, nearest_columns(model.whitened, model.noise))
         cleaner = cleaner._refined(values, cells, rows, fit, noise)
-        return replace(cleaner, model=replace(model, limit=threshold * model.limit), tail=threshold * cleaner.tail), fit
+        model = replace(model, limit=threshold * model.limit)
+        return replace(cleaner, model=model, tail=threshold * cleaner.tail, reach=threshold * cleaner.reach), fit
 
     def suspects(self, values: Values, cells: Cells, rows: Folded | None = None) -> Array:
         """A `SUSPECT` for each outlier, in row order."""
@@ -98,8 +102,7 @@ class Cleaner:
         """With the groups, tails and bounds that the fitted table's own outliers show."""
         scale, unit, deviations = self.scale, self.model.unit, self.tail / noise
         deviants, given, fitted = self._deviants(values, cells, rows)
-        reasons, misfit = self._reasons(deviants, given, fitted), np.abs(scale.residuals(given, fitted, deviants.cols))
-        every = np.arange(len(unit))
+        reasons, every = self._reasons(deviants, given, fitted), np.arange(len(unit))
         decile = np.where(scale.bend > 0, self.marginals.quantiles[3], self.marginals.quantiles[1])  # on the long side
         is_skewed = scale.bend * (decile - scale.median) > _SKEWED
         # A fit that has given up on that side predicts it no better than the column's own spread does.
@@ -110,26 +113,41 @@ class Cleaner:
         for at, lines, column in observed_columns(values, is_skewed & ~is_unpredicted):
             far_noise = scale.far_noise(column, fit.left[lines] @ fit.right[at], at)
             noise[at] = np.clip(far_noise, noise[at], _MOST_GROWTH * noise[at])
-        tail = deviations * noise
+        is_long = has_long_tail(self.marginals)
+        is_normal = ~is_long & (scale.bend == 0) & (self.marginals.resolution == 0)  # and so its limit serves
+        self = replace(self, reach=reaches(values, self.marginals, is_unpredicted & ~is_normal))
+        tail, misfit = deviations * noise, np.abs(scale.residuals(given, fitted, deviants.cols))
         in_tail = ~np.isin(reasons, (Reason.EPISODE, Reason.ROW)) & (given != self.marginals.mass[deviants.cols])
-        for at in np.intersect1d(deviants.cols, np.flatnonzero(is_unpredicted & has_long_tail(self.marginals))):
+        in_tail &= ~self._is_stray(given, fitted, deviants.cols)
+        for at in np.intersect1d(deviants.cols, np.flatnonzero(is_unpredicted & is_long)):
             sizes = misfit[in_tail & (deviants.cols == at)] / noise[at]
             tail[at] = max(tail[at], noise[at] * tail_limit(sizes, int(self.marginals.n_values[at])))
-        wrong = (reasons == Reason.ERROR) & deviants.is_outlier & (misfit > tail[deviants.cols])
+        tail[is_unpredicted & self.marginals.is_intermittent(cells.counts[1])] = np.inf
+        self = replace(self, tail=tail)
+        deviants, given, fitted = self._deviants(values, cells, rows)
+        wrong = (self._reasons(deviants, given, fitted) == Reason.ERROR) & deviants.is_outlier
         bounds = _bounds(values, self.marginals, deviants.rows[wrong], deviants.cols[wrong], given[wrong])
-        return replace(self, tail=tail, groups=Groups.of(deviants.without(in_episodes(deviants))), bounds=bounds)
+        return replace(self, groups=Groups.of(deviants.without(in_episodes(deviants))), bounds=bounds)
 
     def _deviants(self, values: Values, cells: Cells, rows: Folded) -> tuple[Deviants, Array, Array]:
-        """With their values and their fit."""
-        model = self.model
-        found = replace(model, limit=model.limit / 2).outliers(cells, rows).tocoo()
-        row, col = (part.astype(int) for part in found.coords)
-        fitted, residuals = paired_dots(on_host(rows.left), model.loadings, *found.coords), found.data / model.unit[col]
-        is_outlier, given = np.abs(residuals) > model.limit[col] * on_host(rows.excuse)[row], fitted + found.data
-        given[is_outlier] = values_at(values, row[is_outlier], col[is_outlier])  # to the last bit
-        centre = np.where(np.isnan(self.marginals.mass), self.scale.median, self.marginals.mass)
-        is_outward = (given - centre[col]) / found.data > 0.5
-        return Deviants(cells.shape, row, col, residuals, is_outlier, is_outward), given, fitted
+        """With their values and their fit. Those beyond their column's reach are among them."""
+        model, left, centre = self.model, on_host(rows.left), self.marginals.centre
+        marks = replace(model, limit=model.limit / 2).outliers(cells, rows).astype(bool)
+        if (ends := np.isfinite(self.reach)).any():
+            middle, ones = centre + np.diff(np.where(ends, self.reach, 0), axis=0) / 2, np.ones((len(left), 1))
+            marks += cells.outliers((ones, middle.T), (ones[:, 0], self.reach.mean(0))).astype(bool)
+        row, col = (part.astype(int) for part in marks.tocoo().coords)
+        given, fitted = values_at(values, row, col), paired_dots(left, model.loadings, row, col)
+        residuals = given - fitted
+        is_outlier = np.abs(residuals) > (model.limit * model.unit)[col] * on_host(rows.excuse)[row]
+        is_outlier |= self._is_stray(given, fitted, col)
+        is_outward = np.sign(residuals) * (2 * (given - centre[col]) - residuals) > 0
+        return Deviants(cells.shape, row, col, residuals / model.unit[col], is_outlier, is_outward), given, fitted
+
+    def _is_stray(self, given: Array, fitted: Array, cols: Array) -> Array:
+        """Beyond its column's reach, where the fit does not follow it."""
+        distance = given - self.marginals.centre[cols]
+        return np.minimum(np.abs(distance), 2 * np.abs(given - fitted)) > self.reach[(distance > 0).astype(int), cols]
 
     def _reasons(self, cells: Deviants, given: Array, fitted: Array) -> Array:
         reasons = np.full(len(given), Reason.ERROR, SUSPECT["reason"])
@@ -138,10 +156,11 @@ class Cleaner:
         lasting = in_episodes(cells)
         brief = cells.without(lasting)
         in_groups = Groups.of(brief).members(cells) | (self.groups.members(cells) if self.groups else False)
+        in_tail = np.abs(self.scale.residuals(given, fitted, cells.cols)) < self.tail[cells.cols]
         for reason, applies in (  # the last that applies is given
             (Reason.CONFIRMED, confirmed(cells, self.partners)),
             (Reason.GROUP, in_groups),
-            (Reason.LONG_TAIL, np.abs(self.scale.residuals(given, fitted, cells.cols)) < self.tail[cells.cols]),
+            (Reason.LONG_TAIL, in_tail & ~self._is_stray(given, fitted, cells.cols)),
             (Reason.EPISODE, lasting),
             (Reason.ROW, in_odd_rows(brief)),
             (Reason.COMMON, self.marginals.is_common(given, cells.cols)),

@@ -64,6 +64,17 @@ class Marginals(NamedTuple):
         is_level = (low <= values) & (values <= high) & (high - low < _SURVEY_LEVELS * self.step[cols])
         return is_level | (values == self.mass[cols])
 
+    def is_intermittent(self, n_observed: Array) -> Array:
+        """Whether a column is an amount that mostly rests at one end, like rain. It has no noise, only a tail."""
+        low, high = self.quantiles[[1, 3]]
+        is_at_end = (self.mass < low) | (high < self.mass)
+        return is_at_end & (2 * self.n_values < n_observed) & (high - low > 2 * self.step)
+
+    @property
+    def centre(self) -> Array:
+        """The point mass, or else the median."""
+        return np.nan_to_num(np.where(np.isnan(self.mass), self.quantiles[2], self.mass))
+
     @property
     def distances(self) -> Array:
         """Of the quantiles from the median. Rounding may hide half a step."""

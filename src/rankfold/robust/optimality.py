@@ -17,7 +17,7 @@ from scipy.special import bdtrc, chdtri
 from rankfold.base.arrays import Array, on_host
 from rankfold.core.factors import matrix_root
 from rankfold.data.cells.protocol import Cells
-from rankfold.robust.line_model import EXCUSED_SPREAD, FINAL_CUTOFF, SEARCH_CUTOFF, orthonormal
+from rankfold.robust.line_model import EXCUSED_SPREAD, FINAL_CUTOFF, SEARCH_CUTOFF, orthonormal, quantile
 
 _CHANCE, _SHORT = 1e-3, 50  # that a sound line of up to so many cells is examined; less for a longer one
 _BLOCK_CELLS = 1 << 17
@@ -27,6 +27,7 @@ _NOISY, _WRONG = 2.0, 2 * EXCUSED_SPREAD  # a line's spread
 _LEAST_SHARE = 0.2  # of the large residuals of noisy or crowded lines, that a direction must explain
 _PAYS = 0.25  # the share of a batch of lines that must move for the next to be tried
 _MOST_SLACK = 10.0
+_COVERED, _LEAST_PART, _EVEN = 0.85, 3, 0.7  # of a divided row's cells; the spare cells of a part; two parts' ratio
 _FINEST = 1e-3  # of those residuals
 _WIDEST, _FAR = 1e3, 1e30  # in units
 
@@ -88,22 +89,43 @@ class Residuals:
         lines, changes, noise = map(np.concatenate, zip(*found, strict=True))
         return Moves(lines, changes, noise, n_cells, n_ambiguous)
 
+    def has_divided_row(self, rejected: scipy.sparse.csr_array) -> bool:
+        """Whether some row's cells follow two factors in about even parts, so that either part could be the errors."""
+        basis, counts = self.factors[1] / self.spreads[1][:, None], self.cells.counts[0]
+        rows = np.flatnonzero(self._crowded(0, rejected) | (self.spreads[0] > _NOISY))
+        if not len(rows := rows[counts[rows] > 4 * basis.shape[1]][: _batch_size(basis.size, 4)]):
+            return False
+        residual = self._of(0, rows) / self.spreads[1]
+        near, coarse = SEARCH_CUTOFF * self.level, np.nanmean(np.abs(residual), 1, keepdims=True).clip(max=_WIDEST)
+        parts = [np.abs(residual) < near]
+        for _ in range(3):  # each fit is to the cells that the last one left
+            change = _regress(np.where(parts[-1], np.nan, residual), basis, 1.0, coarse, self.level)
+            parts.append(np.abs(residual - change @ basis.T) < near)
+        *_, one, two = parts
+        spare = np.array([np.sum(one & ~two, 1), np.sum(two & ~one, 1)]) - basis.shape[1]
+        is_even = (spare.min(0) > _LEAST_PART) & (spare.min(0) > _EVEN * spare.max(0))
+        return bool(np.any(is_even & (np.sum(one | two, 1) > _COVERED * counts[rows])))
+
     def missing_direction(self, rejected: scipy.sparse.csr_array, rng: np.random.Generator) -> Direction | None:
         """A further column for each factor, if the lines that fit worst have a pattern in common."""
         found = []
         for axis, spread in enumerate(self.spreads):
-            counts, n_rejected = self.cells.counts[axis].clip(1), _per_line(rejected, axis)
-            usual = max(np.quantile(n_rejected / counts, 0.25), _CHANCE)
-            crowded = n_rejected > counts * usual + 3 * np.sqrt(counts * usual)  # spares most lines the exact test
-            crowded[crowded] = bdtrc(n_rejected[crowded] - 1, counts[crowded], usual) < _CHANCE / len(counts)
             # Sound columns differ in their noise, and unless they are the long side, the probes see any few of a kind.
-            noisy = spread > (_NOISY if axis == 0 else _WRONG if len(counts) > self.cells.shape[0] else np.inf)
-            lines = rng.permutation(np.flatnonzero(crowded | noisy))
+            noisy = spread > (_NOISY if axis == 0 else _WRONG if len(spread) > self.cells.shape[0] else np.inf)
+            lines = rng.permutation(np.flatnonzero(self._crowded(axis, rejected) | noisy))
             if len(lines := np.sort(lines[: _batch_size(self.cells.shape[1 - axis], 16)])) > 3:
                 # Errors are a minority of a line, so any pattern counts in lines that are wrong throughout.
                 least = _LEAST_SHARE * (np.median(spread[lines]) < _WRONG)
                 found.append(self._pattern(axis, lines, least, rng))
         return max(filter(None, found), key=lambda direction: direction.n_cells, default=None)
+
+    def _crowded(self, axis: int, rejected: scipy.sparse.csr_array) -> Array:
+        """Which lines have more rejected cells than chance allows."""
+        counts, n_rejected = self.cells.counts[axis].clip(1), _per_line(rejected, axis)
+        usual = max(quantile(n_rejected / counts, 0.25), _CHANCE)
+        crowded = n_rejected > counts * usual + 3 * np.sqrt(counts * usual)  # spares most lines the exact test
+        crowded[crowded] = bdtrc(n_rejected[crowded] - 1, counts[crowded], usual) < _CHANCE / len(counts)
+        return crowded
 
     def _suspects(self, axis: int, rejected: scipy.sparse.csr_array, basis: Array) -> Array:
         signs = scipy.sparse.csr_array((np.sign(rejected.data), rejected.indices, rejected.indptr), rejected.shape)

@@ -73,12 +73,15 @@ class Directions(NamedTuple):
         return left.T, (self.right.T[chosen] * (cols.spread * cols.balance)).T
 
 
-def probed_directions(rows: Side, cols: Side, energy: float) -> Directions:
-    """After a pass over the columns, whose thresholded residual had this `energy` in squared deviations."""
+def probed_directions(rows: Side, cols: Side, energy: float, live: float) -> Directions:
+    """After a pass over the columns, whose thresholded residual had this `energy` in squared deviations.
+
+    Only the share `live` of the cells had a residual to speak of.
+    """
     n_observed = rows.counts.sum()
     right, sizes, mix = np.linalg.svd(cols.probes, full_matrices=False)
-    share = sizes**2 * max(n_observed - parameters(rows, cols), 1) / (energy or np.inf)
-    lengths = np.sqrt(rows.n_lines - rows.freedom) + np.sqrt(cols.n_lines - cols.freedom)
+    share = sizes**2 * live * max(n_observed - parameters(rows, cols), 1) / (energy or np.inf)
+    lengths = np.sqrt(rows.n_lines - rows.freedom) + np.sqrt(max(live * cols.n_lines - cols.freedom, 0))
     left = rows.probes @ mix.T
     cover = 1 / (rows.n_lines * _peakedness(left) * cols.n_lines * _peakedness(right))
     return Directions(left, sizes, right, share, cover, (_NOISE_MARGIN * lengths) ** 2 / n_observed)

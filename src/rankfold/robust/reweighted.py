@@ -220,9 +220,9 @@ class Reweighted:
         own.factor, own.probes = refit.factor, refit.probed * (own.balance / scale)[:, None]
         own.inliers, own.freedom = refit.inliers, float(np.sum(per_line / (per_line + frame.ridge)))
         self.energy, self.tail_mass = float(refit.energy @ scale**-2), refit.tail_mass.sum() / self.n_observed
-        if axis:  # a constant column has no residual, beside which the others' noise would look like a direction
-            is_live = self.typical | (refit.energy > _NORMAL_ENERGY / 100 * scale**2 * own.counts)
-            self.live_share = float((own.counts * is_live).sum() / self.n_observed)
+        if axis:  # a constant or coarse column may leave no residual, beside which others' noise is like a direction
+            live = (2 * refit.energy / (_NORMAL_ENERGY * scale**2)).clip(max=own.counts)
+            self.n_live = float(np.where(self.typical & (self.noise > self.floor * 1.01), own.counts, live).sum())
         else:
             self.leverage = other.factor**2 @ (1 / (per_line + frame.ridge)) / other.spread**2
         if not self.finishing or len(self.trail) < 3:  # then the noise is fixed, so that the loss stands still
@@ -324,6 +324,7 @@ class Reweighted:
         has_room = self.rank < self.ceiling and not has_moved
         direction = residuals.missing_direction(rejected, self.rng) if has_room else None
         if not (has_moved or direction):
+            self.ambiguous |= has_gap and self.rank > 0 and residuals.has_divided_row(rejected)
             return False
         # Under long tails there are always a few more cells to win, and they are lost again.
         self.n_failures += rejected.nnz > self.promised
@@ -352,7 +353,7 @@ class Reweighted:
 
     def _grow(self, settled: bool) -> bool:
         rows, cols = self.rows, self.cols
-        found = probed_directions(rows, cols, self.energy / self.live_share)
+        spent, found = parameters(rows, cols), probed_directions(rows, cols, self.energy, self.n_live / self.n_observed)
         if self.rank > _BLOATED_RANK:  # the spectrum of a high rank is flat, and what is left of it nearly so
             found = found._replace(chance=0.85 * found.chance)
         if self.settings.rank:
@@ -363,11 +364,12 @@ class Reweighted:
             useful = found.stand_out(2 * (self.tail_mass - _NORMAL_TAIL_MASS) if self.rank else 0)
             useful &= settled or found.share[0] > 0.2
             is_high = self.rank > 2 * _BLOATED_RANK
-            if parameters(rows, cols) >= self.n_observed * (0.75 if is_high else 0.5):  # or errors could not show
+            if spent >= self.n_live * (0.75 if is_high else 0.5):  # or errors could not show
                 self.unresolved |= is_high and bool(useful.any())
                 return False
+            useful &= np.cumsum(useful) <= max((0.75 * self.n_live - spent) / (rows.n_lines + cols.n_lines), 1)
             if useful.any():  # a costly rank whose last directions barely beat chance has no end to be seen
-                is_costly = is_high and parameters(rows, cols) > self.n_observed / 5
+                is_costly = is_high and spent > self.n_observed / 5
                 self.unresolved = is_costly and found.share[0] < 1.5 * found.chance and self.tail_mass < _SHORT_TAIL
         if self.waiting:  # a few lines that are wrong throughout then hold most of the energy, yet are only noise
             beats_noise = found.share * self.energy > found.chance * _NORMAL_ENERGY * self.n_observed
