@@ -27,6 +27,7 @@ _NOISY, _WRONG = 2.0, 2 * EXCUSED_SPREAD  # a line's spread
 _LEAST_SHARE = 0.2  # of the large residuals of noisy or crowded lines, that a direction must explain
 _PAYS = 0.25  # the share of a batch of lines that must move for the next to be tried
 _MOST_SLACK = 10.0
+_EXCEPTIONS = 0.05  # of the rows
 _COVERED, _LEAST_PART, _EVEN = 0.85, 3, 0.7  # of a divided row's cells; the spare cells of a part; two parts' ratio
 _FINEST = 1e-3  # of those residuals
 _WIDEST, _FAR = 1e3, 1e30  # in units
@@ -89,17 +90,22 @@ class Residuals:
         lines, changes, noise = map(np.concatenate, zip(*found, strict=True))
         return Moves(lines, changes, noise, n_cells, n_ambiguous)
 
-    def has_divided_row(self, rejected: scipy.sparse.csr_array) -> bool:
+    def has_divided_row(self, rejected: scipy.sparse.csr_array, exact: bool) -> bool:
         """Whether some row's cells follow two factors in about even parts, so that either part could be the errors."""
         basis, counts = self.factors[1] / self.spreads[1][:, None], self.cells.counts[0]
-        rows = np.flatnonzero(self._crowded(0, rejected) | (self.spreads[0] > _NOISY))
-        if not len(rows := rows[counts[rows] > 4 * basis.shape[1]][: _batch_size(basis.size, 4)]):
+        rows = np.flatnonzero(self._crowded(0, rejected) | (self.spreads[0] > (np.inf if exact else _NOISY)))
+        is_usual = len(rows) > max(_EXCEPTIONS * len(counts), 3)  # as of a video's pixels, whose errors are no accident
+        if is_usual or not len(rows := rows[counts[rows] > 4 * basis.shape[1]][: _batch_size(basis.size, 4)]):
             return False
         residual = self._of(0, rows) / self.spreads[1]
-        near, coarse = SEARCH_CUTOFF * self.level, np.nanmean(np.abs(residual), 1, keepdims=True).clip(max=_WIDEST)
-        parts = [np.abs(residual) < near]
+        coarse = np.nanmean(np.abs(residual), 1, keepdims=True).clip(self.level, _WIDEST)
+        near = SEARCH_CUTOFF * (fine := np.maximum(self.level, _FINEST * coarse))
+        # Between two factors the residuals are large where their difference is, with a sign for each.
+        bounded, even = np.nan_to_num(residual / coarse).clip(-2, 2), orthonormal(basis)
+        agreement = bounded * (np.linalg.eigh(_grams(bounded**2, even))[1][..., -1] @ even.T)
+        parts = [(np.abs(residual) < near) | (agreement * agreement.sum(1, keepdims=True) < 0)]
         for _ in range(3):  # each fit is to the cells that the last one left
-            change = _regress(np.where(parts[-1], np.nan, residual), basis, 1.0, coarse, self.level)
+            change = _regress(np.where(parts[-1], np.nan, residual), basis, 1.0, coarse, fine)
             parts.append(np.abs(residual - change @ basis.T) < near)
         *_, one, two = parts
         spare = np.array([np.sum(one & ~two, 1), np.sum(two & ~one, 1)]) - basis.shape[1]

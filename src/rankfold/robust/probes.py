@@ -31,6 +31,7 @@ class Side:
         self.balance = 1 / np.sqrt(self.counts.clip(1))  # keeps busy lines from dominating the probes
         self.probes = np.zeros((len(self.counts), 0), like=self.counts)
         self.inliers = self.counts
+        self.slack = 0.0  # the share by which a line may always differ from the mean
         self.freedom = 0.0  # the parameters that a typical line spends, net of its prior
 
     def prior(self, signal: float) -> Prior:
@@ -38,8 +39,8 @@ class Side:
         weight = self.counts / np.maximum(self.spread, max(signal, 1)) ** 2
         weight /= weight.sum()
         mean = weight @ self.factor
-        centred = self.factor - mean
-        return Prior(on_host(mean), on_host((centred.T * weight) @ centred))
+        centred, mean = self.factor - mean, on_host(mean)
+        return Prior(mean, on_host((centred.T * weight) @ centred) + self.slack**2 * np.outer(mean, mean))
 
 
 def parameters(rows: Side, cols: Side) -> float:

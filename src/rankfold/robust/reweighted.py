@@ -96,6 +96,7 @@ class Reweighted:
         left, right = (np.zeros((length, 0)) for length in cells.shape) if start is None else start[:2]
         self.rows = Side(*map(cells.on_device, (cells.counts[0], np.ones(len(left)), np.ones(len(left)), left)))
         self.cols = Side(*map(cells.on_device, (cells.counts[1], unit, np.ones(len(right)), right / unit[:, None])))
+        self.cols.slack = 0.0 if varies.any() else 0.1  # were the lines of both sides all alike, none could move
         self.ceiling = min(settings.rank or settings.max_rank or len(left), self.rows.n_lines, self.cols.n_lines)
         self.lag, self.lead, self.waiting = np.zeros(len(left), like=unit), _LEAD, False
         self.pace, self.tail = 0.0, np.zeros(len(right), like=unit)
@@ -324,7 +325,7 @@ class Reweighted:
         has_room = self.rank < self.ceiling and not has_moved
         direction = residuals.missing_direction(rejected, self.rng) if has_room else None
         if not (has_moved or direction):
-            self.ambiguous |= has_gap and self.rank > 0 and residuals.has_divided_row(rejected)
+            self.ambiguous |= has_gap and self.rank > 0 and residuals.has_divided_row(rejected, exact)
             return False
         # Under long tails there are always a few more cells to win, and they are lost again.
         self.n_failures += rejected.nnz > self.promised
