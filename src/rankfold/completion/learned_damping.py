@@ -108,7 +108,7 @@ class LearnedDamping:
             None if features is None else orthogonal_regressors(features, counts)
             for features, counts in zip(assumptions.features, entries.counts, strict=True)
         ]
-        self._order = (ROWS, COLS) if self._lengths[ROWS] <= self._lengths[COLS] else (COLS, ROWS)
+        self._order = (COLS, ROWS) if self._lengths[ROWS] <= self._lengths[COLS] else (ROWS, COLS)
         self._widest = LATENT + min(max_rank, *self._lengths)
         self.schedule = Schedule(_FIRST_NOISE, dispersion=likelihood.dispersion if likelihood else 0.0)
         if start is None:
@@ -299,10 +299,11 @@ class LearnedDamping:
         width = min(_FIRST_WIDTH, _roomy_width(self._widest), LATENT + min(self._lengths))
         self.posteriors = []
         for side, counts in enumerate(self.entries.counts):
-            self.entries.assign(side, fixed_columns(counts))
-            # The side that moves first starts at zero.
-            jitter = _FIRST_SIZE * (np.arange(width) >= LATENT) * (side == self._order[1])
-            moments = self.entries.mix(side, np.eye(FIXED, width), jitter, self._fresh_seed())
+            if side == self._order[0]:  # the longer side moves first, from zero
+                self.entries.assign(side, fixed_columns(counts))
+                moments = self.entries.mix(side, np.eye(FIXED, width), np.zeros(width), self.seed)
+            else:
+                moments = self.entries.assign(side, _random_factor(counts, width, self.seed))
             prior = np.zeros((width - FIXED, FIXED)), _FIRST_PRIOR * np.eye(width - FIXED)
             self.posteriors.append(VariationalPosterior(np.eye(width), moments, *prior, np.zeros((width, width))))
 
@@ -332,6 +333,20 @@ class LearnedDamping:
             )
         self._resize(min(_roomy_width(rank), self._widest))
         self._sweep(relaxation=0.0)  # learns the posterior covariance, without which the first step would overfit
+
+
+def _random_factor(counts: Array, width: int, seed: int) -> Array:
+    """Rows are sized by their entries: what a popular line shows is shared by many, and the rest add mostly noise.
+
+    The `width` most popular are alike, so that no few of them take up every direction.
+    """
+    sizes = np.minimum(counts, np.sort(counts[counts > 0])[-width:][0]).astype(float)
+    sizes *= _FIRST_SIZE * np.sqrt(12 * counts.sum() / (counts @ sizes**2))
+    factor = np.random.default_rng(seed).random((len(counts), width), np.float32)
+    factor -= 0.5
+    factor *= sizes.astype(np.float32)[:, None]
+    factor[:, :FIXED], factor[:, OFFSET] = fixed_columns(counts), 0
+    return factor
 
 
 def _roomy_width(directions: int) -> int:
