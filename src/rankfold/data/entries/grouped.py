@@ -93,18 +93,18 @@ def group(
     """Sort the entries by each of these sides, keeping their order within a row. Repeated cells are refused."""
     n_entries = len(triplets.values)
     # Each chunk has a counter for every row, so chunks of fewer entries than rows would waste memory.
-    chunks = slices(n_entries, max(_CHUNK, 4 * max(triplets.shape), -(-n_entries * len(sides) // thread_count())))
+    chunks = slices(n_entries, max(_CHUNK, 4 * max(triplets.shape), -(-n_entries // thread_count())))
     tasks = [(side, number) for side in sides for number in range(len(chunks))]
     cursors = {side: np.zeros((len(chunks), triplets.shape[side]), np.int64) for side in sides}
     positions = triplets.rows, triplets.cols
 
     map_blocks(lambda task: grouping.count_rows(positions[task[0]][chunks[task[1]]], cursors[task[0]][task[1]]), tasks)
-    grouped = {}
-    for side, counts in cursors.items():
+    grouped, both = {}, np.empty((len(sides), n_entries + OVERHANG), record_type(dtype, weights is not None))
+    both[:, n_entries:] = 0
+    for (side, counts), records in zip(cursors.items(), both, strict=True):
         starts = np.concatenate([[0], np.cumsum(counts.sum(0))])
         cursors[side] = starts[:-1] + np.cumsum(counts, 0) - counts
-        grouped[side] = Grouped(starts, np.empty(n_entries + OVERHANG, record_type(dtype, weights is not None)))
-        grouped[side].records[n_entries:] = 0
+        grouped[side] = Grouped(starts, records)
 
     def scatter(task: tuple[int, int]) -> None:
         side, number = task

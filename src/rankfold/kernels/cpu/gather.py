@@ -158,11 +158,11 @@ def run_sum(factor: Array, width: int, records: Array, first: int, n: int, weigh
 def _plus_sum(
     sums: Any, factor: Array, width: int, lane: int, records: Array, first: int, n: int, weights: Array
 ) -> Any:
-    p = 0
+    p, more = 0, sums - sums  # two sums, so that each addition need not wait for the last
     while p < n:
         a = weights[np.uint64(p)] * load_like(factor, row_start(records, first + p, width) + lane, sums)
         b = weights[np.uint64(p + 1)] * load_like(factor, row_start(records, first + p + 1, width) + lane, sums)
         c = weights[np.uint64(p + 2)] * load_like(factor, row_start(records, first + p + 2, width) + lane, sums)
         d = weights[np.uint64(p + 3)] * load_like(factor, row_start(records, first + p + 3, width) + lane, sums)
-        sums, p = sums + (a + b + c + d), p + 4
-    return sums
+        sums, more, p = sums + a + c, more + b + d, p + 4
+    return sums + more

@@ -6,7 +6,7 @@ from rankfold.base.arrays import Array
 from rankfold.kernels.cpu.jit import kernel
 from rankfold.kernels.cpu.lanes import prefetch
 
-_AHEAD = 24  # entries
+_AHEAD = 4  # records, or half a cache line
 
 
 @kernel
@@ -20,12 +20,13 @@ def scatter(
     own: Array, other: Array, values: Array, centre: float, scale: float, cursors: Array, records: Array
 ) -> None:
     """Put each entry, standardised, at its row's cursor, and advance the cursor."""
-    inverse, last = 1 / scale, len(own) - 1
+    inverse = 1 / scale
     for entry in range(len(own)):
-        prefetch(records, cursors[np.uint32(own[np.uint64(min(entry + _AHEAD, last))])])
         row = np.uint32(own[entry])
-        record = records[np.uint64(cursors[row])]
-        cursors[row] += 1
+        place = cursors[row]
+        cursors[row] = place + 1
+        prefetch(records, place + _AHEAD)  # so that the row's next line has come before it is written
+        record = records[np.uint64(place)]
         record.index = other[entry]
         record.value = (values[entry] - centre) * inverse
 
