@@ -441,3 +441,13 @@ def test_a_frames_code_for_a_gap_is_refused_until_it_is_settled():
         rf.complete(frame)
     np.testing.assert_array_equal(rf.complete(frame, missing=-999).to_dense(), rf.complete(X).to_dense())
     assert rf.complete(frame, keep=-999).counts[0].sum() == X.size
+
+
+@pytest.mark.parametrize("one_item_is_rated_by_all", [False, True])
+def test_the_noise_is_found_from_two_entries_a_row(one_item_is_rated_by_all):
+    rng = np.random.default_rng(0)
+    users, items = np.arange(20_000).repeat(2), rng.integers([1, 100], [100, 200], (20_000, 2))
+    items[:, 0] *= not one_item_is_rated_by_all
+    values = rng.normal(0, 1, 20_000)[users] + rng.normal(0, 1, 200)[items.ravel()] + rng.normal(0, 1, 40_000)
+    fit = rf.complete(scipy.sparse.coo_array((values, (users, items.ravel()))))
+    assert fit.stop_reason == "noise_floor" and fit.noise == pytest.approx(1, abs=0.05)

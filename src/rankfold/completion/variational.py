@@ -126,7 +126,7 @@ class VariationalPosterior:
 
     def learn(self, plan: HalfSweep, basis: Array, moments: Moments, histogram: tuple[Array, Array]) -> float:
         """Take in a step's result; return the weighted mean of the expected squared errors, which shows the noise."""
-        (totals, rows), (energy, spread, _) = histogram, plan.terms[:, FIXED:]
+        (totals, rows), energy = histogram, plan.terms[0, FIXED:]
         weight, n_rows, axes = moments.weighted[0, 0], rows.sum(), basis[FIXED:, FIXED:]
         variances = plan.noise / (totals[:, None] * energy + plan.noise)
         typical = (totals * rows) @ variances / weight
@@ -142,7 +142,7 @@ class VariationalPosterior:
         self.prior_mean = self.prior_mean + axes @ trend
         self.prior_covariance = axes @ scatter @ axes.T
         self.covariance = (basis[:, FIXED:] * typical) @ basis[:, FIXED:].T
-        return float((moments.squares + spread @ np.diag(moments.weighted)[FIXED:]) / weight + typical @ energy)
+        return float((moments.squares + np.vdot(plan.covariance, moments.weighted)) / weight + typical @ energy)
 
     def resize(self, axes: Array, width: int, variance: float) -> Array:
         """Keep `axes`ᵀ of the latent columns and add fresh ones up to `width`. Returns the factor's transform."""
