@@ -150,7 +150,8 @@ class Automatic:
         """A trial from the directions that are certain."""
         damping, max_rank = self.stage, self._highest_rank(1.0)
         assert isinstance(damping, LearnedDamping)
-        self._incumbent, start = damping.estimate(), self._scaled(damping.estimate(certain_only=True), max_rank)
+        self._incumbent = damping.estimate()
+        start = self._scaled(self._incumbent, min(damping.certain_rank, max_rank))
         factors = [damping.entries.export(side, np.eye(damping.width)).astype(np.float32) for side in (ROWS, COLS)]
         del damping.entries
         won, noise = yield from self._trial(start, max_rank)

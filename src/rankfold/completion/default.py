@@ -12,6 +12,7 @@ from rankfold.completion.identifiability import is_clustered
 from rankfold.completion.learned_damping import NO_ASSUMPTIONS, Assumptions
 from rankfold.completion.multistart import Restarts
 from rankfold.completion.noise_levels import NoiseLevels
+from rankfold.completion.occupied import solve_occupied
 from rankfold.core.fit import Fit, solve
 from rankfold.core.loop import Estimate, Limits
 from rankfold.core.starts import given_start
@@ -28,6 +29,13 @@ class DefaultMethod(NamedTuple):
 
     def fit(
         self, entries: ObservedEntries, limits: Limits, init: Any = None, checkpoint: Checkpoint | None = None
+    ) -> Fit:
+        if checkpoint or any(features is not None for features in self.assumptions.features):  # these are of every line
+            return self._checked(entries, limits, init, checkpoint)
+        return solve_occupied(self._checked, entries, limits, init)
+
+    def _checked(
+        self, entries: ObservedEntries, limits: Limits, init: Any, checkpoint: Checkpoint | None = None
     ) -> Fit:
         if not isinstance(entries, ResidentEntries) or self.assumptions.likelihood:
             return self.run(entries, limits, init, checkpoint)

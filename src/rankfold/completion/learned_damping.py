@@ -156,7 +156,7 @@ class LearnedDamping:
         if not np.isfinite(residual):
             return Step(residual, self.width - 1)
         if schedule.sweeps >= _CALM_SWEEPS:
-            schedule.strengths = self._axes(0.0)[1] ** 2 / self._absorbed_noise()
+            schedule.strengths = self._energies(0.0) / self._absorbed_noise()
         level = abs(schedule.expected / expected_before - 1) < _SETTLED > abs(schedule.noise / noise_before - 1)
         calm = schedule.calm_sweeps >= _CALM_SWEEPS and not self.crowded
         # A noisy fit that new entries have hardly changed has already waited for its faint directions.
@@ -171,12 +171,17 @@ class LearnedDamping:
             stop_reason = None
         return Step(residual, self.width - 1, stop_reason)
 
-    def estimate(self, *, certain_only: bool = False) -> Estimate:
-        """The directions that stand out from the noise, or only those that stand far out."""
+    @property
+    def certain_rank(self) -> int:
+        """How many of the estimate's leading directions stand far out from the noise."""
+        return int(np.sum(self._energies(self._units.centre / self._unit) > CERTAIN * self._absorbed_noise()))
+
+    def estimate(self) -> Estimate:
+        """The directions that stand out from the noise."""
         centre = self._units.centre / self._unit
         to_left, sizes, to_right = self._axes(centre)
         strengths = sizes**2 / self._absorbed_noise()
-        rank = min(int(np.sum(strengths > CERTAIN)) if certain_only else _worthwhile_rank(strengths), self.max_rank)
+        rank = min(_worthwhile_rank(strengths), self.max_rank)
         rank = max(rank, bool(self._likelihood))  # the level of rare events, however little weight shows it
         sides = self._bases(centre)[ROWS].T @ to_left, self._bases(centre)[COLS].T @ to_right
         factors, priors = [], []
@@ -205,7 +210,7 @@ class LearnedDamping:
         """The mean square of the directions past `max_rank`, which the estimate leaves out."""
         if self.width <= self.max_rank:
             return 0.0
-        return float(np.sum(self._axes(self._units.centre / self._unit)[1][self.max_rank :] ** 2))
+        return float(np.sum(self._energies(self._units.centre / self._unit)[self.max_rank :]))
 
     def _sweep(self, relaxation: float) -> float:
         schedule = self.schedule
@@ -258,6 +263,14 @@ class LearnedDamping:
         left, right = (posterior.gram_root() for posterior in self.posteriors)
         left[OFFSET] += centre * left[0]
         return principal_axes(left, partnered(right))
+
+    def _energies(self, centre: float) -> Array:
+        """The squares of that SVD's values, down to their rounding, for a third of its cost."""
+        left, right = self._bases(centre)
+        by_row, by_col = (posterior.moments.weighted for posterior in self.posteriors)
+        link = right.T @ left @ matrix_root(by_row / by_row[0, 0])
+        energies = np.linalg.eigvalsh(link.T @ by_col @ link)[::-1] / by_col[0, 0]
+        return energies[energies > self.width * np.finfo(float).eps * energies[0]]
 
     def _adapt(self) -> None:
         """Between sweeps: widen when every direction is in use, narrow when most are not, reseed as the noise falls."""

@@ -27,7 +27,7 @@ Linearisation = Callable[[DeviceArray, DeviceArray], tuple[DeviceArray, DeviceAr
 Recoding = Callable[[DeviceArray, DeviceArray | None], tuple[DeviceArray, DeviceArray | None]]
 """From entries' values and weights, those that a backend is to keep. Both kinds of function may go to workers."""
 
-_ROW_COST = 48  # the work on a row's factor, in entries
+ROW_COST = 48  # the work on a row's factor, in entries
 _BLOCK_WORK = 100_000  # in entries: enough that the Python around a block is a small part of it
 _ENOUGH_BLOCKS, _MOST_BLOCKS = 48, 256  # past the first, blocks grow fourfold before there are more
 _BLOCK_ROWS = 4096
@@ -129,9 +129,9 @@ class LocalRows:
 
     def __init__(self, grouped: Grouped) -> None:
         self.grouped, n_rows = grouped, len(grouped.starts) - 1
-        work = int(grouped.starts[-1] - grouped.starts[0]) + _ROW_COST * n_rows
+        work = int(grouped.starts[-1] - grouped.starts[0]) + ROW_COST * n_rows
         n_blocks = min(1 + work // _BLOCK_WORK, max(work // (4 * _BLOCK_WORK), _ENOUGH_BLOCKS), _MOST_BLOCKS)
-        self.blocks = grouped.blocks(n_blocks, _ROW_COST, taper=1.5)
+        self.blocks = grouped.blocks(n_blocks, ROW_COST, taper=1.5)
         self.totals = grouped.totals
         self.factor = self.regressors = np.empty((n_rows, 0), np.float32)
 
