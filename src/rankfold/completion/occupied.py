@@ -40,7 +40,9 @@ def solve_occupied(solve: Solve, entries: ObservedEntries, limits: Limits, init:
 
     def watch(progress: Progress) -> bool | None:
         assert limits.callback
-        return limits.callback(replace(progress, estimate=lambda: (part := progress.estimate())._replace(**whole(part))))
+        return limits.callback(
+            replace(progress, estimate=lambda: (part := progress.estimate())._replace(**whole(part)))
+        )
 
     if init is not None:
         left, right = given_start(shape, np.dtype(float), init, copy=False)

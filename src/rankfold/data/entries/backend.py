@@ -30,7 +30,7 @@ Recoding = Callable[[DeviceArray, DeviceArray | None], tuple[DeviceArray, Device
 ROW_COST = 48  # the work on a row's factor, in entries
 _BLOCK_WORK = 100_000  # in entries: enough that the Python around a block is a small part of it
 _ENOUGH_BLOCKS, _MOST_BLOCKS = 48, 256  # past the first, blocks grow fourfold before there are more
-_BLOCK_ROWS = 4096
+_BLOCK_ROWS = 8192
 
 
 class HalfSweep(NamedTuple):

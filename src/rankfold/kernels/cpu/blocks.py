@@ -8,7 +8,7 @@ import numpy as np
 
 from rankfold.base.arrays import Array
 from rankfold.kernels.cpu.jit import helper, kernel
-from rankfold.kernels.cpu.lanes import lane_count, load, store, zeros
+from rankfold.kernels.cpu.lanes import lane_count, load, prefetch_to_write, store, zeros
 from rankfold.kernels.cpu.row_step import step_rows
 
 _TILE = 64  # rows
@@ -39,6 +39,7 @@ def improve_rows(
         _times(rows, rebase, room)
         for at in range(0, rows.size, lane_count(own)):
             store(rows, at, load(room, at))
+            prefetch_to_write(rows, at + _TILE * width)
         _times(rows, covariance, room)
         for row in range(len(rows)):
             for at in range(row * width, (row + 1) * width, lane_count(own)):

@@ -78,8 +78,8 @@ def gathered_dots(_: Any, factor: Any, width: Any, records: Any, first: Any, sou
             if gap == n:
                 return products(entry)
             x, y = merged(entry, 2 * gap), merged(entry + gap, 2 * gap)
-            low = [n + lane - gap if lane & gap else lane for lane in range(n)]
-            return builder.fadd(pick(builder, x, y, low), pick(builder, x, y, [lane + gap for lane in low]))
+            in_place = [n + lane if lane & gap else lane for lane in range(n)]  # a blend, cheaper than a shuffle
+            return builder.fadd(pick(builder, x, y, in_place), pick(builder, x, y, [lane ^ gap for lane in in_place]))
 
         return merged(0, 1)
 

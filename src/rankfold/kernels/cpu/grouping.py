@@ -4,9 +4,9 @@ import numpy as np
 
 from rankfold.base.arrays import Array
 from rankfold.kernels.cpu.jit import kernel
-from rankfold.kernels.cpu.lanes import prefetch
+from rankfold.kernels.cpu.lanes import prefetch_to_write
 
-_AHEAD = 4  # records, or half a cache line
+_AHEAD = 6  # records, or most of a cache line
 
 
 @kernel
@@ -25,7 +25,7 @@ def scatter(
         row = np.uint32(own[entry])
         place = cursors[row]
         cursors[row] = place + 1
-        prefetch(records, place + _AHEAD)  # so that the row's next line has come before it is written
+        prefetch_to_write(records, place + _AHEAD)  # so that the row's next line has come before it is written
         record = records[np.uint64(place)]
         record.index = other[entry]
         record.value = (values[entry] - centre) * inverse

@@ -143,18 +143,27 @@ def head(_: Any, lanes: Any, count: Any) -> Any:
     return lanes(lanes, types.int32), emit
 
 
-@intrinsic
-def prefetch(_: Any, array: Any, position: Any) -> Any:
-    """Start to bring an element into the cache. A position outside the array is harmless."""
-
+def _prefetching(array: Any, for_writing: bool) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         address = pointer(context, builder, array, *args, to=ir.IntType(8))
         signature = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
-        for_reading, every_level, of_data = _I32(0), _I32(3), _I32(1)
+        every_level, of_data = _I32(3), _I32(1)
         function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], signature)
-        builder.call(function, [address, for_reading, every_level, of_data])
+        builder.call(function, [address, _I32(int(for_writing)), every_level, of_data])
 
     return types.none(array, types.int64), emit
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, position: Any) -> Any:
+    """Start to bring an element into the cache. A position outside the array is harmless."""
+    return _prefetching(array, False)
+
+
+@intrinsic
+def prefetch_to_write(_: Any, array: Any, position: Any) -> Any:
+    """Also take its line from other cores' caches, which a store would otherwise wait for."""
+    return _prefetching(array, True)
 
 
 @intrinsic
