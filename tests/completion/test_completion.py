@@ -450,7 +450,8 @@ def test_the_noise_is_found_from_two_entries_a_row(one_item_is_rated_by_all):
     items[:, 0] *= not one_item_is_rated_by_all
     values = rng.normal(0, 1, 20_000)[users] + rng.normal(0, 1, 200)[items.ravel()] + rng.normal(0, 1, 40_000)
     fit = rf.complete(scipy.sparse.coo_array((values, (users, items.ravel()))))
-    assert fit.stop_reason == "noise_floor" and fit.noise == pytest.approx(1, abs=0.1)
+    assert fit.stop_reason == "noise_floor"
+    assert fit.noise == pytest.approx(1, abs=0.1)
 
 
 def test_empty_lines_change_nothing_else():
@@ -459,8 +460,10 @@ def test_empty_lines_change_nothing_else():
     spaced = scipy.sparse.coo_array((X.data, (50 * X.row, 3 * X.col)), shape=(6000, 240))
     shapes = set()
     fit, dense = rf.complete(spaced, callback=lambda now: shapes.add(len(now.estimate().left))), rf.complete(X)
-    assert shapes == {6000} and np.array_equal(fit.counts[0], np.bincount(spaced.row, minlength=6000))
+    assert shapes == {6000}
+    assert np.array_equal(fit.counts[0], np.bincount(spaced.row, minlength=6000))
     np.testing.assert_allclose(fit.to_dense()[::50, ::3], dense.to_dense(), atol=1e-12)
     np.testing.assert_allclose(fit.left[1], dense.left.mean(0), atol=0.02 * abs(dense.left).max())
     assert np.diff(fit.interval(1, 0), axis=0) > np.diff(fit.interval(0, 0), axis=0)
-    assert rf.complete(spaced, init=fit).n_iter < fit.n_iter
+    again = rf.complete(spaced, init=fit).to_dense()[::50, ::3]
+    np.testing.assert_allclose(again, rf.complete(X, init=dense).to_dense(), atol=1e-12)
