@@ -58,6 +58,17 @@ def test_a_new_item_gets_the_users_own_mean():
     assert_allclose((fit.left @ fit.priors[1].mean)[busy], expected, atol=1e-6)
 
 
+def test_features_do_not_count_a_users_favourite_kind_twice():
+    rng = np.random.default_rng(0)
+    is_own = np.arange(300)[:, None] % 2 == np.arange(120) % 2
+    truth, seen = 3 + is_own + rng.normal(0, 0.3, (300, 1)), rng.random(is_own.shape) < np.where(is_own, 0.5, 0.1)
+    ratings = sparse(truth + rng.normal(0, 0.3, truth.shape), seen & (np.arange(120) < 100))
+    fit = fit_values(ratings, item_features=scipy.sparse.csr_array(np.eye(2)[np.arange(120) % 2]))
+    assert abs(np.mean((fit.to_dense() - truth)[:, 100:])) < 0.05
+    undescribed = (fit.to_dense() * seen)[:, :100].sum(1) / seen[:, :100].sum(1)
+    assert_allclose(fit.left @ fit.priors[1].mean, undescribed, atol=1e-6)
+
+
 def test_features_place_a_new_user():
     truth, noisy, seen, features = (part.T for part in chosen_ratings())
     is_new = np.arange(200)[:, None] % 4 == 0
@@ -85,5 +96,5 @@ def test_the_ridge_lets_useful_features_through_and_stops_useless_ones():
     rng = np.random.default_rng(0)
     features, weights = rng.normal(size=(300, 40)), 1.0 * (np.arange(300) >= 50)
     factor = features @ rng.normal(size=(40, 5))
-    assert_allclose(departures(features, factor, weights), factor[:50] - factor[50:].mean(0), atol=0.01)
+    assert_allclose(departures(features, factor, weights)[:50], factor[:50] - factor[50:].mean(0), atol=0.01)
     assert departures(features, rng.normal(size=(300, 5)), weights).std() < 0.1

@@ -13,7 +13,7 @@ _RIDGES = 10.0 ** np.arange(-5, 2.5, 0.5)  # as shares of the mean eigenvalue
 
 
 def departures(features: Design, factor: Array, weights: Array) -> Array:
-    """How far the rows of weight zero should lie from the weighted mean, by ridge regression on the rest.
+    """How far its features put each row from the weighted mean, by a weighted ridge regression.
 
     Generalised cross-validation sets the ridge.
     """
@@ -25,7 +25,7 @@ def departures(features: Design, factor: Array, weights: Array) -> Array:
     unexplained = np.vdot(weighted, targets) - (inverses * (2 - energy * inverses)) @ np.sum(crossed**2, 1)
     freedom = 1 - (1 + inverses @ energy) * (shares @ shares)
     slopes = axes @ (inverses[np.argmin(unexplained / freedom.clip(1e-9) ** 2), :, None] * crossed)
-    return features[weights == 0] @ slopes - centre @ slopes
+    return features @ slopes - centre @ slopes
 
 
 def leading_components(features: Design, most: int) -> Array:

@@ -76,7 +76,7 @@ def fit_interactions(
         assert fit.counts
         for side, (factor, features) in enumerate(((fit.left, user_features), (fit.right, item_features))):
             if not (seen := fit.counts[side] > 0).all() and (side == ROWS or features is not None):
-                own = 0 if features is None else departures(features, factor, seen * 1.0)
+                own = 0 if features is None else departures(features, factor, seen * 1.0)[~seen]
                 factor[~seen] = factor[seen].mean(0) + own
     return InteractionModel(
         delivered(fit), tuning, neighbours if tuning.blend else NeighbourTable.empty(met.shape[COLS])

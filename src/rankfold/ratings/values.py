@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from scipy.linalg import block_diag
 
 from rankfold.base.arrays import Array
 from rankfold.base.atomic import PathLike
@@ -71,27 +70,30 @@ def _with_newcomers(fit: Fit, ratings: Pairs, designs: tuple[Design | None, Desi
     """An item with no ratings is taken for a typical one among those that the user chose.
 
     The average item would be far too low, since most items are obscure and most ratings are of popular ones. How a
-    user's own choice differs from everyone's takes one more column, in which every rated item has a zero.
+    user's own choice differs from everyone's takes one more column, in which every rated item has a zero. An item with
+    features departs from the features that the user chose, and not from everyone's, which takes a second.
     """
     if fit.counts is None or not (np.isfinite(fit.left).all() and np.isfinite(fit.right).all()):
         return fit
     weights = np.sign(fit.counts[ROWS]), fit.counts[COLS]
     left, right, priors = fit.left, fit.right, fit.priors
     user, item = (weight @ factor / weight.sum() for weight, factor in zip(weights, (left, right), strict=True))
-    user = priors[ROWS].mean if priors else user
-    if priors and 0 < left.shape[1] < widest:
-        unit = np.abs(item).max() or 1.0
-        choice = _sums_of_products(ratings, left, right - item) / fit.counts[ROWS].clip(1) / unit
-        left, right = np.column_stack([left, choice]), np.pad(right, ((0, 0), (0, 1)))
-        user, item = np.r_[user, 0], np.r_[item, unit]
-        priors = (
-            Prior(user, block_diag(priors[ROWS].covariance, 0)),
-            Prior(item, block_diag(priors[COLS].covariance, 0)),
-        )
-    for factor, weight, mean, features in zip((left, right), weights, (user, item), designs, strict=True):
-        if not weight.all():
-            factor[weight == 0] = mean if features is None else mean + departures(features, factor, weight)
-    return replace(fit, left=left, right=right, priors=priors and (priors[ROWS], priors[COLS]._replace(mean=item)))
+    user, shifts = priors[ROWS].mean if priors else user, [right - item]
+    for side, (factor, mean, features) in enumerate(zip((left, right), (user, item), designs, strict=True)):
+        factor[is_new := weights[side] == 0] = mean
+        if features is not None:
+            explained = departures(features, factor, np.sqrt(weights[side]))  # counts would let a few items decide
+            explained -= weights[side] @ explained / weights[side].sum()
+            factor[is_new] += explained[is_new]
+            shifts += [-explained] * side
+    if not priors:
+        return replace(fit, left=left, right=right)
+    unit, n_more = np.abs(item).max(initial=0) or 1.0, int(min(len(shifts), widest - len(item)) if len(item) else 0)
+    choices = [_sums_of_products(ratings, left, shift) / fit.counts[ROWS].clip(1) / unit for shift in shifts[:n_more]]
+    means = np.pad(user, (0, n_more)), np.r_[item, [unit, 0][:n_more]]
+    wider = [Prior(mean, np.pad(prior.covariance, (0, n_more))) for mean, prior in zip(means, priors, strict=True)]
+    left, right = np.column_stack([left, *choices]), np.column_stack([right, *[unit * (weights[COLS] == 0)] * n_more])
+    return replace(fit, left=left, right=right, priors=(wider[ROWS], wider[COLS]))
 
 
 def _sums_of_products(ratings: Pairs, left: Array, right: Array) -> Array:
