@@ -129,6 +129,21 @@ def test_weights_tell_careless_ratings_from_careful_ones(cli):
         rf.Recommender().fit(X, y, -log.care.clip(1))
 
 
+def test_feature_files_are_read_by_their_own_flags(cli):
+    purchases(40, 16).to_csv("log.csv", index=False)
+    Path("items.txt").write_bytes("1#чай#7\n2#сок#0\n3#чай#5\n".encode("koi8-r"))
+    fit = "fit", "log.csv", "-o", "model.npz", "--item-features", "items.txt"
+    told = "separator=#", "encoding=koi8-r", "header=no", "missing=0"
+    assert not cli(*fit, *(f"--item-reading={setting}" for setting in told)).status
+    table = rf.Recommender.load("model.npz").model_.log().features["item"]
+    assert {name.partition("=")[2] for name in table.names.labels} == {"", "сок", "чай"}
+    assert sorted(table.cells.data) == [1, 1, 1, 5, 7]
+    assert "--item-reading encoding" in cli(*fit, "--item-reading", "encoding=nonsense").err
+    for wrong in "skip=two", "header=perhaps", "colour=red", "sheet":
+        assert "--item-reading" in cli(*fit, "--item-reading", wrong).err
+    assert "--user-features" in cli(*fit, "--user-reading", "skip=1").err
+
+
 def test_an_item_or_a_user_with_only_features_is_listed_and_predicted(cli):
     log = rated_purchases().query("item < 72 and user > 0")
     items = pd.DataFrame(

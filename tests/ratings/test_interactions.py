@@ -68,9 +68,10 @@ def test_lists_are_the_best_of_the_dense_scores(model, met, users, n):
     assert_allclose(np.take_along_axis(scores, chosen, 1)[chosen >= 0], best[chosen >= 0], atol=1e-5)
 
 
-def test_one_user_of_a_large_catalogue_gets_the_list_of_a_batch(model):
+@pytest.mark.parametrize("spread", [0.01, 2])
+def test_one_user_of_a_large_catalogue_gets_the_list_of_a_batch(model, spread):
     rng, n_items = np.random.default_rng(0), 30_000
-    right = (rng.normal(size=(n_items, 40)) * rng.uniform(0.9, 1, (n_items, 1)) + 3).astype(np.float32)
+    right = ((rng.normal(size=(n_items, 40)) + 3) * rng.lognormal(0, spread, (n_items, 1))).astype(np.float32)
     table = NeighbourTable(rng.integers(n_items, size=(n_items, 4), dtype=np.int32), rng.random((n_items, 4), "f4"))
     large = InteractionModel(replace(model.fit, right=right), model.tuning._replace(blend=8.0), table)
     factors, own = rng.normal(size=(6, 40)), scipy.sparse.random_array((6, n_items), density=0.05, format="csr", rng=0)
@@ -78,7 +79,7 @@ def test_one_user_of_a_large_catalogue_gets_the_list_of_a_batch(model):
     for user in range(6):
         alone = large.best(factors[[user]], own[[user]], 30, own[[user]])
         assert_array_equal(alone[0][0], chosen[user])
-        assert_allclose(alone[1][0], scores[user], atol=1e-4)
+        assert_allclose(alone[1][0], scores[user], rtol=1e-4, atol=1e-4)
 
 
 def test_votes_are_the_slopes_of_each_items_ridge_regression(monkeypatch):
@@ -199,6 +200,12 @@ def test_tiny_logs(table):
     model = fit_interactions(met, amounts=True)
     assert model.fit.converged
     assert np.all(model.fit.predict(*met.nonzero()) > 0)
+
+
+def test_many_users_with_few_pairs_get_narrow_factors(monkeypatch):
+    monkeypatch.setattr("rankfold.ratings.interaction_path._LARGE_FACTOR", 1000)
+    widths = [searched(((np.arange(300)[:, None] + np.arange(100)) % 100 < n) * 1.0).fit.left.shape[1] for n in (2, 30)]
+    assert widths == [15, 63]
 
 
 def test_limits_are_kept(met):

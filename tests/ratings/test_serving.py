@@ -32,6 +32,27 @@ def table(found):
     return pd.DataFrame(found._asdict())
 
 
+def test_a_block_list_may_be_short_or_have_other_columns(cli):
+    model = rf.Recommender().fit(CLICKS)
+    model.save("model.npz")
+    first, second = model.recommend(0, n=2).item
+
+    def run(text):
+        Path("items.csv").write_text(text)
+        return cli("recommend", "model.npz", "--user", 0, "-n", 1, "--blocked", "items.csv")
+
+    for text in f"{first}\n", f"why,film\nsold out,{first}\n", f"rank,item\n{second},{first}\n":
+        assert pd.read_csv(io.StringIO(run(text).out))["item"].tolist() == [second]
+    assert pd.read_csv(io.StringIO(run("item\n").out))["item"].tolist() == [first]
+    with pytest.warns(UserWarning, match="none of the blocked"):
+        model.recommend(0, blocked=[f"{first}.0"])
+
+
+def test_a_test_whose_ids_are_spelled_otherwise_is_named():
+    with pytest.warns(UserWarning, match="100% of the test's pairs the item"):
+        rf.evaluate(CLICKS, test=CLICKS[:50].assign(item=CLICKS["item"].astype(float).astype(str)))
+
+
 @pytest.mark.parametrize("given", [{"candidates": [*range(0, 60, 3), "unheard of"]}, {"blocked": [1, 5, 9]}])
 def test_a_restricted_list_is_the_whole_list_less_the_others(model, given, cli):
     whole = table(model.recommend(n=60))

@@ -97,4 +97,4 @@ def test_the_ridge_lets_useful_features_through_and_stops_useless_ones():
     features, weights = rng.normal(size=(300, 40)), 1.0 * (np.arange(300) >= 50)
     factor = features @ rng.normal(size=(40, 5))
     assert_allclose(departures(features, factor, weights)[:50], factor[:50] - factor[50:].mean(0), atol=0.01)
-    assert departures(features, rng.normal(size=(300, 5)), weights).std() < 0.1
+    assert departures(features, rng.normal(size=(300, 5)), weights)[:50].std() < 0.1

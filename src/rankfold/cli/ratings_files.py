@@ -1,5 +1,6 @@
 """What the commands for logs share. Heavy imports wait until a command runs, to keep `--help` quick."""
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -7,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from rankfold.base.phrases import counted, listed
+from rankfold.errors import InputError, check_choice
+from rankfold.io.options import ReadOptions
 
 if TYPE_CHECKING:
     import polars as pl
@@ -14,6 +17,8 @@ if TYPE_CHECKING:
     from rankfold.io.dialect import Dialect
     from rankfold.ratings.log import Log
     from rankfold.schema.features import Features
+
+_READING = "separator", "decimal", "encoding", "header", "skip", "sheet", "missing"
 
 LogFile = Annotated[
     Path, Argument(metavar="LOG", help="Rows of user, item and any value: text, xlsx, Parquet, Matrix Market, or -.")
@@ -32,6 +37,10 @@ DayFirst = Annotated[bool | None, Option("--day-first/--month-first", help="How 
 Feedback = Annotated[str | None, Option(metavar="KIND", help="clicks, amounts or ratings; by default the values show.")]
 ItemFeatures = Annotated[Path | None, Option(metavar="TABLE", help="A row for each item, with its id first.")]
 UserFeatures = Annotated[Path | None, Option(metavar="TABLE", help="A row for each user, with their id first.")]
+FeatureReading = Annotated[
+    list[str] | None,
+    Option(metavar="FLAG=VALUE", help="How to read that table, as in sheet=Films or header=no. Repeatable."),
+]
 RankBy = Annotated[
     str | None, Option(metavar="WHAT", help="The chance of meeting and liking an item, or its predicted rating.")
 ]
@@ -45,10 +54,34 @@ Seed = Annotated[int, Option(min=0, metavar="N", help="Of the random start and t
 Threads = Annotated[int | None, Option(min=1, metavar="N", help="Threads to use; by default, every core.")]
 
 
-def features(users: Path | None, items: Path | None) -> dict[str, "Features"]:
+def features(**tables: tuple[Path | None, list[str] | None]) -> dict[str, "Features"]:
+    """Each side's file and how to read it, which need not be as the log is read."""
     from rankfold.io.ratings import read_features
 
-    return {side: read_features(path, side) for side, path in (("user", users), ("item", items)) if path}
+    found: dict[str, Features] = {}
+    for side, (path, told) in tables.items():
+        flag = f"--{side}-reading"
+        if told and not path:
+            raise InputError(f"{flag} says how to read --{side}-features. Name that table too.")
+        try:
+            found |= {side: read_features(path, side, _read_options(flag, told or []))} if path else {}
+        except InputError as error:
+            message = str(error).replace("--no-header", "--header no")
+            raise InputError(re.sub(rf"--({'|'.join(_READING)})\b", rf"{flag} \1", message)) from None
+    return found
+
+
+def _read_options(flag: str, told: list[str]) -> ReadOptions:
+    options: dict[str, Any] = {"missing": ()}
+    for name, _, value in (setting.partition("=") for setting in told):
+        check_choice(flag, name, _READING)
+        if name == "header":
+            check_choice(f"{flag} header", value, ("yes", "no"))
+        if not value or (name == "skip" and not re.fullmatch("[0-9]{1,6}", value)):
+            raise InputError(f"{flag} takes a flag and its value, as in skip=2; got {name}={value}.")
+        typed = {"header": value == "yes", "missing": (*options["missing"], value)}
+        options[name] = int(value) if name == "skip" else typed.get(name, value)
+    return ReadOptions(**options)
 
 
 def read_line(log: "Log") -> str:

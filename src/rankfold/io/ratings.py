@@ -29,6 +29,7 @@ from rankfold.io.rows import RowReader
 from rankfold.io.streams import ENCODING_BYTES, Format, Source, damage_reported
 from rankfold.schema.codes import is_code
 from rankfold.schema.features import Features
+from rankfold.schema.ids import Ids
 from rankfold.schema.logs import read_whole
 from rankfold.schema.roles import LogSettings, find_roles, names_a_role
 
@@ -203,11 +204,11 @@ def read_ratings(path: PathLike, options: ReadOptions | None = None, **columns: 
     return Ratings(texts[0].sort(), texts[1].sort(), rows, cols, values, summary.n_blank, summary.description)
 
 
-def read_features(path: PathLike, side: str) -> Features:
+def read_features(path: PathLike, side: str, options: ReadOptions) -> Features:
     """Any table, with the user or the item in its first column."""
     from rankfold.io.tables import read_grid
 
-    grid = read_grid(path, ReadOptions())
+    grid = read_grid(path, options)
     rows = np.flatnonzero(~grid.is_spacer)
     ids = grid.column(0).gather(rows)
     if (absent := _is_blank(ids := parquet.as_text(ids))).any():
@@ -215,12 +216,20 @@ def read_features(path: PathLike, side: str) -> Features:
     return Features.of(grid.cells(rows), ids, side)
 
 
-def read_ids(path: PathLike) -> list[str]:
-    """The first column of a table, with its heading, since a list of ids need not have one."""
+def read_items(path: PathLike, options: ReadOptions, known: Ids, heading: str | None) -> list[str]:
+    """The column of a table with this `heading` or "item", or else the first with a `known` id.
+
+    A list need not have a heading, so one that it has is returned as an id.
+    """
     from rankfold.io.tables import read_grid
 
-    grid = read_grid(path, ReadOptions())
-    return [*grid.names[:1] * grid.has_header, *parquet.as_text(grid.column(0)).drop_nulls()]
+    grid = read_grid(path, replace(options, header=options.header or False))
+    columns = [
+        [name] * grid.has_header + parquet.as_text(grid.column(at)).drop_nulls().to_list()
+        for at, name in enumerate(grid.names)
+    ]
+    headings = "item", heading
+    return max(columns, key=lambda ids: (any(id in headings for id in ids[:1]), (known.find(ids, "item") >= 0).any()))
 
 
 def _is_blank(ids: pl.Series) -> pl.Series:

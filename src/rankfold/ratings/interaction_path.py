@@ -29,7 +29,8 @@ from rankfold.ratings.interactions import (
 from rankfold.ratings.neighbours import Pairs, fit_neighbours, rows_at
 
 _FIRST_RANK = 63  # with the backend's column of ones, whole vectors
-_HIGHEST_RANK, _LARGEST_FACTOR = 255, 1 << 22  # numbers in the item factor: one user's list reads them all
+_RANKS = np.array([15, 31, 63, 127, 255])
+_LARGE_FACTOR, _NUMBERS_PER_PAIR = 1 << 22, 8
 _FIRST_ZEROS = 15  # their weight over the pairs'
 _FIRST_DAMPING = 0.4  # of that which would just erase a matrix of random pairs
 _LEAST_DAMPING = 0.07  # with less, the factors gain only what the neighbours already give
@@ -94,8 +95,7 @@ def _fit_factors(
     rng: np.random.Generator,
 ) -> tuple[Fit, Tuning]:
     sweeps = FaintSweeps(met, typical, rng)
-    affordable = (1 << (_LARGEST_FACTOR // sweeps.lengths[COLS] | 1).bit_length() - 1) - 1
-    highest = min(rank or max_rank or min(max(affordable, _FIRST_RANK), _HIGHEST_RANK), *sweeps.lengths)
+    highest = min(rank or max_rank or _affordable_rank(sweeps), *sweeps.lengths)
     usual = sweeps.tuning(_FIRST_ZEROS, _FIRST_DAMPING)._replace(blend=_USUAL_BLEND)
     tuning = start.tuning._replace(typical=typical) if start else usual
     if start:
@@ -108,10 +108,18 @@ def _fit_factors(
         return solve(path, limits, "interactions", sweeps.entries.counts), path.tuning
 
 
+def _affordable_rank(sweeps: FaintSweeps) -> int:
+    """One user's list reads the item factor, and a user costs a sweep rank² however few their pairs."""
+    n_users, n_items = sweeps.lengths
+    counts = sweeps.entries.counts[ROWS]
+    by_users = _LARGE_FACTOR / n_users + _NUMBERS_PER_PAIR * counts.sum() / np.count_nonzero(counts)
+    return int(_RANKS[min(by_users, max(_LARGE_FACTOR / n_items, _FIRST_RANK)) >= _RANKS].max(initial=_RANKS[0]))
+
+
 def rough_factors(met: object, rank: int) -> Factors:
     """From a few sweeps at the usual settings, over the pairs of anything that `complete` takes."""
     sweeps = FaintSweeps(met, 0.0, np.random.default_rng(0))
-    sweeps.resize(min(rank, *sweeps.lengths))
+    sweeps.resize(min(rank, _affordable_rank(sweeps), *sweeps.lengths))
     for _ in range(_FIRST_SWEEPS):
         sweeps.sweep(sweeps.tuning(_FIRST_ZEROS, _FIRST_DAMPING))
     return sweeps.factors()

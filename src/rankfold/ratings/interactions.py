@@ -77,7 +77,7 @@ class InteractionModel:
 
     def best(self, factors: Array, own: "csr_array | None", n: int, skip: "csr_array | None") -> tuple[Array, Array]:
         """Each user's best `n` items outside `skip`, in order and -1 where they run out, and their scores."""
-        from rankfold.kernels.cpu.neighbours import add_neighbours, list_best, scores_by_bytes
+        from rankfold.kernels.cpu.neighbours import add_neighbours, list_best, list_by_bytes
 
         factors, right = np.ascontiguousarray(factors, np.float32), self.fit.right
         chosen, best = np.empty((len(factors), n), np.int32), np.empty((len(factors), n), np.float32)
@@ -98,8 +98,9 @@ class InteractionModel:
                 )
             if by_bytes:
                 scores[0, skipped] = -np.inf
-                scores_by_bytes(factors[0], right, *self._bytes, scores[0], best, chosen)
-            list_best(scores, starts[ends], skipped, best[block], chosen[block])
+                list_by_bytes(factors[0], right, self._bytes, scores[0], best, chosen)
+            else:
+                list_best(scores, starts[ends], skipped, best[block], chosen[block])
 
         if len(factors) == 1:
             search(slice(0, 1))
@@ -194,14 +195,15 @@ class InteractionModel:
         return energy.clip(0), axes
 
     @cached_property
-    def _bytes(self) -> tuple[Array, Array, Array]:
-        """The item factor in a byte a number, each row's unit, and the length of each row's rounding error."""
+    def _bytes(self) -> tuple[Array, ...]:
+        """Each item's length, its row in a byte a number, their unit, and the length of the rounding error."""
         units = np.abs(self.fit.right).max(1, initial=1e-30) / 127
         scaled = self.fit.right / units[:, None]
         rounded = np.rint(scaled).astype(np.int8)
         scaled -= rounded
         padded = np.pad(rounded, ((0, 0), (0, -rounded.shape[1] % 32)))  # to whole vectors
-        return padded, units, units * (np.linalg.norm(scaled, axis=1) + np.float32(0.01))
+        lengths, errors = (np.linalg.norm(part, axis=1) for part in (self.fit.right, scaled))
+        return lengths, padded, units, units * (errors + np.float32(0.01))
 
     @cached_property
     def _lengths(self) -> Array:

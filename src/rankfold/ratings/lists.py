@@ -4,6 +4,7 @@ Lists go by the chance that the user meets an item, which the model of interacti
 multiplied by the root of the chance of a liking, a probit of the predicted rating. They may go by that rating alone.
 """
 
+import warnings
 from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -96,6 +97,9 @@ class Lister:
         if candidates is not None and len(codes) and codes[-1] == UNKNOWN:
             raise InputError(f"The model knows none of the candidates. Its items look like {items.examples()}.")
         barred = np.r_[UNKNOWN, items.find([] if blocked is None else blocked, "item")]
+        if len(barred) > 1 and barred.max() == UNKNOWN:
+            message = f"The model knows none of the blocked items. Its items look like {items.examples()}."
+            warnings.warn(message, stacklevel=3)
         return codes[~np.isin(codes, barred)]
 
     def recommend(

@@ -1,5 +1,6 @@
 """`rankfold.evaluate` and `rankfold evaluate`: fit part of a log, and judge the model on the rest."""
 
+import warnings
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from rankfold.ratings.evaluation import ListQuality, judge
 from rankfold.ratings.log import Log, entries_at
 from rankfold.ratings.model import CAUTION
 from rankfold.ratings.training import train
+from rankfold.schema.ids import UNKNOWN
 
 SPLITS = "random", "time"
 
@@ -43,6 +45,10 @@ def evaluate_log(
     held_out = log.unseen_in(test) if test else entries_at(log.ratings, places)
     if not len(held_out.rows) > 0 or len(places) == log.ratings.nnz:
         raise InputError("There is no pair to test on that is not fitted too. Give a longer log, or another test.")
+    for side, ids, codes in ("user", log.users, held_out.rows), ("item", log.items, held_out.cols):
+        if (share := np.mean(codes == UNKNOWN)) > 0.5:
+            message = f"In {share:.0%} of the test's pairs the {side} is none of the log's, such as {ids.examples()}."
+            warnings.warn(message, stacklevel=3)
     with log.hiding(places) as rest:
         trial = judge(replace(train(rest, **settings), caution=CAUTION if caution is None else caution), held_out, n)
     unknown = ListQuality(np.nan, np.nan, np.nan)

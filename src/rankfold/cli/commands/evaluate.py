@@ -30,7 +30,9 @@ def command(
     weight: shared.WeightColumn = None,
     day_first: shared.DayFirst = None,
     item_features: shared.ItemFeatures = None,
+    item_reading: shared.FeatureReading = None,
     user_features: shared.UserFeatures = None,
+    user_reading: shared.FeatureReading = None,
     rank: shared.Rank = None,
     max_rank: shared.MaxRank = None,
     seed: shared.Seed = 0,
@@ -51,7 +53,8 @@ def command(
     with using_threads(threads), using_device(device):
         with reading():
             whole = Log.read(RatingsReader(log, options, feedback=feedback, weight=weight, **columns))
-            whole, others = whole.described_by(shared.features(user_features, item_features)), None
+            tables = shared.features(user=(user_features, user_reading), item=(item_features, item_reading))
+            whole, others = whole.described_by(tables), None
             if test and whole.summary:
                 reader = RatingsReader(test, options, feedback=feedback, fitted=whole.summary.remembered(), **columns)
                 others = Log.read(reader, whole.value_counts())

@@ -42,7 +42,9 @@ def command(
     weight: shared.WeightColumn = None,
     day_first: shared.DayFirst = None,
     item_features: shared.ItemFeatures = None,
+    item_reading: shared.FeatureReading = None,
     user_features: shared.UserFeatures = None,
+    user_reading: shared.FeatureReading = None,
     rank: shared.Rank = None,
     max_rank: shared.MaxRank = None,
     max_iter: Annotated[int | None, Option(min=1, metavar="N", help="A limit on sweeps over the data.")] = None,
@@ -101,7 +103,7 @@ def command(
         columns |= {"feedback": feedback, "weight": weight}
         fitted, earlier = (start.settings, start.log().value_counts()) if start else (None, None)
         with reading():
-            features = shared.features(user_features, item_features)
+            features = shared.features(user=(user_features, user_reading), item=(item_features, item_reading))
             log = placement.read(cluster, ratings, options, sampled=bool(lists), **columns) or Log.read(
                 RatingsReader(ratings, options, fitted=fitted, **columns), earlier
             )

@@ -63,7 +63,7 @@ def command(
         raise InputError("--candidates and --blocked are for users' lists, and --explain for those of known users.")
 
     from rankfold.data.devices import using_device
-    from rankfold.io.ratings import RatingsReader, read_ids
+    from rankfold.io.ratings import RatingsReader, read_items
     from rankfold.kernels.threads import using_threads
     from rankfold.ratings.exclusions import excluded_pairs
     from rankfold.ratings.lists import Lister
@@ -72,7 +72,8 @@ def command(
 
     fitted = RatingsModel.load(model, ratings=not (rated or similar_to))
     lister, asked, excluded = Lister(fitted, caution, rank_by), Ids.of_text(user) if user else None, None
-    allowed = lister.allowed(candidates and read_ids(candidates), blocked and read_ids(blocked))
+    known = fitted.items, fitted.settings.usual.get("item")
+    allowed = lister.allowed(*(path and read_items(path, options, *known) for path in (candidates, blocked)))
     with using_threads(threads), using_device(device):
         if similar_to is not None:
             return _write_list(lister.similar_items(similar_to, top)._asdict(), output)

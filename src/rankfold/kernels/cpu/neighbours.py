@@ -8,7 +8,7 @@ import numpy as np
 from rankfold.base.arrays import Array
 from rankfold.kernels.cpu.jit import helper, kernel
 from rankfold.kernels.cpu.lanes import lane_count, prefetch
-from rankfold.kernels.cpu.ranking import NO_ITEM, replace_least
+from rankfold.kernels.cpu.ranking import NO_ITEM, ROUNDING, replace_least
 
 _STRETCH = 32  # scores that one vector comparison passes over
 
@@ -123,33 +123,45 @@ def add_neighbours(starts: Array, own: Array, votes: Array, nearest: Array, slop
 
 
 @kernel
-def scores_by_bytes(
-    user: Array, items: Array, rounded: Array, units: Array, errors: Array, scores: Array, heap: Array, places: Array
+def list_by_bytes(
+    user: Array, items: Array, table: tuple[Array, ...], votes: Array, best: Array, chosen: Array
 ) -> None:
-    """Add user · item to the `scores` of items that may be among the best, which fill `heap`; the rest become -inf.
+    """As `list_best` for one user, whose scores are user · item + `votes`.
 
-    One user's list is limited by memory. The `rounded` items are a quarter of it, and rule out nearly all.
+    One user's list is limited by memory. The items' `lengths` rule out most of them unread, and their `rounded` rows,
+    a quarter of the size, nearly all the rest.
     """
+    lengths, rounded, units, errors = table
     squares, wide = np.float32(0), np.zeros(rounded.shape[1], np.float32)
     for column in range(len(user)):
         wide[column] = user[column]
         squares += user[column] * user[column]
-    length = np.sqrt(squares)
-    for at in range(heap.shape[1]):
-        heap[0, at] = -np.inf
-    for item in range(len(scores)):
-        product = np.float32(0)
-        for column in range(rounded.shape[1]):
-            product += wide[column] * np.float32(rounded[item, column])
-        if scores[item] + product * units[item] + length * errors[item] < heap[0, 0]:
-            scores[item] = -np.inf
+    length = np.float32(np.sqrt(squares) * (1 + ROUNDING))
+    for at in range(best.shape[1]):
+        best[0, at], chosen[0, at] = -np.inf, NO_ITEM
+    for first in range(0, len(votes), _STRETCH):
+        if first + _STRETCH <= len(votes) and not _any_within_reach(votes, lengths, length, first, best[0, 0]):
             continue
-        product = np.float32(0)
-        for column in range(len(user)):
-            product += user[column] * items[item, column]
-        scores[item] += product
-        if scores[item] > heap[0, 0]:
-            replace_least(heap, places, 0, scores[item], item)
+        for item in range(np.uint64(first), np.uint64(min(first + _STRETCH, len(votes)))):
+            product = np.float32(0)
+            for column in range(rounded.shape[1]):
+                product += wide[column] * np.float32(rounded[item, column])
+            if votes[item] + product * units[item] + length * errors[item] < best[0, 0]:
+                continue
+            product = np.float32(0)
+            for column in range(len(user)):
+                product += user[column] * items[item, column]
+            if votes[item] + product > best[0, 0]:
+                replace_least(best, chosen, 0, votes[item] + product, np.int64(item))
+    _sort(best[0], chosen[0])
+
+
+@helper
+def _any_within_reach(votes: Array, lengths: Array, length: float, first: int, least: float) -> bool:
+    found = False
+    for at in range(_STRETCH):
+        found |= votes[np.uint64(first + at)] + length * lengths[np.uint64(first + at)] > least
+    return found
 
 
 @kernel
