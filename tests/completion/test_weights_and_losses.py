@@ -117,6 +117,32 @@ def test_counts_that_vary_more_than_poisson_do_not_add_rank():
     assert coverage(fit.interval(*AT), counts) == pytest.approx(0.9, abs=0.03)
 
 
+@pytest.mark.parametrize(("level", "dispersion"), [(0, 0), (0, 0.5), (0, 2), (-1, 0.5)])
+def test_the_dispersion_of_small_counts_is_found(level, dispersion):
+    rng, logs = np.random.default_rng(1), level + 0.5 * M
+    gains = rng.gamma(1 / dispersion, dispersion, M.shape) if dispersion else 1
+    fit = rf.complete(given(rng.poisson(np.exp(logs) * gains)), loss="poisson")
+    assert fit.likelihood.dispersion == pytest.approx(dispersion, rel=0.5, abs=0.03)
+    assert np.std(np.log(fit.to_dense()) - logs) < 0.65 * np.std(logs)
+
+
+@pytest.mark.parametrize(("per_row", "rank"), [(30, 4), (15, 2)])
+def test_few_answers_a_row_show_their_directions_and_the_intervals_hold(per_row, rank):
+    """Sampling from the true model's posterior gives an error of 0.21 on both, and the overall mean 0.26 or more."""
+    rng = np.random.default_rng(1)
+    chance = expit(1.2 * rng.standard_normal((400, rank)) @ rng.standard_normal((rank, 300)))
+    gaps = rng.random(chance.shape) > per_row / 300
+    fit = rf.complete(np.where(gaps, np.nan, rng.random(chance.shape) < chance), loss="logistic")
+    low, high = fit.interval(*np.nonzero(gaps))
+    assert np.std((fit.to_dense() - chance)[gaps]) < 0.23
+    assert 0.83 < np.mean((low <= chance[gaps]) & (chance[gaps] <= high)) < 0.96
+
+
+def test_coin_flips_show_no_pattern():
+    fit = rf.complete(given(np.random.default_rng(1).random(M.shape) < 0.5), loss="logistic")
+    assert np.std(fit.to_dense()) < 0.04
+
+
 def test_a_share_with_its_trials_as_weight():
     trials = np.random.default_rng(1).integers(1, 60, M.shape)
     shares = np.random.default_rng(2).binomial(trials, expit(M)) / trials

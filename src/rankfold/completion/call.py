@@ -158,7 +158,7 @@ class CompletionRequest(NamedTuple):
         limits = self.limits(tol)
         data = weighted(entries, weights, self.loss)
         default = DefaultMethod(
-            self.rank, self.max_rank, self.rng, Assumptions(data.likelihood, features=self.features)
+            self.rank, self.max_rank, self.rng, Assumptions(data.likelihood, None, self.features, data.dispersion)
         )
         if sweeps:
             return data.restated(

@@ -7,6 +7,7 @@ entry and O(k²) a row. Variances here are in units of the data's variance, and 
 of average weight.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ _FIRST_PRIOR = 0.09
 _FIRST_SIZE = 0.13  # of the random start's elements
 _RELAXATION = 1.4  # alternating steps undershoot, since the other side then follows
 _COOLING = 0.85  # per half-sweep, or half-way to its estimate; if the noise falls faster, rows end in local minima
+_FIRST_CHILL, _WARMING = 0.45, 0.83  # the share of a likelihood's noise that is left out, and its fall in a sweep
 _LEAST_NOISE = 1e-11  # what float32 factors can resolve
 _LEAST_RESIDUAL = 1e-7  # below it the sum of squares is rounding, and must not pass for having met a tolerance
 _PRIOR_FLOOR = 0.65  # in units of the weakest direction that the data could show
@@ -60,6 +62,8 @@ class Assumptions(NamedTuple):
     """The standard deviation of an entry of weight 1, in the data's units, if it is not to be learned."""
     features: tuple[Array | None, Array | None] = None, None
     """Of every row and column, each about 1 long. The prior's mean is linear in them; they add no width."""
+    dispersion: Callable[[Estimate, tuple[Array, Array]], float] | None = None
+    """Of counts, as an estimate with these counts of entries shows it."""
 
 
 NO_ASSUMPTIONS = Assumptions()
@@ -102,7 +106,7 @@ class LearnedDamping:
         self._histograms = [total_histogram(totals) for totals in entries.totals]
         typical, shown = self._histograms[ROWS]
         self._histograms[ROWS] = typical, shown * (self._lengths[ROWS] / shown.sum())  # the rows may be a sample
-        self._given_weight = float(entries.totals[COLS].sum(dtype=float) / self._n_entries)
+        self._dispersion = assumptions.dispersion
         self._is_weighted = bool(likelihood) or not all(map(np.array_equal, entries.totals, entries.counts))
         self._regressors = [
             None if features is None else orthogonal_regressors(features, counts)
@@ -155,6 +159,9 @@ class LearnedDamping:
         residual = float(residual * self._unit / (np.hypot(*self._units) or 1))
         if not np.isfinite(residual):
             return Step(residual, self.width - 1)
+        if self._dispersion:
+            shown = self._dispersion(self.estimate(), self.entries.counts)
+            schedule.dispersion = max(shown, _COOLING**2 * schedule.dispersion)
         if schedule.sweeps >= _CALM_SWEEPS:
             schedule.strengths = self._energies(0.0) / self._absorbed_noise()
         level = abs(schedule.expected / expected_before - 1) < _SETTLED > abs(schedule.noise / noise_before - 1)
@@ -227,23 +234,30 @@ class LearnedDamping:
             if self._likelihood:
                 self._histograms[side] = total_histogram(self.entries.totals[side])
             schedule.expected = max(posterior.learn(plan, basis, moments, self._histograms[side]), _LEAST_NOISE)
+            if self._likelihood:
+                schedule.expected = self._likelihood_noise(self._likelihood, side)
             target = self._noise_target(side)
             schedule.noise = float(max(target, min(_COOLING, np.sqrt(target / schedule.noise)) * schedule.noise))
-        if isinstance(self._likelihood, Poisson):
-            excess = self._given_weight * (schedule.expected - 1 / self._mean_weight(side))
-            schedule.dispersion = max(schedule.dispersion + excess, _COOLING**2 * schedule.dispersion)
         return moments.squares
 
     def _mean_weight(self, side: int) -> float:
         """Of an entry, as of this side's last step."""
         return float(self.posteriors[side].moments.weighted[0, 0] / self._n_entries)
 
+    def _likelihood_noise(self, likelihood: Likelihood, side: int) -> float:
+        """Its weights are inverse variances, which set the least noise. A new fit warms up to that from below.
+
+        Under the whole noise from the start, directions that are faint but real would fade before they had turned.
+        """
+        schedule, moments = self.schedule, self.posteriors[side].moments
+        unknown = max(schedule.expected - moments.squares / moments.weighted[0, 0], 0)
+        warmth = 1 if schedule.noise_at_start else 1 - _FIRST_CHILL * _WARMING**schedule.sweeps
+        return float(warmth * max(schedule.expected, 1 / self._mean_weight(side)) / likelihood.flattening(unknown))
+
     def _noise_target(self, side: int | None = None) -> float:
-        """A likelihood's weights are inverse variances, so there is at least that much noise."""
-        weight = self._mean_weight(self._order[1] if side is None else side)
-        if self._fixed_noise is not None:
-            return max(self._fixed_noise / weight, _LEAST_NOISE)
-        return max(self.schedule.expected, 1 / weight) if self._likelihood else self.schedule.expected
+        if self._fixed_noise is None:
+            return self.schedule.expected
+        return max(self._fixed_noise / self._mean_weight(self._order[1] if side is None else side), _LEAST_NOISE)
 
     def _faintest(self) -> float:
         """The variance of a latent column, on either side, at which the data just begin to show it."""

@@ -1,5 +1,6 @@
 """The `weights` and `loss` of `complete`: the checks on the way in, and the fit's noise in the user's terms."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,18 +10,22 @@ import scipy.sparse
 
 from rankfold.base.arrays import Array, is_gpu_array
 from rankfold.core.fit import Fit
-from rankfold.core.likelihoods import LIKELIHOODS, Likelihood
+from rankfold.core.likelihoods import LIKELIHOODS, Likelihood, Poisson
+from rankfold.core.loop import Estimate
+from rankfold.core.posterior import Posterior
 from rankfold.data.entries.backend import Backend, Recoding
 from rankfold.data.entries.grouped import Units
 from rankfold.data.entries.observed import ObservedEntries, ResidentEntries, as_entries
 from rankfold.data.entries.sharded import ShardedMatrix, ShardedWeights
 from rankfold.data.entries.triplets import SAMPLE_SIZE, Triplets, as_dense, as_triplets, one_in
 from rankfold.errors import InputError
+from rankfold.kernels.cpu.queries import queried_dots
 from rankfold.schema.containers import frame_values
 
 LOSSES = "squared", *LIKELIHOODS
 _LEAST_WEIGHT = 1e-20  # as a share of the greatest, so that sums of weights fit in float32
 _MOST_TRIALS = 1e12
+_DISPERSION_SAMPLE = 20_000  # entries
 _FAINTEST = 0.05  # of the entries; they may have been meant to count for nothing, and do not set the typical noise
 
 
@@ -30,6 +35,7 @@ class Weighted(NamedTuple):
     typical: float = 1.0
     """The user's weight for an entry of average noise."""
     mean: float = 1.0
+    dispersion: Callable[[Estimate, tuple[Array, Array]], float] | None = None
 
     def restated(self, fit: Fit) -> Fit:
         """The solver states the noise of an entry of average weight, and users want that of an average entry."""
@@ -84,7 +90,18 @@ def weighted(entries: ObservedEntries, weights: Any, loss: str) -> Weighted:
             cell = f"X[{triplets.rows[outside[0]]}, {triplets.cols[outside[0]]}] is {triplets.values[outside[0]]:g}"
             raise InputError(f"{cell}, but loss={loss!r} takes {kind.takes}. Recode it, or make it NaN.")
         likelihood = kind.around(triplets.values)
-    return Weighted(entries, likelihood, typical, mean)
+    dispersion = None
+    if isinstance(likelihood, Poisson):
+        chosen = one_in(1 + len(triplets.values) // _DISPERSION_SAMPLE, len(triplets.values))
+        dispersion = partial(_dispersion, triplets.take(chosen), np.ones(1) if weights is None else weights[chosen])
+    return Weighted(entries, likelihood, typical, mean, dispersion)
+
+
+def _dispersion(sample: Triplets, exposures: Array, fit: Estimate, counts: tuple[Array, Array]) -> float:
+    assert isinstance(fit.likelihood, Poisson)
+    rows, cols, values, _ = sample
+    deviations = Posterior(fit.left, fit.right, fit.noise, counts, fit.priors, fit.totals).deviation(rows, cols, np.inf)
+    return fit.likelihood.dispersion_shown(values, exposures, queried_dots(fit.left, fit.right, rows, cols), deviations)
 
 
 def weights_at(triplets: Triplets, given: Any) -> Array:

@@ -5,7 +5,7 @@ the same gradient, as in iteratively reweighted least squares. That is all the h
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import scipy
@@ -39,6 +39,10 @@ class Logistic:
     def around(cls, values: Array) -> "Logistic":
         return cls(float(np.log((values.sum(dtype=float) + 0.5) / ((1 - values).sum(dtype=float) + 0.5))))
 
+    def flattening(self, variance: Any) -> Any:
+        """How many times nearer zero the logit of the expected chance is, if the true logit has this variance."""
+        return np.sqrt(1 + np.pi / 8 * variance)
+
     def mean(self, logits: DeviceArray) -> DeviceArray:
         return 1 / (1 + np.exp(-logits.clip(-_LARGEST, _LARGEST)))
 
@@ -48,7 +52,7 @@ class Logistic:
         Fitted logits are those of the expected chance, and so nearer zero than the true ones by as much as they are
         uncertain. The gain that undoes this is the probit approximation's, with the variance doubled as measured.
         """
-        margin, gain = scipy.special.ndtri((1 + level) / 2) * deviations, np.sqrt(1 + np.pi / 4 * deviations**2)
+        margin, gain = scipy.special.ndtri((1 + level) / 2) * deviations, self.flattening(2 * deviations**2)
         low, high = np.minimum(gain * (logits - margin), logits), np.maximum(gain * (logits + margin), logits)
         return self.mean(low), self.mean(high)
 
@@ -82,8 +86,26 @@ class Poisson:
         mean = (values.sum(dtype=float) + 0.5) / len(values)
         return cls(float(min(np.log(mean), logs.mean())), float(logs.var() / 2))
 
+    def flattening(self, variance: float) -> float:
+        """An unknown part of the log only shifts that of the expected count."""
+        return 1.0
+
     def mean(self, logs: DeviceArray) -> DeviceArray:
         return np.exp(logs.clip(-_LARGEST, _LARGEST))
+
+    def dispersion_shown(self, values: Array, weights: Array, logs: Array, deviations: Array) -> float:
+        """One step of Fisher scoring on fitted entries, each predicted as if it had been left out.
+
+        What the fit does not know of a new entry's log adds to the dispersion, as it does in `interval`.
+        """
+        counts, fitted = weights * values, weights * self.mean(logs)
+        pulls = deviations**2 * (counts - fitted) / (1 + self.dispersion / weights * fitted)
+        means = weights * self.mean(logs - pulls.clip(-3 * deviations, 3 * deviations))
+        total = (self.dispersion / weights + deviations**2).clip(1e-6)
+        slopes = scipy.special.digamma(1 / total) - scipy.special.digamma(counts + 1 / total) + np.log1p(total * means)
+        scores = slopes / total**2 + (counts - means) / (total * (1 + total * means))
+        information = np.sum((means / (1 + total * means) / weights) ** 2) / 2
+        return self.dispersion + float(np.sum(scores / weights) / (information + 1))
 
     def interval(self, logs: Array, deviations: Array, level: float, weights: Array) -> tuple[Array, Array]:
         """Of a new count: the negative binomial whose dispersion includes what is not known of the mean."""
