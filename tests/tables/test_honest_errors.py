@@ -41,6 +41,25 @@ def test_no_error_is_stated_far_beyond_a_drifting_sensors_last_value():
     assert found.model.overall == found.model.by_column[1] > real / 2
 
 
+def test_a_sensor_that_saw_one_season_is_filled_as_well_as_by_regression():
+    rng = np.random.default_rng(0)
+    season = np.sin(np.arange(400) / 64 - 2)[:, None]
+    truth = 10 + 3 * season + planted_table(400, 8, rank=1, noise=0) / 4 + 0.1 * rng.standard_normal((400, 8))
+    given, design = truth.copy(), np.c_[truth[:, 1:], np.ones(400)]
+    given[120:, 0] = np.nan
+    imputer = LowRankImputer().fit(given)
+    by_hand = design @ np.linalg.lstsq(design[:120], truth[:120, 0])[0]
+    misses, (low, high) = (imputer.transform(given) - truth)[120:, 0], imputer.interval(given)
+    assert rms(misses) < 1.3 * rms((by_hand - truth[:, 0])[120:])
+    assert rms(misses) < np.mean((high - low)[120:, 0]) / 2 < 6 * rms(misses)
+
+
+def test_intervals_widen_when_the_other_sensors_show_drift_after_one_has_stopped():
+    aging = np.random.default_rng(0).standard_normal((5, 8))[:, None] * (np.arange(1500)[:, None] / 500 - 1).clip(0)
+    gaps = (np.arange(1500)[:, None] >= 500) & (np.arange(8) < 1)
+    assert np.mean([covered(planted_table(1500, 8, rank=2, noise=0.1) + 0.4 * own, gaps) for own in aging]) > 0.75
+
+
 def test_a_block_of_gaps_among_independent_rows_is_stated_as_usual():
     truth = planted_table(1000, 6)
     gaps = (np.arange(1000)[:, None] >= 300) & (np.arange(6) < 1)
@@ -59,6 +78,13 @@ def test_intervals_hold_where_sites_lack_columns(shuffled):
 def test_intervals_hold_when_a_join_has_repeated_the_rows():
     truth = planted_table(60, 20, noise=0.5).repeat(20, 0)
     assert covered(truth, np.isnan(hide(truth, run=20))) > 0.8
+
+
+def test_intervals_hold_in_joined_columns_beside_one_that_differs_in_every_row():
+    rng = np.random.default_rng(0)
+    subjects, visits = planted_table(120, 16, noise=0.5), rng.integers(120, size=1200)
+    truth = np.c_[subjects[visits], rng.standard_normal(1200)]
+    assert covered(truth, np.c_[np.isnan(hide(subjects))[visits], rng.random(1200) < 0.2]) > 0.8
 
 
 def test_the_headline_counts_only_columns_with_gaps():

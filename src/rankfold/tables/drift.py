@@ -1,8 +1,8 @@
 """The error in gaps that are too large to copy: after a sensor has stopped, or where a whole site lacks a column.
 
 Relations between columns drift over time and differ between sites, which scattered hidden cells cannot show. So such a
-column is cross-validated by whole blocks. Its gaps may lie further away than any block: the error is then extrapolated,
-by a power of their length and by how much worse the other columns' relations hold there.
+column is cross-validated by whole blocks. Its gaps may lie further away than any block, so that error is widened by
+their length, and by what the other columns witness there: unfamiliar rows, and relations that no longer hold.
 """
 
 from collections.abc import Callable, Generator, Sequence
@@ -12,18 +12,18 @@ import numpy as np
 import scipy.sparse
 
 from rankfold.base.arrays import Array
-from rankfold.tables.gaussian import GaussianModel
 from rankfold.tables.holdout import SHARE, HeldOut, leaders, missing_runs
 from rankfold.tables.interpolation import NearestObserved
 from rankfold.tables.order import RowOrder
-from rankfold.tables.predictor import with_fills
+from rankfold.tables.rare import DRIFT_RIDGE
 from rankfold.tables.trials import RowTrial
 
-_FOLDS, _LEAST_BLOCK, _LEAST_VALUES = 4, 8, 24
+_FOLDS, _STRETCHES, _LEAST_BLOCK, _LEAST_VALUES = 4, 8, 8, 24
 _BY_CHANCE = 0.01  # the expected number of such blocks among scattered gaps, below which they are no accident
 _DRIFTS = 1.2  # the ratio of the errors to their noise from row to row, from which a column is taken to drift
-_STEEPEST = 0.5  # the power by which a random walk strays
-_WITNESSES, _WIDEST = 24, 2.0  # columns; and the standard deviations at which extrapolation ends
+_FAR = 0.75  # the reach from which no error is stated
+_WITNESSES, _LEAST_VARIANCE = 24, 0.04  # columns, and a floor under their variances
+_DOUBT = 1.33  # on a variance seen in eight blocks: the square of Student's t over the normal's quantile, at 90%
 
 
 class Drift(NamedTuple):
@@ -51,8 +51,8 @@ class Blocking(NamedTuple):
 
     blocks: Array
     """Each row's, numbered from 0; −1 in the blocks that lack the column."""
-    length: float
-    """Of its gaps, in rows; 0 if the blocks are no stretches of time."""
+    reach: float
+    """The length of its gaps, as a share of the other rows; 0 if the blocks are no stretches of time."""
 
 
 def find_blockings(missing: Array, labellings: Sequence[Array], allowed: Array) -> dict[int, Blocking]:
@@ -83,12 +83,15 @@ def find_blockings(missing: Array, labellings: Sequence[Array], allowed: Array) 
 
 
 def measure_drift(
-    scores: Array, blockings: dict[int, Blocking], start: Callable[[HeldOut], RowTrial], in_order: bool
+    scores: Array,
+    filled: Array,
+    is_number: Array,
+    blockings: dict[int, Blocking],
+    start: Callable[[HeldOut], RowTrial],
+    in_order: bool,
 ) -> Generator[None, None, Drift]:
-    """Yields after each sweep of the trials that `start` gives."""
+    """Yields after each sweep of the trials that `start` gives. `filled` is `scores` as the row model fills it."""
     drift, seen, cols = Drift.none(scores.shape[1]), ~np.isnan(scores), list(blockings)
-    if not cols:
-        return drift
     blocks, rows = np.column_stack([blocking.blocks for blocking in blockings.values()]), seen[:, cols].any(1)
     n_blocks = blocks.max(0) + 1
     turns = np.minimum(n_blocks, _FOLDS)
@@ -105,54 +108,58 @@ def measure_drift(
             yield from (trial := start(holdout)).sweeps()
             cells = np.flatnonzero(rows)[holdout.rows], usable[holdout.cols]
             misses[cells] = trial.prediction.mean[holdout.cells] - holdout.truth
-    for (col, (block, length)), count in zip(blockings.items(), n_blocks, strict=True):
+    witnesses = filled[:, is_number], seen[:, is_number]
+    for (col, (block, reach)), count in zip(blockings.items(), n_blocks, strict=True):
         errors = misses[np.argsort(block, kind="stable"), col]
         if len(errors := errors[~np.isnan(errors)]) < _LEAST_BLOCK:
             continue
-        error, block_length = np.sqrt(np.mean(errors**2)), np.count_nonzero(block >= 0) / count
-        ratio = max(error / np.sqrt(np.mean(np.diff(errors) ** 2) / 2 + 1e-300), 1)
-        if ratio > _DRIFTS:
-            beyond, power = max(length / block_length, 1), min(np.log(ratio) / np.log(max(block_length, 2)), _STEEPEST)
-            growth = beyond**power * max(_witnessed(scores, np.where(block < 0, -1, block % _FOLDS)), 1)
-            error = max(error, min(error * growth, _WIDEST))
-            drift.extrapolated[col] = beyond > 1.5
-        if ratio > _DRIFTS or in_order:
-            drift.deviations[col], drift.depths[col] = error, block_length / 4
+        whole, noise = np.mean(errors**2), np.mean(np.diff(errors) ** 2) / 2
+        novelty, excess = _witnessed(*witnesses, np.where(block < 0, -1, block % _FOLDS))
+        # The slow part of the error grows with distance, and the column may have drifted as the witnesses have.
+        slow = (whole * novelty - noise) + max(whole - noise, 0) * np.sqrt(reach / 2) + excess
+        variance = noise + _DOUBT * max(slow, 0)
+        drifts = variance > _DRIFTS**2 * noise
+        if drifts or in_order:
+            drift.deviations[col], drift.depths[col] = np.sqrt(variance), np.count_nonzero(block >= 0) / count / 4
+            drift.extrapolated[col] = drifts and reach > _FAR
     return drift
 
 
-def _witnessed(scores: Array, folds: Array) -> float:
-    """How much worse the columns known throughout predict one another in the rows of fold −1 than in any other."""
-    seen, away = ~np.isnan(scores), folds < 0
+def _witnessed(filled: Array, seen: Array, folds: Array) -> tuple[float, float]:
+    """What the columns known throughout show of the rows of fold −1, beside the rows of any other fold.
+
+    The first is the ratio of their Mahalanobis distances from the other rows, to which a Student t's conditional
+    variance is proportional. The second is how much more of a column's variance the rest leave unexplained there.
+    """
+    away = folds < 0
     known = np.minimum(seen[away].mean(0), seen[~away].mean(0))
-    table = scores[:, np.argsort(-known, kind="stable")[: min(_WITNESSES, np.count_nonzero(known > 0.5))]]
-
-    def squares(learning: Array, judged: Array) -> Array:
-        """Of each column's residuals, where gaps hold their expected values."""
-        model = GaussianModel(np.nanmean(table, 0), np.eye(table.shape[1]), 1)
-        for _ in range(4):
-            filled = with_fills(table[learning], model.predict(table[learning], None).mean)
-            ridge = (1e-3 + table.shape[1] / len(filled)) * np.eye(table.shape[1])
-            model = GaussianModel(filled.mean(0), np.cov(filled.T, bias=True) + ridge, 1)
-        return (model.residuals(with_fills(table[judged], model.predict(table[judged], None).mean)) ** 2).sum(0)
-
-    if not table.shape[1]:
-        return 1.0
-    near = sum(squares(~away & (folds != fold), folds == fold) for fold in np.unique(folds[~away])) / np.sum(~away)
-    return float(np.sqrt(np.mean(squares(~away, away) / np.sum(away) / (near + 1e-12))))
+    cols = np.argsort(-known, kind="stable")[: min(_WITNESSES, np.count_nonzero(known > 0.5))]
+    if not len(cols):
+        return 1.0, 0.0
+    table, seen = filled[:, cols], seen[:, cols]
+    distances, squares = np.empty((2, *table.shape))
+    for fold in np.unique(folds):
+        learning, judged = table[~away & (folds != fold)], folds == fold
+        precision = np.linalg.inv(np.cov(learning.T) + DRIFT_RIDGE * np.eye(len(cols)))
+        offsets = table[judged] - learning.mean(0)
+        pulls = offsets @ precision
+        distances[judged], squares[judged] = offsets * pulls, (pulls / precision.diagonal()) ** 2
+    far, near = (np.mean(squares[rows], 0, where=seen[rows]) for rows in (away, ~away))
+    excess = np.mean((far - near) / table[~away].var(0).clip(_LEAST_VARIANCE))
+    return max((1 + distances[away].mean()) / (1 + distances[~away].mean()), 1), max(excess, 0)
 
 
 def _stretches(n: int, starts: Array, lengths: Array, edges: Array) -> Blocking:
-    """The other rows, cut into stretches as long as these gaps: at the edge of any column's gap, if one is near."""
+    """The other rows, cut into stretches no longer than these gaps: at the edge of any column's gap, if one is near."""
     steps = np.bincount(starts, minlength=n + 1) - np.bincount(starts + lengths, minlength=n + 1)
     kept, length = np.flatnonzero(steps.cumsum()[:n] == 0), float(lengths @ lengths / lengths.sum())
-    count = max(2, round(len(kept) / length))
+    count = max(min(_STRETCHES, len(kept) // _LEAST_BLOCK), 2, round(len(kept) / length))
     cuts, near = len(kept) * np.arange(1, count) // count, kept.searchsorted(edges)
     nearest = near[np.abs(near - cuts[:, None]).argmin(1)]
     cuts = np.where(3 * count * np.abs(nearest - cuts) < len(kept), nearest, cuts)
     blocks = np.full(n, -1)
     blocks[kept] = cuts.searchsorted(np.arange(len(kept)), "right")
-    return Blocking(blocks, length)
+    return Blocking(blocks, length / len(kept))
 
 
 def _patterns(missing: Array, share: Array) -> list[Array]:

@@ -12,6 +12,7 @@ _MOST_COMPARED = 512  # columns, beyond which their patterns are not compared
 _ROUNDS = 6
 _MOST_TAKEN = 0.8  # of the rows; beyond it, too few would be left to judge the complete columns by
 _REPEATED, _MOST_HASHED = 0.05, 24  # the share of rows from which repeats matter, and the columns that show them
+_PROBES, _AGREEING = 16, 0.8  # rows; and the share of them whose best match has their value in a joined column
 STRETCH = 128  # rows that are sampled together
 _ENOUGH_ROWS, _ENOUGH_ROWS_PER_COLUMN = 30_000, 300
 _ENOUGH_COLUMNS, _ENOUGH_COLUMNS_PER_ROW = 1500, 25
@@ -76,32 +77,44 @@ def sample_columns(missing: Array, rng: np.random.Generator) -> Array | None:
 
 
 def find_twins(table: Array) -> Array | None:
-    """Each row's first copy, if many rows repeat another in the columns with gaps, and chance cannot explain it."""
+    """Each row's first copy, if many rows repeat another in the columns with gaps, or after a join in some of them."""
     gappy = np.isnan(table).any(0)
     part = table.take(np.flatnonzero(gappy | ~gappy.any())[:_MOST_HASHED], 1)
-    part.put(np.flatnonzero(np.isnan(part)), np.pi)  # NaN has many bit patterns
+    columns, probes = np.ascontiguousarray(part.T, np.float32), np.linspace(0, len(part) - 1, _PROBES).astype(int)
+    matches = (columns[:, None] == columns[:, probes, None]).sum(0, np.uint8)
+    matches[np.arange(_PROBES), probes] = 0
+    own, nearest = part[probes], part[matches.argmax(1)]
+    joined = ((own == nearest) | (np.isnan(own) & np.isnan(nearest))).mean(0) > _AGREEING
+    twins = _repeats(part[:, joined]) if 1 < joined.sum() < len(joined) else None
+    return _repeats(part) if twins is None else twins
+
+
+def _repeats(part: Array) -> Array | None:
+    """Each row's first copy, if they are many, and chance cannot explain them."""
+    part = np.where(np.isnan(part), np.pi, part)  # NaN has many bit patterns
     bits, mixers = part.view(np.uint64), np.random.default_rng(0).integers(2**63, size=part.shape[1], dtype="u8") | 1
     keys = (bits ^ bits >> np.uint64(32)) @ mixers
-    if np.count_nonzero(np.diff(np.sort(keys))) >= (1 - _REPEATED) * len(table) - 1:
+    if np.count_nonzero(np.diff(np.sort(keys))) >= (1 - _REPEATED) * len(part) - 1:
         return None
     firsts, which = np.unique(keys, return_index=True, return_inverse=True)[1:]
     chance = np.zeros(len(firsts))  # the logarithm of that of meeting each distinct row in independent columns
     for column in bits[firsts].T:
         value, counts = np.unique(column, return_inverse=True, return_counts=True)[1:]
         chance += np.log(counts[value] / len(firsts)) * (column != np.float64(np.pi).view(np.uint64))
-    twins = np.where((chance + np.log(len(table)) < np.log(_REPEATED))[which], firsts[which], np.arange(len(table)))
-    return twins if np.mean(twins != np.arange(len(table))) > _REPEATED else None
+    twins = np.where((chance + np.log(len(part)) < np.log(_REPEATED))[which], firsts[which], np.arange(len(part)))
+    return twins if np.mean(twins != np.arange(len(part))) > _REPEATED else None
 
 
 def hold_out(missing: Array, rng: np.random.Generator, twins: Array | None = None) -> Array:
     """A mask of cells to hide: copies of each column's runs of missing rows, moved to other rows.
 
     Columns that go missing together are hidden together. Those with few or no gaps lose single cells as well. A row
-    loses the same cells as its `twins`.
+    loses the same cells as its `twins`, in the columns where they have the same gaps.
     """
     if twins is not None:
         firsts, which = np.unique(twins, return_inverse=True)
-        return hold_out(missing[firsts], rng)[which] & ~missing
+        joined = (missing == missing[twins]).all(0)
+        return np.where(joined, hold_out(missing[firsts], rng)[which] & ~missing, hold_out(missing, rng))
     n, p = missing.shape
     counts = n - missing.sum(0)
     cols, starts, lengths = missing_runs(missing)

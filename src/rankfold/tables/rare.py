@@ -1,6 +1,7 @@
-"""Columns with far fewer values than the others, whose covariances EM would take hundreds of sweeps to learn.
+"""Columns whose covariances EM would take hundreds of sweeps to learn, since their own fills outweigh their values.
 
-Each is instead regressed on the common columns, in the rows where it is known.
+They have far fewer values than the others, or none in a long stretch of rows, which may be unlike the rest. Each is
+instead regressed on the common columns, in the rows where it is known.
 """
 
 import numpy as np
@@ -8,17 +9,26 @@ import numpy as np
 from rankfold.base.arrays import Array
 
 _RARE = 0.25  # of the values that a well-filled column has
+_PARTS, _LEAST_PART = 8, 12  # into which the rows are cut, and the rows that make one a long stretch
+DRIFT_RIDGE = 3e-3  # a relation that rests on less variance than this will not outlast the rows that show it
 _MOST_WORK = 2e8
 _RIDGES = np.geomspace(1e-9, 1e3, 49)[:, None]
 
 
 def rare_columns(scores: Array) -> Array:
     """A mask. It is empty if the regressions would cost much more than a sweep."""
-    counts = len(scores) - np.isnan(scores).sum(0)
+    known = ~np.isnan(scores)
+    counts, stopped = known.sum(0, np.int32), _stopped(known)
     rare = counts < _RARE * counts.max()
     if rare.any():  # a quantile takes as long as a sweep of a small table
         rare = counts < _RARE * np.quantile(counts, 0.9)
+    rare |= stopped & (2 * (stopped | rare).sum() <= len(rare))
     return rare & (rare.sum() * np.sum(~rare) ** 3 <= _MOST_WORK)
+
+
+def _stopped(known: Array) -> Array:
+    length = len(known) // _PARTS
+    return ~known[len(known) % _PARTS :].reshape(_PARTS, length, known.shape[1]).any(1).all(0) & (length >= _LEAST_PART)
 
 
 def regressed(
@@ -27,12 +37,11 @@ def regressed(
     """The moments, with the rare columns' parts learned afresh. `variances` are those of the cells of `filled`."""
     common, p = np.flatnonzero(~rare), len(mean)
     mixing, mean, noise = np.eye(p)[:, common], mean.copy(), np.zeros(p)
-    for col in np.flatnonzero(rare):
+    for col, stopped in zip(np.flatnonzero(rare), _stopped(known[:, rare]), strict=True):
         rows = np.flatnonzero(known[:, col])
         inputs, outcome = filled[rows][:, common] - mean[common], filled[rows, col]
-        mixing[col], noise[col] = _ridge(
-            inputs - inputs.mean(0), outcome - outcome.mean(), variances[rows].sum(0)[common]
-        )
+        doubts = variances[rows].sum(0)[common] + stopped * DRIFT_RIDGE * len(rows)
+        mixing[col], noise[col] = _ridge(inputs - inputs.mean(0), outcome - outcome.mean(), doubts)
         mean[col] = outcome.mean() - inputs.mean(0) @ mixing[col]
     # What the rare columns share beyond the common ones stays as EM has it.
     shared = covariance[np.ix_(common, common)]

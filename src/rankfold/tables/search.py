@@ -179,8 +179,10 @@ class TableSearch:
             self._series = SeriesTrial(self._best.holdout, self._best.trial, self._order)
             yield from self._series.sweeps(self._start)
         linear = self._choose()
-        blockings = find_blockings(np.isnan(scores), self._labellings(), self._encoding.is_number)
-        self._drift = yield from measure_drift(scores, blockings, self._start, bool(self._series))
+        numbers = self._encoding.is_number
+        if blockings := find_blockings(np.isnan(scores), self._labellings(), numbers):
+            filled = with_fills(scores, self._best.trial.model.predict(scores, None).mean)
+            self._drift = yield from measure_drift(scores, filled, numbers, blockings, self._start, bool(self._series))
         yield from self._try_ensemble(linear, scores)
         if self._series:
             yield from self._series.refit(scores)
