@@ -118,6 +118,20 @@ def test_intensities_get_a_log_scale_whatever_the_seed(seed):
     assert rms(np.log2(filled / truth)[gaps]) < 0.65
 
 
+@pytest.mark.parametrize("linear_in_its_logarithm", [False, True])
+def test_a_skewed_covariate_takes_the_scale_on_which_the_outcome_is_linear(linear_in_its_logarithm):
+    for seed in range(12):
+        logs, z, noise = np.random.default_rng(seed).standard_normal((3, 300))
+        y = (logs if linear_in_its_logarithm else np.exp(logs)) + z + noise
+        given = np.c_[hide(np.exp(logs)[:, None], 0.3), z, y]
+        assert (0 in LowRankImputer(random_state=seed).fit(given).validation_.log_columns) == linear_in_its_logarithm
+
+
+def test_the_seed_does_not_settle_a_close_choice_of_scale():
+    given = hide(np.random.default_rng(0).lognormal(size=(200, 4)))
+    assert len({tuple(LowRankImputer(random_state=seed).fit(given).validation_.log_columns) for seed in range(8)}) == 1
+
+
 @pytest.mark.filterwarnings("ignore:Kept, but")
 def test_fills_among_positives_are_positive():
     truth = np.abs(planted_table(300, 4, rank=1, noise=0.05) + 4 * planted_table(300, 4, rank=1, noise=0).std(0))

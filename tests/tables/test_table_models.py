@@ -229,7 +229,7 @@ def test_unrelated_columns_get_about_their_means():
     assert error(hide(truth), truth) < 1.04 * rms(truth[np.isnan(hide(truth))])
 
 
-def test_a_log_scale_is_used_only_where_it_validates_better():
+def test_a_log_scale_is_used_only_where_it_makes_the_columns_more_nearly_linear():
     products = np.exp(0.7 * planted_table(1500, 10, noise=0.1))
     assert error(hide(products), products) < 0.6 * error(hide(products), products, log_scale=False)
     rng = np.random.default_rng(0)

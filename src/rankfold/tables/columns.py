@@ -105,7 +105,7 @@ class Scale:
     def of(cls, values: Array, least: Array, most: Array) -> "Scale":
         """From `values`, which may be a sample of the columns that range from `least` to `most`."""
         zeros = np.zeros(len(least))
-        return cls(least, most, zeros > 0, zeros, zeros, zeros)._standardising(values)
+        return cls(least, most, zeros > 0, zeros, zeros, zeros).standardising(values)
 
     def of_columns(self, cols: Array) -> "Scale":
         return Scale(**{name: part[cols] for name, part in vars(self).items()})
@@ -118,7 +118,7 @@ class Scale:
         if not (skew > _VERY_SKEWED).any():
             return None
         offset = np.where(self.least == 0, _ZERO_OFFSET * np.maximum(self.centre, 1e-9 * self.most), 0)
-        bent = replace(self, logged=skew > SKEWED, offset=offset)._standardising(values)
+        bent = replace(self, logged=skew > SKEWED, offset=offset).standardising(values)
         cured = bent.logged & (np.abs(skewness(bent.scores(values))) < skew / 2)
         if not (cured & (skew > _VERY_SKEWED)).any():
             return None
@@ -156,7 +156,7 @@ class Scale:
         values[:, self.logged] = np.log(np.maximum(values[:, self.logged] + offset, floor))
         return values
 
-    def _standardising(self, values: Array) -> "Scale":
+    def standardising(self, values: Array) -> "Scale":
         low, high = self._bent(np.stack([self.least, self.most]))
         middle, size = low / 2 + high / 2, np.maximum(high / 2 - low / 2, np.finfo(float).smallest_subnormal)
         scores = self._bent(values) - middle

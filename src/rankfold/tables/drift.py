@@ -15,6 +15,7 @@ from rankfold.base.arrays import Array
 from rankfold.tables.holdout import SHARE, HeldOut, leaders, missing_runs
 from rankfold.tables.interpolation import NearestObserved
 from rankfold.tables.order import RowOrder
+from rankfold.tables.predictor import with_fills
 from rankfold.tables.rare import DRIFT_RIDGE
 from rankfold.tables.trials import RowTrial
 
@@ -23,7 +24,6 @@ _BY_CHANCE = 0.01  # the expected number of such blocks among scattered gaps, be
 _DRIFTS = 1.2  # the ratio of the errors to their noise from row to row, from which a column is taken to drift
 _FAR = 0.75  # the reach from which no error is stated
 _WITNESSES, _LEAST_VARIANCE = 24, 0.04  # columns, and a floor under their variances
-_DOUBT = 1.33  # on a variance seen in eight blocks: the square of Student's t over the normal's quantile, at 90%
 
 
 class Drift(NamedTuple):
@@ -84,13 +84,14 @@ def find_blockings(missing: Array, labellings: Sequence[Array], allowed: Array) 
 
 def measure_drift(
     scores: Array,
+    hidden: Array,
     filled: Array,
     is_number: Array,
     blockings: dict[int, Blocking],
     start: Callable[[HeldOut], RowTrial],
     in_order: bool,
 ) -> Generator[None, None, Drift]:
-    """Yields after each sweep of the trials that `start` gives. `filled` is `scores` as the row model fills it."""
+    """Yields after each sweep of the trials that `start` gives. `filled` is `scores` with its fills."""
     drift, seen, cols = Drift.none(scores.shape[1]), ~np.isnan(scores), list(blockings)
     blocks, rows = np.column_stack([blocking.blocks for blocking in blockings.values()]), seen[:, cols].any(1)
     n_blocks = blocks.max(0) + 1
@@ -100,14 +101,15 @@ def measure_drift(
     )  # columns lost together are hidden together
     misses = np.full(scores.shape, np.nan)
     for fold in range(turns.max()):
-        hidden = np.zeros_like(seen)
-        hidden[:, cols] = seen[:, cols] & (folds == fold)
-        usable = np.flatnonzero((seen & ~hidden)[rows].sum(0) > 1)
-        holdout = HeldOut.of(scores[rows].take(usable, 1), hidden[rows].take(usable, 1))
-        if len(holdout.truth):
+        lost = np.zeros_like(seen)
+        lost[:, cols] = seen[:, cols] & (folds == fold)
+        usable = np.ix_(rows, (seen & ~lost & ~hidden)[rows].sum(0) > 1)
+        # The block is a gap like the real ones: a trial that was stopped by it would do better than the real fit.
+        holdout = HeldOut.of(np.where(lost, np.nan, scores)[usable], (hidden & ~lost)[usable])
+        if lost[usable].any():
             yield from (trial := start(holdout)).sweeps()
-            cells = np.flatnonzero(rows)[holdout.rows], usable[holdout.cols]
-            misses[cells] = trial.prediction.mean[holdout.cells] - holdout.truth
+            found = with_fills(holdout.given, trial.prediction.mean) - scores[usable]
+            misses[usable] = np.where(lost[usable], found, misses[usable])
     witnesses = filled[:, is_number], seen[:, is_number]
     for (col, (block, reach)), count in zip(blockings.items(), n_blocks, strict=True):
         errors = misses[np.argsort(block, kind="stable"), col]
@@ -115,9 +117,9 @@ def measure_drift(
             continue
         whole, noise = np.mean(errors**2), np.mean(np.diff(errors) ** 2) / 2
         novelty, excess = _witnessed(*witnesses, np.where(block < 0, -1, block % _FOLDS))
-        # The slow part of the error grows with distance, and the column may have drifted as the witnesses have.
-        slow = (whole * novelty - noise) + max(whole - noise, 0) * np.sqrt(reach / 2) + excess
-        variance = noise + _DOUBT * max(slow, 0)
+        # The slow part of the error grows with distance, and a few blocks may have shown too little of it.
+        slow = max(whole - noise, 0) * (np.sqrt(reach / 2) + 3 / count)
+        variance = whole * novelty + slow + excess
         drifts = variance > _DRIFTS**2 * noise
         if drifts or in_order:
             drift.deviations[col], drift.depths[col] = np.sqrt(variance), np.count_nonzero(block >= 0) / count / 4

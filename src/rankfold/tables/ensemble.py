@@ -244,17 +244,18 @@ def _stacking_weights(misses: Sequence[Array], n_sources: int) -> Array:
     usual = (
         grams / np.maximum(1, grams.diagonal(0, 1, 2).max(1) / (2 * grams.diagonal(0, 1, 2).min(1) + 1))[:, None, None]
     )
-    pooled = _on_simplex(usual.sum(0), np.full(n_sources, 1 / n_sources), _POOLED_SPREAD)
-    return np.array([_on_simplex(gram, pooled, _COLUMN_SPREAD) for gram in grams]).reshape(-1, n_sources)
+    pooled = _on_simplex(usual.sum(0)[None], np.full(n_sources, 1 / n_sources), _POOLED_SPREAD)[0]
+    return _on_simplex(grams, pooled, _COLUMN_SPREAD)
 
 
-def _on_simplex(gram: Array, prior: Array, spread: float) -> Array:
-    """Weights that sum to one and minimise wᵀ G w + |w − prior|² / spread², with any negative one dropped in turn."""
-    free, system = np.ones(len(prior), bool), gram * spread**2 + (1 + 1e-12 * gram.trace()) * np.eye(len(prior))
+def _on_simplex(grams: Array, prior: Array, spread: float) -> Array:
+    """For each G, weights that sum to one and minimise wᵀ G w + |w − prior|² / spread². Negative ones drop in turn."""
+    free, eye = np.ones(grams.shape[:2], bool), np.eye(len(prior))
+    systems = grams * spread**2 + (1 + 1e-12 * grams.trace(0, 1, 2))[:, None, None] * eye
     while True:
-        towards, along = np.linalg.solve(system[free][:, free], np.c_[prior, np.ones(len(prior))][free]).T
-        weights = np.zeros(len(prior))
-        weights[free] = towards + along * (1 - towards.sum()) / along.sum()
-        if weights.min() >= 0:
-            return weights
-        free[weights.argmin()] = False
+        sides = free[..., None] * np.c_[prior, np.ones(len(prior))]
+        towards, along = np.linalg.solve(np.where(free[..., None] & free[:, None], systems, eye), sides).T
+        weights = (towards + along * (1 - towards.sum(0)) / along.sum(0)).T
+        if not len(negative := np.flatnonzero((weights < 0).any(1))):
+            return np.ascontiguousarray(weights)
+        free[negative, weights[negative].argmin(1)] = False

@@ -34,6 +34,7 @@ _MOST_MOMENTUM = 0.9
 _OVERSHOOT, _MOST_RINGING = 1.1, 200  # a rise of the error, and the sweeps for which one puts off stopping
 _SETTLED = 0.004  # the relative gain in two sweeps
 _LEAST_SWEEPS = 4
+_MANY_ROWS = 50  # for each column, from which the hidden cells add little
 _SLOW_SWEEPS, _FEW_ROWS, _ROUGH_ERROR = 9, 12, 0.03  # together, the marks of a fit that depends on its path
 
 
@@ -179,7 +180,7 @@ class GaussianTrial:
             model = self._damped(mean, covariance, damping)
 
     def refit(self, scores: Array) -> Iterator[None]:
-        """Learn from the cells that were hidden: by two more sweeps, or where the path matters by taking it again."""
+        """Learn from the cells that were hidden: by a sweep or two, or where the path matters by taking it again."""
         self._lay_out(scores)
         few_rows = self._count < _FEW_ROWS * len(self.model.covariance)
         if self._cold and few_rows and len(self._path) >= _SLOW_SWEEPS and self.error > _ROUGH_ERROR:
@@ -189,7 +190,7 @@ class GaussianTrial:
                 yield
             self.model = model
         else:
-            for _ in range(2):
+            for _ in range(1 if self._count > _MANY_ROWS * len(self.model.covariance) else 2):
                 self.model = self._damped(*self._sweep(self.model, 0.0)[1:], self.damping)
                 yield
 

@@ -80,7 +80,7 @@ def find_twins(table: Array) -> Array | None:
     """Each row's first copy, if many rows repeat another in the columns with gaps, or after a join in some of them."""
     gappy = np.isnan(table).any(0)
     part = table.take(np.flatnonzero(gappy | ~gappy.any())[:_MOST_HASHED], 1)
-    columns, probes = np.ascontiguousarray(part.T, np.float32), np.linspace(0, len(part) - 1, _PROBES).astype(int)
+    columns, probes = np.ascontiguousarray(part.T), np.linspace(0, len(part) - 1, _PROBES).astype(int)
     matches = (columns[:, None] == columns[:, probes, None]).sum(0, np.uint8)
     matches[np.arange(_PROBES), probes] = 0
     own, nearest = part[probes], part[matches.argmax(1)]
@@ -144,8 +144,10 @@ def hold_out(missing: Array, rng: np.random.Generator, twins: Array | None = Non
 
 def missing_runs(missing: Array) -> tuple[Array, Array, Array]:
     """The column, first row and length of each run of missing cells down a column."""
-    cols, edges = np.nonzero(np.diff(missing.T, prepend=False, append=False))
-    return cols[::2], edges[::2], np.diff(edges)[::2]
+    padded = np.zeros((missing.shape[1], len(missing) + 2), bool)
+    padded[:, 1:-1] = missing.T
+    edges = np.flatnonzero(padded.ravel()[1:] != padded.ravel()[:-1])
+    return *np.divmod(edges[::2], padded.shape[1]), edges[1::2] - edges[::2]
 
 
 def leaders(missing: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The trial fits that choose a table's model, its scale and its use of row order, as one run of the shared loop."""
+"""The trial fits that choose a table's model and its use of row order, as one run of the shared loop."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from rankfold.base.arrays import Array
-from rankfold.core.holdout import HELPS
 from rankfold.core.loop import Estimate, Step, StopReason
 from rankfold.schema.kinds import Censored, Column
 from rankfold.tables.calibration import Calibration
@@ -22,6 +21,7 @@ from rankfold.tables.gaussian import GaussianTrial
 from rankfold.tables.holdout import HeldOut, find_twins, hold_out
 from rankfold.tables.learned import Learned
 from rankfold.tables.levels import Levels
+from rankfold.tables.logarithms import better_scale
 from rankfold.tables.order import RowOrder
 from rankfold.tables.predictor import Forecast, Prediction, RowModel, with_fills
 from rankfold.tables.series import SeriesTrial, is_serial
@@ -59,7 +59,7 @@ class Sample(NamedTuple):
 
 
 class Scaled(NamedTuple):
-    """The table on one scale, and the best trial of a row model on that."""
+    """The table on its scale, and the best trial of a row model on that."""
 
     scale: Scale
     holdout: HeldOut
@@ -82,17 +82,19 @@ class TableSearch:
     def __init__(
         self, sample: Sample, *, time_series: bool | Literal["auto"], log_scale: bool, rng: np.random.Generator
     ) -> None:
-        self._sample, self._order, self._time_series, self._log_scale = sample, sample.order, time_series, log_scale
+        self._sample, self._order, self._time_series = sample, sample.order, time_series
         self._twins = None if time_series is True else find_twins(sample.table)
         hidden, self._seed = hold_out(np.isnan(sample.table), rng, self._twins), int(rng.integers(2**31))
         visible = np.where(hidden, np.nan, sample.table) if sample.columns else sample.table
         self._encoding, self._values, scale = sample.encoded(visible)
-        self._hidden, self._visible = hidden.take(self._encoding.owner, 1), self._values
+        self._hidden, owner = hidden.take(self._encoding.owner, 1), self._encoding.owner
         self._plain = scale, holdout = scale, self._holding_out(scale.scores(self._values))
+        if log_scale:  # the axes of a category rest on the cells that were not hidden, and so on the seed
+            scale = better_scale(scale, self._values, self._encoding.is_amount, np.bincount(owner)[owner] == 1)
         if len(hidden) < _FEW_ROWS:  # a hidden cell would show in its column's mean and spread
-            self._visible = np.where(self._hidden, np.nan, self._values)
-            blind = Scale.of(self._visible, scale.least, scale.most)
+            blind = scale.standardising(np.where(self._hidden, np.nan, self._values))
             scale = replace(blind, spread=np.maximum(blind.spread, scale.spread / 4))
+        if scale is not self._plain[0]:
             holdout = self._holding_out(scale.scores(self._values))
         self._kinds = row_models(np.isnan(holdout.given))
         self._best = Scaled(scale, holdout, start_trial(self._kinds[0], holdout, self._order, self._seed))
@@ -170,7 +172,6 @@ class TableSearch:
             yield from rival.sweeps()
             if rival.error < self._best.trial.error:
                 self._best = self._best._replace(trial=rival)
-        yield from self._try_logs()
         scores = self._best.scale.scores(self._values)
         yield from self._learn_limits(scores)
         if self._time_series == "auto" and not is_serial(self._best.holdout.given):
@@ -182,7 +183,9 @@ class TableSearch:
         numbers = self._encoding.is_number
         if blockings := find_blockings(np.isnan(scores), self._labellings(), numbers):
             filled = with_fills(scores, self._best.trial.model.predict(scores, None).mean)
-            self._drift = yield from measure_drift(scores, filled, numbers, blockings, self._start, bool(self._series))
+            self._drift = yield from measure_drift(
+                scores, self._hidden, filled, numbers, blockings, self._start, bool(self._series)
+            )
         yield from self._try_ensemble(linear, scores)
         if self._series:
             yield from self._series.refit(scores)
@@ -206,26 +209,6 @@ class TableSearch:
     def _labellings(self) -> list[Array]:
         found = [c.codes(self._sample.table[:, c.col]) for c in self._encoding.levels if not c.ordered]
         return found if self._sample.subjects is None else [*found, self._sample.subjects]
-
-    def _try_logs(self) -> Iterator[None]:
-        plain = self._best
-        if not self._log_scale or not len(plain.holdout.truth):
-            return
-        if not (scale := plain.scale.with_logs(self._visible, self._encoding.is_amount)):
-            return
-        holdout = self._holding_out(scale.scores(self._values))
-        trial: RowTrial
-        if isinstance(plain.trial, GaussianTrial):
-            fills = np.where(scale.logged[np.nonzero(np.isnan(holdout.given))[1]], 0, plain.trial.prediction.mean)
-            trial = GaussianTrial(
-                holdout.given, self._order, holdout.judge, fills=fills, damping=0.1 * plain.trial.error**2
-            )
-        else:
-            trial = self._start(holdout)
-        yield from trial.sweeps()
-        logged = Scaled(scale, holdout, trial)
-        if _scale_loss(logged, plain, logged) < HELPS**4 * _scale_loss(plain, plain, logged):  # it has four factors
-            self._best = logged
 
     def _learn_limits(self, scores: Array) -> Iterator[None]:
         """Where cells have limits, learn their model, and go on with their expected values put into `scores`."""
@@ -275,18 +258,3 @@ class TableSearch:
             if ensemble.model:
                 ensemble.refit(scores)
                 self._ensemble = ensemble
-
-
-def _scale_loss(judged: Scaled, plain: Scaled, logged: Scaled) -> float:
-    """A product of errors. Those in the table's units rest on a few cells of a long tail, and so on the seed.
-
-    So the errors of the logarithms count too, and the residuals of all cells of the other columns, which show on which
-    scale the skewed ones are linear to them.
-    """
-    (scale, holdout, trial), prediction = judged, judged.trial.prediction
-    mean, variance = (side[holdout.cells] for side in prediction)
-    fills = scale.values(mean, holdout.cols, variance * np.mean((mean - holdout.truth) ** 2) / variance.mean())
-    fills = fills.clip(np.where(scale.least >= 0, 0, -np.inf)[holdout.cols])
-    raw, logs = (np.abs(on.scale.scores_at(fills, holdout.cols) - on.holdout.truth) for on in (plain, logged))
-    others = trial.model.residuals(with_fills(holdout.given, prediction.mean))[:, ~logged.scale.logged]
-    return float(raw.sum() * np.linalg.norm(raw) * logs.sum() * (np.sum(others**2) + 0.01 * raw @ raw))
