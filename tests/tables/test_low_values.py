@@ -81,6 +81,38 @@ def test_a_fall_through_the_floor_in_one_group_of_columns_survives():
     assert filled[:, :4].mean() - filled[:, 4:].mean() > 3.5
 
 
+def proteome(samples):
+    """Log intensities of 900 proteins, of which the first 30 fall by 7 in half of the samples."""
+    rng = np.random.default_rng(0)
+    levels = np.r_[np.full(30, 26), rng.normal(25, 2, 870)]
+    truth = levels + planted_table(samples, 900, noise=1) / 4
+    truth[samples // 2 :, :30] -= 7
+    return truth, rng
+
+
+@pytest.mark.parametrize(("samples", "as_logs"), [(8, True), (12, False), (40, True)])
+def test_a_floor_is_found_under_a_few_samples_laid_out_as_rows(samples, as_logs):
+    truth, rng = proteome(samples)
+    gaps = (truth + rng.normal(0, 0.4, truth.shape) < 23) | (rng.random(truth.shape) < 0.01)
+    truth, gaps = truth[:, (~gaps).sum(0) > 1], gaps[:, (~gaps).sum(0) > 1]
+    filled = LowRankImputer().fit_transform(np.where(gaps, np.nan, truth if as_logs else 2**truth))
+    filled = filled if as_logs else np.log2(filled)
+    assert filled[: samples // 2, :30].mean() - filled[samples // 2 :, :30].mean() > 2.3
+    assert abs((filled - truth)[:, 30:][gaps[:, 30:]].mean()) < 0.25
+
+
+@pytest.mark.parametrize("cause", ["chance", "another column", "a whole panel"])
+def test_a_wide_tables_gaps_with_another_cause_are_not_taken_for_a_floor(cause):
+    truth, rng = proteome(20)
+    driver, is_low = truth[:, -1:] + rng.normal(0, 0.1, truth.shape), truth.mean(0) < 24
+    gaps = (rng.random(truth.shape) < 0.05) | {
+        "chance": rng.random(truth.shape) < 0.4 * rng.random(900),
+        "another column": (driver < np.quantile(driver, 0.3)) & is_low,
+        "a whole panel": (np.arange(20)[:, None] < 7) & is_low,
+    }[cause]
+    assert not len(LowRankImputer().fit(np.where(gaps, np.nan, truth)).validation_.floor_columns)
+
+
 @pytest.mark.parametrize("cause", ["another column", "the sum of the others", "each its neighbour", "a whole panel"])
 def test_gaps_with_another_cause_are_not_taken_for_a_floor(cause):
     truth, first = related(), np.arange(6) < 1

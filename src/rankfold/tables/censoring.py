@@ -52,12 +52,14 @@ class CellLimits(NamedTuple):
         cells, p = np.flatnonzero(missing), missing.shape[1]
         by_column = np.repeat([[-np.inf], [np.inf], [0], [0]], p, 1)
         by_column[1:, floors.cols] = floors[1:]
+        positive = (scale.least >= 0) & ~scale.logged
+        zeros = np.where(positive, -scale.centre / scale.spread, -np.inf)
+        by_column[0, floors.cols] = np.where(zeros[floors.cols] < floors.level, zeros[floors.cols], -np.inf)
         limits = cls(*by_column[:, cells % p])
         if censored is not None:
             rows, cols, values, above = censored
             at, ends = cells.searchsorted(rows * p + cols), scale.scores_at(values, cols)
-            positive = (scale.least[cols] >= 0) & (values > 0) & ~scale.logged[cols]
-            limits.low[at] = np.where(above, ends, np.where(positive, scale.scores_at(0 * values, cols), -np.inf))
+            limits.low[at] = np.where(above, ends, np.where(values > 0, zeros[cols], -np.inf))
             limits.high[at], limits.softness[at], limits.background[at] = np.where(above, np.inf, ends), 0, 0
         if exempt is not None:
             free = exempt.take(cells)

@@ -118,10 +118,13 @@ class Scale:
         if not (skew > _VERY_SKEWED).any():
             return None
         offset = np.where(self.least == 0, _ZERO_OFFSET * np.maximum(self.centre, 1e-9 * self.most), 0)
-        bent = replace(self, logged=skew > SKEWED, offset=offset).standardising(values)
-        cured = bent.logged & (np.abs(skewness(bent.scores(values))) < skew / 2)
+        bent = replace(self, logged=np.isin(np.arange(len(skew)), wide), offset=offset).standardising(values)
+        left = np.abs(skewness(bent.scores(values)))
+        cured = (skew > SKEWED) & (left < skew / 2)
         if not (cured & (skew > _VERY_SKEWED)).any():
             return None
+        if 2 * cured.sum() > len(wide):  # the columns are of one kind, though a few rows may not show it in each
+            cured |= bent.logged & (left < skew + 3 * np.sqrt(6 / len(values)))
         centre, spread = np.where(cured, bent.centre, self.centre), np.where(cured, bent.spread, self.spread)
         return replace(bent, logged=cured, centre=centre, spread=spread)
 

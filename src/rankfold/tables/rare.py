@@ -28,7 +28,8 @@ def rare_columns(scores: Array) -> Array:
 
 def _stopped(known: Array) -> Array:
     length = len(known) // _PARTS
-    return ~known[len(known) % _PARTS :].reshape(_PARTS, length, known.shape[1]).any(1).all(0) & (length >= _LEAST_PART)
+    parts = known[len(known) % _PARTS :].reshape(_PARTS, length, known.shape[1])
+    return np.asarray(~parts.any(1).all(0) & (length >= _LEAST_PART))
 
 
 def regressed(

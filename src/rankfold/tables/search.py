@@ -17,7 +17,7 @@ from rankfold.tables.encoding import Encoding
 from rankfold.tables.ensemble import EnsembleTrial
 from rankfold.tables.factors import FactorTrial
 from rankfold.tables.floors import find_floors
-from rankfold.tables.gaussian import GaussianTrial
+from rankfold.tables.gaussian import GaussianModel, GaussianTrial
 from rankfold.tables.holdout import HeldOut, find_twins, hold_out
 from rankfold.tables.learned import Learned
 from rankfold.tables.levels import Levels
@@ -25,6 +25,7 @@ from rankfold.tables.logarithms import better_scale
 from rankfold.tables.order import RowOrder
 from rankfold.tables.predictor import Forecast, Prediction, RowModel, with_fills
 from rankfold.tables.series import SeriesTrial, is_serial
+from rankfold.tables.shared_floor import find_shared_floor
 from rankfold.tables.trials import RowTrial, row_models, start_trial
 
 _FEW_ROWS = 100
@@ -217,12 +218,16 @@ class TableSearch:
         if censored:
             gaps[censored.rows, censored.cols] = False
         fills = trial.prediction.mean[gaps[np.isnan(holdout.given)]]
-        floors = find_floors(scores, gaps, fills, trial.model, self._encoding.is_amount)
+        floors = find_floors(scores, gaps, fills, trial.model, amounts := self._encoding.is_amount)
+        censor: RowModel = trial.model
+        if not len(floors.cols) and (shared := find_shared_floor(self._values, gaps, scale, amounts, self._seed)):
+            floors, drawn = shared
+            yield from (start := self._start(self._holding_out(drawn))).sweeps()
+            censor = start.model
         if not (limits := CellLimits.of(missing, None, censored, floors, scale)):
             return
-        censor: RowModel = trial.model
-        if isinstance(trial, GaussianTrial):
-            for fit in censored_fits(trial.model, scores, limits, floors, trial.damping):
+        if isinstance(trial, GaussianTrial) and isinstance(censor, GaussianModel):
+            for fit in censored_fits(censor, scores, limits, floors, trial.damping):
                 censor = fit
                 yield
         self._floors, self._censor = floors, censor
