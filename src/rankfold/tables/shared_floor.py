@@ -75,9 +75,9 @@ def _fitted(table: Array) -> tuple[CellLimits, Prediction, Array]:
         return float(-of_values - lost[some] @ np.log(chance + (1 - chance) * mass(level, softness)[some])) / len(seen)
 
     mean, variance = seen_mean, (n * seen_variance + _PRIOR_ROWS * usual) / (n + _PRIOR_ROWS)
-    terms = np.array([np.average(mean, weights=lost), np.log(usual) / 2, -4])
+    terms = np.array([np.quantile(mean, lost.mean() / n), np.log(usual) / 2, -4])
     for _ in range(_ROUNDS):
-        terms = minimize(cost, terms, bounds=[(-1, 1), (np.log(usual) / 2 - 3, 0), (-9, 0)]).x
+        terms = minimize(cost, terms, bounds=[(0, 1), (np.log(usual) / 2 - 3, 0), (-9, 0)]).x
         level, softness, chance = terms[0], np.exp(terms[1]), expit(terms[2])
         # A column that loses more high values than chance would has fallen through the floor in those rows.
         fallen = together(lost * chance / (chance + mass(level, softness)), 2 * n * chance)
