@@ -1,6 +1,6 @@
 """Fitting the model of who meets what, and choosing its settings along one warm-started path (docs/clicks.md)."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import NamedTuple
 
@@ -59,6 +59,7 @@ def fit_interactions(
     max_iter: int | None = None,
     callback: Callback | None = None,
     random_state: int | np.random.Generator | None = 0,
+    sweeper: Callable[..., FaintSweeps] = FaintSweeps,
 ) -> InteractionModel:
     """Fit users × items, whose values are `amounts` or else are ignored.
 
@@ -73,7 +74,7 @@ def fit_interactions(
         is_unused = start and not start.tuning.blend
         neighbours = neighbours or (NeighbourTable.empty(met.shape[COLS]) if is_unused else fit_neighbours(met, rng))
         judge = _ListJudge(met, held_out, neighbours, typical) if held_out and not start else None
-        fit, tuning = _fit_factors(met, typical, start, judge, rank, max_rank, limits, rng)
+        fit, tuning = _fit_factors(sweeper(met, typical, rng), typical, start, judge, rank, max_rank, limits)
         assert fit.counts
         for side, (factor, features) in enumerate(((fit.left, user_features), (fit.right, item_features))):
             if not (seen := fit.counts[side] > 0).all() and (side == ROWS or features is not None):
@@ -85,16 +86,14 @@ def fit_interactions(
 
 
 def _fit_factors(
-    met: Pairs,
+    sweeps: FaintSweeps,
     typical: float,
     start: InteractionModel | None,
     judge: "_ListJudge | None",
     rank: int | None,
     max_rank: int | None,
     limits: Limits,
-    rng: np.random.Generator,
 ) -> tuple[Fit, Tuning]:
-    sweeps = FaintSweeps(met, typical, rng)
     highest = min(rank or max_rank or _affordable_rank(sweeps), *sweeps.lengths)
     usual = sweeps.tuning(_FIRST_ZEROS, _FIRST_DAMPING)._replace(blend=_USUAL_BLEND)
     tuning = start.tuning._replace(typical=typical) if start else usual

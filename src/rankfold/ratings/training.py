@@ -129,7 +129,7 @@ def _fit_interactions(
 ) -> InteractionModel:
     """Where there are values, the settings are those of the model of values."""
     names = ("max_iter",) if log.feedback != CLICKS else ("max_iter", "rank", "max_rank", "callback")
-    told = {name: settings.get(name) for name in names}
+    told: dict[str, Any] = {name: settings.get(name) for name in names}
     if not (start or told.get("rank") or told.get("max_rank")):
         told["max_rank"] = log.widest
     return fit_interactions(
