@@ -151,7 +151,7 @@ def written_error(path, folder):
     own = pl.scan_parquet(folder / "train").filter(pl.col("user") < 10_000).collect().partition_by("user", as_dict=True)
     rows = [row for row in test.rows() if row[:1] in own]
     if path.is_file():
-        found = model.predict([row[:2] for row in rows])
+        found, _ = model.predict([row[:2] for row in rows], return_known=True)
     else:
         found = [model.predict_new(dict(own[user,][:, 1:].rows()), [item])[0] for user, item, _ in rows]
     return float(np.sqrt(np.mean((np.array(found) - [row[2] for row in rows]) ** 2)))

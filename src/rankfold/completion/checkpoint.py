@@ -62,13 +62,11 @@ def solve_resumably(
 
     `rng` is the solver's generator, and is left as an unbroken run would leave it.
     """
-    settings = {**settings, "tol": limits.tol, "random_state": checkpoint.seed}
-    fingerprint = f"{data.shape[0]}x{data.shape[1]}:{data.digest():016x}"
-    origin = {"data": fingerprint, "settings": json.dumps(settings, default=float)}
+    origin = origin_of(checkpoint, data, {**settings, "tol": limits.tol})
     history: list[tuple[float, int, float]] = []
     if checkpoint.path.exists():
         with read_archive(checkpoint.path, "checkpoint") as arrays:
-            _check_origin(checkpoint.path, arrays, origin)
+            check_origin(checkpoint.path, arrays, origin)
             resumed = None if "stop_reason" in arrays else _restored(build(), _migrated(arrays))
             rng.bit_generator.state = json.loads(str(arrays["generator"]))
             if resumed is None:
@@ -123,7 +121,12 @@ def _migrated(arrays: Mapping[str, Array]) -> dict[str, Array]:
     return dict.fromkeys(absent, np.array(_NONE)) | {"schedule.dispersion": np.array(0.0)} | renamed
 
 
-def _check_origin(path: Path, arrays: Mapping[str, Array], origin: Mapping[str, str]) -> None:
+def origin_of(checkpoint: Checkpoint, data: ObservedEntries, settings: Mapping[str, Any]) -> dict[str, str]:
+    told = json.dumps({**settings, "random_state": checkpoint.seed}, default=float)
+    return {"data": f"{data.shape[0]}x{data.shape[1]}:{data.digest():016x}", "settings": told}
+
+
+def check_origin(path: Path, arrays: Mapping[str, Array], origin: Mapping[str, str]) -> None:
     way_out = "To start afresh, delete it or name another file."
     saved = {"loss": "squared"} | json.loads(str(arrays["settings"]))
     for name, value in json.loads(origin["settings"]).items():

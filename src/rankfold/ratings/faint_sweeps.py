@@ -20,7 +20,7 @@ class FaintSweeps:
 
     def __init__(self, met: object, typical: float, rng: np.random.Generator) -> None:
         self.entries = entries = as_entries(met).backend(RAW, Tuning(0, 0, 0, typical).as_entries)
-        self._typical, self._rng, self._relaxation = typical, rng, 1.0
+        self._typical, self._rng, self.is_warm = typical, rng, False
         self.lengths = entries.lengths
         self._weight = float(entries.totals[COLS].sum(dtype=float))
         self.load((np.empty((entries.shape[ROWS], 0)), np.empty((entries.shape[COLS], 0))))
@@ -49,7 +49,7 @@ class FaintSweeps:
         axes = axes[:, -rank:] if rank < self.rank else np.eye(self.rank, rank)
         size = np.sqrt(max(energy[:1].sum() / self.lengths[COLS], _FIRST_LENGTH**2 / rank))
         fresh = np.r_[0, np.arange(rank) >= self.rank] * size
-        self._relaxation = 1.0
+        self.is_warm = False
         for side, (basis, _) in enumerate(self._stored):
             transform = scipy.linalg.block_diag(1, basis @ axes)
             seed = int(self._rng.integers(1 << 31))
@@ -57,11 +57,12 @@ class FaintSweeps:
 
     def sweep(self, tuning: Tuning) -> float:
         """Returns the pairs' residual."""
+        relaxation = _RELAXATION if self.is_warm else 1.0
         for side in ROWS, COLS:
             ridge = tuning.damping * tuning.faint * self.lengths[1 - side]
             penalty = FaintZeros(tuning.faint, ridge, PAIR_DAMPING[side] * tuning.damping)
-            self._stored[side] = step_with_absent_cells(self.entries, side, self._stored, penalty, self._relaxation)
-        self._relaxation = _RELAXATION
+            self._stored[side] = step_with_absent_cells(self.entries, side, self._stored, penalty, relaxation)
+        self.is_warm = True
         return float(np.sqrt(max(self._stored[COLS].moments.squares, 0) / self._weight))
 
     def factors(self) -> Factors:
