@@ -1,3 +1,4 @@
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -201,6 +202,14 @@ def test_the_absolute_loss_is_exact_on_uneven_measurements(kind, share, rng):
     assert_recovered(rf.sense(A, y, M.shape, loss="absolute"), M, 2)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_absolute_loss_stays_exact_when_three_in_ten_are_gross(seed):
+    rng = np.random.default_rng(seed)
+    M, A = low_rank((30, 30), 2, 3, rng), rng.standard_normal((560, 30, 30))
+    y = np.tensordot(A, M) + (rng.random(560) < 0.3) * rng.uniform(-30, 30, 560)
+    assert_recovered(rf.sense(A, y, loss="absolute"), M, 2)
+
+
 def test_phase_retrieval_from_three_measurements_an_unknown(rng):
     for _ in range(4):
         x, a = random_array((40,), COMPLEX, rng), random_array((120, 40), COMPLEX, rng)
@@ -229,6 +238,17 @@ def test_with_few_measurements_to_spare_hidden_ones_tell_a_good_fit_from_a_bad(r
     assert relative_error(fit.to_dense(), M) < 0.03
     with pytest.warns(rf.ConvergenceWarning, match="too little data"):
         assert relative_error(rf.sense(A, y + 0.4 * noise).to_dense(), M) > 0.3
+
+
+@pytest.mark.parametrize("is_faint", [True, False])
+def test_rows_with_too_few_measurements_are_excused_only_if_they_are_faint(is_faint, rng):
+    """As at the edge of a scan's spectrum."""
+    edge = np.arange(400)[:, None] >= 200
+    M = np.where(edge & is_faint, 0.03, 1) * rng.standard_normal((400, 3)) @ rng.standard_normal((3, 30))
+    seen = rng.random(M.shape).argsort(1) < np.where(edge, 1, 15)
+    with warnings.catch_warnings(action="ignore", category=rf.ConvergenceWarning):
+        fit = rf.sense(picking(seen), (M + rng.normal(0, 0.02, M.shape))[seen], M.shape)
+    assert fit.converged == is_faint == (relative_error(fit.to_dense(), M) < 0.1)
 
 
 def test_a_row_unseen_is_reported_under_noise_too(planted, rng):

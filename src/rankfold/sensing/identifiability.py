@@ -17,6 +17,7 @@ from rankfold.sensing.tangent import TangentSpace
 _MOST_ERROR = 0.3  # the expected error, relative to the matrix, beyond which an estimate is no recovery
 _BESIDE_NOISE = 10  # what the measurements miss may be this many times the residual
 _PROBE_STEPS = 2000
+_SMALL_ROWS = 0.33  # their share
 
 
 def is_determined(
@@ -31,18 +32,18 @@ def is_determined(
     """Whether the measurements notice every small change of this rank: can a random one be recovered from them?
 
     Counting is not enough, since measurements may repeat each other or miss a row. Under noise, they may miss a part
-    that is not much larger than the noise leaves open anyway.
+    that is not much larger than the noise leaves open anyway. The change then has the fit's own sizes, by direction
+    and by row: the faint edge of a scan's spectrum counts for little.
     """
     if not u.size:
         return True
     space, (times, _, resolution) = TangentSpace(u, v, psd=problem.psd), problem.curvature(u, v, weights)
-    canonical = problem.operator.canonical
-    p, q = (canonical(random_array(basis.shape, problem.dtype, rng)) for basis in (u, v))
-    hidden = np.vstack([p, p if problem.psd else q])
+    p, q = (random_array(basis.shape, problem.dtype, rng) for basis in (u, v))
     # A single invisible direction holds about 1 / √size of a random tangent.
-    share, excused = 0.02 / np.sqrt(hidden.size), min(_BESIDE_NOISE * residual / np.linalg.norm(s), _MOST_ERROR)
+    share, excused = 0.02 / np.sqrt(p.size + q.size), min(_BESIDE_NOISE * residual / np.linalg.norm(s), _MOST_ERROR)
     if excused > share:
-        hidden, share = hidden * (s / s[0]), excused
+        p, q, share = p * _sizes(u, s), q * _sizes(v, s), excused
+    hidden = np.vstack([problem.operator.canonical(part) for part in (p, p if problem.psd else q)])
     small = share * space.norm(hidden)
     for count, (found, gradient_left, _) in enumerate(space.conjugate_gradients(times, times(hidden))):
         if space.norm(hidden - found) < small:
@@ -50,6 +51,13 @@ def is_determined(
         if gradient_left < resolution or count > _PROBE_STEPS:
             break
     return False
+
+
+def _sizes(basis: Array, s: Array) -> Array:
+    """Of a factor's elements. A hardly measured row has been shrunk, so none is taken for less than many are."""
+    rows = np.linalg.norm(basis * (s / s[0]), axis=1)
+    rows = rows.clip(np.quantile(rows[rows > 0], _SMALL_ROWS))
+    return np.outer(rows / np.sqrt(np.mean(rows**2)), s / s[0])
 
 
 def has_enough(problem: MeasuredProblem, s: Array, unexplained: float, may_be_wider: bool) -> bool:

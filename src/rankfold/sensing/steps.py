@@ -104,8 +104,9 @@ class Stepper:
         u, s, v, misfit = point
         space, curvature = TangentSpace(u, v, psd=self.problem.psd), self.problem.curvature(u, v, misfit.weights)
         residual, noise, damping = misfit.residual, self.absorbed_noise(point), self.damping(point)
-        # No use solving more finely than the linear model holds, or than the goal asks.
-        accuracy = max(min(0.1, 0.3 * residual / max(s[-1], residual)), 0.1 * self.goal / residual, 1e-5)
+        # No use solving more finely than the linear model holds, than the goal asks, or than the weights will last.
+        finest = 1e-5 if misfit.errors is None else 0.03
+        accuracy = max(min(0.1, 0.3 * residual / max(s[-1], residual)), 0.1 * self.goal / residual, finest)
         gradient = point.gradient + np.concatenate([u, v]) * (damping * s)
         tangent, left_over = np.zeros_like(gradient), residual**2
         inner = space.conjugate_gradients(lambda x: curvature.times(x) + x * damping, -gradient)
