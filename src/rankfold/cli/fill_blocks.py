@@ -39,7 +39,7 @@ _IN_ORDER = 0.9  # the share of a series' steps that go one way
 class LargeTable:
     file: GridFile
     memory: float
-    block_cells: int
+    block_rows: int
     n_rows: int
     n_spacers: int
 
@@ -55,13 +55,13 @@ class LargeTable:
         before = list[tuple[Grid, Array]]()
         if fitted.imputation.arrangement.pivot:
             raise self._refusal("it is a long table, whose rows for one occasion may lie anywhere", "Make it wide")
-        blocks: Iterator[Grid | None] = chain(self.file.blocks(self.block_cells), [None])
+        blocks: Iterator[Grid | None] = chain(self.file.blocks(self.block_rows), [None])
         for block, after in pairwise(blocks):
             assert block is not None
             part = fitted.over(block)
             self._check(part, fitted.table)
             if fitted.uses_row_order:
-                rows, margin = np.arange(len(block.places)), self.block_cells // (_MARGIN * len(block.names)) + 1
+                rows, margin = np.arange(len(block.places)), self.block_rows // _MARGIN + 1
                 ahead = [(after, np.arange(len(after.places))[:margin])] if after else []
                 part = part.among(fitted.over(block.excerpt([*before, (block, rows), *ahead])))
                 before = [(block, rows[-margin:])]
@@ -90,7 +90,7 @@ class LargeTable:
             )
 
     def _refusal(self, reason: str, way_out: str) -> InputError:
-        needed = budget.readable(_whole_bytes(self.n_rows * self.file.width))
+        needed = budget.readable(_whole_bytes(self.n_rows * self.file.row_cells))
         return _refusal(self.file, self.memory, reason, f"{way_out}; or raise --memory to {needed}")
 
 
@@ -111,7 +111,7 @@ def open_table(
         return grid, None
     if is_pipe(path):
         raise _refusal(file, limit, "a pipe cannot be read twice", "Save it to a file, or raise --memory")
-    if len(file.shape) > 2:
+    if file.n_axes > 2:
         raise _refusal(file, limit, "it is filled along all its axes", "Give it two axes, or raise --memory")
     if outputs.draws:
         raise _refusal(file, limit, "all rows of a draw share one model", "Leave out --draws, or raise --memory")
@@ -124,8 +124,9 @@ def open_table(
 
     say(f"The table is filled in blocks, to stay within {budget.readable(limit)}.")
     block_cells = int(min(max(room / (_BLOCKS_HELD * _HELD_BYTES), _FEWEST_CELLS / _BLOCKS_HELD), _MOST_IN_BLOCK))
-    grid, n_rows, n_spacers = sample_file(file.blocks(block_cells), min(n_learned, most))
-    return grid, LargeTable(file, limit, block_cells, n_rows, n_spacers)
+    block_rows, most_rows = (1 + n_cells // file.row_cells for n_cells in (block_cells, n_learned))
+    grid, n_rows, n_spacers = sample_file(file.blocks(block_rows), most_rows)
+    return grid, LargeTable(file, limit, block_rows, n_rows, n_spacers)
 
 
 def _whole_bytes(n_cells: int) -> float:

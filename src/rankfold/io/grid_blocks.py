@@ -8,6 +8,8 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
+import polars as pl
+import polars.selectors as cs
 
 from rankfold.io.body import Body
 from rankfold.io.formats import parquet
@@ -19,49 +21,54 @@ from rankfold.io.percentages import Percentages
 from rankfold.io.rows import Records
 from rankfold.io.streams import ENCODING_BYTES, Format, Source, damage_reported
 
+_TEXT_BYTES = 16  # so much text takes the memory of a further cell
+
 
 class GridFile:
-    """`whole` is None if the file has over `most_cells`, and is of a kind that can be read in `blocks`."""
+    """`whole` is None if the file has over `most_cells`, and is of a kind that can be read in `blocks`.
+
+    `row_cells` are the cells of a row, with long text counted as several.
+    """
 
     def __init__(self, path: Path, options: ReadOptions, most_cells: int) -> None:
-        self.path, self.options = path, options
+        self.path, self.options, self.row_cells = path, options, 1
         self._source = source = None if parquet.is_folder(path) else Source(path)
-        self.name, self.shape = source.name if source else str(path), tuple[int, ...]()
+        self.name, self.n_axes = source.name if source else str(path), 2
         self._reader: TextReader | None = None
         self.whole: Grid | None = None
         if source is None or (source.format == Format.PARQUET and source.is_plain_file):
             scan, self._metadata = parquet.scan_parquet(source or path)
             with damage_reported(self.name, Format.PARQUET):
-                self.shape = parquet.count_rows(scan), scan.collect_schema().len()
-            if math.prod(self.shape) <= most_cells:
+                n_rows, head = parquet.count_rows(scan), next(parquet.read_batches(path, 256), pl.DataFrame())
+            self.row_cells = head.width + int(head.select(~cs.numeric()).estimated_size()) // (
+                _TEXT_BYTES * len(head) + 1
+            )
+            if n_rows * self.row_cells <= most_cells:
                 self.whole = FrameGrid(self.name, scan, self._metadata, options)
         elif source.format == Format.TEXT:
             self._reader = reader = TextReader(source, options, sample=max(ENCODING_BYTES, 4 * most_cells))
             self.options, read, count = replace(options, encoding=reader.dialect.encoding), deque[Records](), 0
+            lengths = (fields := reader.head[-1].fields).explode().str.len_bytes()
+            self.row_cells = reader.layout.width + int((lengths // _TEXT_BYTES).sum()) // len(fields)
             while count <= most_cells and (records := next(reader.records, None)):
                 read.append(records)
-                count += len(records.lines) * reader.layout.width
+                count += len(records.lines) * self.row_cells
             reader.records = chain((read.popleft() for _ in range(len(read))), reader.records)
             self.whole = TextGrid.whole(reader) if count <= most_cells else None
         elif source.format == Format.NUMPY and source.is_plain_file and source.path.stat().st_size > most_cells:
-            self.shape = map_npy(source).shape
-            self.whole = open_grid(source, options) if math.prod(self.shape) <= most_cells else None
+            self.n_axes, self.row_cells = (array := map_npy(source)).ndim, math.prod(array.shape[1:])
+            self.whole = ArrayGrid(source, array.copy(), options) if array.size <= most_cells else None
         else:
             self.whole = open_grid(source, options)
 
-    @property
-    def width(self) -> int:
-        return self._reader.layout.width if self._reader else math.prod(self.shape[1:])
-
-    def blocks(self, n_cells: int) -> Iterator[Grid]:
-        """From the start of the file, each time."""
+    def blocks(self, length: int) -> Iterator[Grid]:
+        """Of about so many rows, from the start of the file each time."""
         if reader := self._reader:
             if reader.head:  # the first pass goes on from what has been read
-                return _text_blocks(reader, n_cells)
+                return _text_blocks(reader, length)
             again = TextReader(Source(self.path), self.options)
             again.dialect.decimal = reader.dialect.decimal
-            return _text_blocks(again, n_cells)
-        length = max(1, n_cells // self.width)
+            return _text_blocks(again, length)
         if self._source and self._source.format == Format.NUMPY:
             return array_blocks(self._source, self.options, length)
         return self._frame_blocks(length)
@@ -78,7 +85,7 @@ def array_blocks(source: Source, options: ReadOptions, length: int) -> Iterator[
         yield ArrayGrid(source, map_npy(source)[start : start + length].copy(), options, start)
 
 
-def _text_blocks(reader: TextReader, n_cells: int) -> Iterator[Grid]:
+def _text_blocks(reader: TextReader, length: int) -> Iterator[Grid]:
     """Each has the lines since the one before, titles and notes among them, and the last has those after it too."""
     stretches, unclaimed, width = reader.records, list[Records](), reader.layout.width
 
@@ -86,7 +93,7 @@ def _text_blocks(reader: TextReader, n_cells: int) -> Iterator[Grid]:
         parts = list[Records]()
         for records in chain(stretches, [None]):
             parts += [records] if records else []
-            if parts and (not records or width * sum(len(part.lines) for part in parts) >= n_cells):
+            if parts and (not records or sum(len(part.lines) for part in parts) >= length):
                 unclaimed.append(Records.joined(parts))
                 parts = []
                 yield unclaimed[-1]

@@ -30,12 +30,12 @@ class FileSample(NamedTuple):
     n_spacers: int
 
 
-def sample_file(blocks: Iterable[Grid], most_cells: int) -> FileSample:
+def sample_file(blocks: Iterable[Grid], most_rows: int) -> FileSample:
     held, ranks, n_spacers = list[tuple[Grid, Array]](), None, 0
     for block in blocks:
         cells, width = block.cells(np.arange(len(block.places))), len(block.names)
         if not ranks:
-            ranks = _Ranks(width, max(1, min(most_cells // width, _SPARE * enough_rows(width))))
+            ranks = _Ranks(width, min(most_rows, _SPARE * enough_rows(width)))
             labels = find_labels(cells, block.numbers.values, block.numbers.is_text)
             counters = [at for at, kind in labels.items() if kind is Kind.COUNTER]
         n_spacers, by_level = n_spacers + int(block.is_spacer.sum()), ranks.count(block, cells)
