@@ -14,7 +14,7 @@ from support.tables import hide, planted_series, planted_table, rms
 from rankfold.cli import fill_blocks
 from rankfold.io import streams
 
-TIGHT = ("--memory", "401MB")
+TIGHT = ("--memory", "402MB")
 NAMES, N = list("abcdef"), 24_000
 
 

@@ -15,7 +15,7 @@ from rankfold.cli.console import say
 from rankfold.errors import InputError
 from rankfold.io.grid_blocks import GridFile
 from rankfold.io.grids import Grid
-from rankfold.io.limits import MAX_CELLS
+from rankfold.io.limits import BYTES_PER_CELL, MAX_CELLS
 from rankfold.io.options import ReadOptions
 from rankfold.io.streams import Format, format_named, is_pipe
 from rankfold.io.tables import Table
@@ -27,10 +27,10 @@ from rankfold.schema.timeline import Timeline
 if TYPE_CHECKING:
     from rankfold.cli.filling import FillOutputs, FittedTable
 
-# Measured peaks, in bytes for each cell: of a table that is held whole or in a block, and of the rows learned from.
-_HELD_BYTES, _LEARNING_BYTES = 80, 120
+# Measured peaks, in bytes for each cell: of the rows learned from; and of a block, with those on either side,
+# the one that is being read, and what the allocators keep.
+_LEARNING_BYTES, _BLOCK_BYTES = 120, 640
 _MOST_LEARNED, _MOST_IN_BLOCK, _FEWEST_CELLS = 2**24, 2**21, 2**16
-_BLOCKS_HELD = 4  # one that is being read, and one that is being filled with those on either side
 _MARGIN = 4  # a block sees this part of the rows of each neighbour
 _IN_ORDER = 0.9  # the share of a series' steps that go one way
 
@@ -45,7 +45,7 @@ class LargeTable:
 
     @property
     def group_bytes(self) -> float:
-        return min((self.memory - budget.PROGRAM_BYTES) / 8, 2**27)
+        return min((self.memory - budget.PROGRAM_BYTES - self.file.reader_bytes) / 8, 2**27)
 
     def rows_like(self, sample: Table) -> int:
         return self.n_rows - self.n_spacers * (not sample.has_spacers)
@@ -102,8 +102,7 @@ def open_table(
     if memory:
         budget.check_floor(limit)
     room = limit - budget.PROGRAM_BYTES
-    n_learned = int(max(room / (_HELD_BYTES + _LEARNING_BYTES), _FEWEST_CELLS))
-    most = int(min(max(n_learned, (room - _LEARNING_BYTES * _MOST_LEARNED) / _HELD_BYTES), MAX_CELLS))
+    most = int(min(max(_learned_cells(room), (room - _LEARNING_BYTES * _MOST_LEARNED) / BYTES_PER_CELL), MAX_CELLS))
     if grid := (file := GridFile(path, options, most)).whole:
         if math.prod(grid.shape) > most:
             reason = "only text, and Parquet and .npy files that are not gzipped, are read in blocks"
@@ -120,17 +119,26 @@ def open_table(
             reason = f"{output} is in the {kind.value} format, which is written whole"
             raise _refusal(file, limit, reason, "Write a .csv, .parquet or .npy file, or raise --memory")
 
+    if (room := room - file.reader_bytes) < 0:
+        reason = f"a page of each of its columns comes to {budget.readable(file.reader_bytes)}"
+        way_out = f"Save it in smaller row groups, or raise --memory to {budget.readable(1.2 * (limit - room))}"
+        raise _refusal(file, limit, reason, way_out)
+
     from rankfold.tables.file_sample import sample_file
 
     say(f"The table is filled in blocks, to stay within {budget.readable(limit)}.")
-    block_cells = int(min(max(room / (_BLOCKS_HELD * _HELD_BYTES), _FEWEST_CELLS / _BLOCKS_HELD), _MOST_IN_BLOCK))
-    block_rows, most_rows = (1 + n_cells // file.row_cells for n_cells in (block_cells, n_learned))
+    block_cells = int(min(max(room / _BLOCK_BYTES, _FEWEST_CELLS / 4), _MOST_IN_BLOCK))
+    block_rows, most_rows = (1 + n_cells // file.row_cells for n_cells in (block_cells, _learned_cells(room)))
     grid, n_rows, n_spacers = sample_file(file.blocks(block_rows), most_rows)
     return grid, LargeTable(file, limit, block_rows, n_rows, n_spacers)
 
 
+def _learned_cells(room: float) -> int:
+    return int(max(room / (BYTES_PER_CELL + _LEARNING_BYTES), _FEWEST_CELLS))
+
+
 def _whole_bytes(n_cells: int) -> float:
-    return 1.05 * (budget.PROGRAM_BYTES + _HELD_BYTES * n_cells + _LEARNING_BYTES * min(n_cells, _MOST_LEARNED))
+    return 1.05 * (budget.PROGRAM_BYTES + BYTES_PER_CELL * n_cells + _LEARNING_BYTES * min(n_cells, _MOST_LEARNED))
 
 
 def _refusal(file: GridFile, memory: float, reason: str, way_out: str) -> InputError:

@@ -8,8 +8,6 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
-import polars as pl
-import polars.selectors as cs
 
 from rankfold.io.body import Body
 from rankfold.io.formats import parquet
@@ -27,11 +25,12 @@ _TEXT_BYTES = 16  # so much text takes the memory of a further cell
 class GridFile:
     """`whole` is None if the file has over `most_cells`, and is of a kind that can be read in `blocks`.
 
-    `row_cells` are the cells of a row, with long text counted as several.
+    `row_cells` are the cells of a row, with long text counted as several. `reader_bytes` are held by a reader of
+    blocks, however short those are.
     """
 
     def __init__(self, path: Path, options: ReadOptions, most_cells: int) -> None:
-        self.path, self.options, self.row_cells = path, options, 1
+        self.path, self.options, self.row_cells, self.reader_bytes = path, options, 1, 0
         self._source = source = None if parquet.is_folder(path) else Source(path)
         self.name, self.n_axes = source.name if source else str(path), 2
         self._reader: TextReader | None = None
@@ -39,10 +38,8 @@ class GridFile:
         if source is None or (source.format == Format.PARQUET and source.is_plain_file):
             scan, self._metadata = parquet.scan_parquet(source or path)
             with damage_reported(self.name, Format.PARQUET):
-                n_rows, head = parquet.count_rows(scan), next(parquet.read_batches(path, 256), pl.DataFrame())
-            self.row_cells = head.width + int(head.select(~cs.numeric()).estimated_size()) // (
-                _TEXT_BYTES * len(head) + 1
-            )
+                n_rows, (row_bytes, self.reader_bytes) = parquet.count_rows(scan), parquet.sizes(path)
+            self.row_cells = max(scan.collect_schema().len(), row_bytes // _TEXT_BYTES)
             if n_rows * self.row_cells <= most_cells:
                 self.whole = FrameGrid(self.name, scan, self._metadata, options)
         elif source.format == Format.TEXT:

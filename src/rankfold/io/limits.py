@@ -7,14 +7,14 @@ from rankfold.errors import InputError
 MAX_PACKING = 500
 FREELY_UNPACKED = 1 << 24
 MAX_CELLS = 500_000_000
-_BYTES_PER_CELL = 128  # a table's text and numbers, its filled copy, and the solver's work
+BYTES_PER_CELL = 64  # a table's text and numbers, and its filled copy
 
 
 def check_cells(name: str, n_rows: int, n_columns: int) -> None:
     what, way_out = f"{name}, a table of {n_rows:,} × {n_columns:,},", "If it is mostly gaps, use `rankfold fit`."
     if n_rows * n_columns > MAX_CELLS:
         raise InputError(f"{what} is over the limit of {MAX_CELLS:,} cells. Split it. {way_out}")
-    check_memory(_BYTES_PER_CELL * n_rows * n_columns, what, f"Split it. {way_out}")
+    check_memory(BYTES_PER_CELL * n_rows * n_columns, what, f"Split it. {way_out}")
 
 
 def check_packing(name: str, packed: int, unpacked: int) -> None:

@@ -117,7 +117,8 @@ def arrange(
         value = columns.pop([column.name for column in columns].index(pivot.value))
         is_exact = np.full(len(pivot.variables), table.stored.get(table.position_of(pivot.value)) is Kind.WHOLE)
         variables = [Column(name, bounds=value.bounds) for name in pivot.variables]
-        columns += number_columns(variables, wide := values[:, len(columns) :], extremes(wide), is_exact)
+        found = number_columns(variables, wide := values[:, len(columns) :], extremes(wide), is_exact)
+        columns += [found.get(at, column) for at, column in enumerate(variables)]
 
     judged = values[:, [at for at, column in enumerate(columns[:64]) if not column.is_class][:16] * table.has_labels]
     timeline = find_timeline(rows, schema, judged, settings, wanted=in_order and times is None)

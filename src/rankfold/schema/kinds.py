@@ -38,7 +38,7 @@ class Kind(StrEnum):
 MEASURED = {Kind.AMOUNT, Kind.WHOLE, Kind.BINARY, Kind.ORDINAL, Kind.CATEGORY, Kind.ANGLE, Kind.TOTAL}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # never changed, but a frozen one takes seven times as long to make
 class Column:
     """What was decided about one column."""
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankfold.base.arrays import Array
+from rankfold.kernels.threads import slices
 
-_SAMPLED_ROWS = 2048
+_SAMPLED_ROWS = _CACHED_COLUMNS = 2048
 _MASS_CELLS, _MASS_SHARE = 5, 0.02  # so many values at a column's extreme are a point mass
 _SCALE_STEPS, _SCALE_REPEATS = 21, 10  # the most steps of a scale, and the fewest values for each on average
 _TAIL, _FEWEST_IN_TAIL = 24, 10  # the values from which a tail's index is estimated
@@ -58,7 +59,9 @@ class Fences:
     @classmethod
     def of(cls, values: Array) -> "Fences":
         with np.errstate(all="ignore"):
-            median, radius, doubted = _radii(sample := _sample(values).astype(float))
+            sample = _sample(values)
+            parts = (_radii(sample[:, cols].astype(float)) for cols in slices(sample.shape[1], _CACHED_COLUMNS))
+            median, radius, doubted = map(np.concatenate, zip(*parts, strict=True))
             if 1 < len(median) <= WIDEST_TABLE and (doubted < radius).any():
                 radius = np.minimum(radius, _contradicted(sample - median, doubted))
             return cls(median - radius, median + radius)

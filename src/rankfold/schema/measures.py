@@ -29,24 +29,24 @@ class Absence(NamedTuple):
     level: float | str
 
 
-def number_columns(columns: Sequence[Column], values: Array, ends: Array, is_exact: Array) -> list[Column]:
-    """`columns` as the kinds of number that they are, given their `extremes` and which are stored as whole numbers."""
-    found, (least, most) = list(columns), ends
+def number_columns(columns: Sequence[Column], values: Array, ends: Array, is_exact: Array) -> dict[int, Column]:
+    """Those `columns` that are more than amounts, given their `extremes` and which are stored as whole numbers."""
+    found, (least, most) = dict[int, Column](), ends
     for at in np.flatnonzero(are_whole(values) & (most > least)).tolist():
         column, levels = values[:, at], np.zeros(0)
         for rows in (column[:_GLANCE], column):
             if len(levels) <= _MOST_LEVELS:
                 levels = np.unique(seen := rows[rows == rows])
-        found[at] = replace(found[at], kind=Kind.WHOLE, keeps_mean=not is_exact[at])
+        found[at] = replace(columns[at], kind=Kind.WHOLE, keeps_mean=not is_exact[at])
         if len(levels) <= min(_MOST_LEVELS, len(seen) / _LEVEL_REPEATS):
             kind = Kind.BINARY if len(levels) == 2 else Kind.ORDINAL
             found[at] = replace(found[at], kind=kind, levels=tuple(levels.tolist()))
     for start, period in _CIRCLES:
         slack = np.array([least - start, start + period - most]) / period
         for at in np.flatnonzero(((slack > -1e-3) & (slack < 0.15)).all(0)).tolist():
-            is_named = _DIRECTION_NAME.search(found[at].name) and (period == 360 or found[at].kind is Kind.AMOUNT)
+            is_named = _DIRECTION_NAME.search(columns[at].name) and (period == 360 or at not in found)
             if is_named or (slack[:, at].max() < 0.02 and _wraps(values[:_JUDGED_ROWS, at] / period)):
-                found[at] = _as_angle(found[at], start, period, is_exact[at])
+                found[at] = _as_angle(columns[at], start, period, is_exact[at])
     return found
 
 
@@ -70,7 +70,8 @@ def as_kind(column: Column, kind: Kind, values: Array, is_exact: bool) -> Column
 
 def _wraps(turns: Array) -> bool:
     """Whether small steps are the rule, and most others go the whole way round, in either direction."""
-    steps = np.diff(turns[turns == turns])
+    if len(steps := np.diff(turns[turns == turns])) < 4 * _MOST_LEVELS - 1:
+        return False
     forwards, backwards, across = np.sum(steps < -0.8), np.sum(steps > 0.8), np.sum(abs(abs(steps) - 0.5) < 0.25)
     is_varied = len(np.unique(turns)) > 4 * _MOST_LEVELS
     return bool(is_varied and min(forwards, backwards) > max(2, across / 2) and np.median(abs(steps)) < 0.1)

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
@@ -191,17 +192,17 @@ def find_schema(table: Container, settings: DataSettings, *, stream: bool = Fals
     for at in {*table.percentages, *named}:
         if np.isnan(ends[1, at]) and not (ends[0, at] > 100 or least[at] < 0 or most[at] > 100):
             ends[1, at] = 100
-    columns = [Column(title, kinds.get(at, Kind.AMOUNT), missing=codes[at]) for at, title in enumerate(table.titles)]
+    columns = list(map(Column, table.titles))
+    for at in {*kinds, *compress(range(len(codes)), codes)}:
+        columns[at] = Column(table.titles[at], kinds.get(at, Kind.AMOUNT), missing=codes[at])
     for at in np.flatnonzero(~np.isnan(ends).all(0)).tolist():
         columns[at] = replace(columns[at], bounds=tuple(ends[:, at].tolist()))
     if not mixed:
         return Schema(tuple(columns))
     is_exact = np.isin(measured, [at for at, kind in table.stored.items() if kind is Kind.WHOLE])
-    amounts = [columns[at] for at in measured.tolist()]
-    for at, column in zip(
-        measured.tolist(), number_columns(amounts, values, spans[:, measured], is_exact), strict=True
-    ):
-        columns[at] = column
+    amounts = [columns[at] for at in measured.tolist()] if kinds else columns.copy()
+    for place, column in number_columns(amounts, values, spans[:, measured], is_exact).items():
+        columns[measured[place]] = column
     for at, said in told.items():
         if at not in kinds and isinstance(said, Kind):
             place = int(measured.searchsorted(at))

@@ -5,19 +5,21 @@ It is fitted by the solver of `rankfold.complete`, whose sweeps cost the same fo
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rankfold.base.arrays import Array
-from rankfold.completion.learned_damping import LearnedDamping
 from rankfold.core.factors import matrix_root
 from rankfold.core.loop import Estimate
-from rankfold.data.entries.backend import LocalBackend
 from rankfold.data.entries.triplets import as_triplets
 from rankfold.kernels.cpu.products import paired_dots
 from rankfold.kernels.threads import map_blocks, slices, using_threads
 from rankfold.tables.order import RowOrder
 from rankfold.tables.predictor import Prediction
+
+if TYPE_CHECKING:
+    from rankfold.completion.learned_damping import LearnedDamping
 
 _MAX_RANK = 120
 _ROUND = 6  # sweeps before the noise levels are measured again, and between checks of the error
@@ -172,7 +174,10 @@ class FactorTrial:
         right, weights, counts = map(np.concatenate, zip(*map_blocks(regress, blocks), strict=True))
         return Factors.of(Estimate(left, right / weights[:, None], noise, priors), weights, counts.mean())
 
-    def _start(self, start: Estimate | None) -> LearnedDamping:
+    def _start(self, start: Estimate | None) -> "LearnedDamping":
+        from rankfold.completion.learned_damping import LearnedDamping  # most tables need none of its imports
+        from rankfold.data.entries.backend import LocalBackend
+
         entries = LocalBackend.from_triplets(as_triplets((self._scores / self._weights).astype(np.float32)))
         return LearnedDamping(entries, max_rank=_MAX_RANK, seed=self._seed, start=start)
 

@@ -1,4 +1,4 @@
-"""Choosing the rows to learn from, and cells to hide in gaps like the table's own, whose errors speak for those."""
+"""Choosing cells to hide in gaps like the table's own, whose errors speak for those."""
 
 import math
 from typing import NamedTuple
@@ -14,9 +14,7 @@ _MOST_TAKEN = 0.8  # of the rows; beyond it, too few would be left to judge the 
 _REPEATED, _MOST_HASHED = 0.05, 24  # the share of rows from which repeats matter, and the columns that show them
 _PROBES, _AGREEING = 16, 0.8  # rows; and the share of them whose best match has their value in a joined column
 STRETCH = 128  # rows that are sampled together
-_ENOUGH_ROWS, _ENOUGH_ROWS_PER_COLUMN = 30_000, 300
 _ENOUGH_COLUMNS, _ENOUGH_COLUMNS_PER_ROW = 1500, 25
-_GOLDEN = (5**0.5 - 1) / 2
 
 
 class HeldOut(NamedTuple):
@@ -51,18 +49,6 @@ class HeldOut(NamedTuple):
     def judge(self, fills: Array) -> float:
         """The error of fills for all the missing cells."""
         return self.error(fills[self.cells])
-
-
-def sample_rows(counts: Array, n: int) -> Array:
-    """The rows to learn from, of `n`: in a long table, evenly spread stretches in which each column has values enough.
-
-    `counts` has the values in each stretch and column.
-    """
-    enough = max(_ENOUGH_ROWS, _ENOUGH_ROWS_PER_COLUMN * counts.shape[1])
-    if n < 1.5 * enough:
-        return np.arange(n)
-    wanted = ((counts > 0) * (enough / counts.sum(0))).max(1)
-    return np.flatnonzero(np.repeat(np.arange(len(counts)) * _GOLDEN % 1 < wanted, STRETCH)[:n])
 
 
 def sample_columns(missing: Array, rng: np.random.Generator) -> Array | None:

@@ -1,6 +1,6 @@
 """The trial fits that choose a table's model and its use of row order, as one run of the shared loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -78,7 +78,7 @@ class SearchResult(NamedTuple):
 
 
 class TableSearch:
-    """A `Solver`, whose residual is the held-out error. `outcome` is usable after any sweep."""
+    """A `Solver`, whose residual is the held-out error. `outcome` ends it, after any sweep."""
 
     def __init__(
         self, sample: Sample, *, time_series: bool | Literal["auto"], log_scale: bool, rng: np.random.Generator
@@ -119,6 +119,7 @@ class TableSearch:
 
     def outcome(self, *, to_widen: bool) -> SearchResult:
         """If the model is to be `widened`, it is that way of fitting a column which is judged."""
+        self._sweeps.close()  # it refers back to the search, whose tables would wait for the garbage collector
         (scale, holdout, trial), mean, levels = self._best, self._choose().mean, self._levels()
         rows = trial.model
         if to_widen and isinstance(trial, FactorTrial) and not self._series:
@@ -166,7 +167,7 @@ class TableSearch:
         )
         return learned, plain
 
-    def _stages(self) -> Iterator[StopReason | None]:
+    def _stages(self) -> Generator[StopReason | None, None, None]:
         yield from self._best.trial.sweeps()
         for kind in self._kinds[1:]:
             rival = start_trial(kind, self._best.holdout, self._order, self._seed)

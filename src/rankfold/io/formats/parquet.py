@@ -1,6 +1,7 @@
 """Parquet files and folders, each file checked for the size that it claims before it is loaded."""
 
 import io
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -12,6 +13,8 @@ from rankfold.io.appending import Appending
 from rankfold.io.formats.parquet_folder import parquet_files, partition_values
 from rankfold.io.limits import check_packing
 from rankfold.io.streams import Format, Source, damage_reported
+
+_PAGE_BYTES = 1 << 20  # the usual limit of a page of values, and of a dictionary
 
 
 def is_folder(path: PathLike) -> bool:
@@ -89,6 +92,17 @@ def parquet_parts(path: PathLike) -> list[ParquetPart]:
     with damage_reported(str(path), Format.PARQUET):
         schema = _joined(blanks).collect_schema()
     return [ParquetPart(Path(path), file, 0, length, schema) for file, length in lengths.items()]
+
+
+def sizes(path: PathLike) -> tuple[int, int]:
+    """Going by the first row group of the largest file: the bytes of a row, and those that `read_batches` holds."""
+    from pyarrow.parquet import read_metadata
+
+    footer = read_metadata(max(parquet_files(path), key=os.path.getsize) if is_folder(path) else path)
+    if not footer.num_row_groups:
+        return 0, 0
+    chunks = [footer.row_group(0).column(at).total_uncompressed_size for at in range(footer.num_columns)]
+    return sum(chunks) // max(1, footer.row_group(0).num_rows), sum(2 * min(size, _PAGE_BYTES) for size in chunks)
 
 
 def read_batches(path: PathLike, length: int) -> Iterator[pl.DataFrame]:

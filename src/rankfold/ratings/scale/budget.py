@@ -8,7 +8,6 @@ from pathlib import Path
 from rankfold.base.arrays import machine_memory
 from rankfold.errors import InputError
 from rankfold.io.streams import Format, Source, is_standard
-from rankfold.ratings.scale.files import parquet_parts
 
 PROGRAM_BYTES = 400e6  # Python, the libraries and the reader's buffers
 BYTES_IN_MEMORY = 64  # per rating: half for the log and both groupings, half for factors of a size not yet known
@@ -38,6 +37,8 @@ def default_memory() -> float:
 
 def estimate_ratings(path: Path) -> int | None:
     """The rows in a file or folder, from Parquet's footers or from the first lines of text. A pipe does not tell."""
+    from rankfold.ratings.scale.files import parquet_parts  # `fill` needs this module, but not the readers of ratings
+
     if (parts := parquet_parts(path)) is not None:
         return sum(part.length for part in parts)
     if is_standard(path) or not path.is_file():
