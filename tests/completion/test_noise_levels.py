@@ -88,6 +88,14 @@ def test_the_answer_follows_the_units_of_the_whole_table(fitted, scale):
     assert rms((rf.complete(scale * np.where(gaps, np.nan, noisy)).to_dense() / scale - fit.to_dense()) / UNITS) < 0.03
 
 
+def test_columns_that_repeat_each_other_do_not_run_away_with_the_levels():
+    rng = np.random.default_rng(0)
+    stars = np.round(3.5 + rng.normal(0, 0.8, (60, 1)) * rng.standard_normal(30)).clip(2, 5)
+    seen = rng.random(stars.shape) < 0.55
+    fit = rf.complete(np.where(seen, stars, np.nan), random_state=2)
+    assert rms((fit.to_dense() - stars)[~seen]) < 0.5
+
+
 def test_constant_and_empty_columns_do_no_harm():
     signal, noisy, gaps = table(2)
     noisy[:, 0], noisy[:, 1], gaps[:, 2] = 7, 0, True

@@ -29,6 +29,7 @@ _ROUND = 10  # sweeps
 _GAIN = 0.998  # of the misses; a round that leaves more is the last
 _SETTLING = 3  # rounds; one line's level matters to its intervals, but too little for all hidden cells to show it
 _FAR_CLOSER = 2
+_QUIETEST = 0.01  # of the highest level, in standard units; lines that repeat each other would fall without end
 _SAMPLE = 15_000  # entries, to show whether levels differ
 _UNEQUAL = 0.5, 0.2  # the deviation of the log of a row's level, and of a column's, that is worth a trial
 _FEWEST_PER_LINE, _PER_LINE = 30, 500  # entries, which measure a level to 13% and to 3%
@@ -145,7 +146,7 @@ class NoiseLevels:
             return None
         if units is standard:  # taken afresh, since a large hidden entry would be wild on a scale that had not seen it
             whole = Scaling.standard(entries, side)
-            final = whole.times(best.scaling.scales[side] / standard.scales[side], whole.centres).uncentred()
+            final = whole.times(best.scaling.relative_to(standard), whole.centres).uncentred()
         else:
             final = Scaling.by_size(entries)
         fit = self._sweeps(final.applied(entries), best.scaling.carried(best.fit, final))
@@ -170,7 +171,8 @@ class NoiseLevels:
         # A constant line has no noise to measure, and its level would fall in every round.
         lines = lines_of(given, scaling.side)
         varies = np.bincount(lines, ~np.isclose(given.values, standard.centres[lines], 1e-12, 0), length) > 0
-        level = scaling.times(np.exp(varies * (logs - logs @ varies / max(varies.sum(), 1))), standard.centres)
+        gains, so_far = np.exp(varies * (logs - logs @ varies / max(varies.sum(), 1))), scaling.relative_to(standard)
+        level = scaling.times(np.maximum(gains, _QUIETEST * np.max(gains * so_far) / so_far), standard.centres)
         return self._round(level, None if from_above else scaling.carried(fit, level))
 
     def _round(self, scaling: Scaling, start: Estimate | None = None, most: int = _ROUND) -> ScaledFit:

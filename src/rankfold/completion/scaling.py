@@ -60,6 +60,9 @@ class Scaling(NamedTuple):
         scales[self.side] = np.maximum(scales[self.side] * factors, _RESOLUTION * np.abs(means))
         return self._replace(scales=(scales[ROWS], scales[COLS]))
 
+    def relative_to(self, other: "Scaling") -> Array:
+        return self.scales[self.side] / other.scales[self.side]
+
     def uncentred(self) -> "Scaling":
         return self._replace(centres=np.zeros_like(self.centres))
 
