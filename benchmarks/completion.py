@@ -131,7 +131,16 @@ def kernel_limit():
         other[:] = rng.random(other.shape, "f4")
         records = np.ones(n_rows * length + OVERHANG, record_type("f4"))
         records["index"] = rng.integers(n_other, size=len(records))
-        rest = np.full(n_rows, length, "f4"), own, np.zeros_like(own), other, np.ones((3, 32), "f4"), 1.0, 1.0, width_tag(other)
+        rest = (
+            np.full(n_rows, length, "f4"),
+            own,
+            np.zeros_like(own),
+            other,
+            np.ones((3, 32), "f4"),
+            1.0,
+            1.0,
+            width_tag(other),
+        )
         step, _ = timed(partial(step_rows, length * np.arange(n_rows + 1), records, *rest), 7)
         gather, _ = timed(partial(only_gather, records, other), 7)
         row(other.nbytes / 1e6, 1e9 * step / len(records), 2e9 * gather / len(records))

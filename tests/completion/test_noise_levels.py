@@ -96,6 +96,17 @@ def test_columns_that_repeat_each_other_do_not_run_away_with_the_levels():
     assert rms((fit.to_dense() - stars)[~seen]) < 0.5
 
 
+def test_whole_stars_are_not_taken_for_unequal_noise():
+    rng = np.random.default_rng(0)
+    users, items = np.arange(110_000).repeat(2), rng.integers([0, 25], [25, 50], (110_000, 2)).ravel()
+    stars = np.round(rng.uniform(2, 4, 50)[items] + 0.7 * rng.standard_normal(len(items)))
+    sweeps = []
+    fit = rf.complete(
+        scipy.sparse.coo_array((stars, (users, items))), callback=lambda progress: sweeps.append(progress.n_iter)
+    )
+    assert fit.n_iter == len(sweeps)  # the callback does not see a trial
+
+
 def test_constant_and_empty_columns_do_no_harm():
     signal, noisy, gaps = table(2)
     noisy[:, 0], noisy[:, 1], gaps[:, 2] = 7, 0, True

@@ -93,7 +93,7 @@ class NoiseLevels:
             if self._is_full:
                 side = _unequal_side(sample, _noise_at(sample, first, first.counts)[0])
             else:  # no line has a direction to itself, so residuals will do, and ratings are spared the posterior
-                side = _unequal_side(sample, values - queried_dots(first.left, first.right, rows, cols))
+                side = _unequal_side(sample, _dithered(values) - queried_dots(first.left, first.right, rows, cols))
         if side is None:
             return first, None
         fit, scaling = first, None
@@ -194,6 +194,12 @@ def _noise_at(entries: Triplets, fit: Fit | Estimate, counts: tuple[Array, Array
     rows, cols, values, _ = entries
     deviations = Posterior(fit.left, fit.right, fit.noise, counts, fit.priors).deviation(rows, cols)
     return (values - queried_dots(fit.left, fit.right, rows, cols)) * (deviations / (deviations.max() or 1)), deviations
+
+
+def _dithered(values: Array) -> Array:
+    """Spread over their rounding step, or else a line whose mean is near a whole star would seem quiet."""
+    steps = np.diff(np.unique(values))
+    return values + (steps.min() if steps.size else 0) * np.random.default_rng(0).uniform(-0.5, 0.5, len(values))
 
 
 def _unequal_side(entries: Triplets, noise: Array) -> int | None:
