@@ -131,6 +131,26 @@ def test_a_series_has_its_neighbours_across_blocks(layout, cli):
     assert rms(blocks - truth[frame.index]) < 1.05 * rms(whole - truth[frame.index])
 
 
+@pytest.mark.parametrize("step", [1, -1])
+def test_totals_and_subjects_agree_across_blocks(step, cli):
+    truth, rng = planted_series(N, 4).round(3), np.random.default_rng(3)
+    frame = pd.DataFrame(hide(truth, 0.1), columns=NAMES[:4])
+    site, hour = np.divmod(np.arange(N), N // 2)
+    frame = frame.assign(time=pd.to_datetime(hour, unit="h"), site=np.array(["x", "y"])[site])
+    # The meter creeps through its outage, while the other columns make the model's guesses swing.
+    is_out = (hour > 2000) & (hour < 9000)
+    meter = pd.Series(rng.random(N) * np.where(is_out, 0.01, 1)).groupby(site).cumsum().round(3)
+    frame["meter"] = meter.mask(is_out | (rng.random(N) < 0.1))
+    frame["height"] = pd.Series(np.where(site, 120.5, 80.25)).mask(hour > np.where(site, 600, 12_000))
+    frame[::step].to_csv("t.csv", index=False)
+    run = in_blocks(cli, "t.csv", "--intervals", "ends.csv")
+    assert "meter (total); height (constant within subjects)" in run.err
+    filled, ends = (pd.read_csv(name)[::step] for name in ("t.filled.csv", "ends.csv"))
+    assert (filled.groupby("site").meter.diff().dropna() >= 0).all()
+    assert filled.height.tolist() == np.where(site, 120.5, 80.25).tolist()
+    assert filled.meter.between(ends.meter_low, ends.meter_high).all()
+
+
 def with_cell(value):
     def change(frame):
         frame = frame.astype({"c": object})
@@ -145,8 +165,6 @@ def with_cell(value):
     [
         (with_cell(-9999), "", "line 20003, column 'c' holds -9999"),
         (with_cell("oops"), "", "line 20003, column 'c' holds 'oops'"),
-        (lambda frame: frame.assign(f=frame.f.abs().cumsum().round(2)), "", "f is a running total"),
-        (lambda frame: frame.assign(site=frame.index // 8, f=frame.f * 0 + frame.index // 8 % 97), "", "within subj"),
         (lambda frame: frame.assign(t=np.random.default_rng(0).permutation(N)), "--time t --time-series", "Sort it"),
         (lambda frame: frame.stack().rename_axis(["id", "variable"]).reset_index(name="value"), "", "long table"),
         (lambda frame: frame, "--draws 2", "Leave out --draws"),

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rankfold.base.arrays import Array
-from rankfold.base.phrases import listed
 from rankfold.cli.console import say
 from rankfold.errors import InputError
 from rankfold.io.grid_blocks import GridFile
@@ -35,13 +34,14 @@ _MARGIN = 4  # a block sees this part of the rows of each neighbour
 _IN_ORDER = 0.9  # the share of a series' steps that go one way
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LargeTable:
     file: GridFile
     memory: float
     block_rows: int
     n_rows: int
     n_spacers: int
+    has_gaps: Array
 
     @property
     def group_bytes(self) -> float:
@@ -51,43 +51,49 @@ class LargeTable:
         return self.n_rows - self.n_spacers * (not sample.has_spacers)
 
     def parts(self, fitted: "FittedTable") -> Iterator["FittedTable"]:
-        """Each block. If the order of the rows is used, it comes with the rows on either side."""
-        before = list[tuple[Grid, Array]]()
-        if fitted.imputation.arrangement.pivot:
+        """Each block. Columns whose fills must agree from block to block take a pass of their own."""
+        from rankfold.tables.seams import Seams
+
+        if (arrangement := fitted.imputation.arrangement).pivot:
             raise self._refusal("it is a long table, whose rows for one occasion may lie anywhere", "Make it wide")
+        valid, table = fitted.imputation.model.valid, fitted.table
+        gappy = self.has_gaps[table.columns] | np.isnan(table.values).any(0)
+        tied = {fitted.place_of(col): col for col in np.flatnonzero(valid.totals | valid.per_subject).tolist()}
+        seams = {at: Seams(valid, col) for at, col in tied.items() if gappy[at]}
+        is_ordered = fitted.uses_row_order or any(valid.totals[tied[at]] for at in seams)
+        for part in self._blocks(fitted, is_ordered) if seams else ():
+            filled, timeline = part.fill(), arrangement.timeline.of(part.table.cells)
+            for at, seam in seams.items():
+                seam.add(part.table.places, timeline, part.table.values[:, at], filled[:, at])
+        mended = {at: seam.mended() for at, seam in seams.items()}
+        yield from (part._replace(mended=mended) for part in self._blocks(fitted, is_ordered))
+
+    def _blocks(self, fitted: "FittedTable", is_ordered: bool) -> Iterator["FittedTable"]:
+        """If the order of the rows matters, each comes with the rows on either side."""
+        before = list[tuple[Grid, Array]]()
         blocks: Iterator[Grid | None] = chain(self.file.blocks(self.block_rows), [None])
         for block, after in pairwise(blocks):
             assert block is not None
             part = fitted.over(block)
-            self._check(part, fitted.table)
-            if fitted.uses_row_order:
+            self._refuse_codes(part.table, fitted.table)
+            if is_ordered:
                 rows, margin = np.arange(len(block.places)), self.block_rows // _MARGIN + 1
                 ahead = [(after, np.arange(len(after.places))[:margin])] if after else []
-                part = part.among(fitted.over(block.excerpt([*before, (block, rows), *ahead])))
-                before = [(block, rows[-margin:])]
+                wider = fitted.over(block.excerpt([*before, (block, rows), *ahead]))
+                if not _is_in_order(timeline := wider.arranged.timeline):
+                    reason = f"from row {block.places[0] + 1:,} on, it is not in {timeline}"
+                    raise self._refusal(reason, "Sort it, or add --no-time-series")
+                part, before = part.among(wider), [(block, rows[-margin:])]
             yield part
 
-    def _check(self, part: "FittedTable", sample: Table) -> None:
-        """Refuse what the sample could not show, and what a block cannot be filled rightly without."""
-        table, valid, timeline = part.table, part.imputation.model.valid, part.arranged.timeline
+    def _refuse_codes(self, table: Table, sample: Table) -> None:
+        """A code for a gap that is too rare to be in the sample."""
         if find_codes(table.values, kept := DataSettings(keep=self.file.options.keep).kept):
             beyond = (table.values < sample.ends[0]) | (table.values > sample.ends[1])
             beyond[:, [table.schema.columns[at].is_class for at in table.columns]] = False
             cols = np.flatnonzero(beyond.any(0))
             both = np.vstack([table.values[:, cols], sample.values[:, cols]])
             refuse_codes(both, kept, lambda row, at: table.place(row, cols[at]))
-        gappy = np.isnan(part.arranged.values).any(0)
-        for tied, kind in ((valid.totals, "a running total"), (valid.per_subject, "constant within subjects")):
-            if names := [part.imputation.arrangement.columns[at].name for at in np.flatnonzero(tied & gappy).tolist()]:
-                raise self._refusal(
-                    f"{listed(names)} is {kind}, so its fills must agree with rows anywhere in the file",
-                    f"Fill it as any other column with --kind '{names[0]}=amount', or split the file by series",
-                )
-        if part.uses_row_order and not _is_in_order(timeline):
-            raise self._refusal(
-                f"the rows from {table.place(0, 0).rpartition(', column')[0]} on are not in {timeline}",
-                "Sort it, or add --no-time-series",
-            )
 
     def _refusal(self, reason: str, way_out: str) -> InputError:
         needed = budget.readable(_whole_bytes(self.n_rows * self.file.row_cells))
@@ -129,8 +135,8 @@ def open_table(
     say(f"The table is filled in blocks, to stay within {budget.readable(limit)}.")
     block_cells = int(min(max(room / _BLOCK_BYTES, _FEWEST_CELLS / 4), _MOST_IN_BLOCK))
     block_rows, most_rows = (1 + n_cells // file.row_cells for n_cells in (block_cells, _learned_cells(room)))
-    grid, n_rows, n_spacers = sample_file(file.blocks(block_rows), most_rows)
-    return grid, LargeTable(file, limit, block_rows, n_rows, n_spacers)
+    sample = sample_file(file.blocks(block_rows), most_rows)
+    return sample.grid, LargeTable(file, limit, block_rows, *sample[1:])
 
 
 def _learned_cells(room: float) -> int:

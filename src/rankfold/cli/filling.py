@@ -87,6 +87,8 @@ class FittedTable(NamedTuple):
     """If the table is one block of a file: the rows that stand for all of it."""
     context: tuple[ArrangedTable, slice] | None = None
     """Its rows with those around them, and which are its own."""
+    mended: dict[int, tuple[Array, Array]] | None = None
+    """By column, the places and values of the fills that other blocks overrule."""
 
     @classmethod
     def fitted(cls, table: Table, settings: DataSettings, time_series: bool | None, **options: Any) -> "FittedTable":
@@ -122,11 +124,18 @@ class FittedTable(NamedTuple):
 
     def fill(self) -> Array:
         arranged, own = self.context or (self.arranged, slice(None))
-        return self.finished(self.imputation.fill(arranged)[own])
+        filled, places = self.finished(self.imputation.fill(arranged)[own]), self.table.places
+        for at, (rows, values) in (self.mended or {}).items():
+            here = slice(*rows.searchsorted(self.table.grid.places[[0, -1]] + [0, 1]))
+            filled[places.searchsorted(rows[here]), at] = values[here]
+        return filled
 
-    def interval(self, level: float) -> list[Array]:
+    def interval(self, level: float, filled: Array) -> list[Array]:
         arranged, own = self.context or (self.arranged, slice(None))
-        return [self.finished(end[own]) for end in self.imputation.interval(arranged, level)]
+        low, high = (self.finished(end[own]) for end in self.imputation.interval(arranged, level))
+        for at in self.mended or ():
+            low[:, at], high[:, at] = np.minimum(low[:, at], filled[:, at]), np.maximum(high[:, at], filled[:, at])
+        return [low, high]
 
     def probabilities(self) -> dict[int, Array]:
         arranged, own = self.context or (self.arranged, slice(None))
@@ -202,7 +211,7 @@ def write(
         with progress("Filling", n_rows) if large else nullcontext(lambda by: None) as advance:
             for part in parts:
                 own, filled = (part.table, part.fill()) if part else (table, table.values)
-                ends = part.interval(level) if part and outputs.intervals else [filled] * 2
+                ends = part.interval(level, filled) if part and outputs.intervals else [filled] * 2
                 chances = part.probabilities() if part and outputs.probabilities else {}
                 for path, dump in _dumps(own, table, outputs, filled, ends, chances):
                     with nullcontext(appending(path, large)) if large else writing(path, files) as file:

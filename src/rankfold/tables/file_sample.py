@@ -28,6 +28,8 @@ class FileSample(NamedTuple):
     n_rows: int
     """Of the file, with its spacers."""
     n_spacers: int
+    has_gaps: Array
+    """For each column."""
 
 
 def sample_file(blocks: Iterable[Grid], most_rows: int) -> FileSample:
@@ -37,8 +39,9 @@ def sample_file(blocks: Iterable[Grid], most_rows: int) -> FileSample:
         if not ranks:
             ranks = _Ranks(width, min(most_rows, _SPARE * enough_rows(width)))
             labels = find_labels(cells, block.numbers.values, block.numbers.is_text)
-            counters = [at for at, kind in labels.items() if kind is Kind.COUNTER]
+            has_gaps, counters = np.zeros(width, bool), [at for at, kind in labels.items() if kind is Kind.COUNTER]
         n_spacers, by_level = n_spacers + int(block.is_spacer.sum()), ranks.count(block, cells)
+        has_gaps |= (np.isnan(block.numbers.values) & ~block.numbers.is_text).any(0)
         kept = np.flatnonzero(ranks.of(block, by_level) < 1)
         held.append((block.excerpt([(block, kept)]), by_level[kept]))
         if sum(len(grid.places) for grid, _ in held) > 1.25 * ranks.most:
@@ -46,7 +49,7 @@ def sample_file(blocks: Iterable[Grid], most_rows: int) -> FileSample:
     assert ranks is not None
     grid = ranks.lowest(held)[0]
     grid.counters = counters
-    return FileSample(grid, ranks.n_rows, n_spacers)
+    return FileSample(grid, ranks.n_rows, n_spacers, has_gaps)
 
 
 class _Ranks:
