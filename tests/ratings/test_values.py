@@ -40,6 +40,18 @@ def test_who_rated_what_improves_predicted_ratings():
     assert error(fit_values(ratings), truth, hidden) < 0.9 * error(rf.complete(ratings), truth, hidden)
 
 
+def test_the_pattern_of_users_with_two_ratings_does_no_harm():
+    rng, n = np.random.default_rng(0), 8000
+    items = np.c_[np.full(n, 500), (rng.pareto(1, (n, 2)) * 20).astype(int) % 500]
+    truth = rng.normal(0, 0.4, (n, 1)) + rng.normal(0, 0.4, 501)[items]
+    values, users = truth[:, :2] + rng.normal(0, 0.8, (n, 2)), np.arange(n)
+    ratings = scipy.sparse.csr_array((values.ravel(), (users.repeat(2), items[:, :2].ravel())))
+    ours, plain = (
+        np.std(solve(ratings).predict(users, items[:, 2]) - truth[:, 2]) for solve in (fit_values, rf.complete)
+    )
+    assert ours < 1.02 * plain
+
+
 def test_a_new_item_is_not_too_low_and_features_place_it():
     truth, noisy, seen, features = chosen_ratings()
     is_new = np.arange(200) % 4 == 0

@@ -24,6 +24,7 @@ from rankfold.ratings.interaction_path import rough_factors
 from rankfold.ratings.neighbours import Pairs
 
 _PATTERN_RANK, _MOST_COMPONENTS = 47, 48
+_FEWEST_PER_USER = 5  # on average; with fewer, users' patterns only name their items, and absorb those items' offsets
 
 
 def fit_values(
@@ -50,7 +51,9 @@ def fit_values(
     check_ranks(rank, max_rank)
     resumable, designs = as_checkpoint(checkpoint, random_state), (user_features, item_features)
     with using_threads():
-        rows, cols = map(_regressors, pattern or rough_factors(resident or ratings, _PATTERN_RANK), designs)
+        users, items = pattern or rough_factors(resident or ratings, _PATTERN_RANK)
+        is_thin = ratings.nnz < _FEWEST_PER_USER * np.count_nonzero(np.diff(ratings.indptr))
+        rows, cols = map(_regressors, (users[:, :0] if is_thin else users, items), designs)
         settings = rank, max_rank, "squared", max_iter, tol, callback, np.random.default_rng(random_state), resumable
         request = CompletionRequest("auto", *settings, {"psd": False}, (rows, cols))
         fit = request.solved(resident or ratings, weights, start)
