@@ -45,7 +45,7 @@ def logs(draw):
         log = pd.concat([log, contradicted(log.head(30), 1_700_000_010)], ignore_index=True)
     if code := draw(st.sampled_from([None, None, "nan", "99", "-1", "0"])):
         log.loc[gap_mask(len(log), draw(st.sampled_from([0.01, 0.6]))), "rating"] = float(code)
-        told = draw(st.sampled_from([{}, {"missing": code}, {"keep": code}][: 2 + (code != "nan")]))
+        told = draw(st.sampled_from([{}, {"missing": code}, {"keep": code}]))
     if spelling := draw(st.sampled_from([None, "%Y-%m-%d %H:%M:%S", "%d/%m/%Y %H:%M:%S"])):
         log["timestamp"] = pd.to_datetime(log.timestamp, unit="s").dt.strftime(spelling)
     if draw(st.booleans()):

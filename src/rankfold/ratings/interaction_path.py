@@ -197,7 +197,7 @@ class _Candidate(NamedTuple):
     def blend(self) -> float:
         """The mean of those that the judge cannot tell from the best."""
         means = self.by_blend.mean(1)
-        if not means.argmax():
+        if not wins(-self.by_blend[means.argmax()], -self.gains):
             return 0.0
         return float(np.average(_BLENDS, weights=np.exp((means / means.max() - 1) / _JUDGES_ERROR)))
 

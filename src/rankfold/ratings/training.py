@@ -102,9 +102,16 @@ def try_on_new(model: RatingsModel, log: Log) -> TrialFit | None:
 
 
 def _hidden_places(log: Log, random_state: Any = 0, **_: Any) -> Array:
+    """In a long log they are of a sample of users, so that each list that is judged has more to find."""
     count = min(round(_HELD_OUT_SHARE * log.ratings.nnz), _MOST_HELD_OUT)
-    rng = np.random.default_rng(random_state)
-    return np.sort(rng.choice(log.ratings.nnz, count * (count >= _FEWEST_HELD_OUT), replace=False))
+    rng, sizes = np.random.default_rng(random_state), np.diff(log.ratings.indptr)
+    users = np.arange(len(sizes))
+    if count == _MOST_HELD_OUT:
+        rng.shuffle(users)
+        users = np.sort(users[: sizes[users].cumsum().searchsorted(count / _HELD_OUT_SHARE) + 1])
+    ends = sizes[users].cumsum()
+    places = np.sort(rng.choice(ends[-1], count * (count >= _FEWEST_HELD_OUT), replace=False))
+    return places + (log.ratings.indptr[users + 1] - ends)[ends.searchsorted(places, "right")]
 
 
 def _assembled(log: Log, values: Fit | None, interactions: InteractionModel | None, rank_by: str) -> RatingsModel:
