@@ -19,6 +19,7 @@ from rankfold.data.entries.triplets import as_triplets
 from rankfold.io.options import ReadOptions
 from rankfold.io.ratings import RatingsReader
 from rankfold.kernels.threads import using_threads
+from rankfold.ratings.faint_sweeps import FaintSweeps
 from rankfold.ratings.log import Log
 from rankfold.ratings.scale import budget, out_of_core
 from rankfold.ratings.scale.out_of_core import Workshop, read_out_of_core
@@ -267,6 +268,27 @@ def test_the_command_resumes_in_either_of_its_two_fits(flags, dying_at, cli, tmp
     assert len(sweeps) == n_sweeps - done
     assert_same_model(tmp_path / "model.npz", tmp_path / "unbroken.npz")
     assert {path.name.split(".")[0] for path in tmp_path.iterdir()} == {"log", "model", "unbroken"}
+
+
+@pytest.mark.parametrize("dying_at", [5, 8])
+def test_a_fit_of_clicks_resumes_from_its_last_trial(dying_at, tmp_path, monkeypatch):
+    clicks, sweeps, sweep = messy_log(400, 120).drop("rating"), [], FaintSweeps.sweep
+
+    def die(progress):
+        if progress.n_iter == dying_at:
+            raise MemoryError
+
+    monkeypatch.setattr(FaintSweeps, "sweep", lambda *given: sweeps.append(1) or sweep(*given))
+    unbroken, n_sweeps = rf.Recommender().fit(clicks).fit_, len(sweeps)
+    with pytest.raises(MemoryError):
+        rf.Recommender(checkpoint=tmp_path / "state", callback=die).fit(clicks)
+    with pytest.raises(rf.InputError, match="other data"):
+        rf.Recommender(checkpoint=tmp_path / "state").fit(clicks[100:])
+    sweeps.clear()
+    resumed = rf.Recommender(checkpoint=tmp_path / "state").fit(clicks).fit_
+    assert len(sweeps) == n_sweeps - {5: 4, 8: 6}[dying_at]
+    np.testing.assert_allclose(resumed.to_dense(), unbroken.to_dense(), atol=1e-4)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_checkpoint_moves_between_memory_and_disk(folder, tmp_path):

@@ -6,6 +6,7 @@ model of their values, and only that if lists are to go by it. Both go on from a
 
 import warnings
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import scipy.linalg
 import scipy.sparse
 
 from rankfold.base.arrays import Array
+from rankfold.completion.checkpoint import as_checkpoint
 from rankfold.core.fit import Fit
 from rankfold.core.loop import Prior, StopReason
 from rankfold.data.devices import using_device
@@ -24,6 +26,7 @@ from rankfold.ratings.interactions import InteractionModel, NeighbourTable
 from rankfold.ratings.lists import check_ranking
 from rankfold.ratings.log import HiddenPairs, Log, compressed, entries_at
 from rankfold.ratings.model import BY_CHANCE, CAUTION, RatingsModel
+from rankfold.ratings.resumable_sweeps import ResumableSweeps, discard
 from rankfold.ratings.values import fit_values
 from rankfold.schema.log_values import CLICKS, RATINGS
 from rankfold.schema.roles import LogSettings
@@ -69,7 +72,10 @@ def train(
                     interactions = _fit_interactions(rest, None, held_out, **settings)
             neighbours = interactions.neighbours if len(places) < _NO_LOSS * log.ratings.nnz else None
         if interactions or rank_by == BY_CHANCE:
+            is_searched = interactions and not (start and start.interactions) and interactions.fit.converged
             interactions = _fit_interactions(log, interactions, None, neighbours, **settings)
+            if log.feedback == CLICKS and is_searched and interactions.fit.converged:
+                discard(settings.get("checkpoint"))
         values = _fit_values(log, start, interactions, **settings) if log.feedback != CLICKS else None
     model = _assembled(log, values, interactions, rank_by)
     return replace(
@@ -139,6 +145,9 @@ def _fit_interactions(
     told: dict[str, Any] = {name: settings.get(name) for name in names}
     if not (start or told.get("rank") or told.get("max_rank")):
         told["max_rank"] = log.widest
+    checkpoint = as_checkpoint(settings.get("checkpoint"), random_state) if log.feedback == CLICKS else None
+    if checkpoint and held_out:
+        told["sweeper"] = partial(ResumableSweeps, checkpoint, {name: settings.get(name) for name in names[1:3]})
     return fit_interactions(
         log.ratings,
         amounts=log.feedback != RATINGS,
