@@ -32,7 +32,7 @@ from rankfold.schema.log_values import CLICKS, RATINGS
 from rankfold.schema.roles import LogSettings
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 20_000
-_NO_LOSS = 0.03  # a share of the pairs that neighbours do as well without
+_SPARE_SHARE, _AMPLE = 0.03, 100  # neighbours do as well without this share of the pairs, if an item has so many
 _FEWEST_HELD_OUT = 5
 _MOST_USERS_JUDGED = 2000
 _NEGLIGIBLE = 0.15  # of the noise: it adds 1% to the error
@@ -70,7 +70,8 @@ def train(
                 held_out = entries_at(log.ratings, places)
                 with log.hiding(places) as rest:
                     interactions = _fit_interactions(rest, None, held_out, **settings)
-            neighbours = interactions.neighbours if len(places) < _NO_LOSS * log.ratings.nnz else None
+            if log.ratings.nnz > max(len(places) / _SPARE_SHARE, _AMPLE * len(log.items)):
+                neighbours = interactions.neighbours
         if interactions or rank_by == BY_CHANCE:
             is_searched = interactions and not (start and start.interactions) and interactions.fit.converged
             interactions = _fit_interactions(log, interactions, None, neighbours, **settings)
