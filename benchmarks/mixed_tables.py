@@ -8,10 +8,11 @@ import warnings
 import numpy as np
 import pandas as pd
 from harness import options, table, timed
-from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier, RandomForestRegressor
 from sklearn.impute import KNNImputer
 
 import rankfold as rf
+from rankfold.tables.forest import Forest
 
 NAMES = ("penguins", "pbc", "titanic", "heart", "concrete", "bfi", "diamonds", "adult", "letter", "nhanes")
 LABELS = ["rownames", "id", "ID", "name", "ticket", "cabin"]
@@ -92,6 +93,30 @@ def shown(numbers, wrong):
     return f"{numbers:.3f}" + (f", {wrong:.1%}" if wrong == wrong else "")
 
 
+def race_trees(folder):
+    """Our forest beside the libraries', each with 32 trees or rounds, on one core: a class from the other columns."""
+    from lightgbm import LGBMClassifier
+
+    def ours(inputs, labels, asked):
+        forest = Forest.of(inputs, labels, labels.max() + 1, 32, np.random.default_rng(0))
+        return forest.probabilities(asked).argmax(1)
+
+    peers = {
+        "scikit-learn": ExtraTreesClassifier(32, min_samples_leaf=3, max_features=0.5, random_state=0),
+        "LightGBM": LGBMClassifier(n_estimators=32, n_jobs=1, verbose=-1),
+    }
+    row = table("Wrong classes, and time", "rankfold's trees", *peers)
+    for name, column in (("penguins", "sex"), ("heart", "cp"), ("adult", "occupation"), ("letter", "letter")):
+        frame = read(folder, name).dropna(subset=column)
+        labels = frame.pop(column).cat.codes.to_numpy(int)
+        inputs = pd.get_dummies(frame.fillna(frame.mean(numeric_only=True)), dtype=float).to_numpy()
+        asked = np.arange(len(labels)) % 5 == 0
+        task = inputs[~asked], labels[~asked], inputs[asked]
+        runs = [timed(lambda task=task: ours(*task), 2)]
+        runs += [timed(lambda peer=peer, t=task: peer.fit(*t[:2]).predict(t[2]), 2) for peer in peers.values()]
+        row(name, *(f"{np.mean(found != labels[asked]):.0%} ({1000 * seconds:.0f} ms)" for seconds, found in runs))
+
+
 def main():
     settings, ours = options(__doc__), []
     if not settings.data:
@@ -112,7 +137,8 @@ def main():
                 theirs, filled = timed(lambda peer=peer, given=given: peer(given), 1)
                 cells.append(f"{shown(*errors(filled, truth, hidden))} ({float(f'{theirs / seconds:.2g}'):g}×)")
         row(f"{name}, {truth.shape[0]} × {truth.shape[1]}", *cells, *["not run"] * (len(PEERS) + 1 - len(cells)))
-    return row("mean", shown(*np.nanmean(ours, 0)), *[""] * len(PEERS))
+    row("mean", shown(*np.nanmean(ours, 0)), *[""] * len(PEERS))
+    return race_trees(settings.data)
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ def test_a_forest_finds_crooked_borders_and_refuses_a_broken_tree():
     rng = np.random.default_rng(0)
     inputs, later = rng.uniform(-1, 1, (2, 1500, 4))
     labels, truth = ((x[:, 0] * x[:, 1] > 0) + 2 * (x[:, 2] > 0.7) for x in (inputs, later))
-    forest = Forest.of(inputs, labels, 4, rng)
+    forest = Forest.of(inputs, labels, 4, 32, rng)
     assert np.mean(forest.probabilities(later).argmax(1) == truth) > 0.92
     np.testing.assert_allclose(forest.probabilities(later).sum(1), 1, atol=1e-6)
     with pytest.raises(ValueError, match="leads out"):

@@ -35,8 +35,9 @@ class Recipe(NamedTuple):
 _RECIPES = (Recipe((6, 16), 40, 1.5, 2), Recipe((32, 64), 12, 0.3, 4))  # smooth, and detailed
 _FEWEST_ROWS, _MOST_ROWS, _MOST_COORDINATES = 100, 10_000, 128
 _LEAST_VARIANCE, _NOISE_SHARE, _LEVEL_VARIANCE = 1e-3, 0.1, 0.1  # the floors under a component's variances
-_POOLED_SPREAD, _COLUMN_SPREAD = 0.3, 0.2  # the prior standard deviations of the weights
+_POOLED_SPREAD, _COLUMN_SPREAD = 0.3, 0.1  # the prior standard deviations of the weights
 _PROBED_CELLS, _PROBED_ROWS, _NEIGHBOURS, _PROBED_CORRELATION = 400, 1536, 6, 0.15
+_TRIAL_TREES, _TREES = 16, 32  # of the forest that earns a weight, and of the one that is kept
 _BLOCK_ROWS = 4096
 _BANK_ENTRIES = 7500  # coordinates squared × banks of components: what stays in a core's second-level cache
 
@@ -153,14 +154,12 @@ class EnsembleTrial:
                 moments = moments.mixture(counted, self._floor, recipe.pooling).moments(learning)
             return moments.mixture(counted, self._floor, recipe.pooling)
 
-        def forest(at: int, rng: np.random.Generator) -> Forest:
-            levels, known = self._classes[at], np.flatnonzero(self._seen[at] >= 0)
-            known = known[:: 1 + len(known) // _MOST_ROWS]
-            return Forest.of(_forest_inputs(given[known], levels, rows), self._seen[at][known], len(levels.values), rng)
-
         def grown(at: int) -> Mixture | Forest:
             rng = np.random.default_rng([seed, at])
-            return mixture(*plans[at], rng) if at < len(plans) else forest(self._counted[at - len(plans)], rng)
+            if at < len(plans):
+                return mixture(*plans[at], rng)
+            at = self._counted[at - len(plans)]
+            return _forest(given, self._seen[at], self._classes[at], rows, _TRIAL_TREES, rng)
 
         plans = _plans(given.shape[1])
         parts = map_blocks(grown, range(len(plans) + len(counted)))
@@ -168,16 +167,20 @@ class EnsembleTrial:
         forests = [part for part in parts if isinstance(part, Forest)]
         self._stack(replace(empty, mixtures=mixtures, forests=forests), rows, linear, drifting)
 
-    def refit(self, scores: Array) -> None:
-        """One more sweep of each mixture, with the cells that were hidden."""
+    def refit(self, scores: Array, rows: RowModel, seed: int) -> None:
+        """With the cells that were hidden: one more sweep of each mixture, and new forests on the refitted `rows`."""
         assert self.model is not None
         learning = self.model.mixed_rows(scores[self._kept], [code[self._kept] for code in self._codes])
 
         def swept(pair: tuple[Recipe, Mixture]) -> Mixture:
             return pair[1].moments(learning).mixture(pair[1].classes, self._floor, pair[0].pooling)
 
+        def grown(at: int) -> Forest:
+            return _forest(scores, self._codes[at], self._classes[at], rows, _TREES, np.random.default_rng([seed, at]))
+
         pairs = [(recipe, one) for recipe, some in zip(_RECIPES, self.model.mixtures, strict=True) for one in some]
-        self.model = replace(self.model, mixtures=_by_recipe(map_blocks(swept, pairs)))
+        mixtures, forests = _by_recipe(map_blocks(swept, pairs)), map_blocks(grown, self._counted)
+        self.model = replace(self.model, mixtures=mixtures, forests=forests)
 
     def _stack(self, model: Ensemble, rows: RowModel, linear: Forecast, drifting: Array) -> None:
         holdout, p = self._holdout, len(self._owner)
@@ -217,6 +220,14 @@ def _plans(p: int) -> list[tuple[Recipe, int]]:
 def _by_recipe(mixtures: list[Mixture]) -> list[list[Mixture]]:
     each = len(mixtures) // len(_RECIPES)
     return [mixtures[at : at + each] for at in range(0, len(mixtures), each)]
+
+
+def _forest(
+    scores: Array, codes: Array, levels: Levels, rows: RowModel, n_trees: int, rng: np.random.Generator
+) -> Forest:
+    known = np.flatnonzero(codes >= 0)
+    known = known[:: 1 + len(known) // _MOST_ROWS]
+    return Forest.of(_forest_inputs(scores[known], levels, rows), codes[known], len(levels.values), n_trees, rng)
 
 
 def _forest_inputs(scores: Array, levels: Levels, rows: RowModel) -> Array:

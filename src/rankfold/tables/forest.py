@@ -1,7 +1,7 @@
 """A small forest that gives the probabilities of one column's levels, whose borders are often sharp and crooked.
 
 Its inputs are the row as the linear model fills it without that column, its guess at the column included. The trees
-are our own because the commands must not import scikit-learn, and a saved model must hold no pickle.
+are our own because a library's take several times as long on such tables: `benchmarks/mixed_tables.py` races them.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ import numpy as np
 from rankfold.base.arrays import Array
 from rankfold.kernels.cpu.trees import grow, vote
 
-_TREES, _LEAF_ROWS, _TRIED_SHARE, _FEWEST_TRIES = 32, 4, 0.25, 4
+_LEAF_ROWS, _TRIED_SHARE, _FEWEST_TRIES = 3, 0.5, 4
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ class Forest:
             raise ValueError("a tree leads out of its forest")
 
     @classmethod
-    def of(cls, inputs: Array, labels: Array, n_levels: int, rng: np.random.Generator) -> "Forest":
+    def of(cls, inputs: Array, labels: Array, n_levels: int, n_trees: int, rng: np.random.Generator) -> "Forest":
         columns, most_leaves = np.ascontiguousarray(inputs.T, np.float32), 1 + len(inputs) // _LEAF_ROWS
         tries, labels = max(_FEWEST_TRIES, round(_TRIED_SHARE * len(columns))), np.ascontiguousarray(labels, np.int64)
         trees, n_nodes, n_leaves = [], 0, 0
-        for seed in rng.integers(2**62, size=_TREES):
+        for seed in rng.integers(2**62, size=n_trees):
             feature, child = np.zeros((2, 2 * most_leaves), np.int32)
             threshold, counts = np.zeros(2 * most_leaves, np.float32), np.empty((most_leaves, n_levels), np.float32)
             leaves = grow(columns, labels, tries, _LEAF_ROWS, seed, feature, threshold, child, counts)

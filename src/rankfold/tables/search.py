@@ -188,10 +188,12 @@ class TableSearch:
             self._drift = yield from measure_drift(
                 scores, self._hidden, filled, numbers, blockings, self._start, bool(self._series)
             )
-        yield from self._try_ensemble(linear, scores)
+        yield from self._try_ensemble(linear)
         if self._series:
             yield from self._series.refit(scores)
         yield from self._best.trial.refit(scores)
+        if self._ensemble:
+            self._ensemble.refit(scores, self._best.trial.model, self._seed)
         yield StopReason.NOISE_FLOOR
 
     def _holding_out(self, scores: Array) -> HeldOut:
@@ -251,7 +253,7 @@ class TableSearch:
                 self._series, self._linear = (series, series.hidden) if used else (None, by_row)
         return self._linear
 
-    def _try_ensemble(self, linear: Prediction, scores: Array) -> Iterator[None]:
+    def _try_ensemble(self, linear: Prediction) -> Iterator[None]:
         (_, holdout, trial), classes = self._best, [levels for levels in self._levels() if levels.is_class]
         if not EnsembleTrial.suits(holdout):
             return
@@ -262,5 +264,4 @@ class TableSearch:
             ensemble.run(*arguments, self._drift.deviations > 0, self._seed)
             yield
             if ensemble.model:
-                ensemble.refit(scores)
                 self._ensemble = ensemble
