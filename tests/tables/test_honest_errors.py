@@ -133,13 +133,15 @@ def test_pooling_follows_rubins_rules():
         rf.pool([1.0], [1.0])
 
 
-@pytest.mark.parametrize("kind", ["normal", "yes or no", "text", "log-normal"])
+@pytest.mark.parametrize("kind", ["normal", "yes or no", "text", "log-normal", "log-normal and related"])
 def test_pooled_slopes_are_unbiased_when_a_covariates_gaps_follow_the_outcome(kind):
     scores = []
     for seed in range(16):
         rng = np.random.default_rng(seed)
         latent, z, noise = rng.standard_normal((3, 500))
-        x = {"normal": latent, "log-normal": np.exp(0.7 * latent)}.get(kind, 1.0 * (latent + z > 1))
+        numbers = {"normal": latent, "log-normal": np.exp(0.7 * latent)}
+        numbers["log-normal and related"] = np.exp(0.8 * latent + 0.6 * z) / 2  # z follows its logarithm, and y itself
+        x = numbers.get(kind, 1.0 * (latent + z > 1))
         y = x + z + noise
         column = pd.Series(np.where(x, "yes", "no") if kind == "text" else x)
         frame = pd.DataFrame(
@@ -147,7 +149,7 @@ def test_pooled_slopes_are_unbiased_when_a_covariates_gaps_follow_the_outcome(ki
         )
         slopes, variances = [], []
         for copy in LowRankImputer().fit(frame).sample(frame, 5, random_state=seed):
-            assert kind == "normal" or (copy.x.min() > 0 if kind == "log-normal" else copy.x.nunique() == 2)
+            assert kind == "normal" or (copy.x.min() > 0 if "log" in kind else copy.x.nunique() == 2)
             design = np.c_[copy.x == "yes" if kind == "text" else copy.x, z, np.ones(500)]
             found, squares = np.linalg.lstsq(design, y)[:2]
             slopes.append(found[0])

@@ -69,7 +69,7 @@ def _augmented(learned: Learned, model: GaussianModel, rows: EncodedRows, rng: n
     codes = [levels.codes(rows.values[:, levels.col]) for levels in learned.levels]
     kept = slice(None, None, 1 + len(rows.scores) // _MOST_ROWS)
     whole, part = (rows.scores, codes), (np.ascontiguousarray(rows.scores[kept]), [code[kept] for code in codes])
-    start = _Parameters(model, learned.levels, skewed_columns(part[0], learned.scale, learned.encoding.is_amount, rng))
+    start = _Parameters(model, learned.levels, skewed_columns(part[0], learned.scale, learned.encoding.is_amount))
     ensemble, gaussians = learned.ensemble, _gaussian_chain(start, part, rng)
     weights = np.ones(1)
     if ensemble:
@@ -81,7 +81,8 @@ def _augmented(learned: Learned, model: GaussianModel, rows: EncodedRows, rng: n
             drawn = fitted = mixtures[rng.integers(len(mixtures))]
             for _ in range(_MIXTURE_STEPS):
                 drawn = _next_mixture(fitted, *_from_mixture(drawn, learned.levels, part, rng), learned.levels, rng)
-            yield _from_mixture(drawn, learned.levels, whole, rng)[0]
+            filled, codes = _from_mixture(drawn, learned.levels, whole, rng)[0]
+            yield _with_skewed(next(gaussians), rows.scores, filled, rng) if start.skewed else filled, codes
         else:
             yield _from_gaussian(next(gaussians), whole, rng)
 
@@ -93,7 +94,7 @@ class _Parameters(NamedTuple):
 
 
 def _gaussian_chain(start: _Parameters, given: _Draw, rng: np.random.Generator) -> Iterator[_Parameters]:
-    fitted, current, n, steps = start.model, start, len(given[0]), _BURN_IN
+    fitted, current, n, steps = start.model, start._replace(skewed=[]), len(given[0]), _BURN_IN
     prior = np.array([max(fitted.count - n, 0) + len(fitted.mean) + 2])
     while True:
         for _ in range(steps):
@@ -111,15 +112,19 @@ def _gaussian_chain(start: _Parameters, given: _Draw, rng: np.random.Generator) 
 
 
 def _from_gaussian(parameters: _Parameters, given: _Draw, rng: np.random.Generator) -> _Draw:
-    model, levels, skewed = parameters
+    model, levels, _ = parameters
     scores, codes = _with_levels(lambda scores: model.predict(scores, None), levels, given, rng)
-    for column in skewed:
-        if len(rows := np.flatnonzero(np.isnan(scores[:, column.col]))):
-            own = np.nonzero(np.isnan(scores[rows]))[1] == column.col
-            found = Prediction(*(side[own] for side in model.predict(scores[rows], None)))
-            marginal = model.mean[column.col], model.covariance[column.col, column.col]
-            scores[rows, column.col] = column.draw(found, *marginal, rng)
-    return with_fills(scores, model.draw(scores, None, rng)), codes
+    return _with_skewed(parameters, scores, with_fills(scores, model.draw(scores, None, rng)), rng), codes
+
+
+def _with_skewed(parameters: _Parameters, scores: Array, filled: Array, rng: np.random.Generator) -> Array:
+    """`filled`, in which the gaps of the skewed columns are drawn again."""
+    model = parameters.model
+    for column in parameters.skewed:
+        rows = filled[gaps := np.isnan(scores[:, column.col])]
+        guesses = (rows - model.residuals(rows))[:, column.col]
+        filled[gaps, column.col] = column.draw(rows, guesses, model.noise[column.col], rng)
+    return filled
 
 
 def _with_levels(
