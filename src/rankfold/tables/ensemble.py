@@ -212,9 +212,10 @@ class EnsembleTrial:
 
 
 def _plans(p: int) -> list[tuple[Recipe, int]]:
-    """The recipe and size of each mixture. A component's cost grows as p², so wider tables get fewer."""
-    banks = _BANK_ENTRIES // p**2
-    return [(r, min(k, LANES * max(banks, 1))) for r in _RECIPES for k in r.components[0 if banks > 1 else -1 :]]
+    """Each mixture's recipe and size. A component's cost grows as p², so wide tables get fewer, briefly fitted."""
+    if (banks := _BANK_ENTRIES // p**2) > 1:
+        return [(recipe, min(k, LANES * banks)) for recipe in _RECIPES for k in recipe.components]
+    return [(recipe._replace(sweeps=recipe.sweeps // 2), LANES) for recipe in _RECIPES]
 
 
 def _by_recipe(mixtures: list[Mixture]) -> list[list[Mixture]]:

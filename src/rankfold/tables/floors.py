@@ -31,7 +31,7 @@ def find_floors(scores: Array, gaps: Array, fills: Array, model: RowModel, allow
     places, cols = np.divmod(np.flatnonzero(gaps), p)
     counts, low = np.bincount(cols, minlength=p), np.bincount(cols, fills < _HIGH, p)
     allowed = allowed & (n - counts >= max(_LEAST_VALUES, _LEAST_SEEN * n))
-    if not (allowed & (low > np.maximum(_SURE, -_LOW * counts))).any():
+    if not (allowed & (low > np.maximum(_SURE, np.sqrt(counts) - _LOW * counts))).any():
         return NO_FLOORS
     if 0 < (fallen := _fallen_rows(gaps, places[fills > _HIGH], cols[fills > _HIGH])).mean() < _MOST_FALLEN:
         cols, fills, scores, gaps = cols[~fallen[places]], fills[~fallen[places]], scores[~fallen], gaps[~fallen]

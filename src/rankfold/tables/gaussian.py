@@ -180,19 +180,24 @@ class GaussianTrial:
             model = self._damped(mean, covariance, damping)
 
     def refit(self, scores: Array) -> Iterator[None]:
-        """Learn from the cells that were hidden: by a sweep or two, or where the path matters by taking it again."""
-        self._lay_out(scores)
+        """Learn from the cells that were hidden: where the path matters, by taking it again."""
         few_rows = self._count < _FEW_ROWS * len(self.model.covariance)
-        if self._cold and few_rows and len(self._path) >= _SLOW_SWEEPS and self.error > _ROUGH_ERROR:
-            model = self._start(0.0, self._damping)
-            for momentum, damping in self._path + self._path[-1:] * _SLOW_SWEEPS:
-                model = self._damped(*self._sweep(model, momentum)[1:], damping)
-                yield
-            self.model = model
-        else:
-            for _ in range(1 if self._count > _MANY_ROWS * len(self.model.covariance) else 2):
-                self.model = self._damped(*self._sweep(self.model, 0.0)[1:], self.damping)
-                yield
+        if not (self._cold and few_rows and len(self._path) >= _SLOW_SWEEPS and self.error > _ROUGH_ERROR):
+            yield from self.touch_up(scores)
+            return
+        self._lay_out(scores)
+        model = self._start(0.0, self._damping)
+        for momentum, damping in self._path + self._path[-1:] * _SLOW_SWEEPS:
+            model = self._damped(*self._sweep(model, momentum)[1:], damping)
+            yield
+        self.model = model
+
+    def touch_up(self, scores: Array) -> Iterator[None]:
+        """Learn from the cells that were hidden by a sweep or two."""
+        self._lay_out(scores)
+        for _ in range(1 if self._count > _MANY_ROWS * len(self.model.covariance) else 2):
+            self.model = self._damped(*self._sweep(self.model, 0.0)[1:], self.damping)
+            yield
 
     @staticmethod
     def _rings(errors: list[float]) -> bool:

@@ -191,9 +191,12 @@ class TableSearch:
         yield from self._try_ensemble(linear)
         if self._series:
             yield from self._series.refit(scores)
-        yield from self._best.trial.refit(scores)
+        trial = self._best.trial  # under mixtures it has too little weight to be worth a second fit
+        yield from (
+            trial.touch_up(scores) if self._ensemble and isinstance(trial, GaussianTrial) else trial.refit(scores)
+        )
         if self._ensemble:
-            self._ensemble.refit(scores, self._best.trial.model, self._seed)
+            self._ensemble.refit(scores, trial.model, self._seed)
         yield StopReason.NOISE_FLOOR
 
     def _holding_out(self, scores: Array) -> HeldOut:

@@ -35,8 +35,8 @@ class LogNormal(NamedTuple):
         """With parameters drawn by the Bayesian bootstrap."""
         rest = filled[self.is_logged | (filled[:, self.col] > self.zero)]
         logs, weights, (n, p) = self._logs(rest[:, self.col]), rng.dirichlet(np.ones(len(rest))), rest.shape
-        rest[:, self.col], centre = 0, weights @ logs
-        fitted = self._replace(centre=centre, spread=np.sqrt(weights @ (logs - centre) ** 2))
+        rest[:, self.col], centre = 0, float(weights @ logs)
+        fitted = self._replace(centre=centre, spread=float(weights @ (logs - centre) ** 2) ** 0.5)
         terms, roots = fitted._terms(logs), np.sqrt(weights)[:, None]
         slopes = np.linalg.lstsq(terms * roots, rest * roots)[0]
         covariance = (residuals := (rest - terms @ slopes) * roots).T @ residuals
