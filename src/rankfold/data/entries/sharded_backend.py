@@ -129,7 +129,7 @@ class ShardWorker:
     def _gradient(
         self, short: Array, likelihood: Linearisation | None, before: Callable[[LocalRows], None]
     ) -> NegativeGradient:
-        sums, totals = aligned_zeros(short.shape, np.float32), np.zeros(len(short) if likelihood else 0, np.float32)
+        sums, totals = self._zeros(short.shape), np.zeros(len(short) if likelihood else 0, np.float32)
 
         def add(entries: Grouped, rows: slice, long: Array) -> float:
             if likelihood:
@@ -138,6 +138,9 @@ class ShardWorker:
 
         squares = self._visit(add, Linearised(short, likelihood) if likelihood else None, before)
         return NegativeGradient(sums, sum(squares), totals)
+
+    def _zeros(self, shape: tuple[int, ...]) -> Array:
+        return aligned_zeros(shape, np.float32)
 
     def _visit(
         self,

@@ -15,7 +15,7 @@ from distributed.protocol import to_serialize
 from rankfold.base.arrays import Array
 from rankfold.data.entries.backend import Moments
 from rankfold.data.entries.sharded import Grouping, Shard
-from rankfold.data.entries.sharded_backend import ShardWorker, aligned
+from rankfold.data.entries.sharded_backend import LongStep, ShardWorker, aligned
 from rankfold.kernels.threads import using_threads
 
 
@@ -39,23 +39,31 @@ def activity(counts: Array) -> Array:
 
 
 class HeldShard(ShardWorker):
-    def __init__(self, shard: Shard, grouping: Grouping, n_threads: int) -> None:
+    def __init__(self, shard: Shard, grouping: Grouping, n_threads: int, spare: list[Array]) -> None:
+        """`spare` has sums that are done with. They are used again, since fresh pages cost more than the work."""
         super().__init__([grouping(shard)], n_threads)
-        self.rows, self._first = self._shards[0][0], sum(shard.origin)
+        self.rows, self._first, self._spare = self._shards[0][0], sum(shard.origin), spare
 
     def remix(self, change: Remix) -> Moments:
         with using_threads(self._n_threads):
             self.rows.factor = np.hstack([activity(self.rows.grouped.counts), self.rows.factor])
             return self.rows.mix(change.transform, change.jitter, change.seed + (self._first << 32))
 
+    def _zeros(self, shape: tuple[int, ...]) -> Array:
+        if not self._spare or (sums := self._spare.pop()).shape != shape:
+            return super()._zeros(shape)
+        sums.fill(0)
+        return sums
+
 
 class Relay:
     """Its coroutines run on the worker's event loop, so that it can answer one peer while it waits for another."""
 
     def __init__(self, shards: Sequence[Shard], share: range, grouping: Grouping) -> None:
-        worker = get_worker()
+        worker, self._spare = get_worker(), list[Array]()
         with using_threads(n_threads := worker.state.nthreads):
-            self._held = {at: HeldShard(shard, grouping, n_threads) for at, shard in zip(share, shards, strict=True)}
+            held = [HeldShard(shard, grouping, n_threads, self._spare) for shard in shards]
+        self._held = dict(zip(share, held, strict=True))
         self._share, self._address, self._rpc = share, worker.address, worker.rpc
         self._peers: Sequence[Peer] = []
         self._sums: dict[range, Any] = {}
@@ -106,7 +114,10 @@ class Relay:
     def _sum(self, node: range, method: str, arguments: Sequence[Any]) -> Any:
         if len(node) == 1:
             return getattr(self._held[node.start], method)(*arguments)
-        return _added(*(self._sum(half, method, arguments) for half in _halves(node)))
+        first, second = (self._sum(half, method, arguments) for half in _halves(node))
+        if isinstance(second, LongStep):
+            self._spare.append(second.gradient.sums)
+        return _added(first, second)
 
     async def _call(self, peer: Peer, method: str, *arguments: Any) -> Any:
         """What an `Actor` sends. To use one here, every worker would need a client of its own."""
