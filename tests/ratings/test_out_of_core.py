@@ -335,10 +335,9 @@ def test_bad_flags_are_explained(flags, message, cli, tmp_path, monkeypatch):
 
 
 def test_lists_are_fitted_no_wider_than_the_limit_allows(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(budget, "_BYTES_PER_NUMBER", 20)
-    monkeypatch.setattr(budget, "_FIRST_WIDTH", 1)
+    monkeypatch.setattr(budget, "_BYTES_PER_NUMBER", 10)
     cli("fit", write_folder(messy_log(400, 120).drop("rating"), tmp_path / "log"), "-o", tmp_path / "m.npz", *LIMIT)
-    assert rf.load(tmp_path / "m.npz").left.shape[1] == 9  # half of 200 kB, for some 500 ids
+    assert rf.load(tmp_path / "m.npz").left.shape[1] == 31  # 200 kB has room for 38 numbers for each of some 520 ids
 
 
 def test_sizes_are_read_with_their_units():

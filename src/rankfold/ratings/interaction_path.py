@@ -56,6 +56,7 @@ def fit_interactions(
     item_features: Design | None = None,
     rank: int | None = None,
     max_rank: int | None = None,
+    widest: int | None = None,
     max_iter: int | None = None,
     callback: Callback | None = None,
     random_state: int | np.random.Generator | None = 0,
@@ -64,7 +65,7 @@ def fit_interactions(
     """Fit users × items, whose values are `amounts` or else are ignored.
 
     The `held_out` rows and columns, which `met` lacks, choose the settings. A `start` keeps its own, and its basis.
-    `neighbours` spare the fit of new ones.
+    `neighbours` spare the fit of new ones. Memory has room for a rank of `widest`.
     """
     check_ranks(rank, max_rank)
     rng = np.random.default_rng(random_state)
@@ -74,7 +75,7 @@ def fit_interactions(
         is_unused = start and not start.tuning.blend
         neighbours = neighbours or (NeighbourTable.empty(met.shape[COLS]) if is_unused else fit_neighbours(met, rng))
         judge = _ListJudge(met, held_out, neighbours, typical) if held_out and not start else None
-        fit, tuning = _fit_factors(sweeper(met, typical, rng), typical, start, judge, rank, max_rank, limits)
+        fit, tuning = _fit_factors(sweeper(met, typical, rng), typical, start, judge, rank, max_rank, widest, limits)
         assert fit.counts
         for side, (factor, features) in enumerate(((fit.left, user_features), (fit.right, item_features))):
             if not (seen := fit.counts[side] > 0).all() and (side == ROWS or features is not None):
@@ -92,9 +93,10 @@ def _fit_factors(
     judge: "_ListJudge | None",
     rank: int | None,
     max_rank: int | None,
+    widest: int | None,
     limits: Limits,
 ) -> tuple[Fit, Tuning]:
-    highest = min(rank or max_rank or _affordable_rank(sweeps), *sweeps.lengths)
+    highest = min(rank or max_rank or min(_affordable_rank(sweeps), widest or _RANKS.item(-1)), *sweeps.lengths)
     usual = sweeps.tuning(_FIRST_ZEROS, _FIRST_DAMPING)._replace(blend=_USUAL_BLEND)
     tuning = start.tuning._replace(typical=typical) if start else usual
     if start:

@@ -144,8 +144,6 @@ def _fit_interactions(
     """Where there are values, the settings are those of the model of values."""
     names = ("max_iter",) if log.feedback != CLICKS else ("max_iter", "rank", "max_rank", "callback")
     told: dict[str, Any] = {name: settings.get(name) for name in names}
-    if not (start or told.get("rank") or told.get("max_rank")):
-        told["max_rank"] = log.widest
     checkpoint = as_checkpoint(settings.get("checkpoint"), random_state) if log.feedback == CLICKS else None
     if checkpoint and held_out:
         told["sweeper"] = partial(ResumableSweeps, checkpoint, {name: settings.get(name) for name in names[1:3]})
@@ -155,6 +153,7 @@ def _fit_interactions(
         held_out=held_out[:2] if held_out else None,
         start=start,
         neighbours=neighbours,
+        widest=log.widest,
         random_state=random_state,
         **log.designs,
         **told,
@@ -163,6 +162,7 @@ def _fit_interactions(
 
 def _fit_values(log: Log, start: RatingsModel | None, met: InteractionModel | None, **settings: Any) -> Fit:
     ratings, settings["pattern"] = log.ratings, met and (met.fit.left, met.fit.right)
+    settings["widest"] = log.widest
     if log.weights is not None and isinstance(ratings, scipy.sparse.csr_array):  # shards carry their own
         settings["weights"] = compressed(log.weights, ratings.indices, ratings.indptr, ratings.shape)
     fit = fit_values(ratings, resident=log.resident, start=start.fit if start else None, **log.designs, **settings)

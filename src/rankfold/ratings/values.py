@@ -33,6 +33,7 @@ def fit_values(
     resident: object = None,
     start: Fit | None = None,
     pattern: Factors | None = None,
+    widest: int | None = None,
     weights: Any = None,
     user_features: Design | None = None,
     item_features: Design | None = None,
@@ -47,11 +48,12 @@ def fit_values(
     """As `complete`. A row or column with no ratings gets what its features suggest, or the prior's mean.
 
     `resident` is the same ratings on a GPU, and `pattern` the factors of who rated what, if they are at hand.
+    If not, they are fitted no wider than `widest`.
     """
     check_ranks(rank, max_rank)
     resumable, designs = as_checkpoint(checkpoint, random_state), (user_features, item_features)
     with using_threads():
-        users, items = pattern or rough_factors(resident or ratings, _PATTERN_RANK)
+        users, items = pattern or rough_factors(resident or ratings, min(_PATTERN_RANK, widest or _PATTERN_RANK))
         is_thin = ratings.nnz < _FEWEST_PER_USER * np.count_nonzero(np.diff(ratings.indptr))
         rows, cols = map(_regressors, (users[:, :0] if is_thin else users, items), designs)
         settings = rank, max_rank, "squared", max_iter, tol, callback, np.random.default_rng(random_state), resumable

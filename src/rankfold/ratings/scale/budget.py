@@ -11,13 +11,14 @@ from rankfold.io.streams import Format, Source, is_standard
 
 PROGRAM_BYTES = 400e6  # Python, the libraries and the reader's buffers
 BYTES_IN_MEMORY = 64  # per rating: half for the log and both groupings, half for factors of a size not yet known
-BYTES_PER_ID = 1000  # the copies of a factor of rank 20 or so, and the id itself
+BYTES_PER_ID = 1000  # the copies of the values' factor, of rank 20 or so, and the id itself
 BYTES_ON_DISK = 32  # per rating
 
 _CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SHARE = 0.75  # of the machine's memory, by default
-_BYTES_PER_NUMBER = 16  # four copies of a float32 factor
-_FIRST_WIDTH, _WIDEST = 63, 511
+_IDS_PER_ITEM = 3  # with its neighbours
+_BYTES_PER_NUMBER = 24  # of a factor of who meets what: its copies, and the regressors made from it
+_LANES = 16  # with a column of ones, factors are whole vectors wide
 _SAMPLE_BYTES = 1 << 20
 _BYTES_PER_ROW = 16  # of a worksheet or an array file, which is read whole in any case
 
@@ -61,16 +62,22 @@ def fits_in_memory(n_ratings: int, memory: float) -> bool:
 
 def check_floor(memory: float, n_users: int = 0, n_items: int = 0) -> None:
     """Refuse a limit that the program and the factors would break by themselves."""
-    if (needed := PROGRAM_BYTES + BYTES_PER_ID * (n_users + n_items)) > memory:
+    if (needed := _needed(n_users, n_items, _LANES - 1)) > memory:
         what = f"the factors of {n_users:,} users and {n_items:,} items need" if n_users else "rankfold itself needs"
         raise InputError(
             f"The memory limit is {readable(memory)}, and {what} about {readable(needed)}. Raise it with --memory."
         )
 
 
-def widest_factors(memory: float, n_ids: int) -> int:
-    """For the model of who meets what. `check_floor` has made sure of its first width."""
-    return int(min(max((memory - PROGRAM_BYTES) / (2 * _BYTES_PER_NUMBER * n_ids), _FIRST_WIDTH), _WIDEST))
+def widest_factors(memory: float, n_users: int, n_items: int) -> int:
+    """For the model of who meets what. `check_floor` has made sure of the narrowest."""
+    room = (memory - _needed(n_users, n_items, 0)) / (_BYTES_PER_NUMBER * (n_users + n_items))
+    return int(min(room, n_items + _LANES) + 1) // _LANES * _LANES - 1
+
+
+def _needed(n_users: int, n_items: int, width: int) -> float:
+    own = BYTES_PER_ID * (n_users + _IDS_PER_ITEM * n_items)
+    return PROGRAM_BYTES + own + _BYTES_PER_NUMBER * width * (n_users + n_items)
 
 
 def check_disk(folder: Path, n_ratings: int, extra_bytes: int = 0) -> None:

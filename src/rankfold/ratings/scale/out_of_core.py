@@ -118,7 +118,7 @@ def _read(request: Request, workshop: Workshop) -> Log:
     del spool
     matrix = ShardedMatrix(_assemble(dealt, hands, layout, summary.feedback, workshop), *layout)
     del dealt
-    widest = budget.widest_factors(workshop.memory, len(users) + len(items))
+    widest = budget.widest_factors(workshop.memory, len(users), len(items))
     return replace(Log.summarised(users, items, summary, matrix, None, matrix.weights), widest=widest)
 
 
