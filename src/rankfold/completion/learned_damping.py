@@ -291,7 +291,7 @@ class LearnedDamping:
         schedule = self.schedule
         if schedule.calm_sweeps <= _CALM_SWEEPS:
             return
-        needed = _roomy_width(int(np.sum(schedule.strengths > _KEPT)))
+        needed = _roomy_width(int(np.sum(schedule.strengths > _KEPT / 3)))  # with room for those still growing
         if self.crowded:
             self._resize(min(2 * self.width, self._widest))
         elif needed < self.width and self._noise_target() > 0.9 * schedule.noise and schedule.sweeps > 2 * _CALM_SWEEPS:
