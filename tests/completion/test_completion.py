@@ -467,3 +467,13 @@ def test_empty_lines_change_nothing_else():
     assert np.diff(fit.interval(1, 0), axis=0) > np.diff(fit.interval(0, 0), axis=0)
     again = rf.complete(spaced, init=fit).to_dense()[::50, ::3]
     np.testing.assert_allclose(again, rf.complete(X, init=dense).to_dense(), atol=1e-12)
+
+
+@pytest.mark.parametrize("rank", [12, 13, 14, 18])
+@pytest.mark.parametrize("kappa", [1, 30])
+def test_ranks_around_the_first_width_are_found(rank, kappa):
+    truth, X = exact((300, 250), rank, kappa, 5)
+    X.data += 0.01 * X.data.std() * np.random.default_rng(0).standard_normal(X.nnz)
+    fit = rf.complete(X)
+    assert (fit.rank, fit.stop_reason) == (rank, "noise_floor")
+    assert planted.relative_error(fit.to_dense(), truth) < 0.008

@@ -60,7 +60,7 @@ class Automatic:
         self.stage: LearnedDamping | RankGrowth | None = None
         self._incumbent: Estimate | None = None
         """What stands while a trial runs."""
-        backend = self._start_damping(start).entries
+        backend = self._start_damping(start, narrow=trials).entries  # a first look has too few sweeps to widen
         self.counts, self._shape, self._units = backend.counts, backend.shape, backend.units
         self._n_entries = int(self.counts[0].sum())
         self._scale = float(np.hypot(*self._units)) or 1.0
@@ -105,12 +105,19 @@ class Automatic:
                 step, _ = yield from self._damp(0.0, searching=True)
         yield step
 
-    def _start_damping(self, start: Estimate | None, max_rank: int | None = None) -> LearnedDamping:
+    def _start_damping(
+        self, start: Estimate | None, max_rank: int | None = None, narrow: bool = False
+    ) -> LearnedDamping:
         self.stage = None
         seed = int(self.rng.integers(2**31))
         backend = self._entries.backend(RAW if self._assumptions.likelihood else None)
         self.stage = LearnedDamping(
-            backend, max_rank=max_rank or self._max_rank, seed=seed, start=start, assumptions=self._assumptions
+            backend,
+            max_rank=max_rank or self._max_rank,
+            seed=seed,
+            start=start,
+            assumptions=self._assumptions,
+            narrow=narrow,
         )
         return self.stage
 

@@ -31,7 +31,8 @@ from rankfold.core.loop import Estimate, Prior, Step, StopReason
 from rankfold.data.entries.backend import Backend
 from rankfold.data.entries.grouped import COLS, ROWS, Units
 
-_FIRST_WIDTH = 32
+_FIRST_WIDTH, _NARROW_WIDTH = 32, 16
+_NARROW_SWEEPS = 6  # these find the strong directions; after widening, the faint ones get as many again to show
 _FIRST_NOISE = 0.5
 _FIRST_PRIOR = 0.09
 _FIRST_SIZE = 0.13  # of the random start's elements
@@ -87,7 +88,10 @@ class Schedule:
 
 
 class LearnedDamping:
-    """A `Solver`. The estimate has a rank of at most `max_rank`, offsets included."""
+    """A `Solver`. The estimate has a rank of at most `max_rank`, offsets included.
+
+    A random start that is `narrow` comes close in half the time, and takes more sweeps to settle.
+    """
 
     def __init__(
         self,
@@ -97,6 +101,7 @@ class LearnedDamping:
         seed: int,
         start: Estimate | None = None,
         assumptions: Assumptions = NO_ASSUMPTIONS,
+        narrow: bool = False,
     ) -> None:
         self.entries, self.max_rank, self.seed = entries, max_rank, seed
         self._n_entries, self._lengths = int(entries.counts[COLS].sum()), entries.lengths
@@ -114,9 +119,12 @@ class LearnedDamping:
         ]
         self._order = (COLS, ROWS) if self._lengths[ROWS] <= self._lengths[COLS] else (ROWS, COLS)
         self._widest = LATENT + min(max_rank, *self._lengths)
+        # With no columns to spare, rows end in local minima. They are given up once the fit has settled.
+        self._first_width = min(_FIRST_WIDTH, _roomy_width(self._widest), LATENT + min(self._lengths))
+        self._narrow = narrow and self._first_width == _FIRST_WIDTH
         self.schedule = Schedule(_FIRST_NOISE, dispersion=likelihood.dispersion if likelihood else 0.0)
         if start is None:
-            self._start_at_random()
+            self._start_at_random(_NARROW_WIDTH if self._narrow else self._first_width)
         else:
             self._start_from(start)
         for side, regressors in enumerate(self._regressors):
@@ -143,7 +151,8 @@ class LearnedDamping:
     @property
     def crowded(self) -> bool:
         """Nearly every direction is in use, and there is room for more."""
-        return self.width < self._widest and int(np.sum(self.schedule.strengths > _IN_USE)) >= 0.9 * (self.width - 1)
+        in_use = int(np.sum(self.schedule.strengths > _IN_USE))
+        return self.width < self._widest and in_use >= min(0.9 * (self.width - 1), self.width - LATENT)
 
     def step(self) -> Step:
         schedule = self.schedule
@@ -165,7 +174,8 @@ class LearnedDamping:
         if schedule.sweeps >= _CALM_SWEEPS:
             schedule.strengths = self._energies(0.0) / self._absorbed_noise()
         level = abs(schedule.expected / expected_before - 1) < _SETTLED > abs(schedule.noise / noise_before - 1)
-        calm = schedule.calm_sweeps >= _CALM_SWEEPS and not self.crowded
+        waited = schedule.sweeps > self._narrow_sweeps * (1 + (self.width > _NARROW_WIDTH))
+        calm = waited and schedule.calm_sweeps >= _CALM_SWEEPS and not self.crowded
         # A noisy fit that new entries have hardly changed has already waited for its faint directions.
         familiar = schedule.noise > _NOISY and abs(schedule.noise_at_start / schedule.noise - 1) < _FAMILIAR
         stop_reason = None
@@ -212,6 +222,10 @@ class LearnedDamping:
     @property
     def _unit(self) -> float:
         return self._units.scale or abs(self._units.centre) or 1.0
+
+    @property
+    def _narrow_sweeps(self) -> int:
+        return _NARROW_SWEEPS if self._narrow and not self.schedule.noise_at_start else 0
 
     def _cut_energy(self) -> float:
         """The mean square of the directions past `max_rank`, which the estimate leaves out."""
@@ -289,10 +303,12 @@ class LearnedDamping:
     def _adapt(self) -> None:
         """Between sweeps: widen when every direction is in use, narrow when most are not, reseed as the noise falls."""
         schedule = self.schedule
-        if schedule.calm_sweeps <= _CALM_SWEEPS:
+        if schedule.calm_sweeps <= _CALM_SWEEPS or schedule.sweeps < self._narrow_sweeps:
             return
         needed = _roomy_width(int(np.sum(schedule.strengths > _KEPT / 3)))  # with room for those still growing
-        if self.crowded:
+        if schedule.sweeps == self._narrow_sweeps and self.width < min(needed, self._first_width):
+            self._resize(self._first_width)
+        elif self.crowded:
             self._resize(min(2 * self.width, self._widest))
         elif needed < self.width and self._noise_target() > 0.9 * schedule.noise and schedule.sweeps > 2 * _CALM_SWEEPS:
             self._resize(needed)
@@ -321,9 +337,7 @@ class LearnedDamping:
     def _fresh_seed(self) -> int:
         return self.seed + self.schedule.sweeps
 
-    def _start_at_random(self) -> None:
-        # With no columns to spare, rows end in local minima. They are given up once the fit has settled.
-        width = min(_FIRST_WIDTH, _roomy_width(self._widest), LATENT + min(self._lengths))
+    def _start_at_random(self, width: int) -> None:
         self.posteriors = []
         for side, counts in enumerate(self.entries.counts):
             if side == self._order[0]:  # the longer side moves first, from zero
