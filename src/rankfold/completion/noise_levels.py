@@ -72,18 +72,16 @@ class NoiseLevels:
         def watch(progress: Progress) -> bool:
             if limits.callback and limits.callback(progress):
                 return True
-            if progress.n_iter >= first_check and progress.n_iter.bit_count() == 1 and self._may_try(progress.n_iter):
+            is_due = progress.n_iter >= first_check and progress.n_iter.bit_count() == 1
+            if is_due and self._may_try(progress.n_iter) and (self._is_full or _are_amounts(self._entries.sample)):
                 noise, deviations = _noise_at(self._sample, progress.estimate(), self._counts)
                 error = np.exp(np.mean(np.log(deviations.clip(np.finfo(float).tiny))))
                 is_noisy, self._last_error = error > self._last_error / _FAR_CLOSER, error
                 self._side = _unequal_side(self._sample, noise) if is_noisy else None
             return self._side is not None
 
-        values = self._entries.sample
-        is_rounded = len(np.unique(values)) < len(values) / 2
-        is_skewed = values.min() >= 0 and values.mean(dtype=float) > 3 * np.median(values)
         first_check = _ROUND if self._is_full else 3 * _ROUND  # by when ratings have settled
-        return replace(limits, callback=watch) if self._is_full or is_rounded or is_skewed else limits
+        return replace(limits, callback=watch)
 
     def tried(self, first: Fit) -> tuple[Fit, Scaling | None]:
         """The winner, with the history of all. If it has a scaling, it is a fit to the scaled entries."""
@@ -194,6 +192,12 @@ def _noise_at(entries: Triplets, fit: Fit | Estimate, counts: tuple[Array, Array
     rows, cols, values, _ = entries
     deviations = Posterior(fit.left, fit.right, fit.noise, counts, fit.priors).deviation(rows, cols)
     return (values - queried_dots(fit.left, fit.right, rows, cols)) * (deviations / (deviations.max() or 1)), deviations
+
+
+def _are_amounts(values: Array) -> bool:
+    """Whether they are rounded, or skewed and never negative."""
+    is_skewed = values.min() >= 0 and values.mean(dtype=float) > 3 * np.median(values)
+    return bool(is_skewed or len(np.unique(values)) < len(values) / 2)
 
 
 def _dithered(values: Array) -> Array:

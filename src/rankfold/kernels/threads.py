@@ -9,7 +9,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from importlib import import_module
@@ -101,9 +101,9 @@ def map_blocks(work: Callable[[Block], Result], blocks: Sequence[Block]) -> list
         drain()
     finally:
         started = [other for other in others if not other.cancel()]  # waking a thread can outlast the work
-        wait(started)
-    for other in started:
-        other.result()
+        failures = [other.exception() for other in started]
+    for failure in filter(None, failures):
+        raise failure
     return results
 
 

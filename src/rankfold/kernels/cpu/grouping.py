@@ -6,7 +6,7 @@ from rankfold.base.arrays import Array
 from rankfold.kernels.cpu.jit import kernel
 from rankfold.kernels.cpu.lanes import prefetch_to_write
 
-_AHEAD = 6  # records, or most of a cache line
+_AHEAD = 4  # records, or half a cache line
 
 
 @kernel
