@@ -17,7 +17,7 @@ from triton.runtime import interpreter
 from rankfold.data.cells import gpu as cells
 from rankfold.data.devices import using_device
 from rankfold.data.entries.gpu import grouped, triplets
-from rankfold.kernels.gpu import jit, runtime
+from rankfold.kernels.gpu import jit, narrow, runtime
 
 
 @pytest.fixture
@@ -39,6 +39,12 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(jit, "TILE", jit.WARP_TILE)
     monkeypatch.setattr(grouped, "CHUNK", 6)
     monkeypatch.setattr(triplets, "BAND", 37)
+
+
+@pytest.fixture
+def all_large(monkeypatch):
+    """Tiny matrices are read by the kernel for large ones."""
+    monkeypatch.setattr(narrow, "LARGE", 0)
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ from rankfold.data.entries.backend import HalfSweep
 from rankfold.data.entries.gpu.backend import GpuBackend
 from rankfold.data.entries.gpu.least_squares import GpuEntryProblem, padded_factor
 from rankfold.data.entries.gpu.triplets import as_gpu_triplets
-from rankfold.kernels.gpu import products, runtime
+from rankfold.kernels.gpu import narrow, products, runtime
 from rankfold.kernels.gpu.tukey import Task
 
 
@@ -72,14 +72,15 @@ def launch_everything():
         problem, factors = GpuEntryProblem(triplets), [np.ones((length, width)) for length in triplets.shape]
         problem.gradient(*factors), problem.along(*factors, *factors), problem.misfit(*factors)
         products.paired_dots(*map(padded_factor, factors), triplets.rows[:1], triplets.cols[:1].long())
-    frames = rng.random((256, 512))
+    frames, narrow.LARGE = rng.random((256, 512)), 2
     for matrix, axis, rank, probes, dtype in (
         (frames.astype(np.float32), 0, 3, 0, torch.float32),
         (frames.astype(np.float32), 1, 3, 0, torch.float32),
         (frames.astype(np.uint8), 1, 0, 3, torch.float32),
         (frames[:1, :1], 0, 0, 0, torch.float32),
-        (frames[:99, :299], 0, 6, 6, torch.float64),
-        (frames.astype(np.float32), 1, 10, 10, torch.float32),
+        (frames[:99, :299], 0, 7, 0, torch.float64),
+        (frames.astype(np.float32), 1, 10, 0, torch.float32),
+        (frames.astype(np.float32), 1, 8, 8, torch.float32),
         (frames.astype(np.uint8), 1, 16, 0, torch.float32),
         (frames[:1, :1], 0, 32, 16, torch.float64),
         (scipy.sparse.coo_array(frames), 0, 8, 8, torch.float32),

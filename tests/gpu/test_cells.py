@@ -20,7 +20,7 @@ from rankfold.data.entries.gpu import grouped
 from rankfold.kernels.gpu.runtime import download, upload
 from rankfold.kernels.gpu.tukey import MOST_MARKS, Task, cut_lines
 
-pytestmark = pytest.mark.usefixtures("gpu")
+pytestmark = pytest.mark.usefixtures("gpu", "all_large")
 
 
 @pytest.fixture(autouse=True)
@@ -144,6 +144,8 @@ def test_lines_keep_their_cells_when_the_gram_matrix_is_singular_in_float32():
         ("gaps", (3, 4500), 1),
         ("float32 by columns", (140, 20), 2),
         ("uint8", (20, 300), 0),
+        ("float32 by columns", (144, 32), 2),
+        ("gaps", (16, 272), 2),
         ("gaps", (3, 1100), 12),
         ("sparse", (3, 20), 2),
     ],

@@ -40,5 +40,5 @@ def test_a_thread_has_eight_gathers_of_16_bytes_in_flight(binaries, name, width)
 
 
 def test_a_video_is_read_16_bytes_at_a_time_along_both_axes(binaries):
-    by_frames, by_pixels, _ = (binary for binary in binaries if (binary["name"], binary["width"]) == ("_narrow", 3))
+    by_frames, by_pixels = (binary for binary in binaries if (binary["name"], binary["width"]) == ("_narrow", 3))
     assert min(by_frames["wide_loads"], by_pixels["wide_loads"]) >= 16

@@ -16,7 +16,7 @@ from rankfold.data.cells.protocol import Regression
 from rankfold.data.cells.reading import as_cells
 from rankfold.kernels.gpu.runtime import INTERPRETED, upload
 
-pytestmark = pytest.mark.usefixtures("gpu")
+pytestmark = pytest.mark.usefixtures("gpu", "all_large")
 
 
 @pytest.fixture

@@ -16,13 +16,18 @@ WARP_TILE = 1 << 10
 """The float32 values in one tile of one warp: 32 registers a thread."""
 TILE = 1 << 16 if INTERPRETED else WARP_TILE  # the interpreter's time goes by the number of tiles
 
+_USERS_VIEWS = "matrix", "rows", "cols"
+
 helper = triton.jit
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """Arguments annotated `tl.int64` are sizes of the data, whose values must not each get a compilation."""
-    sizes = [name for name, annotation in function.__annotations__.items() if annotation is tl.int64]
-    return triton.jit(function, do_not_specialize=sizes)
+    """Triton compiles anew for integers that are 1 or multiples of 16, and for unaligned tensors. Here it must not.
+
+    So sizes are annotated `tl.int64`, and only the tensors that may be the user's own views can be unaligned.
+    """
+    plain = [name for name, kind in function.__annotations__.items() if kind is tl.int64 or name in _USERS_VIEWS]
+    return triton.jit(function, do_not_specialize=plain)
 
 
 def launch(function: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4, registers: int | None = None) -> None:
@@ -32,6 +37,11 @@ def launch(function: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4
 def per_tile(each: int, itemsize: int = 4) -> int:
     """How many things of `each` values, a power of two, fit in a tile; at least one."""
     return max(TILE * 4 // itemsize // each, 1)
+
+
+def trimmed(size: int, length: int) -> int:
+    """A tile's side for an axis of this length. Only the interpreter's follows it: a GPU would compile each."""
+    return size if TILE == WARP_TILE else min(size, max(triton.next_power_of_2(length), 16))
 
 
 @helper

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rankfold.kernels.gpu.gather import Chunked, gather_rows, launch_chunks, read_chunks, read_entries, row_sums
-from rankfold.kernels.gpu.jit import helper, kernel, launch, load_rows, per_tile, store_rows
+from rankfold.kernels.gpu.jit import helper, kernel, launch, load_rows, per_tile, store_rows, trimmed
 from rankfold.kernels.gpu.runtime import compiled_width, empty, zeros
 from rankfold.kernels.gpu.tukey import (
     BINS,
@@ -32,15 +32,13 @@ def dense_sums(matrix: Tensor, task: Task, factor: Tensor, direction: Tensor | N
     (n_lines, n_places), width = matrix.shape, basis.shape[1]
     lanes = triton.next_power_of_2(width)
     room = per_tile(max(lanes // 4, 1), basis.itemsize)  # half a tile for each of eight warps
-    side_by_side = matrix.stride(0) < matrix.stride(1)  # then a tile needs many lines to use whole cache sectors
-    most_lines, most_places = map(triton.next_power_of_2, matrix.shape)
-    step = min(room // min(room, most_lines, 32 if side_by_side else 4), most_places)
-    block = min(room // step, most_lines)
+    side = 1 << (room.bit_length() // 2)  # a nearly square tile uses whole cache sectors in either layout
+    block, step = trimmed(side, n_lines), trimmed(room // side, n_places)
     blocks = triton.cdiv(n_lines, block)
     spans, span = cut_lines(n_places, blocks, step, MOST_MARKS)
     outputs = _outputs(spans * n_lines, basis, direction)
     operands = task.line_gain, task.place_gain, basis, own, given, *outputs
-    sizes = n_lines, n_places, span, direction is not None, width, lanes, block, step
+    sizes = n_lines, n_places, span, int(direction is not None), width, lanes, block, step
     launch(_dense, (blocks * spans,), matrix, *matrix.stride(), *operands, *sizes, warps=8)
     return _by_columns(task, *(part.view(spans, n_lines, part.shape[1]).sum(0, dtype=part.dtype) for part in outputs))
 
@@ -49,14 +47,14 @@ def sparse_sums(entries: Chunked, task: Task, factor: Tensor, direction: Tensor 
     """Of lines of stored entries."""
     basis, own, given = _by_rows(task, factor, direction)
     outputs = _outputs(len(entries.chunks), basis, direction)
-    operands = entries.values, task.line_gain, task.place_gain, given, *outputs, direction is not None
+    operands = entries.values, task.line_gain, task.place_gain, given, *outputs, int(direction is not None)
     launch_chunks(_sparse, entries, own, basis, *operands, tiles=2)
     return _by_columns(task, *(row_sums(entries, part) if part.numel() else part for part in outputs))
 
 
 def _by_rows(task: Task, factor: Tensor, direction: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     def padded(matrix: Tensor) -> Tensor:
-        wider = zeros(matrix.shape[1], compiled_width(max(len(task.basis), 8)), dtype=task.dtype)
+        wider = zeros(matrix.shape[1], compiled_width(max(len(task.basis), 16)), dtype=task.dtype)
         wider[:, : len(matrix)] = matrix.T
         return wider
 
@@ -76,19 +74,16 @@ def _by_columns(task: Task, totals: Tensor, gradients: Tensor, below: Tensor) ->
 
 @helper
 def _add_tile(
-    running: tl.tuple, cells: tl.tensor, basis: tl.tensor, z: tl.tensor, d: tl.tensor, BENDS: tl.constexpr
+    running: tl.tuple, cells: tl.tensor, basis: tl.tensor, z: tl.tensor, d: tl.tensor, bends: tl.tensor
 ) -> tl.tuple:
     """`cells` is lines × places; the basis, z and d broadcast to lines × places × lanes."""
     weights, squares, energy, gradients, planes = running
     r, w, mark = weighed(cells, tl.sum(basis * z, 2))
-    if BENDS:
-        gradients += (w * tl.sum(basis * d, 2))[:, :, None] * basis
-    else:
-        score = w * r
-        gradients += score[:, :, None] * basis
-        weights, squares, energy = weights + w, squares + score * r, energy + score * score
-        planes = add_marks(planes, (mark,))
-    return weights, squares, energy, gradients, planes
+    score = w * r
+    if bends != 0:
+        score = w * tl.sum(basis * d, 2)
+    gradients += score[:, :, None] * basis
+    return weights + w, squares + score * r, energy + score * score, gradients, add_marks(planes, (mark,))
 
 
 @helper
@@ -103,13 +98,13 @@ def _store(
     outputs: tl.tuple,
     slots: tl.tensor,
     live: tl.tensor,
-    BENDS: tl.constexpr,
+    bends: tl.tensor,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     totals, gradients, below = outputs
     store_rows(gradients, slots, live, tl.sum(running[3], 1), WIDTH, LANES)
-    if not BENDS:
+    if bends == 0:
         for which in tl.static_range(TOTALS):
             tl.store(totals + TOTALS * slots + which, tl.sum(running[which], 1), live)
         store_histogram(running[4], below + BINS * slots, 1, live)
@@ -118,8 +113,8 @@ def _store(
 @kernel
 def _dense(
     matrix: tl.tensor,
-    line_stride: tl.tensor,
-    place_stride: tl.tensor,
+    line_stride: tl.int64,
+    place_stride: tl.int64,
     line_gain: tl.tensor,
     place_gain: tl.tensor,
     basis: tl.tensor,
@@ -131,7 +126,7 @@ def _dense(
     n_lines: tl.int64,
     n_places: tl.int64,
     span: tl.int64,
-    BENDS: tl.constexpr,
+    bends: tl.int64,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -147,8 +142,8 @@ def _dense(
         live = exists[:, None] & (places < n_places)
         values = tl.load(matrix + lines[:, None] * line_stride + places * place_stride, live, 0)
         cells = values.to(gain.dtype) * gain * tl.load(place_gain + places, places < n_places, float("nan"))
-        running = _add_tile(running, cells, gather_rows(basis, tl.where(live, places, -1), WIDTH, LANES), z, d, BENDS)
-    _store(running, (totals, gradients, below), part * n_lines + lines, exists, BENDS, WIDTH, LANES)
+        running = _add_tile(running, cells, gather_rows(basis, tl.where(live, places, -1), WIDTH, LANES), z, d, bends)
+    _store(running, (totals, gradients, below), part * n_lines + lines, exists, bends, WIDTH, LANES)
 
 
 @kernel
@@ -164,7 +159,7 @@ def _sparse(
     totals: tl.tensor,
     gradients: tl.tensor,
     below: tl.tensor,
-    BENDS: tl.constexpr,
+    bends: tl.int64,
     count: tl.int64,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
@@ -180,5 +175,5 @@ def _sparse(
         places, ahead = ahead, read_entries(index, first, length, done + STEP, -1, STEP)
         cells = read_entries(values, first, length, done, 0.0, STEP).to(gain.dtype) * gain
         cells *= tl.load(place_gain + places, places >= 0, float("nan"))
-        running = _add_tile(running, cells, gather_rows(basis, places, WIDTH, LANES), z, d, BENDS)
-    _store(running, (totals, gradients, below), slots, length > 0, BENDS, WIDTH, LANES)
+        running = _add_tile(running, cells, gather_rows(basis, places, WIDTH, LANES), z, d, bends)
+    _store(running, (totals, gradients, below), slots, length > 0, bends, WIDTH, LANES)
