@@ -432,3 +432,8 @@ def test_frames_keep_their_labels_flags_gaps_and_bounds(frame):
         assert_array_equal(cleaned[name].to_numpy(), table[name].to_numpy())
     assert cleaned["m1"][5] == pytest.approx(2 * size[5], abs=0.02)
     assert 0 <= cleaned["m7"][0] < 0.05
+
+
+def test_a_block_of_repeated_lines_is_seen_before_the_cutoffs_close_on_it():
+    problems = (sign_problem(100, 3, 0.1, kappa, seed)[1] for kappa in (20, 1000) for seed in range(5))
+    assert np.median([rf.robust_pca(Y).n_iter for Y in problems]) < 25

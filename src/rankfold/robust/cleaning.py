@@ -79,8 +79,9 @@ class Cleaner:
         normal = model.limit / model.noise * noise
         # What moves in a video looks like a long tail too, so only a table's limits may follow one this far.
         model = replace(model, limit=np.maximum(normal / model.unit, model.tail.clip(max=_LONGEST_TAIL)))
-        endless = np.full((2, len(noise)), np.inf)
-        cleaner = cls(model, marginals, scale, normal, endless, nearest_columns(model.whitened, model.noise))
+        is_normal = ~has_long_tail(marginals) & (scale.bend == 0) & (marginals.resolution == 0)  # its limit serves
+        reach = reaches(values, marginals, ~is_normal & (np.maximum(noise, marginals.step) > _UNPREDICTED * model.unit))
+        cleaner = cls(model, marginals, scale, normal, reach, nearest_columns(model.whitened, model.noise))
         cleaner = cleaner._refined(values, cells, rows, fit, noise)
         model = replace(model, limit=threshold * model.limit)
         return replace(cleaner, model=model, tail=threshold * cleaner.tail, reach=threshold * cleaner.reach), fit
@@ -113,34 +114,34 @@ class Cleaner:
         for at, lines, column in observed_columns(values, is_skewed & ~is_unpredicted):
             far_noise = scale.far_noise(column, fit.left[lines] @ fit.right[at], at)
             noise[at] = np.clip(far_noise, noise[at], _MOST_GROWTH * noise[at])
-        is_long = has_long_tail(self.marginals)
-        is_normal = ~is_long & (scale.bend == 0) & (self.marginals.resolution == 0)  # and so its limit serves
-        self = replace(self, reach=reaches(values, self.marginals, is_unpredicted & ~is_normal))
         tail, misfit = deviations * noise, np.abs(scale.residuals(given, fitted, deviants.cols))
         in_tail = ~np.isin(reasons, (Reason.EPISODE, Reason.ROW)) & (given != self.marginals.mass[deviants.cols])
-        in_tail &= ~self._is_stray(given, fitted, deviants.cols)
-        for at in np.intersect1d(deviants.cols, np.flatnonzero(is_unpredicted & is_long)):
+        in_tail &= ~(is_stray := self._is_stray(given, fitted, deviants.cols))
+        for at in np.intersect1d(deviants.cols, np.flatnonzero(is_unpredicted & has_long_tail(self.marginals))):
             sizes = misfit[in_tail & (deviants.cols == at)] / noise[at]
             tail[at] = max(tail[at], noise[at] * tail_limit(sizes, int(self.marginals.n_values[at])))
-        tail[is_unpredicted & self.marginals.is_intermittent(cells.counts[1])] = np.inf
-        self = replace(self, tail=tail)
-        deviants, given, fitted = self._deviants(values, cells, rows)
-        wrong = (self._reasons(deviants, given, fitted) == Reason.ERROR) & deviants.is_outlier
+        tail[np.isfinite(self.reach[0]) & self.marginals.is_intermittent(cells.counts[1])] = np.inf
+        wrong = (reasons == Reason.ERROR) & deviants.is_outlier & (is_stray | (misfit > tail[deviants.cols]))
         bounds = _bounds(values, self.marginals, deviants.rows[wrong], deviants.cols[wrong], given[wrong])
-        return replace(self, groups=Groups.of(deviants.without(in_episodes(deviants))), bounds=bounds)
+        return replace(self, tail=tail, groups=Groups.of(deviants.without(in_episodes(deviants))), bounds=bounds)
 
     def _deviants(self, values: Values, cells: Cells, rows: Folded) -> tuple[Deviants, Array, Array]:
         """With their values and their fit. Those beyond their column's reach are among them."""
         model, left, centre = self.model, on_host(rows.left), self.marginals.centre
-        marks = replace(model, limit=model.limit / 2).outliers(cells, rows).astype(bool)
+        found = replace(model, limit=model.limit / 2).outliers(cells, rows).tocoo()
+        row, col = (part.astype(int) for part in found.coords)
+        given = paired_dots(left, model.loadings, row, col) + found.data
         if (ends := np.isfinite(self.reach)).any():
-            middle, ones = centre + np.diff(np.where(ends, self.reach, 0), axis=0) / 2, np.ones((len(left), 1))
-            marks += cells.outliers((ones, middle.T), (ones[:, 0], self.reach.mean(0))).astype(bool)
-        row, col = (part.astype(int) for part in marks.tocoo().coords)
-        given, fitted = values_at(values, row, col), paired_dots(left, model.loadings, row, col)
-        residuals = given - fitted
+            middle = centre + np.diff(np.where(ends, self.reach, 0), axis=0)[0] / 2
+            ones = np.full(len(left), 1.0, like=rows.left)
+            far = cells.outliers((ones[:, None], middle[:, None]), (ones, self.reach.mean(0))).tocoo()
+            row, col, given = np.r_[row, far.row], np.r_[col, far.col], np.r_[given, middle[far.col] + far.data]
+            once = np.unique(row * len(centre) + col, return_index=True)[1]
+            row, col, given = row[once], col[once], given[once]
+        residuals = given - (fitted := paired_dots(left, model.loadings, row, col))
         is_outlier = np.abs(residuals) > (model.limit * model.unit)[col] * on_host(rows.excuse)[row]
         is_outlier |= self._is_stray(given, fitted, col)
+        given[is_outlier] = values_at(values, row[is_outlier], col[is_outlier])  # to the last bit
         is_outward = np.sign(residuals) * (2 * (given - centre[col]) - residuals) > 0
         return Deviants(cells.shape, row, col, residuals / model.unit[col], is_outlier, is_outward), given, fitted
 

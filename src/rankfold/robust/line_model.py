@@ -26,6 +26,7 @@ EXCUSED_SPREAD = 4.0  # a row noisier than this is itself in error, and its cell
 _FOLD_STAGES = [(0, 6.0), (0, 6.0), (0.25, 5.0), (0.25, 4.0), (0.5, 4.0)]
 _FOLD_STAGES += [(stage / 4, SEARCH_CUTOFF) for stage in (2, 3, 3, 4, 4, 4)] + [(1.0, FINAL_CUTOFF)] * 3
 _EXTRA_PASSES = 20
+_MOST_CLOSING = 10.0  # of a row's cutoff past its own residuals, in one pass
 
 
 class Frame(NamedTuple):
@@ -152,9 +153,10 @@ class RobustRowModel:
         left = cells.on_device(start.mean) if start else np.tile(cells.on_device(self.prior.mean), (cells.shape[0], 1))
         lag = np.zeros(cells.shape[0], like=noise)
         apart = np.sqrt(noise**2 + np.sum(right @ (start or self.prior).covariance * right, 1).clip(0))
+        span, reached = quantile(apart / noise), 0.0
         for stage, cutoff in _FOLD_STAGES:
-            before = lag
-            left, lag = regress(cells, left, cutoff * lag.clip(1), apart ** (1 - stage) * noise**stage)
+            before, reached = lag * max(span ** (stage - reached) / _MOST_CLOSING, 1), stage
+            left, lag = regress(cells, left, cutoff * before.clip(1), apart ** (1 - stage) * noise**stage)
         for _ in range(_EXTRA_PASSES):  # on exact data, a row with many errors may still be closing in
             if not (late := on_host(np.flatnonzero((lag > 1) & (lag < before / 2)))).size:
                 break

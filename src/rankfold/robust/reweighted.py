@@ -50,6 +50,7 @@ _LEAD, _MOST_LEAD = 10.0, 1e5
 _MOST_OFFSET = 100.0  # in units: beyond this a column's mean does not make its residual look smaller
 # After a step off a local minimum: the noise that the cutoffs reopen to, in units, and how far they may close a sweep.
 _REOPENED, _PACE = 0.03, 0.5
+_PROBED_NOISE = 2e-3  # in units: down to here they keep that pace while the rank is sought
 _FEW_LINES = 0.003  # so small a share of an axis hardly bears on the other factor
 _MOST_FAILURES = 2  # steps after which no fewer cells are rejected
 _EXACT_LIMIT, _FINEST = 100.0, 1e-7  # an exact fit's own error has long tails: its limit in deviations, and in units
@@ -181,12 +182,13 @@ class Reweighted:
             self.cols.factor, self.cols.freedom = pilot.cols.factor * units[:, None], pilot.cols.freedom
             noise = np.maximum(pilot.noise * units, _CATCH_UP_NOISE)
         self.cols.probes = self.cols.probes[:, :0]
+        n_steps = 2 if axis == 0 and pilot.level > _CATCH_UP_NOISE ** (2 / 3) else 3  # none steeper than the steepest
         for passes in range(_MOST_CATCH_UP_PASSES):
             if axis == 0:  # a pass over the columns closes their cutoffs by itself
-                self._set_noise(noise ** min(passes / 3, 1))
+                self._set_noise(noise ** min(passes / n_steps, 1))
             gain, turn = self._refit(axis, prior)
             prior = Prior(prior.mean @ turn, turn.T @ prior.covariance @ turn)
-            if passes >= 3 and (axis == 0 or gain < 3e-3 * self.energy or self.level < _CATCH_UP_NOISE):
+            if passes >= n_steps and (axis == 0 or gain < 3e-3 * self.energy or self.level < _CATCH_UP_NOISE):
                 break
         if pilot.finishing and pilot.level > _CATCH_UP_NOISE:
             self._finish()
@@ -231,7 +233,10 @@ class Reweighted:
                 self.lag = row_noise(refit.median, own.counts)
                 self._set_row_spread()
             else:
-                self._set_noise(np.maximum(self._column_noise(refit.median), self.pace * self.noise))
+                # Cutoffs that closed at once could shut out a block of cells before the probes had seen it.
+                is_probing = other.probes.size and self.rank and self.level > _PROBED_NOISE
+                held = _PACE * self.noise.clip(max=1) if is_probing else self.pace * self.noise
+                self._set_noise(np.maximum(self._column_noise(refit.median), held))
         return float(refit.gain @ scale**-2), frame.to_own
 
     def _column_noise(self, medians: Array) -> Array:
@@ -266,10 +271,13 @@ class Reweighted:
     def _steer(self) -> None:
         """Once progress at this rank slows, add what the probes have found; once it ends, go on to the finish."""
         age = len(self.trail)
-        slowed = age > 1 and self.movement < 0.3 and np.abs(self.trail[-2] - self.trail[-1]).max() < 0.3
+        slowed = age > 1 and self.movement < 0.3
         settled = age > 3 and (self.trail[-4] - self.trail[-1]).max() < 0.03
         searching = self.cols.probes.size > 0 and np.mean(self.noise < 1.01 * self.floor) < 0.9
-        if searching and (slowed or settled) and self._grow(settled):
+        if not searching and age > 1 and self.movement < 0.01:
+            settled |= (self.trail[-2] - self.trail[-1]).max() < 0.03
+        closing = not settled and slowed and np.abs(self.trail[-2] - self.trail[-1]).max() >= 0.3
+        if searching and (slowed or settled) and self._grow(settled, closing):
             return
         if settled and (age >= _PROBE_SWEEPS or not searching):
             self._finish()
@@ -352,7 +360,7 @@ class Reweighted:
             self.rows.factor = turned(self.rows.factor, right.T @ vt[kept].T / sizes[kept])
             self.cols.factor = turned(self.cols.factor, left.T @ u[:, kept])
 
-    def _grow(self, settled: bool) -> bool:
+    def _grow(self, settled: bool, closing: bool) -> bool:
         rows, cols = self.rows, self.cols
         spent, found = parameters(rows, cols), probed_directions(rows, cols, self.energy, self.n_live / self.n_observed)
         if self.rank > _BLOATED_RANK:  # the spectrum of a high rank is flat, and what is left of it nearly so
@@ -372,9 +380,11 @@ class Reweighted:
             if useful.any():  # a costly rank whose last directions barely beat chance has no end to be seen
                 is_costly = is_high and spent > self.n_observed / 5
                 self.unresolved = is_costly and found.share[0] < 1.5 * found.chance and self.tail_mass < _SHORT_TAIL
+        beats_noise = found.share * self.energy > found.chance * _NORMAL_ENERGY * self.n_observed
         if self.waiting:  # a few lines that are wrong throughout then hold most of the energy, yet are only noise
-            beats_noise = found.share * self.energy > found.chance * _NORMAL_ENERGY * self.n_observed
             useful &= beats_noise | (found.cover > 0.05)
+        if closing:  # the cutoffs are still too wide to keep errors out, or to put the columns' noise on one scale
+            useful &= beats_noise & (found.cover > 0.05) & (found.share > 0.5)
         useful &= found.sizes > 0.6 * found.sizes[0]  # weaker ones may be mere echoes of the threshold
         useful &= np.cumsum(useful) <= self.ceiling - self.rank
         if not useful.any():

@@ -117,8 +117,9 @@ class GpuDenseCells(GpuCells):
                 raise infinity_error(name, block.start + row, col)
             missing = matrix[block].isnan()
             gaps[0][block], gaps[1] = missing.sum(1), gaps[1] + missing.sum(0)
-        self.counts = self.shape[1] - download(gaps[0]), self.shape[0] - download(gaps[1])
-        self._has_gaps = bool((self.counts[1] < self.shape[0]).any())
+        self._has_gaps = bool(gaps[1].any())
+        by_row, by_col = (download(part) if self._has_gaps else np.zeros(len(part), int) for part in gaps)
+        self.counts = self.shape[1] - by_row, self.shape[0] - by_col
 
     def dense(self) -> DeviceArray:
         return wrapped(self._matrix if self._matrix.is_floating_point() else self._matrix.float())
@@ -147,7 +148,7 @@ class GpuDenseCells(GpuCells):
             residual = torch.addmm(self._matrix[block].double(), left[block], right.T, alpha=-1)
             beyond = residual.abs() > by_row[block, None] * by_col
             rows, cols = beyond.nonzero(as_tuple=True)
-            yield beyond.sum(1), cols.int(), residual[rows, cols]
+            yield beyond.sum(1, dtype=torch.int32), cols.int(), residual[rows, cols]
 
 
 class GpuSparseCells(GpuCells):

@@ -3,6 +3,7 @@
 import math
 import threading
 from abc import ABC, abstractmethod
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -149,9 +150,9 @@ class DenseCells(HostCells):
         self._across = [self.shape[1 - axis] <= (_SHORT if axis == stored else _CACHED) for axis in (0, 1)]
         self._blocks = [self._cut(axis) for axis in (0, 1)]
         self.counts = np.full(len(matrix), len(matrix.T)), np.full(len(matrix.T), len(matrix))
-        for block in self._blocks[stored] if matrix.dtype.kind == "f" else ():
-            if (finite := np.isfinite(part := self._views[stored][block])).all():
-                continue
+        blocks, view = self._blocks[stored] if matrix.dtype.kind == "f" else [], self._views[stored]
+        for block in compress(blocks, map_blocks(lambda block: not np.isfinite(view[block]).all(), blocks)):
+            finite = np.isfinite(part := view[block])
             if np.isinf(part).any():
                 position = np.argwhere(np.isinf(part))[0] + (block.start, 0)
                 raise infinity_error(name, *position[:: -1 if stored else 1])

@@ -133,7 +133,6 @@ def _narrow(
         n_lines, n_places, span = n_lines // 16 * 16, n_places // 16 * 16, span // 16 * 16
         line_stride = 1 if ALIGNED == 0 else line_stride // 16 * 16
         place_stride = 1 if ALIGNED == 1 else place_stride // 16 * 16
-        matrix = (matrix.to(tl.int64) // 16 * 16).to(matrix.dtype)
     part, lines = span_and_lines(n_lines, BLOCK)
     exists = lines < n_lines
     z, gain = _load_each(factor, n_lines, lines[:, None], RANK), tl.load(line_gain + lines, exists, 0.0)[:, None]
@@ -145,7 +144,10 @@ def _narrow(
         for tile in tl.static_range(_AT_ONCE):
             places = (part * span + done + tile * STEP + tl.arange(0, STEP))[None, :]
             live = places < n_places
-            values = tl.load(matrix + lines[:, None] * line_stride + places * place_stride, exists[:, None] & live, 0)
+            at = matrix + lines[:, None] * line_stride + places * place_stride
+            if ALIGNED >= 0:
+                at = tl.multiple_of(at, (16, 1) if ALIGNED == 0 else (1, 16))
+            values = tl.load(at, exists[:, None] & live, 0)
             cells = values.to(gain.dtype) * gain * tl.load(place_gain + places, live, float("nan"))
             loadings, fitted = _load_each(basis, n_places, places, WIDTH), zero
             for column in tl.static_range(RANK):

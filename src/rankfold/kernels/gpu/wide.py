@@ -48,7 +48,7 @@ def sparse_sums(entries: Chunked, task: Task, factor: Tensor, direction: Tensor 
     basis, own, given = _by_rows(task, factor, direction)
     outputs = _outputs(len(entries.chunks), basis, direction)
     operands = entries.values, task.line_gain, task.place_gain, given, *outputs, int(direction is not None)
-    launch_chunks(_sparse, entries, own, basis, *operands, tiles=2)
+    launch_chunks(_sparse, entries, own, basis, *operands, tiles=4)
     return _by_columns(task, *(row_sums(entries, part) if part.numel() else part for part in outputs))
 
 
