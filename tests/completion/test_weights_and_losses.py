@@ -138,6 +138,22 @@ def test_few_answers_a_row_show_their_directions_and_the_intervals_hold(per_row,
     assert 0.83 < np.mean((low <= chance[gaps]) & (chance[gaps] <= high)) < 0.96
 
 
+def test_large_counts_in_a_band_are_recovered_far_from_it():
+    rng, (rows, cols) = np.random.default_rng(0), np.indices((240, 240))
+    logs = 6 + rng.standard_normal((240, 2)) @ rng.standard_normal((2, 240)) / 2
+    fit = rf.complete(np.where(abs(rows - cols) < 25, rng.poisson(np.exp(logs)), np.nan), loss="poisson")
+    assert np.std(np.log(fit.to_dense()) - logs) < 0.15
+
+
+def test_a_heavy_weight_does_not_stand_in_for_missing_entries():
+    rng = np.random.default_rng(0)
+    X, weights = given(M + 0.1 * rng.standard_normal(M.shape)), np.ones(M.shape)
+    X[:40], weights[:40] = np.nan, 30
+    X[range(40), range(40)] = M.diagonal()[:40]
+    low, high = rf.complete(X, weights=weights).interval(*np.indices((40, 200)))
+    assert np.mean((low <= M[:40]) & (M[:40] <= high)) > 0.8
+
+
 def test_coin_flips_show_no_pattern():
     fit = rf.complete(given(np.random.default_rng(1).random(M.shape) < 0.5), loss="logistic")
     assert np.std(fit.to_dense()) < 0.04

@@ -8,13 +8,15 @@ import numpy as np
 
 from rankfold.completion.automatic import Automatic
 from rankfold.completion.checkpoint import Checkpoint, solve_resumably
-from rankfold.completion.identifiability import is_clustered
+from rankfold.completion.identifiability import is_close, is_clustered
 from rankfold.completion.learned_damping import NO_ASSUMPTIONS, Assumptions
 from rankfold.completion.multistart import Restarts
 from rankfold.completion.noise_levels import NoiseLevels
 from rankfold.completion.occupied import solve_occupied
 from rankfold.core.fit import Fit, solve
-from rankfold.core.loop import Estimate, Limits
+from rankfold.core.likelihoods import Poisson
+from rankfold.core.loop import Estimate, Limits, StopReason
+from rankfold.core.multistart import SweepBudget
 from rankfold.core.starts import given_start
 from rankfold.data.entries.observed import ObservedEntries, ResidentEntries, as_entries
 
@@ -38,7 +40,9 @@ class DefaultMethod(NamedTuple):
         self, entries: ObservedEntries, limits: Limits, init: Any, checkpoint: Checkpoint | None = None
     ) -> Fit:
         if not isinstance(entries, ResidentEntries) or self.assumptions.likelihood:
-            return self.run(entries, limits, init, checkpoint)
+            fit = self.run(entries, limits, init, checkpoint)
+            is_counts = isinstance(fit.likelihood, Poisson) and isinstance(entries, ResidentEntries)
+            return self._without_seams(entries, limits, fit) if is_counts and fit.converged else fit
         restarts = Restarts(self.run, entries, limits, self.rng)
         levels = NoiseLevels(self.run, entries, limits, self.rank or self.max_rank, self.assumptions, self.rng)
         first_limits = limits if checkpoint else levels.watching(restarts.first_limits)  # a checkpoint ends with it
@@ -51,6 +55,18 @@ class DefaultMethod(NamedTuple):
             assert isinstance(scaled, ResidentEntries)
             fit = Restarts(self.run, scaled, limits, self.rng).checked(fit)
         return scaling.undone(fit)
+
+    def _without_seams(self, entries: ResidentEntries, limits: Limits, first: Fit) -> Fit:
+        """Large counts in bands or blocks start again from a fit to their logs, which has the checks that these need."""
+        if not (is_close(first.noise, np.log(entries.sample + 0.5)) and is_clustered(entries)):
+            return first
+        triplets, plain = entries.triplets(), self._replace(assumptions=NO_ASSUMPTIONS)
+        logs, fit, reason = as_entries(triplets._replace(values=np.log(triplets.values + 0.5))), first, None
+        with SweepBudget(first, limits) as budget:
+            start = budget.run(partial(plain.fit, logs))
+            fit = budget.run(lambda left: self.run(entries, left, start))
+            reason = start.stop_reason if start.stop_reason is StopReason.UNDERDETERMINED else None
+        return budget.result(fit, reason)
 
     def run(
         self, entries: ObservedEntries, limits: Limits, init: Any = None, checkpoint: Checkpoint | None = None

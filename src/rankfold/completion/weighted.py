@@ -25,7 +25,7 @@ from rankfold.schema.containers import frame_values
 LOSSES = "squared", *LIKELIHOODS
 _LEAST_WEIGHT = 1e-20  # as a share of the greatest, so that sums of weights fit in float32
 _MOST_TRIALS = 1e12
-_DISPERSION_SAMPLE = 20_000  # entries
+_SAMPLE = 20_000  # entries
 _FAINTEST = 0.05  # of the entries; they may have been meant to count for nothing, and do not set the typical noise
 
 
@@ -43,7 +43,24 @@ class Weighted(NamedTuple):
             return fit
         gain = self.mean / self.typical
         totals = fit.totals and (gain * fit.totals[0], gain * fit.totals[1])
-        return replace(fit, noise=fit.noise * gain**0.5, totals=totals, weight=self.typical)
+        fit = replace(fit, noise=fit.noise * gain**0.5, totals=totals, weight=self.typical)
+        if fit.likelihood or not (fit.noise and isinstance(self.entries, ResidentEntries)):
+            return fit
+        assert self.entries.weights is not None
+        weights = self.entries.weights * (gain / self.entries.weights.mean(dtype=float))
+        return replace(fit, totals=_useful_totals(fit, self.entries.triplets(), weights))
+
+
+def _useful_totals(fit: Fit, entries: Triplets, weights: Array) -> tuple[Array, Array]:
+    """Weight is of no use to an entry whose noise is already below what is not known of its row and column."""
+    sample = entries.take(one_in(1 + len(weights) // _SAMPLE, len(weights)))
+    unknown = np.mean((fit.posterior.deviation(sample.rows, sample.cols, np.inf) / fit.noise) ** 2)
+    uses = 1 / (1 + unknown * weights)
+    by_row, by_col = (
+        counts * np.bincount(lines, uses * weights, len(counts)) / np.bincount(lines, uses, len(counts)).clip(1e-300)
+        for lines, counts in zip(entries[:2], fit.counts or (), strict=True)
+    )
+    return by_row, by_col
 
 
 class _RelativeShards:
@@ -92,7 +109,7 @@ def weighted(entries: ObservedEntries, weights: Any, loss: str) -> Weighted:
         likelihood = kind.around(triplets.values)
     dispersion = None
     if isinstance(likelihood, Poisson):
-        chosen = one_in(1 + len(triplets.values) // _DISPERSION_SAMPLE, len(triplets.values))
+        chosen = one_in(1 + len(triplets.values) // _SAMPLE, len(triplets.values))
         dispersion = partial(_dispersion, triplets.take(chosen), np.ones(1) if weights is None else weights[chosen])
     return Weighted(entries, likelihood, typical, mean, dispersion)
 

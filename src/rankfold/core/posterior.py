@@ -4,7 +4,7 @@ A row of one factor has prior N(μ, Σ) and n entries with noise σ. Taking the 
 have their count-weighted Gram matrix G, its covariance is (Σ⁻¹ + n G/τ²)⁻¹. In the basis that makes Σ the identity and
 G diagonal this is one number per direction, so a cell's variance costs O(k). τ² is σ² plus the row's own typical
 variance: by the Marchenko–Pastur law, that allows for n random rows being less informative than n G. Factors are real.
-With weights, their sums take the place of counts.
+With weights, σ² is divided by the row's mean weight: heavy entries are more exact, but no more in number.
 """
 
 from functools import cached_property
@@ -101,16 +101,17 @@ class SidePosterior:
     @cached_property
     def variances(self) -> Array:
         """Of each row, along each column of `basis`."""
-        # Sums of weights are rounded to 11 bits, so that like counts they have few distinct values.
-        fractions, exponents = np.frexp(self._totals)
-        rounded = np.ldexp(fractions.astype(np.float16).astype(float), exponents)
-        totals, which = np.unique(rounded if self._totals.dtype.kind == "f" else self._totals, return_inverse=True)
-        information = totals[:, None] * self.energy
-        spread = np.full((len(totals), 1), self.noise_variance + self.energy.sum())
+        # Mean weights are rounded to 5 bits, so that rows fall into few kinds.
+        fractions, exponents = np.frexp(np.where(self.counts > 0, self._totals / self.counts.clip(1), 1).clip(_EXACT))
+        weights = np.ldexp(np.round(32 * fractions) / 32, exponents)
+        kinds = self.counts if self._totals is self.counts else self.counts + 1j * weights
+        _, first, which = np.unique(kinds, return_index=True, return_inverse=True)
+        information, noise = self.counts[first, None] * self.energy, self.noise_variance / weights[first]
+        spread = noise[:, None] + self.energy.sum()
         for _ in range(_NEWTON_STEPS):  # τ² = σ² + Σ energy · unexplained, from above
             unexplained = spread / (information + spread)
             slope = (unexplained * (1 - unexplained)) @ self.energy / spread[:, 0]
-            spread = ((self.noise_variance + unexplained**2 @ self.energy) / (1 - slope).clip(_EXACT))[:, None]
+            spread = ((noise + unexplained**2 @ self.energy) / (1 - slope).clip(_EXACT))[:, None]
         return (spread / (information + spread))[which]
 
     def fold_in(self, positions: Array, values: Array) -> Array:
