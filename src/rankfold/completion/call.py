@@ -101,6 +101,7 @@ def complete(
         raise InputError(f"method={method!r} is plain least squares. For weights or a loss, use method='auto'.")
     resumable = as_checkpoint(checkpoint, random_state)
     request = CompletionRequest(method, rank, max_rank, loss, max_iter, tol, callback, rng, resumable, published)
+    request = request._replace(as_from_shards=False)
     with using_threads(n_threads), using_device(device, X):
         if method in ("scaled_sgd", "varpro") and on_gpu():
             raise InputError(f"method={method!r} needs device='cpu'. On a GPU, use 'auto'.")
@@ -147,6 +148,8 @@ class CompletionRequest(NamedTuple):
     checkpoint: Checkpoint | None
     published: dict[str, Any]
     features: tuple[Array | None, Array | None] = None, None
+    as_from_shards: bool = True
+    """Whether the result must not depend on where the entries are, and so on any one entry's weight."""
 
     def limits(self, tol: float) -> Limits:
         return Limits(max_iter=MAX_ITER if self.max_iter is None else self.max_iter, tol=tol, callback=self.callback)
@@ -165,7 +168,8 @@ class CompletionRequest(NamedTuple):
                 default.first_look(data.entries, replace(limits, max_iter=min(sweeps, limits.max_iter)), init)
             )
         if method == "auto":
-            fit = data.restated(default.fit(data.entries, limits, init, self.checkpoint))
+            fit = default.fit(data.entries, limits, init, self.checkpoint)
+            fit = data.restated(fit) if self.as_from_shards else data.tempered(fit)
         else:
             assert isinstance(entries, ResidentEntries)
             if method == "varpro":

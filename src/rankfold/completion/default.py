@@ -57,7 +57,7 @@ class DefaultMethod(NamedTuple):
         return scaling.undone(fit)
 
     def _without_seams(self, entries: ResidentEntries, limits: Limits, first: Fit) -> Fit:
-        """Large counts in bands or blocks start again from a fit to their logs, which has the checks that these need."""
+        """Large counts in bands or blocks start again from a fit to their logs, which has the checks these need."""
         if not (is_close(first.noise, np.log(entries.sample + 0.5)) and is_clustered(entries)):
             return first
         triplets, plain = entries.triplets(), self._replace(assumptions=NO_ASSUMPTIONS)

@@ -43,24 +43,23 @@ class Weighted(NamedTuple):
             return fit
         gain = self.mean / self.typical
         totals = fit.totals and (gain * fit.totals[0], gain * fit.totals[1])
-        fit = replace(fit, noise=fit.noise * gain**0.5, totals=totals, weight=self.typical)
-        if fit.likelihood or not (fit.noise and isinstance(self.entries, ResidentEntries)):
+        return replace(fit, noise=fit.noise * gain**0.5, totals=totals, weight=self.typical)
+
+    def tempered(self, fit: Fit) -> Fit:
+        """Restated, with totals that count no weight past where an entry's noise is below what is not known of it."""
+        fit = self.restated(fit)
+        if fit.likelihood or not (isinstance(self.entries, ResidentEntries) and fit.totals and fit.noise):
             return fit
         assert self.entries.weights is not None
-        weights = self.entries.weights * (gain / self.entries.weights.mean(dtype=float))
-        return replace(fit, totals=_useful_totals(fit, self.entries.triplets(), weights))
-
-
-def _useful_totals(fit: Fit, entries: Triplets, weights: Array) -> tuple[Array, Array]:
-    """Weight is of no use to an entry whose noise is already below what is not known of its row and column."""
-    sample = entries.take(one_in(1 + len(weights) // _SAMPLE, len(weights)))
-    unknown = np.mean((fit.posterior.deviation(sample.rows, sample.cols, np.inf) / fit.noise) ** 2)
-    uses = 1 / (1 + unknown * weights)
-    by_row, by_col = (
-        counts * np.bincount(lines, uses * weights, len(counts)) / np.bincount(lines, uses, len(counts)).clip(1e-300)
-        for lines, counts in zip(entries[:2], fit.counts or (), strict=True)
-    )
-    return by_row, by_col
+        entries, weights = self.entries.triplets(), self.entries.weights
+        weights = weights * (self.mean / self.typical / weights.mean(dtype=float))
+        sample = entries.take(one_in(1 + len(weights) // _SAMPLE, len(weights)))
+        uses = 1 / (1 + weights * np.mean((fit.posterior.deviation(sample.rows, sample.cols, np.inf) / fit.noise) ** 2))
+        by_row, by_col = (
+            n * np.bincount(lines, uses * weights, len(n)) / np.bincount(lines, uses, len(n)).clip(1e-300)
+            for lines, n in zip(entries[:2], fit.counts or (), strict=True)
+        )
+        return replace(fit, totals=(by_row, by_col))
 
 
 class _RelativeShards:
