@@ -41,8 +41,9 @@ class DefaultMethod(NamedTuple):
     ) -> Fit:
         if not isinstance(entries, ResidentEntries) or self.assumptions.likelihood:
             fit = self.run(entries, limits, init, checkpoint)
-            is_counts = isinstance(fit.likelihood, Poisson) and isinstance(entries, ResidentEntries)
-            return self._without_seams(entries, limits, fit) if is_counts and fit.converged else fit
+            if isinstance(fit.likelihood, Poisson) and isinstance(entries, ResidentEntries) and fit.converged:
+                return self._without_seams(entries, limits, fit)
+            return fit
         restarts = Restarts(self.run, entries, limits, self.rng)
         levels = NoiseLevels(self.run, entries, limits, self.rank or self.max_rank, self.assumptions, self.rng)
         first_limits = limits if checkpoint else levels.watching(restarts.first_limits)  # a checkpoint ends with it
