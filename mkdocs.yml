@@ -21,6 +21,8 @@ nav:
   - Gallery: gallery.md
   - Guides:
       - Completing a matrix: completion.md
+      - Weights, yes/no and counts: losses.md
+      - Arrays and complex entries: arrays.md
       - Filling tables: tables.md
       - Kinds of column: columns.md
       - Files and fill: files.md

@@ -39,8 +39,8 @@ def race(folder, full):
             seconds, filled = timed(work, repeats)
             return float(np.linalg.norm((filled - truth)[hidden]) / np.linalg.norm(truth[hidden])), seconds
 
-        ours = scored(lambda X=X: rf.complete(X).to_dense(), 2)
-        theirs = min(scored(partial(tensorly_cp, X, *choice), 1) for choice in grid)
+        ours = scored(lambda X=X: rf.complete(X).to_dense(), 3)
+        theirs = min(scored(partial(tensorly_cp, X, *choice), 1 if X.size > 1e6 else 2) for choice in grid)
         row(name, share, *ours, *theirs, theirs[1] / ours[1])
 
 
