@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from rankfold import ConvergenceWarning
 from rankfold.data.entries.sharded import Shard, ShardedMatrix
+from rankfold.kernels.cpu.neighbours import list_best
 from rankfold.ratings import neighbours
 from rankfold.ratings.interaction_path import fit_interactions
 from rankfold.ratings.interactions import PAIR_DAMPING, InteractionModel, NeighbourTable
@@ -80,6 +81,17 @@ def test_one_user_of_a_large_catalogue_gets_the_list_of_a_batch(model, spread):
         alone = large.best(factors[[user]], own[[user]], 30, own[[user]])
         assert_array_equal(alone[0][0], chosen[user])
         assert_allclose(alone[1][0], scores[user], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("n", [1, 10, 300, 2000])
+def test_the_best_scores_are_found_among_ties_and_negative_ones(n):
+    rng = np.random.default_rng(0)
+    scores = np.float32(rng.normal(np.linspace(-4, 4, 27)[:, None], 1, (27, 2000)))
+    scores[::2] = scores[::2].round()
+    best, chosen = np.empty((27, n), np.float32), np.empty((27, n), np.int32)
+    list_best(scores, np.zeros(28, np.int32), np.empty(0, np.int32), best, chosen)
+    assert_array_equal(best, -np.sort(-scores)[:, :n])
+    assert_array_equal(np.take_along_axis(scores, chosen, 1), best)
 
 
 def test_votes_are_the_slopes_of_each_items_ridge_regression(monkeypatch):

@@ -7,7 +7,7 @@ import numpy as np
 
 from rankfold.base.arrays import Array
 from rankfold.kernels.cpu.jit import helper, kernel
-from rankfold.kernels.cpu.lanes import lane_count, prefetch
+from rankfold.kernels.cpu.lanes import lane_count, load, maximum, prefetch, store, zeros
 from rankfold.kernels.cpu.ranking import NO_ITEM, ROUNDING, replace_least
 
 _STRETCH = 32  # scores that one vector comparison passes over
@@ -167,18 +167,34 @@ def _any_within_reach(votes: Array, lengths: Array, length: float, first: int, l
 @kernel
 def list_best(scores: Array, starts: Array, skipped: Array, best: Array, chosen: Array) -> None:
     """Each user's best items and their scores, in order, ending in `NO_ITEM`. Skipped items' `scores` become -inf."""
+    peaks = np.empty(scores.shape[1], np.float32)
     for user in range(len(scores)):
         row = scores[user]
         for entry in range(starts[user], starts[user + 1]):
             row[skipped[entry]] = -np.inf
+        floor = _floor(row, best.shape[1], peaks)
         for at in range(best.shape[1]):
-            best[user, at], chosen[user, at] = -np.inf, NO_ITEM
+            best[user, at], chosen[user, at] = floor, NO_ITEM
         for first in range(0, len(row), _STRETCH):
             if first + _STRETCH > len(row) or _any_above(row, first, best[user, 0]):
                 for item in range(first, min(first + _STRETCH, len(row))):
                     if row[item] > best[user, 0]:
                         replace_least(best, chosen, user, row[item], item)
         _sort(best[user], chosen[user])
+
+
+@helper
+def _floor(row: Array, n: int, peaks: Array) -> float:
+    """A score that at least `n` exceed, and few more, from the peaks of groups. It spares a heap most of its work."""
+    span, length = lane_count(row) * max(1, min(_STRETCH, len(row) // (4 * n))), 0
+    for first in range(0, len(row) - span + 1, span):
+        peak = zeros(row)
+        for at in range(first, first + span, lane_count(row)):
+            peak = maximum(load(row, at), peak)
+        store(peaks, length, peak)
+        length += lane_count(row)
+    least = float(_cut(peaks[:length], n)[0])
+    return least * (1 - ROUNDING) if least > 1e-30 else -np.inf
 
 
 @helper
