@@ -152,6 +152,18 @@ def test_a_user_with_no_history_gets_popular_items():
     assert set(model.best(model.fold_in(np.empty(0, int), np.empty(0))[None], None, 4, None)[0][0]) == {0, 1, 2, 3}
 
 
+def test_a_log_with_no_tastes_is_listed_about_as_well_as_by_popularity():
+    ours, popular = [], []
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        chances = (0.06 * rng.lognormal(0, 1, 100)).clip(max=0.6)
+        table = (rng.random((100, 100)) < chances) * 1.0
+        model, own = searched(table), split(table)[0]
+        ours.append(chances[model.best(model.fit.left, own, 5, own)[0]].mean())
+        popular.append(chances[np.argsort(-own.sum(0) * (own.toarray() == 0))[:, :5]].mean())
+    assert np.mean(ours) > 0.975 * np.mean(popular)
+
+
 def test_amounts_raise_confidence_in_any_unit(model, met):
     for group in range(3):
         factor = model.fold_in(np.arange(9), np.where(np.arange(9) % 3 == group, 50.0, 1.0))

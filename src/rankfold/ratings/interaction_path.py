@@ -158,13 +158,16 @@ class _ListJudge:
         plain = queried_dots(left, right, np.indices(self._pool.shape, np.int32)[0], self._pool.clip(0))
         if blended is not None:
             self._votes = np.where(self._pool < 0, 0, blended - plain) / _USUAL_BLEND
-        plain[self._pool < 0] = -np.inf
-        gains, (who, where) = [], self._hits
-        for blend in _BLENDS:
-            scores = (plain + blend * self._votes).astype(np.float32)
-            places = np.count_nonzero(scores[who] > scores[who, where, None], axis=1)
-            gains.append(np.bincount(who, self._discounts[places.clip(max=_JUDGED_LENGTH)], len(left)))
-        return np.array(gains) / self._ideal
+        return np.array([self._ndcg(plain + blend * self._votes) for blend in _BLENDS])
+
+    def by_popularity(self, counts: Array) -> Array:
+        """Of the same pool."""
+        return self._ndcg(counts[self._pool] + np.linspace(0, 0.5, self._n_items)[self._pool])  # with no ties
+
+    def _ndcg(self, scores: Array) -> Array:
+        scores, (who, where) = np.where(self._pool < 0, -np.inf, scores).astype(np.float32), self._hits
+        places = np.count_nonzero(scores[who] > scores[who, where, None], axis=1)
+        return np.bincount(who, self._discounts[places.clip(max=_JUDGED_LENGTH)], len(scores)) / self._ideal
 
     def _fill_pool(self, left: Array, right: Array) -> Array:
         self._pool, self._width = np.empty((len(left), min(_POOL, len(right))), np.int32), left.shape[1]
@@ -197,9 +200,9 @@ class _Candidate(NamedTuple):
 
     @property
     def blend(self) -> float:
-        """The mean of those that the judge cannot tell from the best."""
+        """The mean of those that the judge cannot tell from the best. A log with no tastes needs clear proof."""
         means = self.by_blend.mean(1)
-        if not wins(-self.by_blend[means.argmax()], -self.gains):
+        if not means.argmax() or (self.damping >= 1 and not wins(-self.by_blend[means.argmax()], -self.gains)):
             return 0.0
         return float(np.average(_BLENDS, weights=np.exp((means / means.max() - 1) / _JUDGES_ERROR)))
 
@@ -229,6 +232,8 @@ class _Path:
 
     def _search(self, judge: _ListJudge, highest: int) -> Generator[Step, None, None]:
         best = self._keep((yield from self._trial(judge, _FIRST_ZEROS, _FIRST_DAMPING, _FIRST_SWEEPS)))
+        if not wins(-best.gains, -judge.by_popularity(self._sweeps.entries.counts[COLS])):  # it shows no tastes
+            best = self._keep((yield from self._trial(judge, _FIRST_ZEROS, 1.0)))
         for zeros, damping in (1, _DAMPING_STEP), (_ZEROS_STEP, 1):
             found, beyond = yield from self._walk(judge, best, zeros, damping)
             if found is best and wins(-best.gains, -beyond):  # the peak may lie the other way
@@ -246,7 +251,7 @@ class _Path:
         self, judge: _ListJudge, best: _Candidate, zeros: float, damping: float
     ) -> Generator[Step, None, tuple[_Candidate, Array]]:
         """Multiply the settings by these while that clearly gains. Also returns the gains of the step too far."""
-        while best.damping * damping > _LEAST_DAMPING:
+        while _LEAST_DAMPING < best.damping * damping <= 1:
             trial = yield from self._trial(judge, best.zeros * zeros, best.damping * damping)
             if not wins(-trial.gains, -_HEAD_START * best.gains):
                 self._sweeps.load(best.factors)
