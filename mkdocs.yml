@@ -26,6 +26,7 @@ nav:
       - Filling tables: tables.md
       - Kinds of column: columns.md
       - Files and fill: files.md
+      - Large tables: large-tables.md
       - Recommendations: ratings.md
       - Serving them: serving.md
       - Who meets what: clicks.md

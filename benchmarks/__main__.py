@@ -15,6 +15,7 @@ PARTS = [
     "tables",
     "mixed_tables",
     "files",
+    "large_tables",
     "recommender",
     "clicks",
     "robust",

@@ -14,7 +14,7 @@ from rankfold.cli.console import say
 from rankfold.errors import InputError
 from rankfold.io.grid_blocks import GridFile
 from rankfold.io.grids import Grid
-from rankfold.io.limits import BYTES_PER_CELL, MAX_CELLS
+from rankfold.io.limits import MAX_CELLS
 from rankfold.io.options import ReadOptions
 from rankfold.io.streams import Format, format_named, is_pipe
 from rankfold.io.tables import Table
@@ -26,10 +26,9 @@ from rankfold.schema.timeline import Timeline
 if TYPE_CHECKING:
     from rankfold.cli.filling import FillOutputs, FittedTable
 
-# Measured peaks, in bytes for each cell: of the rows learned from; and of a block, with those on either side,
-# the one that is being read, and what the allocators keep.
-_LEARNING_BYTES, _BLOCK_BYTES = 120, 640
-_MOST_LEARNED, _MOST_IN_BLOCK, _FEWEST_CELLS = 2**24, 2**21, 2**16
+# Peaks, in bytes a cell: of a whole table, of one that is all learned from, and of a block with those around it.
+_USUAL_BYTES, _LEARNING_BYTES, _BLOCK_BYTES = 96, 184, 640
+_MOST_IN_BLOCK, _FEWEST_CELLS = 2**21, 2**16
 _MARGIN = 4  # a block sees this part of the rows of each neighbour
 _IN_ORDER = 0.9  # the share of a series' steps that go one way
 
@@ -96,7 +95,7 @@ class LargeTable:
             refuse_codes(both, kept, lambda row, at: table.place(row, cols[at]))
 
     def _refusal(self, reason: str, way_out: str) -> InputError:
-        needed = budget.readable(_whole_bytes(self.n_rows * self.file.row_cells))
+        needed = budget.readable(1.05 * (budget.PROGRAM_BYTES + _LEARNING_BYTES * self.n_rows * self.file.row_cells))
         return _refusal(self.file, self.memory, reason, f"{way_out}; or raise --memory to {needed}")
 
 
@@ -108,7 +107,8 @@ def open_table(
     if memory:
         budget.check_floor(limit)
     room = limit - budget.PROGRAM_BYTES
-    most = int(min(max(_learned_cells(room), (room - _LEARNING_BYTES * _MOST_LEARNED) / BYTES_PER_CELL), MAX_CELLS))
+    # A limit that was given must hold even for a table so empty that all its rows are learned from.
+    most = min(_learned_cells(room) if memory else int(max(room, 0) / _USUAL_BYTES) + _FEWEST_CELLS, MAX_CELLS)
     if grid := (file := GridFile(path, options, most)).whole:
         if math.prod(grid.shape) > most:
             reason = "only text, and Parquet and .npy files that are not gzipped, are read in blocks"
@@ -140,11 +140,7 @@ def open_table(
 
 
 def _learned_cells(room: float) -> int:
-    return int(max(room / (BYTES_PER_CELL + _LEARNING_BYTES), _FEWEST_CELLS))
-
-
-def _whole_bytes(n_cells: int) -> float:
-    return 1.05 * (budget.PROGRAM_BYTES + BYTES_PER_CELL * n_cells + _LEARNING_BYTES * min(n_cells, _MOST_LEARNED))
+    return int(max(room / _LEARNING_BYTES, _FEWEST_CELLS))
 
 
 def _refusal(file: GridFile, memory: float, reason: str, way_out: str) -> InputError:

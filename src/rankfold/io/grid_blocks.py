@@ -19,7 +19,7 @@ from rankfold.io.percentages import Percentages
 from rankfold.io.rows import Records
 from rankfold.io.streams import ENCODING_BYTES, Format, Source, damage_reported
 
-_TEXT_BYTES = 16  # so much text takes the memory of a further cell
+_TEXT_BYTES = 32  # so much text takes the memory of a further cell
 
 
 class GridFile:
