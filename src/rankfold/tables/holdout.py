@@ -12,7 +12,7 @@ _MOST_COMPARED = 512  # columns, beyond which their patterns are not compared
 _ROUNDS = 6
 _MOST_TAKEN = 0.8  # of the rows; beyond it, too few would be left to judge the complete columns by
 _REPEATED, _MOST_HASHED = 0.05, 24  # the share of rows from which repeats matter, and the columns that show them
-_PROBES, _AGREEING = 16, 0.8  # rows; and the share of them whose best match has their value in a joined column
+_PROBES, _AGREEING = 8, 0.7  # rows; and the share of them whose best match has their value in a joined column
 STRETCH = 128  # rows that are sampled together
 _ENOUGH_COLUMNS, _ENOUGH_COLUMNS_PER_ROW = 1500, 25
 

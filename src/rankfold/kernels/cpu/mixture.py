@@ -35,9 +35,9 @@ def expect(
     """
     banks, p = len(centres), rows.shape[1]
     seen, gaps = np.empty(p + 1, np.int64), np.empty(p + 1, np.int64)
-    work = np.empty((banks, _entry(p + 1, 0)), np.float32)
-    offsets, pivots = np.empty(p * LANES, np.float32), np.empty((p + 1) * LANES, np.float32)
-    products, logs, whole = np.empty(LANES), np.empty(banks * LANES), np.zeros(moments.shape[2] + 1, np.float32)
+    work = _aligned(banks * _entry(p + 1, 0)).reshape(banks, _entry(p + 1, 0))
+    offsets, pivots, whole = _aligned(p * LANES), _aligned((p + 1) * LANES), _aligned(moments.shape[2] + 1)
+    products, logs = np.empty(LANES), np.empty(banks * LANES)
     cell = 0
     for t in range(len(rows)):
         row, o, m = rows[t], 0, 0
@@ -66,6 +66,13 @@ def expect(
                     whole[j] = row[j] - centres[bank, j, lane]
                 whole[p] = 1.0
                 _add_moments(moments[k], shares[t, k], whole, p, gaps, m, work[bank], lane)
+
+
+@helper
+def _aligned(size: int) -> Array:
+    """Zeros among which no vector straddles two cache lines."""
+    raw = np.zeros(size + LANES, np.float32)
+    return raw[-np.int64(raw.ctypes.data) // 4 % LANES :][:size]
 
 
 @helper
