@@ -71,7 +71,9 @@ def find_twins(table: Array) -> Array | None:
     matches[np.arange(_PROBES), probes] = 0
     own, nearest = part[probes], part[matches.argmax(1)]
     joined = ((own == nearest) | (np.isnan(own) & np.isnan(nearest))).mean(0) > _AGREEING
-    twins = _repeats(part[:, joined]) if 1 < joined.sum() < len(joined) else None
+    lacking = np.isnan([own, nearest])[..., joined].sum(0)  # a join repeats the gaps too
+    is_join = 1 < joined.sum() < len(joined) and np.sum(lacking == 2) > np.sum(lacking == 1)
+    twins = _repeats(part[:, joined]) if is_join else None
     return _repeats(part) if twins is None else twins
 
 
