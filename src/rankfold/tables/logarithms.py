@@ -13,6 +13,7 @@ from rankfold.tables.predictor import with_fills
 
 _MOST_ROWS, _MOST_COLUMNS, _ROWS_PER_COLUMN = 2000, 32, 4
 _SWEEPS = 4
+_HARM = 0.3  # the rise of a column's own loss from which it is also tried without its logarithm
 
 
 def better_scale(plain: Scale, values: Array, allowed: Array, witnesses: Array) -> Scale:
@@ -23,19 +24,28 @@ def better_scale(plain: Scale, values: Array, allowed: Array, witnesses: Array) 
     shares = [max(_MOST_COLUMNS // 2, _MOST_COLUMNS - len(other)) for other in sides[::-1]]
     cols = np.concatenate([_evenly(side, share) for side, share in zip(sides, shares, strict=True)])
     rows = _evenly(np.flatnonzero(~np.isnan(values[:, sides[0]]).all(1) | (len(values) <= _MOST_ROWS)), _MOST_ROWS)
-    count, gain = -(-len(cols) // max(len(rows) // _ROWS_PER_COLUMN, 2)), 0.0
-    for group in (cols[first::count] for first in range(count)):  # each has rows enough for its covariance
-        part, both = values[np.ix_(rows, group)], [plain.of_columns(group), logged.of_columns(group)]
-        gain += _loss(part, both[0], both) - _loss(part, both[1], both)
-    return logged if gain > 0 else plain
+    count = -(-len(cols) // max(len(rows) // _ROWS_PER_COLUMN, 2))
+
+    def losses(scale: Scale) -> Array:
+        found = np.zeros(values.shape[1])
+        for group in (cols[first::count] for first in range(count)):  # each has rows enough for its covariance
+            judged, *both = (one.of_columns(group) for one in (scale, plain, logged))
+            found[group] = _losses(values[np.ix_(rows, group)], judged, both)
+        return found
+
+    scales, found = [plain, logged], [losses(plain), losses(logged)]
+    if (harmed := logged.logged & (found[1] > found[0] + _HARM)).any() and (logged.logged & ~harmed).any():
+        scales.append(Scale(**{k: np.where(harmed, vars(plain)[k], part) for k, part in vars(logged).items()}))
+        found.append(losses(scales[-1]))
+    return scales[np.argmin(np.sum(found, 1))]
 
 
 def _evenly(items: Array, most: int) -> Array:
     return items if len(items) <= most else items[np.arange(most) * len(items) // most]
 
 
-def _loss(values: Array, scale: Scale, both: list[Scale]) -> float:
-    """The sum of the logarithms of each column's unexplained share, and of its mean absolute error on `both` scales."""
+def _losses(values: Array, scale: Scale, both: list[Scale]) -> Array:
+    """For each column, the logarithm of its unexplained share times its mean absolute errors on `both` scales."""
     scores, (n, p) = scale.scores(values), values.shape
     seen, filled, variances = ~np.isnan(scores), np.nan_to_num(scores), np.isnan(scores).mean(0)
     for _ in range(_SWEEPS):
@@ -47,4 +57,4 @@ def _loss(values: Array, scale: Scale, both: list[Scale]) -> float:
     guesses = scale.values((filled - residuals).ravel(), cols, squares[cols]).reshape(n, p)
     unexplained = np.abs(residuals).sum(0) / (np.abs(scores).sum(0, where=seen) + 1e-300)
     errors = [np.abs(on.scores(guesses) - on.scores(values)).sum(0, where=seen) for on in both]
-    return float(np.log(np.array([unexplained, *errors]) + 1e-300).sum())
+    return np.log(np.array([unexplained, *errors]) + 1e-300).sum(0)
