@@ -102,6 +102,16 @@ def at_equal_error(case, results):
             yield peer, sweeps, seconds / race(*case, [], sweeps)["rankfold"][1]
 
 
+def after_a_stop(truth, share):
+    """The coverage of 90% intervals in each of a dozen columns, if it alone stops after this share of the rows."""
+    start = int(share * len(truth))
+    for col in np.flatnonzero(np.isnan(truth).mean(0) < 0.5)[:12]:
+        given = truth.copy()
+        given[start:, col] = np.nan
+        low, high = rf.LowRankImputer().fit(given).interval(given)
+        yield ((low <= truth) & (truth <= high))[np.isnan(given) & ~np.isnan(truth)].mean()
+
+
 def time_calls(shape, in_order, rng):
     truth = planted(*shape, rng)
     given, imputer = hide(truth.cumsum(0) if in_order else truth, 1, rng), rf.LowRankImputer(time_series=in_order)
@@ -136,6 +146,12 @@ def main():
     row = table("Table", "Quicker peer", "Sweeps to match its error", "Its time as a multiple of ours then")
     for match in matches:
         row(*match)
+
+    row = table("90% intervals after a stop at", "a quarter", "half", "four fifths")
+    for name, truth, *_ in cases(settings.data, np.random.default_rng(0)):
+        if name in ("temperature", "air quality"):
+            held = [list(after_a_stop(truth, share)) for share in (0.25, 0.5, 0.8)]
+            row(name, *(f"{np.mean(shares):.0%} (least {min(shares):.0%})" for shares in held))
 
     row = table("Milliseconds for", "fit", "transform", "interval", "transform of one row")
     shapes = [(100, 10), (10_000, 50), (100_000, 50), (50, 10_000), (50, 100_000)]

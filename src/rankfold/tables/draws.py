@@ -31,7 +31,7 @@ _Draw = tuple[Array, list[Array]]  # scores without gaps; and for each column of
 def imputations(learned: Learned, rows: EncodedRows, rng: np.random.Generator) -> Iterator[Array]:
     """Without end, a value for each gap."""
     own = learned.forecast(rows)
-    forecast, gaps = learned.calibrated(rows, own), np.isnan(rows.scores)
+    forecast, gaps = learned.hedged(rows, own), np.isnan(rows.scores)
     if rows.order or rows.limits or not isinstance(learned.rows, GaussianModel):
         draws = _around_the_forecast(learned, rows, forecast, rng)
     else:

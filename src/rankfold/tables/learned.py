@@ -68,11 +68,13 @@ class Learned:
         within.mean[free], within.variance[free] = found.mean, found.variance
         return Forecast(_gap_columns(rows.scores), *within, found.probabilities)
 
-    def calibrated(self, rows: EncodedRows, forecast: Forecast) -> Forecast:
+    def calibrated(self, forecast: Forecast) -> Forecast:
+        return forecast._replace(variance=forecast.variance * self.calibration.widths[forecast.cols] ** 2)
+
+    def hedged(self, rows: EncodedRows, forecast: Forecast) -> Forecast:
+        """Calibrated, and widened for drift. Fills do without that, since on a log scale it would raise them."""
         least = self.drift.least_deviation(rows.scores, forecast.cols, rows.order)
-        return forecast._replace(
-            variance=np.maximum(forecast.variance * self.calibration.widths[forecast.cols] ** 2, least**2)
-        )
+        return forecast._replace(variance=np.maximum(self.calibrated(forecast).variance, least**2))
 
     def probabilities(self, forecast: Forecast, wanted: list[Levels]) -> list[Array]:
         """For each of these columns, its gaps × its levels."""

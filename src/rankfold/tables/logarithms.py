@@ -10,6 +10,7 @@ from rankfold.base.arrays import Array
 from rankfold.tables.columns import Scale
 from rankfold.tables.gaussian import GaussianModel
 from rankfold.tables.predictor import with_fills
+from rankfold.tables.rare import stopped_columns
 
 _MOST_ROWS, _MOST_COLUMNS, _ROWS_PER_COLUMN = 2000, 32, 4
 _SWEEPS = 4
@@ -18,7 +19,10 @@ _HARM = 0.3  # the rise of a column's own loss from which it is also tried witho
 
 def better_scale(plain: Scale, values: Array, allowed: Array, witnesses: Array) -> Scale:
     """`allowed` marks the columns that may take a logarithm, and `witnesses` all those that are judged."""
-    if not (logged := plain.with_logs(values, allowed)):
+    logged = plain.with_logs(values, allowed)
+    if logged and 2 * logged.logged.sum() < len(allowed):  # among plain columns, an extrapolated logarithm runs away
+        logged = _restored(logged, plain, stopped_columns(~np.isnan(values)))
+    if not logged or not logged.logged.any():
         return plain
     sides = [np.flatnonzero(witnesses & side) for side in (logged.logged, ~logged.logged)]
     shares = [max(_MOST_COLUMNS // 2, _MOST_COLUMNS - len(other)) for other in sides[::-1]]
@@ -35,9 +39,13 @@ def better_scale(plain: Scale, values: Array, allowed: Array, witnesses: Array) 
 
     scales, found = [plain, logged], [losses(plain), losses(logged)]
     if (harmed := logged.logged & (found[1] > found[0] + _HARM)).any() and (logged.logged & ~harmed).any():
-        scales.append(Scale(**{k: np.where(harmed, vars(plain)[k], part) for k, part in vars(logged).items()}))
+        scales.append(_restored(logged, plain, harmed))
         found.append(losses(scales[-1]))
     return scales[np.argmin(np.sum(found, 1))]
+
+
+def _restored(logged: Scale, plain: Scale, mask: Array) -> Scale:
+    return Scale(**{name: np.where(mask, vars(plain)[name], part) for name, part in vars(logged).items()})
 
 
 def _evenly(items: Array, most: int) -> Array:

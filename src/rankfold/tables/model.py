@@ -68,7 +68,7 @@ class TableModel:
         """A copy with no NaN: float32 if `values` are, and otherwise float64."""
         request = self._request(values, times, groups, censored)
         return self._completed(
-            request, lambda learned, rows: [learned.fills(_forecast(learned, rows))], [self._fallback]
+            request, lambda learned, rows: [learned.fills(learned.calibrated(learned.forecast(rows)))], [self._fallback]
         )[0]
 
     def interval(
@@ -210,7 +210,7 @@ class TableModel:
 
 
 def _forecast(learned: Learned, rows: EncodedRows) -> Forecast:
-    return learned.calibrated(rows, learned.forecast(rows))
+    return learned.hedged(rows, learned.forecast(rows))
 
 
 def _columns(table: Array, cols: Array) -> Array:

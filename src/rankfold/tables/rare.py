@@ -18,7 +18,7 @@ _RIDGES = np.geomspace(1e-9, 1e3, 49)[:, None]
 def rare_columns(scores: Array) -> Array:
     """A mask. It is empty if the regressions would cost much more than a sweep."""
     known = ~np.isnan(scores)
-    counts, stopped = known.sum(0, np.int32), _stopped(known)
+    counts, stopped = known.sum(0, np.int32), stopped_columns(known)
     rare = counts < _RARE * counts.max()
     if rare.any():  # a quantile takes as long as a sweep of a small table
         rare = counts < _RARE * np.quantile(counts, 0.9)
@@ -26,7 +26,8 @@ def rare_columns(scores: Array) -> Array:
     return rare & (rare.sum() * np.sum(~rare) ** 3 <= _MOST_WORK)
 
 
-def _stopped(known: Array) -> Array:
+def stopped_columns(known: Array) -> Array:
+    """A mask of those with no value in a long stretch of rows."""
     length = len(known) // _PARTS
     parts = known[len(known) % _PARTS :].reshape(_PARTS, length, known.shape[1])
     return np.asarray(~parts.any(1).all(0) & (length >= _LEAST_PART))
@@ -38,7 +39,7 @@ def regressed(
     """The moments, with the rare columns' parts learned afresh. `variances` are those of the cells of `filled`."""
     common, p = np.flatnonzero(~rare), len(mean)
     mixing, mean, noise = np.eye(p)[:, common], mean.copy(), np.zeros(p)
-    for col, stopped in zip(np.flatnonzero(rare), _stopped(known[:, rare]), strict=True):
+    for col, stopped in zip(np.flatnonzero(rare), stopped_columns(known[:, rare]), strict=True):
         rows = np.flatnonzero(known[:, col])
         inputs, outcome = filled[rows][:, common] - mean[common], filled[rows, col]
         doubts = variances[rows].sum(0)[common] + stopped * DRIFT_RIDGE * len(rows)

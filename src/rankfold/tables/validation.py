@@ -117,7 +117,7 @@ def checked(
     (learned, holdout, hidden, row_error, (plain, seen)), p = outcome, len(known.held_out)
     encoding, drift, owners = learned.encoding, learned.drift, modelled[learned.encoding.owner]
     firsts, cols = encoding.firsts(hidden.cols), owners[hidden.cols]
-    forecast = hidden._replace(variance=hidden.variance * learned.calibration.widths[hidden.cols] ** 2)
+    forecast = learned.calibrated(hidden)
     fills, truth = (
         valid.snapped(learned.fills(forecast), cols[firsts]),
         sample.table[seen.rows, encoding.owner[seen.cols]],
