@@ -93,6 +93,21 @@ def ratings_cost(row, name, ratings):
     row(name, plain, *(timed(fit, 2)[0] for fit in fits))
 
 
+def few_pairs_each(row, n_users):
+    rng = np.random.default_rng(0)
+    for name in "Skewed items", "One item for all":
+        items = (rng.pareto(1, (n_users, 2)) * 200).astype(int) % 20_000
+        if name == "One item for all":
+            items[:, 0] = 20_001
+        items[:, 1] += items[:, 0] == items[:, 1]
+        stars = rng.normal(3.5, 0.4, (n_users, 1)) + rng.normal(0, 0.4, 20_002)[items] + rng.normal(0, 0.8, items.shape)
+        pairs = np.column_stack([np.arange(n_users).repeat(2), items.ravel()])
+        row(
+            name,
+            *(timed(partial(rf.Recommender().fit, pairs, y), 1)[0] for y in (None, stars.round().clip(1, 5).ravel())),
+        )
+
+
 if __name__ == "__main__":
     given = options(__doc__)
     names = list(RIVAL)[: 1 if given.data is None else 4 if given.full else 2]
@@ -105,3 +120,5 @@ if __name__ == "__main__":
     row = table("Ratings", "complete, s", "By rating, s", "By chance, s")
     for name in names[:2]:
         ratings_cost(row, name, logs[name][0])
+    n_users = 1_000_000 if given.full else 50_000
+    few_pairs_each(table(f"{n_users:,} users with two pairs", "Clicks, s", "Ratings, s"), n_users)
