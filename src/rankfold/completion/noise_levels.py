@@ -28,7 +28,7 @@ from rankfold.kernels.cpu.queries import queried_dots
 _ROUND = 10  # sweeps
 _GAIN = 0.998  # of the misses; a round that leaves more is the last
 _SETTLING = 3  # rounds; one line's level matters to its intervals, but too little for all hidden cells to show it
-_FAR_CLOSER = 2
+_FAR_CLOSER, _FAR_SIMPLER = 2, 1.5
 _QUIETEST = 0.01  # of the highest level, in standard units; lines that repeat each other would fall without end
 _SAMPLE = 15_000  # entries, to show whether levels differ
 _UNEQUAL = 0.5, 0.2  # the deviation of the log of a row's level, and of a column's, that is worth a trial
@@ -140,7 +140,9 @@ class NoiseLevels:
         if np.sum((best.misses - _FAR_CLOSER * _noise_at(hidden, first, first.counts)[1]) / units.at(hidden)) > 0:
             return None
         plain = self._round(Scaling.identity(given.shape, side), most=left - self._budget.left)
-        if not self._beats(best, plain, units):
+        # A tie goes to the levels if one level needs far more directions, which it spends on the noisy lines.
+        is_simpler = _FAR_SIMPLER * best.fit.left.shape[1] < plain.fit.left.shape[1]
+        if self._beats(plain, best, units) if is_simpler else not self._beats(best, plain, units):
             return None
         if units is standard:  # taken afresh, since a large hidden entry would be wild on a scale that had not seen it
             whole = Scaling.standard(entries, side)
