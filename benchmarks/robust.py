@@ -61,7 +61,7 @@ def race(row, name, data, rank, error, methods=METHODS):
 
 def speed(settings):
     row = table("Input", "Method", "Seconds", "Times rankfold's", "Error")
-    cases = [((60, 40), 2, METHODS), ((1000, 1000), 10, METHODS), ((50_000, 20), 3, METHODS)]
+    cases = [((60, 40), 2, METHODS), ((500, 500), 5, METHODS), ((1000, 1000), 10, METHODS), ((50_000, 20), 3, METHODS)]
     if settings.full:
         cases.append(((5000, 2000), 10, {"rankfold": ours, "rpca": accaltproj}))
     for shape, rank, methods in cases:
@@ -101,12 +101,12 @@ def new_rows():
 
 
 def cleaning(data):
-    """What is replaced in real tables as they are, and after errors of 3 and 6 deviations are added to 1% of cells."""
+    """What is replaced in real tables as they are, and after errors of 3 to 10 deviations are added to 1% of cells."""
     row = table(
         "Table",
         "Replaced",
         "Kept and listed",
-        *(f"{what} at {size}" for size in (3, 6) for what in ("Listed", "Replaced")),
+        *(f"{what} at {size}" for size in (3, 6, 10) for what in ("Listed", "Replaced")),
     )
     tables = {
         "sensors/temp_normal.txt.gz": (),
@@ -114,12 +114,13 @@ def cleaning(data):
         "biology/Data_Cortex_Nuclear.csv": (),
         "chlorine/chlorine_1000x166.txt.gz": (),
         "mixed/nhanes.csv.gz": (),
+        "mixed/pbcseq.csv.gz": (),
     }
     for name, codes in tables.items():
         values = read_table(data / name, ReadOptions(missing=codes)).values
         seen, found = ~np.isnan(values), rf.RobustPCA().fit(values).suspects(values)
         shares = [np.sum(chosen) / seen.sum() for chosen in (found["reason"] == "error", found["reason"] != "error")]
-        for size in (3, 6):
+        for size in (3, 6, 10):
             rng = np.random.default_rng(size)
             wrong = (rng.random(values.shape) < 0.01) & seen
             given = values + wrong * size * np.nanstd(values, 0) * rng.choice([-1, 1], values.shape)
