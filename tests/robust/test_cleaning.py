@@ -85,7 +85,8 @@ def test_an_effect_that_a_group_of_rows_shares_is_kept(columns, share):
     kept = cleaned_and_reasons(table, {(int(treated.argmax()), 9): 10, (int(treated.argmin()), 0): -10})
     assert set(kept.reason) <= {"group", "episode"}
     later = table[treated][:1]
-    assert_array_equal(rf.RobustPCA().fit(table).clean(later), later)
+    assert_array_equal((model := rf.RobustPCA().fit(table)).clean(later), later)
+    assert model.n_components_ <= 4
 
 
 def test_episodes_whole_rows_and_events_that_a_related_column_confirms_are_kept():

@@ -342,10 +342,18 @@ class Reweighted:
             return False
         self.promised = min(self.promised, rejected.nnz - max(n_cells / 2, 1))
         if direction:
-            self._append(direction.left, direction.right)
+            basis, wanted = model.right / model.noise[:, None], direction.right / model.noise
+            mix = np.linalg.lstsq(basis, wanted)[0]
+            size = np.median(np.abs(direction.left[direction.left != 0]))
+            if (
+                np.mean((size * (wanted - basis @ mix)) ** 2) < 1
+            ):  # the fit has this direction, and these rows missed it
+                self.rows.factor = self.rows.factor + self.cells.on_device(np.outer(direction.left, mix))
+            else:
+                self._append(direction.left, direction.right)
             rows = np.flatnonzero(direction.left)
             self.lag[rows] = 0
-            noise = np.maximum(noise, np.median(np.abs(direction.left[rows])) * np.abs(direction.right) / 10)
+            noise = np.maximum(noise, size * np.abs(direction.right) / 10)
         self.finishing, self.rejected, self.floor, self.lead, self.pace = False, None, self.least_noise, _LEAD, _PACE
         self._set_noise(noise.clip(_REOPENED))
         self._begin_stage(self.cols.probes)
