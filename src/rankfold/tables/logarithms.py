@@ -14,38 +14,25 @@ from rankfold.tables.rare import stopped_columns
 
 _MOST_ROWS, _MOST_COLUMNS, _ROWS_PER_COLUMN = 2000, 32, 4
 _SWEEPS = 4
-_HARM = 0.3  # the rise of a column's own loss from which it is also tried without its logarithm
 
 
 def better_scale(plain: Scale, values: Array, allowed: Array, witnesses: Array) -> Scale:
     """`allowed` marks the columns that may take a logarithm, and `witnesses` all those that are judged."""
     logged = plain.with_logs(values, allowed)
     if logged and 2 * logged.logged.sum() < len(allowed):  # among plain columns, an extrapolated logarithm runs away
-        logged = _restored(logged, plain, stopped_columns(~np.isnan(values)))
+        stopped = stopped_columns(~np.isnan(values))
+        logged = Scale(**{name: np.where(stopped, vars(plain)[name], part) for name, part in vars(logged).items()})
     if not logged or not logged.logged.any():
         return plain
     sides = [np.flatnonzero(witnesses & side) for side in (logged.logged, ~logged.logged)]
     shares = [max(_MOST_COLUMNS // 2, _MOST_COLUMNS - len(other)) for other in sides[::-1]]
     cols = np.concatenate([_evenly(side, share) for side, share in zip(sides, shares, strict=True)])
     rows = _evenly(np.flatnonzero(~np.isnan(values[:, sides[0]]).all(1) | (len(values) <= _MOST_ROWS)), _MOST_ROWS)
-    count = -(-len(cols) // max(len(rows) // _ROWS_PER_COLUMN, 2))
-
-    def losses(scale: Scale) -> Array:
-        found = np.zeros(values.shape[1])
-        for group in (cols[first::count] for first in range(count)):  # each has rows enough for its covariance
-            judged, *both = (one.of_columns(group) for one in (scale, plain, logged))
-            found[group] = _losses(values[np.ix_(rows, group)], judged, both)
-        return found
-
-    scales, found = [plain, logged], [losses(plain), losses(logged)]
-    if (harmed := logged.logged & (found[1] > found[0] + _HARM)).any() and (logged.logged & ~harmed).any():
-        scales.append(_restored(logged, plain, harmed))
-        found.append(losses(scales[-1]))
-    return scales[np.argmin(np.sum(found, 1))]
-
-
-def _restored(logged: Scale, plain: Scale, mask: Array) -> Scale:
-    return Scale(**{name: np.where(mask, vars(plain)[name], part) for name, part in vars(logged).items()})
+    count, gain = -(-len(cols) // max(len(rows) // _ROWS_PER_COLUMN, 2)), 0.0
+    for group in (cols[first::count] for first in range(count)):  # each has rows enough for its covariance
+        part, both = values[np.ix_(rows, group)], [plain.of_columns(group), logged.of_columns(group)]
+        gain += np.sum(_losses(part, both[0], both) - _losses(part, both[1], both))
+    return logged if gain > 0 else plain
 
 
 def _evenly(items: Array, most: int) -> Array:
