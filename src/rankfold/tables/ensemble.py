@@ -35,7 +35,7 @@ class Recipe(NamedTuple):
 _RECIPES = (Recipe((6, 16), 40, 1.5, 2), Recipe((32, 64), 12, 0.3, 4))  # smooth, and detailed
 _FEWEST_ROWS, _MOST_ROWS, _MOST_COORDINATES = 100, 10_000, 128
 _LEAST_VARIANCE, _NOISE_SHARE, _LEVEL_VARIANCE = 1e-3, 0.1, 0.1  # the floors under a component's variances
-_POOLED_SPREAD, _COLUMN_SPREAD = 0.3, 0.1  # the prior standard deviations of the weights
+_SPREAD = 0.3  # the prior standard deviation of a weight: around equal ones, and then around the pooled ones
 _PROBED_CELLS, _PROBED_ROWS, _NEIGHBOURS, _PROBED_CORRELATION = 400, 1536, 6, 0.15
 _TRIAL_TREES, _TREES = 16, 32  # of the forest that earns a weight, and of the one that is kept
 _BLOCK_ROWS = 4096
@@ -256,14 +256,14 @@ def _stacking_weights(misses: Sequence[Array], n_sources: int) -> Array:
     usual = (
         grams / np.maximum(1, grams.diagonal(0, 1, 2).max(1) / (2 * grams.diagonal(0, 1, 2).min(1) + 1))[:, None, None]
     )
-    pooled = _on_simplex(usual.sum(0)[None], np.full(n_sources, 1 / n_sources), _POOLED_SPREAD)[0]
-    return _on_simplex(grams, pooled, _COLUMN_SPREAD)
+    pooled = _on_simplex(usual.sum(0)[None], np.full(n_sources, 1 / n_sources))[0]
+    return _on_simplex(grams, pooled)
 
 
-def _on_simplex(grams: Array, prior: Array, spread: float) -> Array:
-    """For each G, weights that sum to one and minimise wᵀ G w + |w − prior|² / spread². Negative ones drop in turn."""
+def _on_simplex(grams: Array, prior: Array) -> Array:
+    """For each G, weights that sum to one and minimise wᵀ G w + |w − prior|² / _SPREAD². Negative ones drop in turn."""
     free, eye = np.ones(grams.shape[:2], bool), np.eye(len(prior))
-    systems = grams * spread**2 + (1 + 1e-12 * grams.trace(0, 1, 2))[:, None, None] * eye
+    systems = grams * _SPREAD**2 + (1 + 1e-12 * grams.trace(0, 1, 2))[:, None, None] * eye
     while True:
         sides = free[..., None] * np.c_[prior, np.ones(len(prior))]
         towards, along = np.linalg.solve(np.where(free[..., None] & free[:, None], systems, eye), sides).T
