@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from rankfold.tables.validation import Validation
 
 
-class Tally:
+class FillCounts:
     """What was done, added up over the blocks of a table."""
 
     def __init__(self) -> None:

@@ -192,7 +192,7 @@ def write(
     seed: int,
 ) -> None:
     """If the table is `large`, the one given is its sample."""
-    table, tally = filling.table if filling else table, fill_summary.Tally()
+    table, tally = filling.table if filling else table, fill_summary.FillCounts()
     n_rows = large.rows_like(table) if large else len(table.rows)
     parts: Iterable[FittedTable | None] = large.parts(filling) if large and filling else [filling]
     # Every file is written out before the first takes its place, and only then is anything said of them.

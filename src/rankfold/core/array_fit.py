@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from rankfold.base.archive import write_archive
 from rankfold.base.arrays import Array, check_memory
 from rankfold.base.atomic import PathLike
-from rankfold.core.fit import Fit, Outcome, checked_positions
+from rankfold.core.fit import Fit, Solved, checked_positions
 from rankfold.core.loop import HISTORY, StopReason
 from rankfold.errors import InputError, check_level
 from rankfold.kernels.threads import slices
@@ -55,7 +55,7 @@ def shares_of(weights: Array, deviations: Array) -> Array:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class ArrayFit(Outcome):
+class ArrayFit(Solved):
     """An array with three or more axes, kept as fits to unfoldings of it. It is used as a `Fit` is."""
 
     shape: tuple[int, ...]

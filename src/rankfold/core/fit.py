@@ -29,7 +29,7 @@ Result = TypeVar("Result", "Fit", "ArrayFit")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Outcome:
+class Solved:
     """How a solve ended."""
 
     stop_reason: StopReason
@@ -46,7 +46,7 @@ class Outcome:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Fit(Outcome):
+class Fit(Solved):
     """A low-rank matrix, kept as `left @ right.conj().T`, with how it was reached and how far to trust it."""
 
     left: Array
