@@ -43,7 +43,8 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         standardize: Divide each column by its running standard deviation, for columns in different units.
         missing: A number or word that marks a gap, a list of them, or a dict of those by column.
         keep: Numbers that look like such a mark or like spikes, but are data. "all" learns from every value.
-        use, ignore: Measurements that were taken for counters, ids or times; and columns to leave out.
+        use: Measurements that were taken for counters, ids or times.
+        ignore: Columns to leave out.
 
     Attributes:
         components_: Orthonormal rows, the one with most variance first.
