@@ -29,7 +29,7 @@ nav:
       - Large tables: large-tables.md
       - Recommendations: ratings.md
       - Serving them: serving.md
-      - Who meets what: clicks.md
+      - Implicit feedback: clicks.md
       - The report: report.md
       - Robust PCA: robust.md
       - Matrix sensing: sensing.md
