@@ -133,6 +133,11 @@ def test_another_script_is_not_taken_for_windows_1252(encoding, items):
     assert read("t.csv", encoding=encoding)["item"].to_list() == items
 
 
+def test_an_ordinal_sign_may_stand_before_a_capital():
+    items = ["Temperatura (ºC)", "70 ºF", "2ºB", "1ªA"]
+    assert read(log_of(items, "cp1252"))["item"].to_list() == items
+
+
 @pytest.mark.parametrize(
     "item",
     ["é", "São João ação", "Jyväskylä ää Hyvää Töölö", "Þórður", "Größe", "€€€", "9\xa0€", "µg/m³", "«\xa0été\xa0»"],

@@ -20,7 +20,7 @@ _ALPHABETS = (
     *("[àâçéêëîïôœùûüÿ]|è(?![aeiou])", "[åäöüßéšž]", "[åæøé]", "[àçéìíïòóùúü]|è(?![aeiou])"),
     *("[áéíóúü]|ñ(?=[aeiouáéíóú])", "[àáâãçéêíóôú]|õe"),
 )
-_WORD = re.compile(r"(?:[A-Za-z]|[^\x00-\x7f\s’‘“”„«»–—…•·´°²µ×±€®™])+")
+_WORD = re.compile(r"(?:[A-Za-z]|(?![ºª][A-Z]\b)[^\x00-\x7f\s’‘“”„«»–—…•·´°²µ×±€®™])+")  # ºC and 2ºB are no words
 _SPELLINGS = "|".join(f"(?:[a-z]|{accented})*" for accented in _ALPHABETS) + "|(?=.*[áéíóú])[a-záéíóúýþæöð]*"
 _WESTERN = re.compile(rf"(?i)(?=.*[a-z])(?!.*[^a-z]{{3}})[¿¡£]?(?:{_SPELLINGS})[³ºª£]?|(.)\1*")
 
