@@ -151,6 +151,13 @@ def test_totals_and_subjects_agree_across_blocks(step, cli):
     assert filled.meter.between(ends.meter_low, ends.meter_high).all()
 
 
+def test_percentages_that_start_late_have_their_sign_in_every_block(cli):
+    frame = pd.DataFrame(planted_table(N, 6).round(2), columns=NAMES)
+    frame.assign(f=frame.f[20_000:].map("{}%".format)).to_csv("t.csv", index=False)
+    in_blocks(cli, "t.csv")
+    assert pd.read_csv("t.filled.csv", dtype=str).f.str.fullmatch(r"-?[0-9.]+%").all()
+
+
 def with_cell(value):
     def change(frame):
         frame = frame.astype({"c": object})

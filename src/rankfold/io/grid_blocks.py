@@ -34,6 +34,7 @@ class GridFile:
         self._source = source = None if parquet.is_folder(path) else Source(path)
         self.name, self.n_axes = source.name if source else str(path), 2
         self._reader: TextReader | None = None
+        self._percent_signs: dict[int, str] = {}  # a later pass knows them before a column's first value
         self.whole: Grid | None = None
         if source is None or (source.format == Format.PARQUET and source.is_plain_file):
             scan, self._metadata = parquet.scan_parquet(source or path)
@@ -62,10 +63,10 @@ class GridFile:
         """Of about so many rows, from the start of the file each time."""
         if reader := self._reader:
             if reader.head:  # the first pass goes on from what has been read
-                return _text_blocks(reader, length)
+                return _text_blocks(reader, length, self._percent_signs)
             again = TextReader(Source(self.path), self.options)
             again.dialect.decimal = reader.dialect.decimal
-            return _text_blocks(again, length)
+            return _text_blocks(again, length, self._percent_signs)
         if self._source and self._source.format == Format.NUMPY:
             return array_blocks(self._source, self.options, length)
         return self._frame_blocks(length)
@@ -82,7 +83,7 @@ def array_blocks(source: Source, options: ReadOptions, length: int) -> Iterator[
         yield ArrayGrid(source, map_npy(source)[start : start + length].copy(), options, start)
 
 
-def _text_blocks(reader: TextReader, length: int) -> Iterator[Grid]:
+def _text_blocks(reader: TextReader, length: int, percent_signs: dict[int, str]) -> Iterator[Grid]:
     """Each has the lines since the one before, titles and notes among them, and the last has those after it too."""
     stretches, unclaimed, width = reader.records, list[Records](), reader.layout.width
 
@@ -97,6 +98,7 @@ def _text_blocks(reader: TextReader, length: int) -> Iterator[Grid]:
 
     reader.records, reader.head, grid, before = joined(), [], None, 0
     body, percentages = Body(reader), Percentages(reader)
+    percentages.signs = percent_signs
     for rows in body.batches(1):
         records = Records.joined(unclaimed)
         unclaimed[:] = [records.take(~(is_own := records.lines <= rows.lines[-1]))]
