@@ -212,6 +212,12 @@ def test_the_command_writes_the_same_folder_and_keeps_it_private(client, crowd, 
     assert all(map(pl.DataFrame.equals, written(tmp_path / "out"), written(tmp_path / "python")))
 
 
+def test_an_empty_folder_that_was_private_stays_so(client, folder, cli, tmp_path):
+    (out := tmp_path / "out").mkdir(0o700)
+    assert cli("fit", folder, "-o", out, "--lists", 3, "--scheduler", client.scheduler.address).status == 0
+    assert out.stat().st_mode & 0o777 == 0o700
+
+
 def test_a_folder_is_written_whole_and_over_nothing(client, folder, cli, tmp_path, monkeypatch):
     def refusal(output, *flags):
         run = cli("fit", folder, "-o", output, "--lists", 3, *flags)
@@ -222,6 +228,8 @@ def test_a_folder_is_written_whole_and_over_nothing(client, folder, cli, tmp_pat
     assert "is for a cluster" in refusal(tmp_path / "out")
     assert "would be lost" in refusal(folder, *on_cluster)
     assert "--store-ratings needs every user" in refusal(tmp_path / "out", "--store-ratings", *on_cluster)
+    monkeypatch.setattr(type(tmp_path), "is_mount", lambda path: path == tmp_path.resolve())
+    assert "mount point" in refusal(tmp_path, *on_cluster)
     monkeypatch.setattr(folder_module, "_KINDS", ("users", "other"))  # so that the workers find no place for lists
     assert "No such file" in refusal(tmp_path / "out", *on_cluster)
     assert not list(tmp_path.iterdir())

@@ -35,6 +35,8 @@ _KINDS = "users", "lists"
 def check_folder(folder: PathLike) -> None:
     if (path := Path(folder)).exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"Cannot write the folder {path}: what is there would be lost. Remove it, or name another.")
+    if path.resolve().is_mount():  # nothing can be renamed over one
+        raise InputError(f"Cannot write the folder {path}: it is a mount point. Name a new folder inside it.")
     if not path.resolve().parent.is_dir():
         raise InputError(f"Cannot write {path}: there is no folder {path.parent}. Create it, or name another.")
 
@@ -47,6 +49,8 @@ def new_folder(path: PathLike, log: Log) -> Iterator[Path]:
     target = Path(path).resolve()
     (scratch := target.with_name(f".{secrets.token_hex(4)}.{target.name}")).mkdir()
     try:
+        if target.exists():  # a private folder stays private
+            shutil.copymode(target, scratch)
         for address, can_write in _store(log).client.run(os.access, scratch, os.W_OK, on_error="ignore").items():
             if not can_write:
                 raise InputError(f"The worker {address} cannot write {path}. Name a folder that all of them share.")
