@@ -22,7 +22,7 @@ LISTED = 20
 
 
 def planted_log(rng, n_users=4000, n_items=2000):
-    """Tastes of rank 20 and skewed popularity decide both who meets what and the stars."""
+    """Tastes of rank 20 and skewed popularity decide both which items are rated and the stars."""
     liking = rng.normal(size=(n_users, 20)) * np.arange(1, 21) ** -0.5 @ rng.normal(size=(20, n_items))
     users, items = np.nonzero(rng.logistic(size=liking.shape) < liking + rng.normal(-6, 1, n_items))
     return users, items, (2 + 0.4 * liking[users, items] + rng.normal(size=len(users))).round().clip(1, 5)

@@ -1,4 +1,4 @@
-"""The model of who meets what, swept on a GPU."""
+"""The implicit-feedback model, swept on a GPU."""
 
 import numpy as np
 import pytest

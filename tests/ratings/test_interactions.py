@@ -1,4 +1,4 @@
-"""The model of who meets what, against dense NumPy and on logs with planted groups."""
+"""The implicit-feedback model, against dense NumPy and on logs with planted groups."""
 
 from dataclasses import replace
 

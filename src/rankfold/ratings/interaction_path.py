@@ -1,4 +1,4 @@
-"""Fitting the model of who meets what, and choosing its settings along one warm-started path (docs/clicks.md)."""
+"""Fitting the implicit-feedback model, and choosing its settings along one warm-started path (docs/clicks.md)."""
 
 from collections.abc import Callable, Generator
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""The model of who meets what: a low-rank score, plus the votes of a user's own items for their neighbours.
+"""The implicit-feedback model: a low-rank score, plus the votes of a user's own items for their neighbours.
 
 docs/clicks.md gives the method, and `interaction_path` fits it. Loading one needs neither Numba nor SciPy's matrices.
 """

@@ -162,7 +162,7 @@ class Lister:
         return Shortlist(self.model.items.labels[chosen], predictions, scores, unknown)
 
     def similar_items(self, item: Any, n: int) -> Neighbours:
-        """For ratings, by how users' predicted ratings of two items go together; otherwise by who meets them."""
+        """For ratings, by how users' predicted ratings of two items go together; otherwise by their users."""
         n, model, items = self._length(n), self.model, self.model.items
         if (col := items.code(item)) == UNKNOWN == (col := items.find([item], "item")[0]):
             raise InputError(f"The model does not know the item {item!r}. Its items look like {items.examples()}.")

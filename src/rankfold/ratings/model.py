@@ -45,7 +45,7 @@ class RatingsModel:
     no_history: str = "This model was saved without its ratings"
     """Why, if there is none."""
     interactions: InteractionModel | None = None
-    """Of who meets what."""
+    """The implicit-feedback model."""
     feedback: str = RATINGS
     liked: float = 0.0
     """A higher rating is a liking."""

@@ -1,4 +1,4 @@
-"""The sparse item-to-item part of the model of who meets what."""
+"""The sparse item-to-item part of the implicit-feedback model."""
 
 from collections.abc import Callable
 from functools import reduce

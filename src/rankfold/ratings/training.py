@@ -1,6 +1,6 @@
 """From a coded log to a model, and a trial fit that says how far to trust it.
 
-Every log gets a model of who meets what, whose settings are chosen on held-out pairs. Ratings and amounts also get a
+Every log gets an implicit-feedback model, whose settings are chosen on held-out pairs. Ratings and amounts also get a
 model of their values, and only that if lists are to go by it. Both go on from a `start` in its basis and at its width.
 """
 

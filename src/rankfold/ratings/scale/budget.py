@@ -17,7 +17,7 @@ BYTES_ON_DISK = 32  # per rating
 _CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SHARE = 0.75  # of the machine's memory, by default
 _IDS_PER_ITEM = 3  # with its neighbours
-_BYTES_PER_NUMBER = 24  # of a factor of who meets what: its copies, and the regressors made from it
+_BYTES_PER_NUMBER = 24  # of an implicit-feedback factor: its copies, and the regressors made from it
 _LANES = 16  # with a column of ones, factors are whole vectors wide
 _SAMPLE_BYTES = 1 << 20
 _BYTES_PER_ROW = 16  # of a worksheet or an array file, which is read whole in any case
@@ -70,7 +70,7 @@ def check_floor(memory: float, n_users: int = 0, n_items: int = 0) -> None:
 
 
 def widest_factors(memory: float, n_users: int, n_items: int) -> int:
-    """For the model of who meets what. `check_floor` has made sure of the narrowest."""
+    """For the implicit-feedback model. `check_floor` has made sure of the narrowest."""
     room = (memory - _needed(n_users, n_items, 0)) / (_BYTES_PER_NUMBER * (n_users + n_items))
     return int(min(room, n_items + _LANES) + 1) // _LANES * _LANES - 1
 
