@@ -1,4 +1,4 @@
-"""Each test runs one small kernel in new processes, from a copy of the package."""
+"""Each test runs kernels in new processes, from a copy of the package."""
 
 import os
 import shutil
@@ -26,6 +26,11 @@ def scaled(x):
     return {} * x
 """
 COMPILE = "from rankfold.cli.app import main; main(['compile'])"
+FIT_CLICKS = """
+import numpy as np, rankfold as rf
+clicks = np.argwhere(np.random.default_rng(0).random((200, 60)) < 0.3)
+print(rf.Recommender().fit(clicks).predict(clicks[:50]).tolist())
+"""
 # File modes would not stop root, so Numba's test of a folder is made to fail.
 LOCK = """
 import tempfile
@@ -103,3 +108,9 @@ def test_compile_fails_where_it_can_save_nothing(kernels):
     run = python(kernels, LOCK.format(True) + COMPILE)
     assert run.returncode == 1
     assert "NUMBA_CACHE_DIR" in run.stderr
+
+
+def test_the_run_that_compiles_gives_the_same_bits_as_later_ones(kernels):
+    first, later = python(kernels, FIT_CLICKS), python(kernels, FIT_CLICKS)
+    assert (first.returncode, "Compiling" in first.stderr, "Compiling" in later.stderr) == (0, True, False)
+    assert first.stdout == later.stdout

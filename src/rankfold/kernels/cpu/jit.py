@@ -13,8 +13,15 @@ from rankfold.kernels.cpu.cache import KernelCache
 
 # Not `fastmath=True`, under which isnan(nan) is false.
 FAST_MATH = ("reassoc", "contract", "nsz", "arcp")
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": set(FAST_MATH), "no_cfunc_wrapper": True}
-_INLINED: dict[str, Any] = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
+_OPTIONS: dict[str, Any] = {
+    "nogil": True,
+    "error_model": "numpy",
+    "fastmath": set(FAST_MATH),
+    "no_cfunc_wrapper": True,
+    # A callee that is not inlined is compiled twice, with its sums in two orders, and a process that compiles runs
+    # another copy than one that reads the cache.
+    "forceinline": True,
+}
 intrinsic: Any = numba.extending.intrinsic  # untyped, since callers do not pass the typing context
 
 
@@ -27,8 +34,8 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a function that only kernels call, and that is inlined into them."""
-    return numba.njit(**_INLINED)(function)
+    """Compile a function that only kernels call."""
+    return numba.njit(**_OPTIONS, no_cpython_wrapper=True)(function)
 
 
 class _Announcer(event.Listener):

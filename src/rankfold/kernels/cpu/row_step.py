@@ -18,7 +18,7 @@ from rankfold.kernels.cpu.gather import (
     run_sum,
     tagged_width,
 )
-from rankfold.kernels.cpu.jit import helper, kernel
+from rankfold.kernels.cpu.jit import helper
 from rankfold.kernels.cpu.lanes import head, lane_count, load, store, total, zeros
 
 ENERGY, SPREAD, FREE = range(3)
@@ -69,7 +69,7 @@ def row_curvature(other: Array, width: int, records: Array, low: int, high: int,
     return total(squares)
 
 
-@kernel
+@helper
 def step_rows(
     starts: Array,
     records: Array,
