@@ -4,7 +4,7 @@ from rankfold.cli.console import progress, say
 
 
 def command() -> None:
-    """Compile every kernel now, in a minute or two, so that no first use waits. For building images."""
+    """Compile every kernel now, in about a minute, so that no first use waits. For building images."""
     from rankfold.kernels.cpu.signatures import listed, precompile
 
     pairs = listed()

@@ -22,6 +22,7 @@ _OPTIONS: dict[str, Any] = {
     # another copy than one that reads the cache.
     "forceinline": True,
 }
+_HELPER_OPTIONS: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
 intrinsic: Any = numba.extending.intrinsic  # untyped, since callers do not pass the typing context
 
 
@@ -35,7 +36,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that only kernels call."""
-    return numba.njit(**_OPTIONS, no_cpython_wrapper=True)(function)
+    return numba.njit(**_HELPER_OPTIONS)(function)
 
 
 class _Announcer(event.Listener):
