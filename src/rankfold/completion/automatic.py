@@ -187,7 +187,7 @@ class Automatic:
         )
         for _ in range(_MOST_ATTEMPT_STEPS):
             step = stage.step()
-            faint = stage.noise * self._scale < _FAINT * self._units.scale
+            faint = not stage.growing and stage.noise * self._scale < _FAINT * self._units.scale
             if step.residual < self._tol or step.stop_reason is StopReason.CONVERGED or (step.stop_reason and faint):
                 self._incumbent = None
             elif not (stage.growing or faint):

@@ -6,7 +6,7 @@ import scipy.sparse
 from rankfold.base.arrays import Array
 from rankfold.core.fit import Fit
 from rankfold.core.loop import StopReason
-from rankfold.data.entries.grouped import standard_units
+from rankfold.data.entries.grouped import line_counts, standard_units
 from rankfold.data.entries.observed import ResidentEntries
 from rankfold.data.entries.triplets import Triplets
 from rankfold.data.problem import degrees_of_freedom, occupied_shape
@@ -26,7 +26,11 @@ def has_too_few_entries(fit: Fit, psd: bool = False) -> bool:
     if rows.sum() == len(rows) * len(cols):
         return False
     thinnest = (rows + cols).min() if psd else min(rows.min(), cols.min())
-    return bool(thinnest < fit.rank or rows.sum() < degrees_of_freedom(fit.shape, fit.rank, psd=psd))
+
+    def is_too_high(rank: int) -> bool:
+        return bool(thinnest < rank or rows.sum() < degrees_of_freedom(fit.shape, rank, psd=psd))
+
+    return is_too_high(min(fit.left.shape[1], *fit.shape)) and is_too_high(fit.rank)  # the rank costs an SVD
 
 
 def is_close(noise: float, sample: Array) -> bool:
@@ -63,8 +67,9 @@ def is_loosely_linked(fit: Fit, triplets: Triplets) -> bool:
     rows, cols, _, shape = triplets
     if shape[0] < shape[1]:  # a few short lines, cut off, are no part: their intervals are wide already
         rows, cols, shape = cols, rows, shape[::-1]
-    order = np.argsort(_second_singular_pair(rows, cols, shape, 4 * _POWER_STEPS)[1])
-    shares = np.cumsum(np.bincount(cols, minlength=shape[1])[order]) / len(cols)
+    pattern = _Pattern(rows, cols, shape)
+    order = np.argsort(pattern.second_singular_pair(4 * _POWER_STEPS)[1])
+    shares = np.cumsum(pattern.counts[1][order]) / len(cols)
     low, high = np.searchsorted(shares, [_END, 1 - _END])
     # A line is an edge of capacity 1, from node `line` to node `line + n`. The two ends are drawn into one node each.
     n, rows = sum(shape), rows + shape[1]
@@ -79,19 +84,27 @@ def is_loosely_linked(fit: Fit, triplets: Triplets) -> bool:
 def is_clustered(entries: ResidentEntries) -> bool:
     """Whether the pattern of entries has a singular value, past its first, well above a random pattern's."""
     rows, cols, _, shape = entries.triplets(1 + entries.n_entries // (_ENOUGH_PER_LINE * sum(entries.shape)))
-    means = len(rows) / np.array(occupied_shape((np.bincount(rows), np.bincount(cols))))
-    return bool(_second_singular_pair(rows, cols, shape, _POWER_STEPS)[0] > min(0.1 + 1.2 * np.sum(means**-0.5), 0.9))
+    pattern = _Pattern(rows, cols, shape)
+    return bool(pattern.second_singular_pair(_POWER_STEPS)[0] > min(0.1 + 1.2 * np.sum(pattern.means**-0.5), 0.9))
 
 
-def _second_singular_pair(rows: Array, cols: Array, shape: tuple[int, int], steps: int) -> tuple[float, Array]:
-    """Of the pattern, normalised so that its first singular value is 1: the value, and each column's place along it."""
-    pattern = scipy.sparse.coo_array((np.ones(len(rows), np.float32), (rows, cols)), shape)
-    counts = np.bincount(rows, minlength=shape[0]), np.bincount(cols, minlength=shape[1])
-    # Adding the mean count keeps a few stray rows from passing for a cluster, and halves every singular value.
-    weights = [(count + len(rows) / np.count_nonzero(count)) ** -0.5 for count in counts]
-    vector = np.random.default_rng(0).standard_normal(shape[1])
-    for side, matrix in [(0, pattern), (1, pattern.T)] * steps:
-        spread = weights[1 - side] * vector / (np.linalg.norm(vector) or 1)
-        expected = counts[side] * (counts[1 - side] @ spread) / len(rows)
-        vector = weights[side] * (matrix @ spread.astype(np.float32) - expected)
-    return 2 * float(np.linalg.norm(vector)), weights[1] * vector
+class _Pattern:
+    """Ones at the entries."""
+
+    def __init__(self, rows: Array, cols: Array, shape: tuple[int, int]) -> None:
+        ones = scipy.sparse.coo_array((np.ones(len(rows), np.float32), (rows, cols)), shape)
+        self._sides, self._n_entries = (ones, ones.T), len(rows)
+        self.counts = line_counts(rows, shape[0]), line_counts(cols, shape[1])
+        self.means = len(rows) / np.array(occupied_shape(self.counts))
+
+    def second_singular_pair(self, steps: int) -> tuple[float, Array]:
+        """When normalised so that the first singular value is 1: the value, and each column's place along it."""
+        counts = self.counts
+        # Adding the mean count keeps a few stray rows from passing for a cluster, and halves every singular value.
+        weights = [(count + mean) ** -0.5 for count, mean in zip(counts, self.means, strict=True)]
+        vector = np.random.default_rng(0).standard_normal(len(counts[1]))
+        for side in (0, 1) * steps:
+            spread = weights[1 - side] * vector / (np.linalg.norm(vector) or 1)
+            expected = counts[side] * (counts[1 - side] @ spread) / self._n_entries
+            vector = weights[side] * (self._sides[side] @ spread.astype(np.float32) - expected)
+        return 2 * float(np.linalg.norm(vector)), weights[1] * vector

@@ -32,8 +32,8 @@ def fixed_columns(counts: Array) -> Array:
 
 def partnered(matrix: Array) -> Array:
     """y′ in place of y, down the first axis."""
-    swapped = matrix[[OFFSET, 1, 0, *range(LATENT, len(matrix))]]
-    swapped[1] = 0
+    swapped = matrix.copy()
+    swapped[0], swapped[1], swapped[OFFSET] = matrix[OFFSET], 0, matrix[0]
     return swapped
 
 
@@ -120,7 +120,8 @@ class VariationalPosterior:
         basis[FIXED:, :FIXED], basis[FIXED:, FIXED:] = self.prior_mean, root @ rotation
         covariance = basis.T @ covariance @ basis
         terms = np.zeros((3, self.width))
-        terms[:, FIXED:] = energy.clip(0), np.diag(covariance)[FIXED:].clip(0), np.ones(len(energy))
+        terms[0, FIXED:], terms[1, FIXED:], terms[2, FIXED:] = energy, covariance.diagonal()[FIXED:], 1
+        np.maximum(terms, 0, out=terms)
         rebase, slopes = np.linalg.solve(basis, self.basis).T, self.stored_slopes(basis)
         return HalfSweep(rebase, partner.T @ basis, covariance, terms, noise, relaxation, slopes=slopes), basis
 

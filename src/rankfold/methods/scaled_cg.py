@@ -79,6 +79,7 @@ def _lowest_point(quartic: Array) -> float:
     if c1 == 0:
         return 0.0
     # Near a solution c4 and c3 vanish. In 1/t the cubic's leading coefficient is c1, and the wanted root its largest.
-    inverses = np.roots([c1, 2 * c2, 3 * c3, 4 * c4]).real.tolist()
+    companion = [-2 * c2 / c1, -3 * c3 / c1, -4 * c4 / c1], [1, 0, 0], [0, 1, 0]
+    inverses = np.linalg.eigvals(companion).real.tolist()
     candidates = [0.0, *(1 / inverse for inverse in inverses if abs(inverse) > 1e-30)]
     return min(candidates, key=lambda t: t * (c1 + t * (c2 + t * (c3 + t * c4))))

@@ -7,6 +7,7 @@ free of κ. With λ near the smallest singular value and a tiny random start, th
 """
 
 import numpy as np
+from scipy.linalg import get_lapack_funcs
 
 from rankfold.base.arrays import Array, on_host
 from rankfold.core.starts import Factors
@@ -29,14 +30,13 @@ class ScaledGD(Descent):
 
 def precondition(gradient: Array, other: Array, damping: float = 0.0) -> Array:
     """`gradient` (FᴴF + damping I)⁻¹ for the other factor F. Directions that F lacks altogether are left at zero."""
-    gram = on_host(other.conj().T @ other)
-    gram.flat[:: len(gram) + 1] += damping
-    # With a unit diagonal, columns of very different sizes cost the inverse no accuracy.
-    sizes = np.sqrt(gram.diagonal().real)
-    sizes[sizes == 0] = 1
-    scales = sizes[:, None] * sizes
-    try:
-        inverse = np.linalg.inv(gram / scales)
-    except np.linalg.LinAlgError:
-        inverse = np.linalg.pinv(np.nan_to_num(gram / scales), hermitian=True)
-    return gradient @ (inverse / scales)  # far quicker than a solve with thousands of right-hand sides
+    identity = np.eye(other.shape[1])
+    gram = on_host(other.conj().T @ other) + damping * identity
+    # Columns of very different sizes cost Cholesky's method no accuracy. The pseudo-inverse needs them made alike.
+    _, inverse, is_singular = get_lapack_funcs("posv", (gram,))(gram, identity)
+    if is_singular:
+        sizes = np.sqrt(gram.diagonal().real)
+        sizes[sizes == 0] = 1
+        scales = sizes[:, None] * sizes
+        inverse = np.linalg.pinv(np.nan_to_num(gram / scales), hermitian=True) / scales
+    return gradient @ inverse  # far quicker than a solve with thousands of right-hand sides

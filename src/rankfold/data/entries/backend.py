@@ -7,6 +7,7 @@ A row's *total* is the sum of its entries' weights, and so its count where there
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -166,11 +167,11 @@ class LocalRows:
             noise *= (np.sqrt(12) * jitter[span]).astype(np.float32)
             noise *= self.factor[:, :1]
             self.factor[:, span] += noise
-        return summed(map_blocks(self.block_moments, self.blocks), transform.shape[1])
+        return self._moments(transform.shape[1])
 
     def assign(self, factor: Array) -> Moments:
         self.factor = padded(factor, np.float32)
-        return summed(map_blocks(self.block_moments, self.blocks), factor.shape[1])
+        return self._moments(factor.shape[1])
 
     def export(self, transform: Array) -> Array:
         return self._times(transform, np.empty((len(self.factor), transform.shape[1])))
@@ -179,6 +180,9 @@ class LocalRows:
         source = self.factor[:, : len(transform)]
         map_blocks(lambda rows: np.matmul(source[rows], transform, out=out[rows]), slices(len(out), _BLOCK_ROWS))
         return out
+
+    def _moments(self, width: int) -> Moments:
+        return summed(map_blocks(self.block_moments, slices(len(self.factor), _BLOCK_ROWS)), width)
 
     def block_moments(self, rows: slice) -> Moments:
         """For `summed`, which fills in their lower halves."""
@@ -206,7 +210,13 @@ def linearised(entries: Grouped, own: Array, other: Array, likelihood: Linearisa
 
 def summed(parts: list[Moments], width: int) -> Moments:
     """Add the moments of blocks, in order and in float64, without their padding. Only their upper halves are read."""
-    sums = [np.array(terms).sum(0, np.float64) for terms in zip(*parts, strict=True) if terms[0] is not None]
-    upper = ~np.tri(width, k=-1, dtype=bool)
-    plain, weighted = (np.where(upper, part[:width, :width], part[:width, :width].T) for part in sums[:2])
-    return Moments(plain, weighted, float(sums[2]), sums[3][:, :width] if sums[3:] else None)
+    both = np.add.reduce([part[:2] for part in parts], dtype=np.float64)[:, :width, :width]
+    plain, weighted = np.where(_upper_half(width), both, both.transpose(0, 2, 1))
+    crossed = [part.crossed[:, :width] for part in parts if part.crossed is not None]
+    squares = float(sum(part.squares for part in parts))
+    return Moments(plain, weighted, squares, np.add.reduce(crossed, dtype=np.float64) if crossed else None)
+
+
+@lru_cache(8)
+def _upper_half(width: int) -> Array:
+    return ~np.tri(width, k=-1, dtype=bool)

@@ -87,6 +87,12 @@ def standard_units(values: Array, weights: Array | None = None) -> Units:
     return Units(float(middle + radius * mean), float(radius * np.sqrt(variance)))
 
 
+def line_counts(positions: Array, length: int) -> Array:
+    """As `np.bincount`, without its 64-bit copy of the positions."""
+    grouping.count_rows(np.ascontiguousarray(positions), counts := np.zeros(length, np.int64))
+    return counts
+
+
 def group(
     triplets: Triplets, sides: tuple[int, ...], units: Units, dtype: DTypeLike, weights: Array | None = None
 ) -> list[Grouped]:

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse
 
 from rankfold.base.arrays import Array
-from rankfold.data.entries.grouped import COLS, ROWS, Units, group
+from rankfold.data.entries.grouped import COLS, ROWS, Units, group, line_counts
 from rankfold.data.entries.triplets import Triplets
 from rankfold.data.problem import Gradient
 from rankfold.kernels.cpu.gather import width_tag
@@ -33,9 +33,9 @@ class EntryProblem:
         self._side = ROWS if self.shape[0] >= self.shape[1] else COLS
         (self._grouped,) = group(triplets, (self._side,), Units(0.0, scale), np.float64)
         self._seen = self.n_observed / (self.shape[0] * self.shape[1])
-        entries = self._grouped.records[: self.n_observed]
-        self.counts = self._oriented(self._grouped.counts, np.bincount(entries["index"], minlength=min(self.shape)))
-        self.norm = float(np.sqrt(np.einsum("i,i", entries["value"], entries["value"]) / self._seen))
+        values = self._grouped.records["value"][: self.n_observed]
+        self.counts = self._oriented(self._grouped.counts, line_counts(triplets[1 - self._side], min(self.shape)))
+        self.norm = float(np.sqrt(values @ values / self._seen))
         most = self.n_observed // max(_BLOCK_ENTRIES, 16 * min(self.shape))
         self._blocks = self._grouped.blocks(int(np.clip(most // 2 * 2, 1, _MOST_BLOCKS)), row_cost=4)
 

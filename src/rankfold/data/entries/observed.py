@@ -1,6 +1,7 @@
 """Observed entries wherever they are, and the layouts that solvers ask of them. A new device implements these."""
 
-from typing import Protocol, runtime_checkable
+from abc import abstractmethod
+from typing import Protocol
 
 from rankfold.base.arrays import Array
 from rankfold.data.devices import on_gpu
@@ -26,8 +27,7 @@ class ObservedEntries(Protocol):
         """The same for the same entries, in any order and on any device."""
 
 
-@runtime_checkable
-class ResidentEntries(ObservedEntries, Protocol):
+class ResidentEntries(ObservedEntries):
     """ObservedEntries in one device's memory, as shards are not."""
 
     n_entries: int
@@ -35,9 +35,11 @@ class ResidentEntries(ObservedEntries, Protocol):
     sample: Array
     """A few thousand of the values, evenly spread."""
 
+    @abstractmethod
     def triplets(self, stride: int = 1) -> Triplets:
         """One entry in every `stride`, on the host."""
 
+    @abstractmethod
     def least_squares(self, scale: float = 1.0) -> LeastSquares:
         """In float64, with the values divided by `scale`. It has no weights."""
 
@@ -55,8 +57,8 @@ def as_entries(X: object, weights: Array | None = None) -> ObservedEntries:
     return HostEntries(X, weights)
 
 
-class HostEntries:
-    """`ResidentEntries`. A CSR matrix is quickly read again, so its row numbers are not kept through a solve."""
+class HostEntries(ResidentEntries):
+    """A CSR matrix is quickly read again, so its row numbers are not kept through a solve."""
 
     def __init__(self, X: object, weights: Array | None = None) -> None:
         self.weights = weights

@@ -34,6 +34,7 @@ from rankfold.kernels.cpu.lanes import (
 RUN = 32
 OVERHANG = 64
 _AHEAD = 32  # records; enough to cover a trip to the last-level cache
+_STREAM_AHEAD = 256  # records; the hardware's own prefetching stops while a row is read again
 _MOST_UNROLLED = 4  # vectors; each width up to this is compiled by itself and runs a third faster for it
 
 
@@ -119,7 +120,9 @@ def row_start(records: Array, place: int, width: int) -> int:
 
 @helper
 def prefetch_rows(factor: Array, width: int, records: Array, first: int) -> None:
-    """Start to fetch the rows of a vector's worth of the records that are to come."""
+    """Start to fetch the rows of a vector's worth of the records that are to come, and records further on."""
+    prefetch(records, first + _STREAM_AHEAD)
+    prefetch(records, first + _STREAM_AHEAD + lane_count(factor) // 2)
     for ahead in range(lane_count(factor)):
         start, lane = row_start(records, first + _AHEAD + ahead, width), 0
         while lane < width:

@@ -11,8 +11,13 @@ _AHEAD = 4  # records, or half a cache line
 
 @kernel
 def count_rows(own: Array, counts: Array) -> None:
-    for entry in range(len(own)):
-        counts[np.uint32(own[entry])] += 1
+    """Goes through four parts at once, since in sorted entries each addition would wait for the last."""
+    part = np.uint64(len(own) // 4)
+    for entry in range(part):
+        for place in (entry, entry + part, entry + part + part, entry + part + part + part):
+            counts[np.uint32(own[place])] += 1
+    for place in range(len(own) // 4 * 4, len(own)):
+        counts[np.uint32(own[place])] += 1
 
 
 @kernel

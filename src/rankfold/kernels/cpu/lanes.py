@@ -4,6 +4,7 @@ They are generic LLVM vectors, which LLVM lowers to AVX-512, AVX2, NEON or scala
 Positions count elements from the start of a C-contiguous array of any dimension, and are not checked.
 """
 
+import ctypes
 import math
 import operator
 from collections.abc import Callable
@@ -38,10 +39,9 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
 
 
 def _aligned(allocate: Callable[..., Array], shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = allocate(size + LINE_BYTES, np.uint8)
-    start = -raw.ctypes.data % LINE_BYTES
-    return raw[start : start + size].view(dtype).reshape(shape)
+    raw = allocate(math.prod(shape) * np.dtype(dtype).itemsize + LINE_BYTES, np.uint8)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))  # several times quicker than `raw.ctypes`
+    return np.ndarray(shape, dtype, raw, -address % LINE_BYTES)
 
 
 class Lanes(types.Type):
