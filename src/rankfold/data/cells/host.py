@@ -3,6 +3,7 @@
 import math
 import threading
 from abc import ABC, abstractmethod
+from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -41,6 +42,7 @@ class Tiles(NamedTuple):
     spans: Array
     pitch: int
     basis: Array
+    longest: int
 
 
 class _Workspace(threading.local):
@@ -85,8 +87,8 @@ class HostCells(ABC):
         line_gain, packed, penalty = line_gain / cutoffs, self._pack(axis, basis, dtype), ridge.astype(dtype)
 
         def work(block: slice) -> None:
-            tiles = self._stage(axis, block, line_gain[block], place_gain, packed)
-            scratch = self._space.array("scratch", ((3 * int(tiles.spans[:, 1].max()) + 5 * width) * lanes,), dtype)
+            *tiles, longest = self._stage(axis, block, line_gain[block], place_gain, packed)
+            scratch = self._space.array("scratch", ((3 * longest + 5 * width) * lanes,), dtype)
             refit_tiles(*tiles, penalty, lines, block.start, scratch)
 
         map_blocks(work, self._blocks[axis])
@@ -204,15 +206,15 @@ class DenseCells(HostCells):
         n_tiles = -(-len(line_gain) // lanes) if across else len(line_gain)
         # An odd pitch spreads a tile's vectors over all of the cache's sets.
         shape = (length, (n_tiles | 1) * lanes) if across else (n_tiles, length * lanes)
-        cells, spans = self._space.array("cells", shape, basis.dtype), np.zeros((n_tiles, 3), np.int64)
-        spans[:, 0], spans[:, 1] = np.arange(n_tiles) * (lanes if across else shape[1]), length
+        cells = self._space.array("cells", shape, basis.dtype)
+        spans = _even_spans(n_tiles, lanes if across else shape[1], length)
 
         stored, whole, first = self._views[self._stored_axis], axis == self._stored_axis, block.start
         if not (stored.flags.c_contiguous and stored.dtype in _NATIVE):
             stored, first = _native(stored[block] if whole else stored[:, block]), 0
         region = (first, 0, line_gain, place_gain) if whole else (0, first, place_gain, line_gain)
         (staging.stage_transposed if whole == across else staging.stage)(stored, *region, cells)
-        return Tiles(cells.reshape(-1), spans, shape[1] if across else lanes, basis)
+        return Tiles(cells.reshape(-1), spans, shape[1] if across else lanes, basis, length)
 
 
 class SparseCells(HostCells):
@@ -259,7 +261,13 @@ class SparseCells(HostCells):
         cells = self._space.array("cells", (size * lanes,), basis.dtype)
         local = self._space.array("basis", (size, basis.shape[1], lanes), basis.dtype)
         staging.stage_sparse(*self._read(axis, block), line_gain, place_gain, basis, spans, cells, local)
-        return Tiles(cells, spans, lanes, local)
+        return Tiles(cells, spans, lanes, local, int(lengths.max()))
+
+
+@lru_cache(32)
+def _even_spans(n_tiles: int, apart: int, length: int) -> Array:
+    """Kept, since NumPy lets go of the GIL to make them, and threads then wait for each other."""
+    return np.column_stack(np.broadcast_arrays(np.arange(n_tiles, dtype=np.int64) * apart, length, 0))
 
 
 def _medians(samples: Array) -> Array:

@@ -65,7 +65,7 @@ def pick(builder: Any, first: Any, second: Any, positions: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(positions))(positions))
 
 
-def _spread(builder: Any, scalar: Any, vector_type: Any) -> Any:
+def spread(builder: Any, scalar: Any, vector_type: Any) -> Any:
     first = builder.insert_element(vector_type(ir.Undefined), scalar, _I32(0))
     return pick(builder, first, first, [0] * vector_type.count)
 
@@ -122,6 +122,26 @@ def store(_: Any, array: Any, position: Any, lanes: Any) -> Any:
 
 
 @intrinsic
+def transpose_square(_: Any, array: Any) -> Any:
+    """Transpose in place an array of as many vectors as one has lanes."""
+    lanes = Lanes(array.dtype)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        n, vector = lanes.count, context.get_value_type(lanes)
+        places = [pointer(context, builder, array, args[0], _I32(row * n), to=vector) for row in range(n)]
+        rows = [builder.load(place, align=4) for place in places]
+        for gap in (1 << level for level in range(n.bit_length() - 1)):  # swap the off-diagonal blocks of each size
+            upper = [n + lane - gap if lane & gap else lane for lane in range(n)]
+            for row in (row for row in range(n) if not row & gap):
+                pair = rows[row], rows[row + gap]
+                rows[row], rows[row + gap] = pick(builder, *pair, upper), pick(builder, *pair, [i + gap for i in upper])
+        for place, turned in zip(places, rows, strict=True):
+            builder.store(turned, place, align=4)
+
+    return types.none(array), emit
+
+
+@intrinsic
 def total(_: Any, lanes: Any) -> Any:
     """The sum of a vector's lanes."""
 
@@ -137,7 +157,7 @@ def head(_: Any, lanes: Any, count: Any) -> Any:
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
         numbers = ir.VectorType(_I32, lanes.count)
-        kept = builder.icmp_signed("<", numbers(list(range(lanes.count))), _spread(builder, args[1], numbers))
+        kept = builder.icmp_signed("<", numbers(list(range(lanes.count))), spread(builder, args[1], numbers))
         return builder.select(kept, args[0], args[0].type(None))
 
     return lanes(lanes, types.int32), emit
@@ -189,7 +209,7 @@ def _define(python_operator: Any, instruction: str) -> None:
 
         def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
             vector = context.get_value_type(lanes)
-            sides = (side if side.type == vector else _spread(builder, side, vector) for side in args)
+            sides = (side if side.type == vector else spread(builder, side, vector) for side in args)
             return getattr(builder, instruction)(*sides, flags=FAST_MATH)
 
         return lanes(*(side if isinstance(side, Lanes) else lanes.dtype for side in (x, y))), emit

@@ -12,7 +12,19 @@ from numba import types
 
 from rankfold.base.arrays import Array
 from rankfold.kernels.cpu.jit import helper, intrinsic, kernel
+from rankfold.kernels.cpu.lanes import (
+    Lanes,
+    lane_count,
+    load,
+    pointer,
+    prefetch,
+    spread,
+    store,
+    transpose_square,
+)
 from rankfold.kernels.cpu.reweighting import FAR
+
+_AHEAD = 8192  # bytes of a block, that are fetched before they are read
 
 
 @intrinsic
@@ -25,30 +37,76 @@ def _bounded(value: float) -> float:
     return value if abs(value) < FAR else FAR
 
 
+@intrinsic
+def _staged(_: Any, matrix: Any, at: Any, gain: Any, col_gain: Any, col: Any, out: Any) -> Any:
+    """A vector for `out`, of `_bounded` matrix.flat[at:] · gain · col_gain[col:]."""
+    lanes = Lanes(out.dtype)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        def read(kind: Any, array: Any, position: Any) -> Any:
+            vector = ir.VectorType(context.get_value_type(kind.dtype), lanes.count)
+            return builder.load(pointer(context, builder, kind, array, position, to=vector), align=1)
+
+        gains, doubles = read(col_gain, *args[3:5]), ir.VectorType(ir.DoubleType(), lanes.count)
+        widened = builder.fpext if isinstance(matrix.dtype, types.Float) else builder.uitofp
+        values = builder.fmul(widened(read(matrix, *args[:2]), doubles), spread(builder, args[2], doubles))
+        values = builder.fptrunc(builder.fmul(values, gains), vector := context.get_value_type(lanes))
+        far, far_below = vector([FAR] * lanes.count), vector([-FAR] * lanes.count)
+        is_near = builder.and_(builder.fcmp_ordered("<", values, far), builder.fcmp_ordered(">", values, far_below))
+        return builder.select(is_near, values, far)
+
+    return lanes(matrix, types.int64, types.float64, col_gain, types.int64, out), emit
+
+
+@helper
+def _prefetch_vector(matrix: Array, at: int, out: Array) -> None:
+    for line in range(0, lane_count(out), lane_count(matrix)):
+        prefetch(matrix, at + line)
+
+
 @kernel
 def stage(matrix: Array, top: int, left: int, row_gain: Array, col_gain: Array, out: Array) -> None:
     """Fill `out` with the cells from (top, left) on, each times its two gains, and pad it with gaps."""
+    lanes, n_cols, pitch = lane_count(out), len(col_gain), matrix.shape[1]
+    in_vectors, span = n_cols - n_cols % lanes, _AHEAD // matrix.itemsize
+    ahead = span if n_cols == pitch else -(-span // n_cols) * pitch
     for row in range(len(row_gain)):
-        source, target, gain = matrix[top + row, left:], out[row], row_gain[row]
-        for col in range(len(col_gain)):
-            target[col] = _bounded(source[col] * gain * col_gain[col])
-        for col in range(len(col_gain), len(target)):
+        at, gain, target = (top + row) * pitch + left, row_gain[row], out[row]
+        for col in range(0, in_vectors, lanes):
+            _prefetch_vector(matrix, at + col + ahead, out)
+            store(target, col, _staged(matrix, at + col, gain, col_gain, col, out))
+        for col in range(in_vectors, n_cols):
+            target[col] = _bounded(matrix[top + row, left + col] * gain * col_gain[col])
+        for col in range(n_cols, len(target)):
             target[col] = FAR
     _pad_rows(out, len(row_gain))
 
 
 @kernel
 def stage_transposed(matrix: Array, top: int, left: int, row_gain: Array, col_gain: Array, out: Array) -> None:
-    """As `stage`, with a row of `out` for each column. It goes by bands of rows that stay in the cache."""
-    for first in range(0, len(row_gain), 32):
-        for col in range(len(col_gain)):
-            for row in range(first, min(first + 32, len(row_gain))):
-                value = matrix[np.uint64(top + row), np.uint64(left + col)]
-                out[col, np.uint64(row)] = _bounded(value * row_gain[np.uint64(row)] * col_gain[col])
-    for col in range(len(col_gain)):
-        for row in range(len(row_gain), out.shape[1]):
+    """As `stage`, with a row of `out` for each column. It goes by squares, of which the last in a band may overlap."""
+    lanes, n_rows, n_cols, pitch = lane_count(out), len(row_gain), len(col_gain), matrix.shape[1]
+    square, in_squares = np.empty((lanes, lanes), out.dtype), n_rows - n_rows % lanes if n_cols >= lanes else 0
+    for row in range(0, in_squares, lanes):
+        for first in range(0, n_cols, lanes):
+            col = min(first, n_cols - lanes)
+            for line in range(lanes):
+                at, gain = (top + row + line) * pitch + left + col, row_gain[np.uint64(row + line)]
+                _prefetch_vector(matrix, at + lanes * pitch, out)
+                store(square, line * lanes, _staged(matrix, at, gain, col_gain, col, out))
+            transpose_square(square)
+            for line in range(lanes):
+                store(out, (col + line) * out.shape[1] + row, load(square, line * lanes))
+    for row in range(in_squares, n_rows):
+        prefetch(matrix, (top + row + 32) * pitch + left)
+        prefetch(matrix, (top + row + 32) * pitch + left + n_cols - 1)
+        for col in range(np.uint64(n_cols)):
+            value = matrix[np.uint64(top + row), np.uint64(left) + col]
+            out[col, np.uint64(row)] = _bounded(value * row_gain[np.uint64(row)] * col_gain[col])
+    for col in range(n_cols):
+        for row in range(n_rows, out.shape[1]):
             out[col, row] = FAR
-    _pad_rows(out, len(col_gain))
+    _pad_rows(out, n_cols)
 
 
 @helper
