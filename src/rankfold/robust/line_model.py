@@ -65,9 +65,13 @@ def orthonormal(tall: Array) -> Array:
 
 
 def quantile(values: Array, share: float = 0.5) -> float:
-    """As `np.quantile`, whose checks take ten times as long as sorting a short array."""
+    """As `np.quantile`, whose checks take ten times as long as the work on a short array."""
     below, part = divmod(share * (len(values) - 1), 1)
-    pair = on_host(np.sort(values)[int(below) : int(below) + 1 + (part > 0)])
+    if isinstance(values, np.ndarray):  # one split is several times quicker than two, or than sorting
+        upper = np.partition(values, int(below))[int(below) :]
+        pair = upper[0], upper[int(part > 0) :].min()
+    else:
+        pair = on_host(np.sort(values)[int(below) : int(below) + 1 + (part > 0)])
     return float(pair[0] * (1 - part) + pair[-1] * part)
 
 

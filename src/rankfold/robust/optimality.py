@@ -17,7 +17,7 @@ from scipy.special import bdtrc, chdtri
 from rankfold.base.arrays import Array, on_host
 from rankfold.core.factors import matrix_root
 from rankfold.data.cells.protocol import Cells
-from rankfold.robust.line_model import EXCUSED_SPREAD, FINAL_CUTOFF, SEARCH_CUTOFF, orthonormal, quantile
+from rankfold.robust.line_model import EXCUSED_SPREAD, FINAL_CUTOFF, SEARCH_CUTOFF, orthonormal, quantile, turned
 
 _CHANCE, _SHORT = 1e-3, 50  # that a sound line of up to so many cells is examined; less for a longer one
 _BLOCK_CELLS = 1 << 17
@@ -67,7 +67,7 @@ class Residuals:
         """Regress afresh the lines whose signs follow the other factor, worst first, for as long as that pays."""
         basis = self.factors[1 - axis] / self.spreads[1 - axis][:, None]
         # No place may outweigh a typical one, or a single error there would pass for a pattern.
-        sizes = np.linalg.norm(basis @ matrix_root(self.factors[axis].T @ self.factors[axis]), axis=1)
+        sizes = np.linalg.norm(turned(basis, matrix_root(self.factors[axis].T @ self.factors[axis])), axis=1)
         even = orthonormal(basis * _bounded(sizes)[:, None])
         found, n_cells, n_ambiguous = [(np.zeros(0, int), basis[:0], np.zeros(0))], 0.0, 0
         for lines in _batches(self._suspects(axis, rejected, even), len(basis)):
@@ -135,10 +135,10 @@ class Residuals:
 
     def _suspects(self, axis: int, rejected: scipy.sparse.csr_array, basis: Array) -> Array:
         signs = scipy.sparse.csr_array((np.sign(rejected.data), rejected.indices, rejected.indptr), rejected.shape)
-        sums = (signs.T if axis else signs) @ np.c_[basis, np.ones(len(basis))]
+        sums = np.asfortranarray((signs.T if axis else signs) @ np.c_[basis, np.ones(len(basis))])
         # Errors that all lean one way are no pattern.
-        gradient = sums[:, :-1] - sums[:, -1:] * basis.mean(0)
-        chi_square = np.square(gradient).sum(1) * len(basis) / _per_line(rejected, axis).clip(1)
+        gradient = sums.T[:-1] - sums.T[-1] * basis.mean(0)[:, None]
+        chi_square = np.square(gradient).sum(0) * len(basis) / _per_line(rejected, axis).clip(1)
         bar = chdtri(basis.shape[1], _CHANCE * min(_SHORT / len(basis), 1))
         chi_square[(self.spreads[0] > EXCUSED_SPREAD) if axis == 0 else []] += bar
         lines = np.flatnonzero(chi_square >= bar)
@@ -189,7 +189,7 @@ def _typical(residual: Array, chosen: Array) -> Array:
 
 def _bounded(sizes: Array) -> Array:
     """Weights under which no size exceeds the median of those that are not negligible."""
-    return 1 / np.maximum(sizes / np.median(sizes[sizes >= 1e-6 * sizes.max()]).clip(1e-300), 1)
+    return 1 / np.maximum(sizes / max(quantile(sizes[sizes >= 1e-6 * sizes.max()]), 1e-300), 1)
 
 
 def _per_line(rejected: scipy.sparse.csr_array, axis: int) -> Array:
@@ -232,11 +232,12 @@ def _grams(weights: Array, basis: Array) -> Array:
 
 def _loss(deviations: Array) -> Array:
     """Tukey's, for each row. A rejected cell counts 1."""
-    return np.nansum(1 - (1 - np.minimum(np.abs(deviations) / FINAL_CUTOFF, 1) ** 2) ** 3, axis=1)
+    root = 1 - np.minimum(np.abs(deviations) / FINAL_CUTOFF, 1) ** 2
+    return np.nansum(1 - root**2 * root, axis=1)
 
 
 def _n_ambiguous(deviations: Array, basis: Array) -> int:
     accepted, rejected = np.abs(deviations) < FINAL_CUTOFF, np.abs(deviations) > 2 * FINAL_CUTOFF
     sound = accepted.sum(1) > np.maximum(rejected.sum(1), 4 * basis.shape[1])  # the rest are listed as wrong throughout
     inverses = np.linalg.inv(_grams(accepted[sound], basis) + 1e-9 * np.eye(basis.shape[1]))
-    return int((rejected[sound] & (np.sum(basis @ inverses * basis, axis=2) > 0.9)).any(1).sum())
+    return int((rejected[sound] & (np.sum(inverses @ basis.T * basis.T, axis=1) > 0.9)).any(1).sum())

@@ -222,9 +222,10 @@ class Reweighted:
         refit = self.cells.refit(axis, own.factor, regression)
         own.factor, own.probes = refit.factor, refit.probed * (own.balance / scale)[:, None]
         own.inliers, own.freedom = refit.inliers, float(np.sum(per_line / (per_line + frame.ridge)))
-        self.energy, self.tail_mass = float(refit.energy @ scale**-2), refit.tail_mass.sum() / self.n_observed
+        precision = 1 / scale**2
+        self.energy, self.tail_mass = float(refit.energy @ precision), refit.tail_mass.sum() / self.n_observed
         if axis:  # a constant or coarse column may leave no residual, beside which others' noise is like a direction
-            live = (2 * refit.energy / (_NORMAL_ENERGY * scale**2)).clip(max=own.counts)
+            live = (2 / _NORMAL_ENERGY * refit.energy * precision).clip(max=own.counts)
             self.n_live = float(np.where(self.typical & (self.noise > self.floor * 1.01), own.counts, live).sum())
         else:
             self.leverage = other.factor**2 @ (1 / (per_line + frame.ridge)) / other.spread**2
@@ -237,7 +238,7 @@ class Reweighted:
                 is_probing = other.probes.size and self.rank and self.level > _PROBED_NOISE
                 held = _PACE * self.noise.clip(max=1) if is_probing else self.pace * self.noise
                 self._set_noise(np.maximum(self._column_noise(refit.median), held))
-        return float(refit.gain @ scale**-2), frame.to_own
+        return float(refit.gain @ precision), frame.to_own
 
     def _column_noise(self, medians: Array) -> Array:
         """The error of predicting a cell from the rest of its row, which a column cannot lower by capturing the fit."""

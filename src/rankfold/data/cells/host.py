@@ -166,7 +166,10 @@ class DenseCells(HostCells):
 
     def take(self, axis: int, lines: Array) -> "DenseCells":
         stored = self._views[self._stored_axis]
-        taken = stored[lines] if axis == self._stored_axis else np.ascontiguousarray(stored[:, lines])
+        if axis == self._stored_axis:
+            taken = stored[lines]
+        else:  # `take` is the quicker, but would first copy the whole of a strided matrix
+            taken = stored.take(lines, 1) if stored.flags.c_contiguous else np.ascontiguousarray(stored[:, lines])
         return DenseCells(taken.T if self._stored_axis else taken)
 
     def _cut(self, axis: int) -> list[slice]:

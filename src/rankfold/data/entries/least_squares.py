@@ -34,7 +34,8 @@ class EntryProblem:
         (self._grouped,) = group(triplets, (self._side,), Units(0.0, scale), np.float64)
         self._seen = self.n_observed / (self.shape[0] * self.shape[1])
         values = self._grouped.records["value"][: self.n_observed]
-        self.counts = self._oriented(self._grouped.counts, line_counts(triplets[1 - self._side], min(self.shape)))
+        short = self._oriented(triplets.rows, triplets.cols)[1]
+        self.counts = self._oriented(self._grouped.counts, line_counts(short, min(self.shape)))
         self.norm = float(np.sqrt(values @ values / self._seen))
         most = self.n_observed // max(_BLOCK_ENTRIES, 16 * min(self.shape))
         self._blocks = self._grouped.blocks(int(np.clip(most // 2 * 2, 1, _MOST_BLOCKS)), row_cost=4)

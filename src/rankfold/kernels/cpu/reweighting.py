@@ -16,6 +16,7 @@ import numpy as np
 from rankfold.base.arrays import Array
 from rankfold.kernels.cpu.jit import helper, kernel
 from rankfold.kernels.cpu.lanes import below, lane_count, load, maximum, store, total, zeros
+from rankfold.kernels.cpu.tallies import count_below, store_keys
 
 FAR = 1e18  # stands for a gap, padding or a huge value: beyond every cutoff, yet finite when squared in float32
 UNROLL = 4  # vectors taken at a time; a tile's length is a multiple of it
@@ -24,7 +25,7 @@ MOST_STEPS = 5
 # gained, which is best left to new weights.
 LEAST_GAIN, LEAST_LEFT = 0.1, 1e-3
 FIRST_BOUND = 2.0**-6
-BISECTION = tuple(2 ** (4 / 2**halving) for halving in range(9))  # 2⁻¹⁴ to 4 cutoffs, to within 1.1%
+BISECTION = tuple(2 ** (4 / 2**halving) for halving in range(10))  # 2⁻¹⁴ to 4 cutoffs, to within 0.8%
 N_SUMS = 5
 TINY = 1e-30
 
@@ -102,21 +103,21 @@ def refit_tiles(
             if total(active) == 0:
                 break
 
-        energy, inside, near, far, present = zero, zero, zero, zero, zero
+        energy, keys = zero, residual
         for at in range(0, length, UNROLL):
             r = _load(residual, at * lanes, lanes)
             if rank:
                 r = _less(r, _load(change, at * lanes, lanes), step)
             sizes, scores = _times(r, r), _times(_weights(r, zero), r)
-            _store(residual, at * lanes, sizes)
-            energy, present = energy + _sum(_times(scores, scores)), present + _count(sizes, zero + FAR**2 / 4)
-            inside, near = inside + _count(sizes, zero + 1), near + _count(sizes, zero + 4)
-            far = far + _count(sizes, zero + 16)
+            store_keys(keys, at // 2 * lanes, sizes[0], sizes[1])
+            store_keys(keys, (at // 2 + 1) * lanes, sizes[2], sizes[3])
+            energy = energy + _sum(_times(scores, scores))
             _correlate(basis, base + at, scores, rank, width, products)
-        tail_mass = _per_line(basis, near - inside - (far - near) * 0.5)
-        inside, present = _per_line(basis, inside), _per_line(basis, present)
+        inside, near = _n_within(basis, keys, length, zero + 1), _n_within(basis, keys, length, zero + 2)
+        far, present = _n_within(basis, keys, length, zero + 4), _n_within(basis, keys, length, zero + FAR / 2)
+        tail_mass = near - inside - (far - near) * 0.5
         order = (maximum(inside, present * 0.5) + rank) * 0.5  # a fit can bring `rank` residuals to zero
-        median = _quantile(basis, residual, length, order - maximum(order - present, zero))
+        median = _quantile(basis, keys, length, order - maximum(order - present, zero))
 
         for column in range(width):
             found = load(moved, column * lanes) if column < rank else _per_line(basis, load(products, column * lanes))
@@ -126,14 +127,17 @@ def refit_tiles(
 
 
 @helper
-def _quantile(basis: Array, squares: Array, length: int, order: Any) -> Any:
+def _n_within(basis: Array, keys: Array, length: int, size: Any) -> Any:
+    """From the `keys` of the squared residuals."""
+    return _per_line(basis, count_below(keys, length // 2, size * size))
+
+
+@helper
+def _quantile(basis: Array, keys: Array, length: int, order: Any) -> Any:
     """The size that `order` others lie below."""
-    lanes, bound = lane_count(basis), zeros(basis) + FIRST_BOUND
+    bound = zeros(basis) + FIRST_BOUND
     for ratio in BISECTION:
-        count = zeros(basis)
-        for at in range(0, length, UNROLL):
-            count = count + _count(_load(squares, at * lanes, lanes), bound * bound)
-        bound = bound * (below(_per_line(basis, count), order) * (ratio - 1 / ratio) + 1 / ratio)
+        bound = bound * (below(_n_within(basis, keys, length, bound), order) * (ratio - 1 / ratio) + 1 / ratio)
     return bound
 
 
@@ -217,11 +221,6 @@ def _times(x: Any, y: Any) -> Any:
 @helper
 def _sum(x: Any) -> Any:
     return (x[0] + x[1]) + (x[2] + x[3])
-
-
-@helper
-def _count(x: Any, bound: Any) -> Any:
-    return _sum((below(x[0], bound), below(x[1], bound), below(x[2], bound), below(x[3], bound)))
 
 
 @helper
