@@ -7,6 +7,7 @@ entry and O(k²) a row. Variances here are in units of the data's variance, and 
 of average weight.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -275,7 +276,7 @@ class LearnedDamping:
 
     def _faintest(self) -> float:
         """The variance of a latent column, on either side, at which the data just begin to show it."""
-        return float(np.sqrt(self.schedule.noise * np.sqrt(np.prod(self._lengths, dtype=float)) / self._n_entries))
+        return math.sqrt(self.schedule.noise * math.sqrt(math.prod(self._lengths)) / self._n_entries)
 
     def _absorbed_noise(self) -> float:
         return self.schedule.noise * sum(self._lengths) / self._n_entries

@@ -11,6 +11,7 @@ from rankfold.core.fit import Fit
 from rankfold.core.loop import Estimate, Limits, Progress
 from rankfold.core.starts import given_start
 from rankfold.data.entries.backend import ROW_COST
+from rankfold.data.entries.grouped import line_counts
 from rankfold.data.entries.observed import HostEntries, ObservedEntries
 from rankfold.data.entries.triplets import Triplets
 
@@ -22,8 +23,7 @@ def solve_occupied(solve: Solve, entries: ObservedEntries, limits: Limits, init:
     if not isinstance(entries, HostEntries) or entries.n_entries > ROW_COST * sum(entries.shape):
         return solve(entries, limits, init)
     rows, cols, values, shape = entries.triplets()
-    seen = np.zeros(shape[0], bool), np.zeros(shape[1], bool)
-    seen[0][rows] = seen[1][cols] = True
+    seen = line_counts(rows, shape[0]) > 0, line_counts(cols, shape[1]) > 0
     occupied = int(seen[0].sum()), int(seen[1].sum())
     if ROW_COST * (sum(shape) - 2 * sum(occupied)) < len(values):
         return solve(entries, limits, init)

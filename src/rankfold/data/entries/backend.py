@@ -131,7 +131,7 @@ class LocalRows:
     def __init__(self, grouped: Grouped) -> None:
         self.grouped, n_rows = grouped, len(grouped.starts) - 1
         work = int(grouped.starts[-1] - grouped.starts[0]) + ROW_COST * n_rows
-        n_blocks = min(1 + work // _BLOCK_WORK, max(work // (4 * _BLOCK_WORK), _ENOUGH_BLOCKS), _MOST_BLOCKS)
+        n_blocks = min(max(work // _BLOCK_WORK, 1), max(work // (4 * _BLOCK_WORK), _ENOUGH_BLOCKS), _MOST_BLOCKS)
         self.blocks = grouped.blocks(n_blocks, ROW_COST, taper=1.5)
         self.totals = grouped.totals
         self.factor = self.regressors = np.empty((n_rows, 0), np.float32)

@@ -1,5 +1,6 @@
 """Entries sorted by row, or by column, in the layout that the kernels read."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -104,7 +105,11 @@ def group(
     cursors = {side: np.zeros((len(chunks), triplets.shape[side]), np.int64) for side in sides}
     positions = triplets.rows, triplets.cols
 
-    map_blocks(lambda task: grouping.count_rows(positions[task[0]][chunks[task[1]]], cursors[task[0]][task[1]]), tasks)
+    def each(work: Callable[[int, int], None]) -> None:
+        shares = [tasks] if n_entries < _CHUNK else [[task] for task in tasks]
+        map_blocks(lambda share: [work(*task) for task in share], shares)
+
+    each(lambda side, number: grouping.count_rows(positions[side][chunks[number]], cursors[side][number]))
     grouped, both = {}, np.empty((len(sides), n_entries + OVERHANG), record_type(dtype, weights is not None))
     both[:, n_entries:] = 0
     for (side, counts), records in zip(cursors.items(), both, strict=True):
@@ -112,8 +117,7 @@ def group(
         cursors[side] = starts[:-1] + np.cumsum(counts, 0) - counts
         grouped[side] = Grouped(starts, records)
 
-    def scatter(task: tuple[int, int]) -> None:
-        side, number = task
+    def scatter(side: int, number: int) -> None:
         own, other, values = (
             array[chunks[number]] for array in (positions[side], positions[1 - side], triplets.values)
         )
@@ -122,7 +126,7 @@ def group(
             scatter_weights(own, weights[chunks[number]].astype(dtype), places.copy(), records)
         grouping.scatter(own, other, values, units.centre, units.scale or 1.0, places, records)
 
-    map_blocks(scatter, tasks)
+    each(scatter)
     refuse_repeats(grouped[sides[0]], sides[0], triplets.shape[1 - sides[0]])
     return list(grouped.values())
 
