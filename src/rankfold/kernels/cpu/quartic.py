@@ -3,15 +3,7 @@
 import numpy as np
 
 from rankfold.base.arrays import Array
-from rankfold.kernels.cpu.gather import (
-    RUN,
-    gathered_dots,
-    record_values,
-    row_start,
-    run_residuals,
-    run_sum,
-    tagged_width,
-)
+from rankfold.kernels.cpu.gather import RUN, gathered_dots, record_values, row_start, run_residuals, tagged_width
 from rankfold.kernels.cpu.jit import kernel
 from rankfold.kernels.cpu.lanes import head, lane_count, load, store, total, zeros
 
@@ -28,12 +20,13 @@ def add_both_gradients(
         while first < high:
             n = min(RUN, high - first)
             squares = squares + run_residuals(other, width, records, first, n, own, at, residuals)
-            run_sum(other, width, records, first, n, residuals, own_sums, at)
-            for p in range(n):
-                target, residual, lane = row_start(records, first + p, width), residuals[np.uint64(p)], 0
-                while lane < width:
-                    store(other_sums, target + lane, load(other_sums, target + lane) + residual * load(own, at + lane))
-                    lane += lane_count(own)
+            for lane in range(0, width, lane_count(own)):
+                z, sums = load(own, at + lane), load(own_sums, at + lane)
+                for p in range(n):
+                    target, residual = row_start(records, first + p, width) + lane, residuals[np.uint64(p)]
+                    sums = sums + residual * load(other, target)
+                    store(other_sums, target, load(other_sums, target) + residual * z)
+                store(own_sums, at + lane, sums)
             first += RUN
     return total(squares)
 
