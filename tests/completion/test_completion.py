@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import rankfold as rf
 from rankfold import planted
+from rankfold.completion.scaling import Scaling
 from rankfold.core.fit import solve
 from rankfold.core.loop import Limits
 from rankfold.core.starts import spectral_start
@@ -311,11 +312,31 @@ def test_what_a_limit_on_the_rank_cuts_off_counts_as_noise(tol):
     assert fit.noise == pytest.approx(np.sqrt(np.nanmean((X - fit.to_dense()) ** 2)), rel=0.12)
 
 
-def test_a_few_spikes_on_a_level_are_not_passed_off_as_a_recovery():
-    rng = np.random.default_rng(3)
+def spikes_on_a_level(seed):
+    rng = np.random.default_rng(seed)
     spikes = rng.standard_normal((25, 2)) @ rng.standard_normal((2, 12)) + rng.standard_normal((25, 12)) > 3
+    return spikes, np.where(rng.random(spikes.shape) < 0.7, spikes, np.nan)
+
+
+def test_a_few_spikes_on_a_level_are_not_passed_off_as_a_recovery():
+    """Rounding decides whether a start ends in an exact fit, which must warn, or in a noisy one with wide intervals."""
+    spikes, X = spikes_on_a_level(3)
     with pytest.warns(rf.ConvergenceWarning):
-        rf.complete(np.where(rng.random(spikes.shape) < 0.7, spikes, np.nan))
+        fits = [rf.complete(X, random_state=seed) for seed in range(8)]
+    gaps = np.nonzero(np.isnan(X))
+    for fit in (fit for fit in fits if fit.converged):
+        low, high = fit.interval(*gaps)
+        assert fit.stop_reason == "noise_floor"
+        assert fit.noise > 0.01
+        assert np.mean((low <= spikes[gaps]) & (spikes[gaps] <= high)) > 0.85
+
+
+@tolerant
+def test_spikes_so_few_that_the_cap_on_amounts_takes_them_all_leave_a_finite_fit():
+    _, X = spikes_on_a_level(41)
+    entries = as_triplets(X)
+    assert np.ptp(Scaling.by_size(entries).applied(entries).values) == 0
+    assert np.isfinite(rf.complete(X).to_dense()).all()
 
 
 def test_communities_of_zeros_and_ones_are_recovered():
@@ -334,8 +355,8 @@ def test_rounded_ratings_are_not_memorised():
     assert fit.noise > 0.3 * (fit.to_dense() - stars)[~seen].std()
 
 
-@pytest.mark.parametrize(("oversampling", "most_searches"), [(2.5, 1.0), (8, 0.6)])
-def test_scaled_cg_always_descends_and_spares_searches_when_samples_are_ample(oversampling, most_searches):
+@pytest.mark.parametrize("oversampling", [2.5, 8])
+def test_scaled_cg_always_descends_and_seldom_searches(oversampling):
     truth, X = exact((400, 400), 5, 1, oversampling)
     problem = EntryProblem(as_triplets(X))
     problem.along = Mock(wraps=problem.along)
@@ -343,7 +364,29 @@ def test_scaled_cg_always_descends_and_spares_searches_when_samples_are_ample(ov
     fit = solve(solver, Limits(max_iter=300, tol=1e-10), "scaled_cg")
     assert relative_error(fit.to_dense(), truth) < 1e-8
     assert (np.diff(fit.history["residual"]) < 0).all()
-    assert problem.along.call_count <= most_searches * fit.n_iter
+    assert problem.along.call_count <= 0.3 * fit.n_iter
+
+
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_scaled_cg_keeps_to_the_true_gradient_and_the_lowest_point_of_each_line(noise):
+    rng, X = np.random.default_rng(0), exact((200, 200), 4, 1, 5)[1].tocoo()
+    X.data += noise * X.data.std() * rng.standard_normal(X.nnz)
+    problem = EntryProblem(as_triplets(X))
+    solver = ScaledCG(problem, spectral_start(problem, 4, rng))
+
+    def misfit(left, right):
+        return np.sum(left[X.row] * right[X.col], 1) - X.data
+
+    for _ in range(20):
+        left, right = solver.left, solver.right
+        reported = solver.step().residual
+        errors = misfit(solver.left, solver.right)
+        assert reported == pytest.approx(np.linalg.norm(errors) / np.linalg.norm(X.data), 0.01)
+        Z = scipy.sparse.coo_array((errors, (X.row, X.col)), X.shape) * (200 * 200 / X.nnz)
+        assert relative_error(solver.gradient.left, Z @ solver.right) < 0.03
+        for share in (0.9, 1.1):
+            nearby = misfit(left + share * (solver.left - left), right + share * (solver.right - right))
+            assert nearby @ nearby > errors @ errors
 
 
 def test_max_iter_counts_every_stage():

@@ -150,6 +150,8 @@ class NoiseLevels:
         else:
             final = Scaling.by_size(entries)
         fit = self._sweeps(final.applied(entries), best.scaling.carried(best.fit, final))
+        if fit.stop_reason is StopReason.DIVERGED:
+            return None
         return replace(fit, stop_reason=StopReason.NOISE_FLOOR), final
 
     def _beats(self, trial: ScaledFit, incumbent: ScaledFit, units: Scaling) -> bool:

@@ -72,8 +72,8 @@ class Scaling(NamedTuple):
     def applied(self, entries: Triplets) -> Triplets:
         values = (entries.values - self.centres[lines_of(entries, self.side)]) / self.at(entries)
         if self.is_capped:
-            excess = (values - np.quantile(values, _UNCAPPED)).clip(0)
-            values += excess.mean() - excess
+            capped = values.clip(max=np.quantile(values, _UNCAPPED))
+            values = capped + np.mean(values - capped)
         return entries._replace(values=values)
 
     def misses(self, fit: Fit, hidden: Triplets) -> Array:

@@ -4,22 +4,23 @@ With g = (Z R, Zᴴ L) and h = (Z R (RᴴR)⁻¹, Zᴴ L (LᴴL)⁻¹), each row
 
     d ← −h + β d,    β = max(0, ⟨g, h − h_old⟩/⟨g_old, h_old⟩).
 
-The squared residual along d is a quartic, so the step is the best root of a cubic. A step costs a gradient and a
-line search. There is nothing to set, and it takes far fewer steps than ScaledGD when samples are scarce. When they
-are ample the best length soon settles, and is then kept without a search for as long as it does about as well.
+The squared residual along d is a quartic, so the step is the best root of a cubic. There is nothing to set, and it
+takes far fewer steps than ScaledGD when samples are scarce. Near a solution the quartic is a parabola, along which the
+gradient is linear. One gradient, at the last step's length, then gives the best length and the gradient there.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 
 from rankfold.base.arrays import Array
 from rankfold.core.loop import Step
 from rankfold.core.starts import Factors
-from rankfold.data.problem import LeastSquares
+from rankfold.data.problem import Gradient, LeastSquares
 from rankfold.methods.scaled_gd import ScaledGD
 
-_BRISK = 0.75  # the most of the residual that a step may leave, for its length to be kept
-_STEADY = 0.1  # the most that the length may have changed
-_AS_WELL = 0.8  # of the searched step's gain, in logarithms
+_PARABOLIC = 0.03  # the most that higher terms may be, of the quadratic one
+_NEAR = 0.5  # of a step: an interpolated gradient inherits this share, at most, of the last one's error
 
 
 class ScaledCG(ScaledGD):
@@ -31,8 +32,7 @@ class ScaledCG(ScaledGD):
         shares = [(rows + cols) / 2] if psd else [rows, cols]
         self._row_weights = [1 / np.where(share > 0, share, np.inf)[:, None] for share in shares]
         self._previous: tuple[list[Array], list[Array], float] | None = None
-        self._length, self._kept_while = 0.0, 0.0
-        """The last searched length is used again while steps leave less than this share of the residual."""
+        self._length, self._is_parabolic = 0.0, False
 
     def step(self) -> Step:
         factors = self.left, self.right
@@ -53,20 +53,37 @@ class ScaledCG(ScaledGD):
         return Step(self.gradient.residual / (self.problem.norm or 1), self.left.shape[1])
 
     def _descend(self, up_left: Array, up_right: Array) -> None:
-        left, right, before = self.left, self.right, self.gradient.residual
+        left, right = self.left, self.right
 
-        def left_over(length: float) -> float:
+        def point(length: float) -> Factors:
             moved = left + length * up_left
-            self._move_to(moved, moved if self.psd else right + length * up_right)
-            return self.gradient.residual / before
+            return moved, moved if self.psd else right + length * up_right
 
-        if self._kept_while and (share := left_over(self._length)) < 1:
-            self._kept_while *= share < self._kept_while
+        if self._is_parabolic and self._follow_secant(point, [up_left, up_right]):
             return
-        length = _lowest_point(self.problem.along(left, right, up_left, up_right))
-        steady, self._length = abs(length - self._length) < _STEADY * abs(length), length
-        share = left_over(length)
-        self._kept_while = share**_AS_WELL if steady and share < _BRISK else 0.0
+        quartic = self.problem.along(left, right, up_left, up_right)
+        self._length = length = _lowest_point(quartic)
+        self._is_parabolic = 0 < abs(length) * (abs(quartic[3]) + quartic[4] * abs(length)) < _PARABOLIC * quartic[2]
+        self._move_to(*point(length))
+
+    def _follow_secant(self, point: Callable[[float], Factors], uphill: list[Array]) -> bool:
+        """Go to where the slope vanishes, if the loss proves to be a parabola. Returns whether it did."""
+        old = self.gradient
+        self._move_to(*point(self._length))
+        new = self.gradient
+        first, last = (self._length * _inner([end.left, end.right], uphill) for end in (old, new))  # half slopes
+        trapezoid_error = abs(new.residual**2 - old.residual**2 - first - last)
+        if not (first < 0 and trapezoid_error < _PARABOLIC * (last - first)):
+            return False
+        beyond = last / (first - last)
+        self._length *= 1 + beyond
+        if abs(beyond) < _NEAR and (squared := new.residual**2 + beyond * last) > _NEAR * new.residual**2:
+            self.left, self.right = point(self._length)
+            sides = (after + beyond * (after - before) for before, after in zip(old[1:], new[1:], strict=True))
+            self.gradient = Gradient(squared**0.5, *sides)
+        else:
+            self._move_to(*point(self._length))
+        return True
 
 
 def _inner(first: list[Array], second: list[Array]) -> float:

@@ -105,7 +105,7 @@ def group(
     cursors = {side: np.zeros((len(chunks), triplets.shape[side]), np.int64) for side in sides}
     positions = triplets.rows, triplets.cols
 
-    def each(work: Callable[[int, int], None]) -> None:
+    def each(work: Callable[[int, int], object]) -> None:
         shares = [tasks] if n_entries < _CHUNK else [[task] for task in tasks]
         map_blocks(lambda share: [work(*task) for task in share], shares)
 
