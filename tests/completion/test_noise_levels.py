@@ -6,6 +6,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import rankfold as rf
+from rankfold.completion.scaling import credible_means
 
 UNITS = np.repeat([1.0, 40.0, 0.01], [14, 6, 4])
 
@@ -141,3 +142,41 @@ def test_skewed_amounts_in_communities_are_not_started_again():
     fit = rf.complete(scipy.sparse.coo_array((amounts, (given.row[kept], given.col[kept])), given.shape))
     assert (fit.converged, fit.n_iter < 250) == (True, True)
     assert rms(fit.predict(*at) - truth) < rms(amounts.mean() - truth)
+
+
+def error_over_the_means(values, rng):
+    gaps = rng.random(values.shape) < 0.3
+    filled = rf.complete(np.where(gaps, np.nan, values)).to_dense()
+    return rms((filled - values)[gaps]) / rms((values[~gaps].mean() - values)[gaps])
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("spread", [0, 1], ids=["rare everywhere", "with hubs"])
+def test_rare_ones_among_zeros_beat_their_mean(seed, spread):
+    rng = np.random.default_rng(100 + seed)
+    scores = rng.standard_normal((500, 2)) @ rng.standard_normal((2, 220)) / 2**0.5
+    scores += rng.normal(0, spread, (500, 1)) + rng.normal(0, spread, 220)
+    assert error_over_the_means(1.0 * (rng.normal(scores) > 3), rng) < 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_long_tail_that_all_rows_and_columns_share_beats_its_mean(seed):
+    rng = np.random.default_rng(100 + seed)
+    logs = rng.standard_normal((300, 2)) @ rng.standard_normal((2, 60)) / 2**0.5
+    assert error_over_the_means(rng.lognormal(logs), rng) < 1
+
+
+@pytest.mark.parametrize("shape", [0.02, 0.3])
+def test_credibility_finds_the_posterior_means_of_gamma_poisson_counts(shape):
+    rng, rate = np.random.default_rng(0), 10
+    lines = np.arange(40_000).repeat(rng.integers(1, 12, 40_000))
+    exposures = rng.uniform(0.5, 2, len(lines))
+    counts = rng.poisson(rng.gamma(shape, 1 / rate, 40_000)[lines] * exposures)
+    posterior = (shape + np.bincount(lines, counts)) / (rate + np.bincount(lines, exposures))
+    means = credible_means(lines, counts / exposures, exposures, 40_001)
+    assert_allclose(means, [*posterior, shape / rate], rtol=0.25)
+
+
+def test_lines_that_differ_only_by_chance_share_one_mean():
+    lines = np.arange(50).repeat(20)
+    assert_allclose(credible_means(lines, 1.0 * (np.arange(1000) % 41 == 0), np.ones(1000), 50), 0.025)

@@ -92,6 +92,8 @@ class NoiseLevels:
                 side = _unequal_side(sample, _noise_at(sample, first, first.counts)[0])
             else:  # no line has a direction to itself, so residuals will do, and ratings are spared the posterior
                 side = _unequal_side(sample, _dithered(values) - queried_dots(first.left, first.right, rows, cols))
+            if side is None and _are_overdispersed(values):  # noise grows with size, though no line stands out
+                side = _shorter_first(sample)[0]
         if side is None:
             return first, None
         fit, scaling = first, None
@@ -155,10 +157,14 @@ class NoiseLevels:
         return replace(fit, stop_reason=StopReason.NOISE_FLOOR), final
 
     def _beats(self, trial: ScaledFit, incumbent: ScaledFit, units: Scaling) -> bool:
-        """A miss counts in the data's units, and as much again in its own cell's."""
-        scales = units.at(self._holdout.hidden)
+        """A miss counts in the data's units, and as much again in its own cell's.
+
+        Absolute misses are steady under long tails, but favour a median of zero, so the squared ones have a veto.
+        """
+        scales, groups = units.at(self._holdout.hidden), self._holdout.groups
         weights = 1 / scales + 1 / scales.mean()
-        return wins(weights * trial.misses, _GAIN * weights * incumbent.misses, self._holdout.groups)
+        is_vetoed = wins((incumbent.misses / scales.max()) ** 2, (trial.misses / scales.max()) ** 2, groups)
+        return not is_vetoed and wins(weights * trial.misses, _GAIN * weights * incumbent.misses, groups)
 
     def _relevelled(self, last: ScaledFit, standard: Scaling, from_above: bool = False) -> ScaledFit:
         """Another round, with each line's noise brought to the common level.
@@ -204,6 +210,15 @@ def _are_amounts(values: Array) -> bool:
     return bool(is_skewed or len(np.unique(values)) < len(values) / 2)
 
 
+def _are_overdispersed(values: Array) -> bool:
+    """Never negative, with a deviation above their mean. Many exact matrices are, so it is no reason to pause a fit."""
+    return bool(values.min() >= 0 < values.max() and np.std(values / values.mean(dtype=float)) > 1)
+
+
+def _shorter_first(entries: Triplets) -> list[int]:
+    return sorted((COLS, ROWS), key=entries.shape.__getitem__)
+
+
 def _dithered(values: Array) -> Array:
     """Spread over their rounding step, or else a line whose mean is near a whole star would seem quiet."""
     steps = np.diff(np.unique(values))
@@ -216,7 +231,7 @@ def _unequal_side(entries: Triplets, noise: Array) -> int | None:
         return None
     logs = np.log(sizes.clip(1e-3 * np.median(sizes[sizes > 0])))
     logs -= logs.mean()
-    for side in sorted((COLS, ROWS), key=entries.shape.__getitem__):
+    for side in _shorter_first(entries):
         counts = np.bincount(lines := lines_of(entries, side))
         products, pairs = np.bincount(lines, logs) ** 2 - np.bincount(lines, logs**2), counts * (counts - 1.0)
         shares = 1 / counts.clip(1)

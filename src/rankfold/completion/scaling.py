@@ -49,9 +49,9 @@ class Scaling(NamedTuple):
         shares = entries.values / (mean := entries.values.mean(dtype=float))
         effects = [np.ones(length) for length in entries.shape]
         for side in (COLS, ROWS) * 3:
-            lines, length = lines_of(entries, side), entries.shape[side]
-            sums = np.bincount(lines, shares / effects[1 - side][lines_of(entries, 1 - side)], length)
-            effects[side] = (sums + _PRIOR_ENTRIES) / (np.bincount(lines, minlength=length) + _PRIOR_ENTRIES)
+            others = effects[1 - side][lines_of(entries, 1 - side)]
+            # The weights take the variance to grow as size^1.5, between that of counts and that of prices.
+            effects[side] = credible_means(lines_of(entries, side), shares / others, others**0.5, entries.shape[side])
         return cls(COLS, (effects[ROWS], mean * effects[COLS]), np.zeros(entries.shape[COLS]), is_capped=True)
 
     def times(self, factors: Array, means: Array) -> "Scaling":
@@ -110,6 +110,20 @@ def line_levels(lines: Array, errors: Array, length: int) -> Array:
     logs = np.log(np.where(counts > 0, squares / counts.clip(1), 1)) / 2
     common = counts @ logs / max(counts.sum(), 1)
     return unit * np.exp((counts * logs + _PRIOR_ENTRIES * common) / (counts + _PRIOR_ENTRIES))
+
+
+def credible_means(lines: Array, values: Array, weights: Array, length: int) -> Array:
+    """Each line's weighted mean, shrunk toward the overall one by Bühlmann–Straub credibility.
+
+    The more values vary within lines, as rare spikes do, the more of them it takes to show that a line differs.
+    """
+    totals, overall = np.bincount(lines, weights, length), np.average(values, weights=weights)
+    means = np.bincount(lines, weights * values, length) / np.where(totals > 0, totals, 1)
+    n_lines = int(np.count_nonzero(totals))
+    within = weights @ (values - means[lines]) ** 2 / max(len(values) - n_lines, 1)
+    between = (totals @ (means - overall) ** 2 - n_lines * within) / totals.sum()
+    prior_weight = max(within / between, _PRIOR_ENTRIES) if between > 0 else np.inf
+    return overall + (means - overall) * totals / (totals + prior_weight)
 
 
 def lines_of(entries: Triplets, side: int) -> Array:
