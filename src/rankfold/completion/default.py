@@ -1,6 +1,7 @@
 """`method="auto"` on a real matrix: one run of the default solver, and further starts where one may not do."""
 
 from contextlib import closing
+from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from rankfold.completion.automatic import Automatic
 from rankfold.completion.checkpoint import Checkpoint, solve_resumably
+from rankfold.completion.equilibration import Equilibration
 from rankfold.completion.identifiability import is_close, is_clustered
 from rankfold.completion.learned_damping import NO_ASSUMPTIONS, Assumptions
 from rankfold.completion.multistart import Restarts
@@ -44,10 +46,12 @@ class DefaultMethod(NamedTuple):
             if isinstance(fit.likelihood, Poisson) and isinstance(entries, ResidentEntries) and fit.converged:
                 return self._without_seams(entries, limits, fit)
             return fit
-        restarts = Restarts(self.run, entries, limits, self.rng)
+        apart = self._replace(rng=deepcopy(self.rng))  # so that the draws of the other stages do not depend on this one
+        sizes = Equilibration(apart.run, apart._replace(assumptions=NO_ASSUMPTIONS).run, entries, limits)
+        restarts = Restarts(self.run, entries, sizes.first_limits, self.rng)
         levels = NoiseLevels(self.run, entries, limits, self.rank or self.max_rank, self.assumptions, self.rng)
         first_limits = limits if checkpoint else levels.watching(restarts.first_limits)  # a checkpoint ends with it
-        fit, scaling = levels.tried(self.run(entries, first_limits, init, checkpoint))
+        fit, scaling = levels.tried(sizes.tried(self.run(entries, first_limits, init, checkpoint)))
         if scaling is None:
             return restarts.checked(fit)
         # Hidden cells vouch for the fit, but not for the links between its parts. Amounts are too noisy for seams.

@@ -32,6 +32,7 @@ _FAR_CLOSER, _FAR_SIMPLER = 2, 1.5
 _QUIETEST = 0.01  # of the highest level, in standard units; lines that repeat each other would fall without end
 _SAMPLE = 15_000  # entries, to show whether levels differ
 _UNEQUAL = 0.5, 0.2  # the deviation of the log of a row's level, and of a column's, that is worth a trial
+_NOISIER = 1.2
 _FEWEST_PER_LINE, _PER_LINE = 30, 500  # entries, which measure a level to 13% and to 3%
 
 
@@ -88,11 +89,11 @@ class NoiseLevels:
         side = self._side if (paused := first.stop_reason is StopReason.CALLBACK) else None
         if first.stop_reason in (StopReason.NOISE_FLOOR, StopReason.STALLED) and self._may_try(first.n_iter):
             rows, cols, values, _ = sample = self._sample
-            if self._is_full:
-                side = _unequal_side(sample, _noise_at(sample, first, first.counts)[0])
-            else:  # no line has a direction to itself, so residuals will do, and ratings are spared the posterior
-                side = _unequal_side(sample, _dithered(values) - queried_dots(first.left, first.right, rows, cols))
-            if side is None and _are_overdispersed(values):  # noise grows with size, though no line stands out
+            fitted = queried_dots(first.left, first.right, rows, cols)
+            # With few entries no line has a direction to itself, so residuals will do, and ratings need no posterior.
+            noise = _noise_at(sample, first, first.counts)[0] if self._is_full else _dithered(values) - fitted
+            side = _unequal_side(sample, noise)
+            if side is None and _grows_with_size(values, fitted, noise):
                 side = _shorter_first(sample)[0]
         if side is None:
             return first, None
@@ -210,9 +211,12 @@ def _are_amounts(values: Array) -> bool:
     return bool(is_skewed or len(np.unique(values)) < len(values) / 2)
 
 
-def _are_overdispersed(values: Array) -> bool:
-    """Never negative, with a deviation above their mean. Many exact matrices are, so it is no reason to pause a fit."""
-    return bool(values.min() >= 0 < values.max() and np.std(values / values.mean(dtype=float)) > 1)
+def _grows_with_size(values: Array, fitted: Array, noise: Array) -> bool:
+    """Whether amounts, with a deviation above their mean, are clearly noisier where they are fitted higher."""
+    if not (values.min() >= 0 < values.max() and np.std(values / values.mean(dtype=float)) > 1):
+        return False
+    lower, upper = np.array_split(np.abs(noise)[np.argsort(fitted)], 2)
+    return bool(upper.mean() > _NOISIER * lower.mean())
 
 
 def _shorter_first(entries: Triplets) -> list[int]:

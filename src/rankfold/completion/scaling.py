@@ -44,6 +44,21 @@ class Scaling(NamedTuple):
         return centred.times(line_levels(lines, entries.values - means[lines], length), means)
 
     @classmethod
+    def equilibrating(cls, entries: Triplets) -> "Scaling":
+        """Every row and column by its root mean square. Centring may add to the rank, so it is for high levels."""
+        short = COLS if entries.shape[COLS] <= entries.shape[ROWS] else ROWS
+        lines, values, sizes = lines_of(entries, short), entries.values, [np.ones(length) for length in entries.shape]
+        centres = line_medians(entries, short)
+        if np.median(np.abs(values - centres[lines])) < np.median(np.abs(values)) / 4:
+            values = values - centres[lines]
+        else:
+            centres[:] = 0
+        for side in (ROWS, COLS) * 2:
+            others = sizes[1 - side][lines_of(entries, 1 - side)]
+            sizes[side] = line_levels(lines_of(entries, side), values / others, entries.shape[side])
+        return cls(short, (sizes[ROWS], sizes[COLS]), centres)
+
+    @classmethod
     def by_size(cls, entries: Triplets) -> "Scaling":
         """For amounts, whose noise grows with their size: a row's effect on the mean times a column's."""
         shares = entries.values / (mean := entries.values.mean(dtype=float))
@@ -110,6 +125,14 @@ def line_levels(lines: Array, errors: Array, length: int) -> Array:
     logs = np.log(np.where(counts > 0, squares / counts.clip(1), 1)) / 2
     common = counts @ logs / max(counts.sum(), 1)
     return unit * np.exp((counts * logs + _PRIOR_ENTRIES * common) / (counts + _PRIOR_ENTRIES))
+
+
+def line_medians(entries: Triplets, side: int) -> Array:
+    """An empty line has zero."""
+    lines = lines_of(entries, side)
+    ends = np.cumsum(np.bincount(lines, minlength=entries.shape[side]))
+    groups = np.split(entries.values[np.argsort(lines, kind="stable")], ends[:-1])
+    return np.array([np.sort(group)[len(group) // 2] if len(group) else 0 for group in groups], float)
 
 
 def credible_means(lines: Array, values: Array, weights: Array, length: int) -> Array:
