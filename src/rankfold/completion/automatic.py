@@ -19,7 +19,7 @@ from rankfold.core.factors import with_typical_rows
 from rankfold.core.loop import Estimate, Step, StopReason
 from rankfold.core.starts import Factors
 from rankfold.data.entries.grouped import COLS, RAW, ROWS
-from rankfold.data.entries.observed import ObservedEntries, ResidentEntries
+from rankfold.data.entries.protocol import ObservedEntries, ResidentEntries
 from rankfold.data.problem import degrees_of_freedom, occupied_shape
 from rankfold.methods.rank_growth import RankGrowth
 

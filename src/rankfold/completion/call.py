@@ -20,7 +20,8 @@ from rankfold.completion.weighted import LOSSES, weighted
 from rankfold.core.fit import Fit, delivered, solve
 from rankfold.core.loop import Callback, Limits, StopReason
 from rankfold.data.devices import fetched, on_gpu, using_device
-from rankfold.data.entries.observed import ResidentEntries, as_entries
+from rankfold.data.entries.observed import as_entries
+from rankfold.data.entries.protocol import ResidentEntries
 from rankfold.data.entries.sharded import ShardedMatrix
 from rankfold.data.problem import Counted
 from rankfold.errors import InputError, check_choice, check_rank_fits, check_ranks

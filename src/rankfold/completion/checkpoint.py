@@ -23,7 +23,7 @@ from rankfold.completion.automatic import Automatic
 from rankfold.completion.learned_damping import LearnedDamping
 from rankfold.core.fit import Fit, solve
 from rankfold.core.loop import HISTORY, Limits, Progress, StopReason, continued
-from rankfold.data.entries.observed import ObservedEntries
+from rankfold.data.entries.protocol import ObservedEntries
 from rankfold.errors import InputError
 
 _WORK_PER_SAVE = 20  # seconds of solving for each second of saving

@@ -20,7 +20,8 @@ from rankfold.core.likelihoods import Poisson
 from rankfold.core.loop import Estimate, Limits, StopReason
 from rankfold.core.multistart import SweepBudget
 from rankfold.core.starts import given_start
-from rankfold.data.entries.observed import ObservedEntries, ResidentEntries, as_entries
+from rankfold.data.entries.observed import as_entries
+from rankfold.data.entries.protocol import ObservedEntries, ResidentEntries
 
 
 class DefaultMethod(NamedTuple):

@@ -18,7 +18,8 @@ from rankfold.core.factors import balanced, thin_svd
 from rankfold.core.fit import Fit
 from rankfold.core.loop import Callback, Estimate, Limits, Progress, StopReason
 from rankfold.core.multistart import SweepBudget
-from rankfold.data.entries.observed import ResidentEntries, as_entries
+from rankfold.data.entries.observed import as_entries
+from rankfold.data.entries.protocol import ResidentEntries
 from rankfold.methods.scaled_gd import precondition
 
 _LEVERAGE, _LARGE = 0.3, 3  # a line's share of a direction, and its size over the median, that are worth a trial

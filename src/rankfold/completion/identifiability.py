@@ -7,7 +7,7 @@ from rankfold.base.arrays import Array
 from rankfold.core.fit import Fit
 from rankfold.core.loop import StopReason
 from rankfold.data.entries.grouped import line_counts, standard_units
-from rankfold.data.entries.observed import ResidentEntries
+from rankfold.data.entries.protocol import ResidentEntries
 from rankfold.data.entries.triplets import Triplets
 from rankfold.data.problem import degrees_of_freedom, occupied_shape
 

@@ -12,7 +12,8 @@ from rankfold.completion.left_out import LeftOut
 from rankfold.core.fit import Fit
 from rankfold.core.loop import Limits, Progress, StopReason
 from rankfold.core.multistart import Multistart, SweepBudget
-from rankfold.data.entries.observed import ResidentEntries, as_entries
+from rankfold.data.entries.observed import as_entries
+from rankfold.data.entries.protocol import ResidentEntries
 from rankfold.data.entries.triplets import Triplets
 
 _PATIENCE = 150  # sweeps, after which a random start on clustered entries is given up

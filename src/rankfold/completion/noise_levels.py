@@ -21,7 +21,8 @@ from rankfold.core.loop import Estimate, Limits, Progress, StopReason
 from rankfold.core.multistart import SweepBudget
 from rankfold.core.posterior import Posterior
 from rankfold.data.entries.grouped import COLS, ROWS
-from rankfold.data.entries.observed import ResidentEntries, as_entries
+from rankfold.data.entries.observed import as_entries
+from rankfold.data.entries.protocol import ResidentEntries
 from rankfold.data.entries.triplets import Triplets, one_in
 from rankfold.kernels.cpu.queries import queried_dots
 

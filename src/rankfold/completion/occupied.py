@@ -12,7 +12,8 @@ from rankfold.core.loop import Estimate, Limits, Progress
 from rankfold.core.starts import given_start
 from rankfold.data.entries.backend import ROW_COST
 from rankfold.data.entries.grouped import line_counts
-from rankfold.data.entries.observed import HostEntries, ObservedEntries
+from rankfold.data.entries.observed import HostEntries
+from rankfold.data.entries.protocol import ObservedEntries
 from rankfold.data.entries.triplets import Triplets
 
 Solve = Callable[[ObservedEntries, Limits, Any], Fit]

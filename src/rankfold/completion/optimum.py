@@ -11,7 +11,8 @@ from rankfold.completion.incremental_start import incremental_start
 from rankfold.core.fit import Fit, Interrupted, solve
 from rankfold.core.loop import Limits, StopReason
 from rankfold.core.starts import given_start
-from rankfold.data.entries.observed import ResidentEntries, as_entries
+from rankfold.data.entries.observed import as_entries
+from rankfold.data.entries.protocol import ResidentEntries
 from rankfold.data.entries.triplets import Triplets
 from rankfold.methods.named import NAMED_MAX_ITER
 from rankfold.methods.varpro import VariableProjection, check_rank

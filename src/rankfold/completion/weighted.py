@@ -15,7 +15,8 @@ from rankfold.core.loop import Estimate
 from rankfold.core.posterior import Posterior
 from rankfold.data.entries.backend import Backend, Recoding
 from rankfold.data.entries.grouped import Units
-from rankfold.data.entries.observed import ObservedEntries, ResidentEntries, as_entries
+from rankfold.data.entries.observed import as_entries
+from rankfold.data.entries.protocol import ObservedEntries, ResidentEntries
 from rankfold.data.entries.sharded import ShardedMatrix, ShardedWeights
 from rankfold.data.entries.triplets import SAMPLE_SIZE, Triplets, as_dense, as_triplets, one_in
 from rankfold.errors import InputError

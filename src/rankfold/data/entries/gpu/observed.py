@@ -6,7 +6,7 @@ from rankfold.data.entries.gpu.backend import GpuBackend
 from rankfold.data.entries.gpu.least_squares import GpuEntryProblem
 from rankfold.data.entries.gpu.triplets import as_gpu_triplets
 from rankfold.data.entries.grouped import Units
-from rankfold.data.entries.observed import ResidentEntries
+from rankfold.data.entries.protocol import ResidentEntries
 from rankfold.data.entries.triplets import SAMPLE_SIZE, Triplets, one_in
 from rankfold.data.entries.weights import digest_of
 from rankfold.kernels.cpu.digest import DIGEST_RANGE
