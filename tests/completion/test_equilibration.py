@@ -64,3 +64,36 @@ def test_equilibrating_finds_the_sizes_of_rows_and_columns():
     sizes = np.outer(rng.lognormal(0, 2, 300), rng.lognormal(0, 2, 200))
     entries = as_triplets(sizes * rng.choice([-1, 1], sizes.shape))
     assert_allclose(np.abs(Scaling.equilibrating(entries).applied(entries).values), 1, rtol=0.2)
+
+
+def test_a_callback_can_stop_the_fit_that_goes_on_after_the_trial():
+    X, seen = unequal(noise=0.003)[1], []
+    rf.complete(X, callback=lambda progress: seen.append(progress.n_iter))
+    assert np.diff(seen).min() == 1 < np.diff(seen).max()
+    fit = rf.complete(X, callback=lambda progress: progress.n_iter == seen[-2])
+    assert (fit.stop_reason, fit.n_iter) == ("callback", seen[-2])
+
+
+@pytest.mark.parametrize(("kind", "tol"), [("skewed", 0.1), ("unequal sizes", 1e-3)])
+def test_a_loose_tolerance_is_met_in_the_datas_own_units(kind, tol):
+    X = unequal(kind)[1]
+    fit = rf.complete(X, tol=tol)
+    assert np.nanmean((fit.to_dense() - X) ** 2) <= tol**2 * np.nanmean(X**2)
+
+
+@pytest.mark.parametrize("noise", [0.01, 0.03])
+def test_a_recommender_keeps_its_regressors_when_the_exact_finish_loses(noise):
+    truth, X = unequal(noise=noise)
+    users, items = np.nonzero(~np.isnan(X))
+    model = rf.Recommender(feedback="ratings").fit(list(zip(users, items, X[users, items], strict=True)))
+    gaps = np.nonzero(np.isnan(X))
+    assert np.median(np.abs(model.predict(np.column_stack(gaps)) - truth[gaps])) < noise * truth.std()
+
+
+@pytest.mark.parametrize("max_iter", [160, 240, 320])
+def test_few_sweeps_are_left_to_the_trial_of_noise_levels(max_iter):
+    rng = np.random.default_rng(0)
+    truth = unequal("long tails", shape=(150, 30))[0] * rng.lognormal(0, 1, 30)
+    noisy = rng.normal(truth, 0.1 * truth.std(0) * rng.lognormal(0, 1, 30))
+    fit = rf.complete(np.where(rng.random(truth.shape) < 0.9, noisy, np.nan), max_iter=max_iter)
+    assert (fit.converged, fit.rank <= 5) == (True, True)

@@ -18,7 +18,7 @@ from rankfold.completion.left_out import LeftOut
 from rankfold.core.factors import with_typical_rows
 from rankfold.core.loop import Estimate, Step, StopReason
 from rankfold.core.starts import Factors
-from rankfold.data.entries.grouped import COLS, RAW, ROWS
+from rankfold.data.entries.grouped import RAW
 from rankfold.data.entries.protocol import ObservedEntries, ResidentEntries
 from rankfold.data.problem import degrees_of_freedom, occupied_shape
 from rankfold.methods.rank_growth import RankGrowth
@@ -159,15 +159,12 @@ class Automatic:
         assert isinstance(damping, LearnedDamping)
         self._incumbent = damping.estimate()
         start = self._scaled(self._incumbent, min(damping.certain_rank, max_rank))
-        factors = [damping.entries.export(side, np.eye(damping.width)).astype(np.float32) for side in (ROWS, COLS)]
-        del damping.entries
+        factors = damping.release()
         won, noise = yield from self._trial(start, max_rank)
         self.worth_trying = min(damping.schedule.noise, (noise / self._units.scale) ** 2) / 100
         if not won:
             self.stage, self._incumbent = damping, None
-            damping.entries = self._entries.backend()
-            for side, factor in enumerate(factors):
-                damping.entries.assign(side, factor)
+            damping.restore(self._entries.backend(), factors)
 
     def _trial(self, start: Factors, max_rank: int) -> Generator[Step, None, tuple[bool, float]]:
         """Grow from `start`. Unless that ends the solve, return whether it won, and its noise.

@@ -24,7 +24,8 @@ from rankfold.methods.scaled_gd import precondition
 
 _LEVERAGE, _LARGE = 0.3, 3  # a line's share of a direction, and its size over the median, that are worth a trial
 _PATIENCE = 100  # sweeps, after which a first fit with such a line is paused
-_ROUND = 16  # sweeps
+_ROUND, _ROOM = 16, 200  # sweeps; the room is for this trial and that of noise levels
+_TIGHT = 1e-6  # a tolerance at which the fit is as good in any scaling
 _TIE = 0.9  # of the misses
 
 
@@ -45,7 +46,7 @@ class Equilibration:
         """The winner, with the history of all. A fit that a later stage paused stays paused, unless it proves exact."""
         is_paused = first.stop_reason is StopReason.CALLBACK and self._may_go_on
         has_ended = is_paused or first.converged or first.stop_reason is StopReason.STALLED
-        has_room = self._limits.max_iter - first.n_iter >= _PATIENCE
+        has_room = self._limits.max_iter - first.n_iter >= _ROOM
         if not (self._gave_up or (has_ended and has_room and self._is_worth_trying(first))):
             return first
         fit = first
@@ -54,7 +55,7 @@ class Equilibration:
             if fit.stop_reason is not StopReason.CONVERGED and is_paused and not self._gave_up:
                 fit = replace(fit, stop_reason=StopReason.CALLBACK)
             elif fit.stop_reason in (StopReason.CALLBACK, StopReason.MAX_ITER):
-                fit = self._run(fit)
+                fit = self._budget.resume(lambda limits: self._solve(self._entries, limits, fit))
         return self._budget.result(fit)
 
     def _challenge(self, first: Fit) -> Fit:
@@ -64,12 +65,13 @@ class Equilibration:
         is_exact = even.stop_reason is StopReason.CONVERGED
         if even.stop_reason is StopReason.DIVERGED or (first.stop_reason is StopReason.CONVERGED and not is_exact):
             return first
-        if is_exact and not scaling.centres.any():
+        if is_exact and self._limits.tol <= _TIGHT and not scaling.centres.any():
             trial = replace(scaling.undone(even), scales=None)
         else:
             factors = scaling.carried(even, Scaling.identity(entries.shape, scaling.side))[:2]
             start = Estimate(*balanced(*thin_svd(*factors)), float(scaling.misses(even, entries).mean()))
-            trial = self._run(start, None if is_exact else _ROUND)
+            most = None if is_exact else _ROUND
+            trial = self._budget.run(lambda limits: self._solve(self._entries, limits, start), most)
         if first.stop_reason is StopReason.CONVERGED:  # exact fits need no judge
             return trial if trial.stop_reason is StopReason.CONVERGED and trial.rank < first.rank else first
         assert first.counts is not None
@@ -78,12 +80,9 @@ class Equilibration:
         won = not judge.prefers(first, trial, _TIE) if trial.rank < first.rank else judge.prefers(trial, first)
         return trial if won else first
 
-    def _run(self, start: Fit | Estimate, most: int | None = None) -> Fit:
-        return self._budget.run(lambda limits: self._solve(self._entries, limits, start), most)
-
     def _watch(self, progress: Progress) -> bool:
         self._may_go_on = not (self._limits.callback and self._limits.callback(progress))
-        if self._may_go_on and progress.n_iter == _PATIENCE <= self._limits.max_iter / 10:
+        if self._may_go_on and progress.n_iter == _PATIENCE <= self._limits.max_iter - _ROOM:
             self._gave_up = self._is_worth_trying(progress.estimate())
         return self._gave_up or not self._may_go_on
 

@@ -130,9 +130,26 @@ class LearnedDamping:
             self._start_from(start)
         for side, regressors in enumerate(self._regressors):
             if regressors and (energies := regressors[1]).any():
-                entries.set_regressors(side, regressors[0] * (entries.counts[side] > 0)[:, None])
                 slopes = np.zeros((self.width - FIXED, len(energies)))
                 self.posteriors[side].regression = PriorRegression(energies, slopes)
+        self._send_regressors()
+
+    def release(self) -> list[Array]:
+        """Let go of the entries, to free their memory. Returns the stored factors, for `restore`."""
+        factors = [self.entries.export(side, np.eye(self.width)).astype(np.float32) for side in (ROWS, COLS)]
+        del self.entries
+        return factors
+
+    def restore(self, entries: Backend, factors: list[Array]) -> None:
+        self.entries = entries
+        for side, factor in enumerate(factors):
+            entries.assign(side, factor)
+        self._send_regressors()
+
+    def _send_regressors(self) -> None:
+        for side, regressors in enumerate(self._regressors):
+            if regressors and self.posteriors[side].regression:
+                self.entries.set_regressors(side, regressors[0] * (self.entries.counts[side] > 0)[:, None])
 
     @property
     def likelihood(self) -> Likelihood | None:

@@ -103,7 +103,7 @@ class NoiseLevels:
             if winner := self._challenge(first, side):
                 fit, scaling = winner
             elif paused:
-                fit = self._budget.run(lambda limits: self._solve(self._entries, limits, first))
+                fit = self._budget.resume(lambda limits: self._solve(self._entries, limits, first))
         return self._budget.result(fit), scaling
 
     def _may_try(self, n_iter: int) -> bool:

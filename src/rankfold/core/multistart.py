@@ -43,13 +43,14 @@ class _CutShort(Exception):
 
 
 class SweepBudget:
-    """The one history and `max_iter` that all runs of a call share. Only the first run is shown to the callback.
+    """The one history and `max_iter` that all runs of a call share. Trials are not shown to the callback.
 
     Its `with` block is left when a run is asked for and no sweep remains, or when one is interrupted.
     """
 
     def __init__(self, first: Fit, limits: Limits) -> None:
         self._history, self._limits = first.history, replace(limits, callback=None)
+        self._callback = limits.callback
         self._cut: StopReason | None = None
 
     def __enter__(self) -> "SweepBudget":
@@ -73,6 +74,12 @@ class SweepBudget:
             self._cut = fit.stop_reason
             raise _CutShort
         return fit
+
+    def resume(self, solve: Callable[[Limits], Fit]) -> Fit:
+        """As `run`, for a fit that goes on after a trial. The callback sees it, with all the sweeps so far counted."""
+        callback, spent = self._callback, len(self._history)
+        watch = callback and (lambda progress: callback(replace(progress, n_iter=spent + progress.n_iter)))
+        return self.run(lambda limits: solve(replace(limits, callback=watch)))
 
     def result(self, best: Fit, reason: StopReason | None = None) -> Fit:
         """With every run's history. It stopped for `reason`, or for its own, unless the block was cut short."""
