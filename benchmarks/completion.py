@@ -1,5 +1,6 @@
 """`complete` against LIBMF on ratings, and against Pymanopt and a NumPy ScaledGD on exact matrices."""
 
+import threading
 import tracemalloc
 import warnings
 from functools import partial
@@ -20,6 +21,7 @@ from rankfold.kernels.cpu.lanes import aligned_zeros, load_two, total
 from rankfold.kernels.cpu.row_step import step_rows
 
 LIBMF_RANKS, LIBMF_PENALTIES = (32, 64), (0.03, 0.05, 0.1)
+LIBMF_PATIENCE = 30  # seconds
 
 
 class Split:
@@ -63,14 +65,20 @@ def libmf(data, rank, penalty, epochs=10, repeats=1):
     triplets = np.ascontiguousarray(np.c_[data.train.row, data.train.col, data.train.data], "f4")
     settings = {"lambda_p1": 0, "lambda_q1": 0, "lambda_p2": penalty, "lambda_q2": penalty, "quiet": True}
     model = mf.MF(k=rank, nr_threads=2, nr_bins=20, nr_iters=epochs, **settings)
-    seconds, _ = timed(lambda: model.fit(triplets), repeats)
+    seconds = []
+    for _ in range(repeats + 2):  # on two threads LIBMF sometimes deadlocks at its end; such a run is abandoned
+        run = threading.Thread(target=lambda: seconds.append(timed(partial(model.fit, triplets), 1)[0]), daemon=True)
+        run.start()
+        run.join(LIBMF_PATIENCE)
+        if len(seconds) == repeats:
+            break
     P, Q = model.p_factors(), model.q_factors()
 
     def predict(rows, cols):
         products = np.einsum("ij,ij->i", P.take(rows, 0, mode="clip"), Q.take(cols, 0, mode="clip"))
         return np.nan_to_num(products, nan=model.model.b)
 
-    return data.error(predict), seconds
+    return data.error(predict), min(seconds)
 
 
 def bytes_per_entry(X):
