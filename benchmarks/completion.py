@@ -15,10 +15,10 @@ from harness import options, table, timed
 import rankfold as rf
 from rankfold import planted
 from rankfold.data.entries.grouped import record_type
+from rankfold.kernels.cpu.blocks import improve_rows
 from rankfold.kernels.cpu.gather import OVERHANG, row_start, width_tag
 from rankfold.kernels.cpu.jit import kernel
 from rankfold.kernels.cpu.lanes import aligned_zeros, load_two, total
-from rankfold.kernels.cpu.row_step import step_rows
 
 LIBMF_RANKS, LIBMF_PENALTIES = (32, 64), (0.03, 0.05, 0.1)
 LIBMF_PATIENCE = 30  # seconds
@@ -139,17 +139,10 @@ def kernel_limit():
         other[:] = rng.random(other.shape, "f4")
         records = np.ones(n_rows * length + OVERHANG, record_type("f4"))
         records["index"] = rng.integers(n_other, size=len(records))
-        rest = (
-            np.full(n_rows, length, "f4"),
-            own,
-            np.zeros_like(own),
-            other,
-            np.ones((3, 32), "f4"),
-            1.0,
-            1.0,
-            width_tag(other),
-        )
-        step, _ = timed(partial(step_rows, length * np.arange(n_rows + 1), records, *rest), 7)
+        starts, totals, identity = length * np.arange(n_rows + 1), np.full(n_rows, length, "f4"), np.eye(32, dtype="f4")
+        plan = identity, identity, other, np.ones((3, 32), "f4"), 1.0, 1.0, width_tag(other)
+        sums = np.zeros((2, 32, 32), "f4")
+        step, _ = timed(partial(improve_rows, starts, records, totals, own, own[:0], *plan, sums), 7)
         gather, _ = timed(partial(only_gather, records, other), 7)
         row(other.nbytes / 1e6, 1e9 * step / len(records), 2e9 * gather / len(records))
 

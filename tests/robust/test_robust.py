@@ -437,3 +437,11 @@ def test_frames_keep_their_labels_flags_gaps_and_bounds(frame):
 def test_a_block_of_repeated_lines_is_seen_before_the_cutoffs_close_on_it():
     problems = (sign_problem(100, 3, 0.1, kappa, seed)[1] for kappa in (20, 1000) for seed in range(5))
     assert np.median([rf.robust_pca(Y).n_iter for Y in problems]) < 25
+
+
+@pytest.mark.parametrize(("rank", "most_sweeps"), [(None, 16), (12, 14)])
+def test_a_steep_spectrum_is_found_several_directions_at_a_time(rank, most_sweeps):
+    M, Y, _ = corrupted((400, 300), rank=12, kappa=300)
+    fit = rf.robust_pca(Y, rank=rank, tol=1e-6)
+    assert (fit.rank, fit.n_iter <= most_sweeps) == (12, True)
+    assert relative_error(fit.to_dense(), M) < 1e-5

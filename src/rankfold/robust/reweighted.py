@@ -43,7 +43,7 @@ _SHORT_TAIL = 0.015  # the most that chance and small errors add to that share
 _NORMAL_ENERGY = 0.3  # of a cell of normal noise within the search cutoff, in squared deviations
 _FALSE_ALARMS = 0.01  # expected in the whole of a matrix with normal noise
 _PROBE_SWEEPS = 6  # that probes get to find something
-_MOST_PROBES = 16
+_FEWEST_PROBES, _MOST_PROBES = 5, 16
 # How far cutoffs may close ahead of the slowest lines: while those may yet catch up, and before their weights would
 # be lost in rounding.
 _LEAD, _MOST_LEAD = 10.0, 1e5
@@ -263,7 +263,8 @@ class Reweighted:
 
     def _begin_stage(self, probes: Array) -> None:
         room = self.ceiling - self.rank
-        count = min(max(3, self.rank), _MOST_PROBES, room + 1, min(self.rows.n_lines, self.cols.n_lines) - self.rank)
+        spare = min(self.rows.n_lines, self.cols.n_lines) - self.rank
+        count = min(max(_FEWEST_PROBES, self.rank), _MOST_PROBES, room + 1, spare)
         count = 0 if self.finishing or room <= 0 else count
         fresh = self.rng.standard_normal((len(probes), max(count - probes.shape[1], 0)))
         self.cols.probes = np.hstack([probes[:, :count], fresh])
@@ -393,8 +394,8 @@ class Reweighted:
         if self.waiting:  # a few lines that are wrong throughout then hold most of the energy, yet are only noise
             useful &= beats_noise | (found.cover > 0.05)
         if closing:  # the cutoffs are still too wide to keep errors out, or to put the columns' noise on one scale
-            useful &= beats_noise & (found.cover > 0.05) & (found.share > 0.5)
-        useful &= found.sizes > 0.6 * found.sizes[0]  # weaker ones may be mere echoes of the threshold
+            useful &= beats_noise & (found.cover > 0.05) & (found.share.sum() > 0.5)
+        useful &= found.sizes > 0.3 * found.sizes[0]  # weaker ones may be mere echoes of the threshold
         useful &= np.cumsum(useful) <= self.ceiling - self.rank
         if not useful.any():
             return False
