@@ -445,3 +445,15 @@ def test_a_steep_spectrum_is_found_several_directions_at_a_time(rank, most_sweep
     fit = rf.robust_pca(Y, rank=rank, tol=1e-6)
     assert (fit.rank, fit.n_iter <= most_sweeps) == (12, True)
     assert relative_error(fit.to_dense(), M) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore::rankfold.errors.ConvergenceWarning")  # a few pixels are truly ambiguous
+@pytest.mark.parametrize("seed", range(2))
+def test_a_busy_pixel_does_not_take_a_lingering_object_for_its_background(seed):
+    rng, times = np.random.default_rng(seed), np.linspace(0, 1, 120)
+    scene = 110 + rng.normal(0, 12, (4000, 4)) @ np.cos(np.pi * np.outer(range(4), times))
+    clip, busy = rng.normal(scene, 6), np.arange(4000)[:, None] < 800
+    clip += busy * (rng.random(clip.shape) < 0.4) * rng.normal(0, 40, clip.shape)
+    covered = busy & (np.abs(times - rng.random((4000, 1))) < 0.12)
+    fit = rf.robust_pca(np.where(covered, 255, clip))
+    assert np.abs(fit.to_dense() - scene)[covered].mean() < 6

@@ -115,14 +115,8 @@ def split(
         solver = Reweighted(cells, rng, settings, _start(init, cells, settings.rank or settings.max_rank))
     fit = solve(solver, limits, "auto", cells.counts)
     with SweepBudget(fit, limits) as budget:
-
-        def go_on(rest: Limits) -> Fit:
-            done, show = limits.max_iter - rest.max_iter, limits.callback
-            shown = replace(rest, callback=show and (lambda now: show(replace(now, n_iter=done + now.n_iter))))
-            return solve(solver, shown, "auto", cells.counts)
-
         while fit.converged and settings.scattered and solver.escape(exact=fit.stop_reason is StopReason.CONVERGED):
-            fit = budget.run(go_on)
+            fit = budget.resume(lambda rest: solve(solver, rest, "auto", cells.counts))
     fit = replace(budget.result(fit), outliers=solver.rejected)
     if solver.rejected is None or solver.rank != fit.left.shape[1]:  # the last test moved a few lines, or pruned
         fit = replace(fit, **solver.estimate()._asdict())

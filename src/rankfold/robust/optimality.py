@@ -70,18 +70,21 @@ class Residuals:
         sizes = np.linalg.norm(turned(basis, matrix_root(self.factors[axis].T @ self.factors[axis])), axis=1)
         even = orthonormal(basis * _bounded(sizes)[:, None])
         found, n_cells, n_ambiguous = [(np.zeros(0, int), basis[:0], np.zeros(0))], 0.0, 0
+        is_long = len(self.factors[axis]) > len(basis)
         for lines in _batches(self._suspects(axis, rejected, even), len(basis)):
             noise = self.level * self.spreads[axis][lines, None].clip(max=np.inf if axis else EXCUSED_SPREAD)
             before = self._of(axis, lines) / self.spreads[1 - axis]
             typical = _typical(before, np.abs(before) > FINAL_CUTOFF * noise).clip(max=_WIDEST)
-            # The other factor has adapted to the line as it is, so a new fit may also win at a looser scale.
-            loose = noise * np.sqrt(typical / FINAL_CUTOFF / noise).clip(1, _MOST_SLACK)
+            # The other factor adapts to a line of the short side, so a new fit to one may also win at a looser scale.
+            loose = noise * np.sqrt(typical / FINAL_CUTOFF / noise).clip(1, 1 if is_long else _MOST_SLACK)
             change = _regress(before, basis, 1.0, typical, loose)
             after = before - change @ basis.T
             loss = _loss(after / loose)
             gain = np.maximum(_loss(before / loose) - loss, _loss(before / noise) - _loss(after / noise))
             # A fit can always trade a few cells for others, and a line that stays mostly rejected has found nothing.
             better = (gain > 1.5 + np.sqrt(loss) / 2) & (loss < 0.6 * self.cells.counts[axis][lines])
+            if is_long:  # such a line, as a busy pixel, may gain a little by taking a run of its errors for the truth
+                better &= gain > loss / 2
             n_ambiguous += _n_ambiguous(np.where(better[:, None], after, before) / loose, even)
             found.append((lines[better], change[better], loose[better, 0]))
             n_cells += gain[better].sum()
