@@ -14,13 +14,12 @@ import numpy as np
 
 from rankfold.base.arrays import Array
 from rankfold.completion.learned_damping import Assumptions, LearnedDamping
-from rankfold.completion.scaling import Scaling, line_levels, lines_of
+from rankfold.completion.scaling import Scaling, line_levels, lines_of, shorter_first
 from rankfold.core.fit import Fit, solve
 from rankfold.core.holdout import Holdout, wins
 from rankfold.core.loop import Estimate, Limits, Progress, StopReason
 from rankfold.core.multistart import SweepBudget
 from rankfold.core.posterior import Posterior
-from rankfold.data.entries.grouped import COLS, ROWS
 from rankfold.data.entries.observed import as_entries
 from rankfold.data.entries.protocol import ResidentEntries
 from rankfold.data.entries.triplets import Triplets, one_in
@@ -33,7 +32,7 @@ _FAR_CLOSER, _FAR_SIMPLER = 2, 1.5
 _QUIETEST = 0.01  # of the highest level, in standard units; lines that repeat each other would fall without end
 _SAMPLE = 15_000  # entries, to show whether levels differ
 _UNEQUAL = 0.5, 0.2  # the deviation of the log of a row's level, and of a column's, that is worth a trial
-_NOISIER = 1.2
+_NOISIER = 1.2  # the mean residual of the higher half of the fitted values, over that of the lower
 _FEWEST_PER_LINE, _PER_LINE = 30, 500  # entries, which measure a level to 13% and to 3%
 
 
@@ -95,7 +94,7 @@ class NoiseLevels:
             noise = _noise_at(sample, first, first.counts)[0] if self._is_full else _dithered(values) - fitted
             side = _unequal_side(sample, noise)
             if side is None and _grows_with_size(values, fitted, noise):
-                side = _shorter_first(sample)[0]
+                side = shorter_first(sample)[0]
         if side is None:
             return first, None
         fit, scaling = first, None
@@ -220,10 +219,6 @@ def _grows_with_size(values: Array, fitted: Array, noise: Array) -> bool:
     return bool(upper.mean() > _NOISIER * lower.mean())
 
 
-def _shorter_first(entries: Triplets) -> list[int]:
-    return sorted((COLS, ROWS), key=entries.shape.__getitem__)
-
-
 def _dithered(values: Array) -> Array:
     """Spread over their rounding step, or else a line whose mean is near a whole star would seem quiet."""
     steps = np.diff(np.unique(values))
@@ -236,7 +231,7 @@ def _unequal_side(entries: Triplets, noise: Array) -> int | None:
         return None
     logs = np.log(sizes.clip(1e-3 * np.median(sizes[sizes > 0])))
     logs -= logs.mean()
-    for side in _shorter_first(entries):
+    for side in shorter_first(entries):
         counts = np.bincount(lines := lines_of(entries, side))
         products, pairs = np.bincount(lines, logs) ** 2 - np.bincount(lines, logs**2), counts * (counts - 1.0)
         shares = 1 / counts.clip(1)

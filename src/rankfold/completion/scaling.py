@@ -46,7 +46,7 @@ class Scaling(NamedTuple):
     @classmethod
     def equilibrating(cls, entries: Triplets) -> "Scaling":
         """Every row and column by its root mean square. Centring may add to the rank, so it is for high levels."""
-        short = COLS if entries.shape[COLS] <= entries.shape[ROWS] else ROWS
+        short = shorter_first(entries)[0]
         lines, values, sizes = lines_of(entries, short), entries.values, [np.ones(length) for length in entries.shape]
         centres = line_medians(entries, short)
         if np.median(np.abs(values - centres[lines])) < np.median(np.abs(values)) / 4:
@@ -147,6 +147,10 @@ def credible_means(lines: Array, values: Array, weights: Array, length: int) -> 
     between = (totals @ (means - overall) ** 2 - n_lines * within) / totals.sum()
     prior_weight = max(within / between, _PRIOR_ENTRIES) if between > 0 else np.inf
     return overall + (means - overall) * totals / (totals + prior_weight)
+
+
+def shorter_first(entries: Triplets) -> list[int]:
+    return sorted((COLS, ROWS), key=entries.shape.__getitem__)
 
 
 def lines_of(entries: Triplets, side: int) -> Array:
